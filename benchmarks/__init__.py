@@ -1,0 +1,1 @@
+"""Benchmarks beside their peers. Run them with `make bench`, on an otherwise idle machine."""

@@ -1,0 +1,56 @@
+"""Arguments in, exit code out. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from gpujobs import __version__
+from gpujobs.errors import GpujobsError, InputError, JobError
+from gpujobs.scheduler.signals import exit_on_sigterm
+
+COMMANDS = {
+    "infer": "run a model over volumes",
+    "demo": "run the main job on a generated volume",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Exit codes: 0 done, 1 work failed, 2 bad input, 130 or 143 stopped by a signal."""
+    try:
+        with exit_on_sigterm():
+            args = _parse(list(sys.argv[1:] if argv is None else argv))
+            if getattr(args, "require_gpu", False):
+                os.environ["GPUJOBS_REQUIRE_GPU"] = "1"
+            return int(args.run(args))
+    except (GpujobsError, OSError) as error:
+        if isinstance(error, JobError) and error.traceback:
+            print(error.traceback.rstrip(), file=sys.stderr)
+        print(f"gpujobs: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("gpujobs: stopped", file=sys.stderr)
+        return 130
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="gpujobs", description="Put all your GPUs to work with one command.")
+    parser.add_argument("--version", action="version", version=f"gpujobs {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        # Abbreviations would become part of the interface, and break when an option is added.
+        command = commands.add_parser(
+            name, help=summary, description=summary.capitalize(), allow_abbrev=False
+        )
+        if argv[:1] == [name]:
+            module = import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+import argparse
+from pathlib import Path
+
+
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("devices")
+    group.add_argument(
+        "--devices",
+        nargs="+",
+        metavar="N",
+        help="GPU numbers, or cpu; a repeated one is another worker (default: every GPU)",
+    )
+    group.add_argument("--threads", type=int, metavar="N", help="threads per worker (default: an even share)")
+    group.add_argument("--require-gpu", action="store_true", help="fail rather than fall back to the CPU")
+
+
+def add_log_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--log-dir", type=Path, default=Path("log"), metavar="DIR", help="where runs live (default: ./log)"
+    )
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    add_log_dir(parser)
+    parser.add_argument("--fresh", action="store_true", help="start over rather than continue an earlier run")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress and no summary")

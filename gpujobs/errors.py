@@ -1,0 +1,50 @@
+"""Every error that gpujobs raises."""
+
+from importlib import import_module
+from typing import Any
+
+
+class GpujobsError(Exception):
+    """The base of all our errors."""
+
+
+class InputError(GpujobsError, ValueError):
+    """The caller's files or options can't work. The message names the cause and the fix (exit code 2)."""
+
+
+class DeviceError(InputError):
+    """The device list doesn't fit the machine, or a framework can't use its cards."""
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional dependency is needed and not installed."""
+
+
+class JobError(GpujobsError):
+    """A unit of work failed on a device. The original exception, if there was one, is `__cause__`."""
+
+    def __init__(self, message: str, index: int = -1, device: str = "", traceback: str = "") -> None:
+        super().__init__(message)
+        self.index = index
+        self.device = device
+        self.traceback = traceback
+        self.results: dict[int, Any] = {}
+        if traceback:
+            self.add_note(f"In the worker:\n{traceback.rstrip()}")
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise MissingExtraError(f"{purpose} needs {error.name}: pip install 'gpujobs[{extra}]'") from None
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Return an option as an int, or refuse it."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)

@@ -1,0 +1,29 @@
+"""Cutting a sequence into contiguous groups."""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any, Literal
+
+from gpujobs.errors import InputError, whole_number
+
+
+def groupby(items: Iterable[Any], n: int, key: Literal["num", "mini"] = "num") -> list[Any]:
+    """Cut `items` into contiguous groups, which are slices of it where it can be sliced.
+
+    `key="num"` gives exactly `n` groups whose sizes differ by at most one, larger first.
+    `key="mini"` gives groups of `n`, of which the last may be shorter.
+    """
+    n = whole_number("n", n)
+    sliceable = hasattr(items, "__len__") and hasattr(items, "__getitem__") and not isinstance(items, Mapping)
+    sequence: Any = items if sliceable else list(items)
+    if key == "num":
+        size, larger = divmod(len(sequence), n)
+        bounds = [i * size + min(i, larger) for i in range(n + 1)]
+    elif key == "mini":
+        bounds = [*range(0, len(sequence), n), len(sequence)]
+    else:
+        raise InputError(f"key must be 'num' (n groups) or 'mini' (groups of n), not {key!r}")
+    try:
+        return [sequence[start:stop] for start, stop in pairwise(bounds)]
+    except TypeError:  # indexed by integers only, like a deque
+        return groupby(list(sequence), n, key)

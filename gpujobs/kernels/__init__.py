@@ -1,0 +1,11 @@
+"""What runs on one device. `from gpujobs.kernels import chainer` gives Chainer, repaired for NumPy 2."""
+
+from typing import Any
+
+from gpujobs.errors import require
+
+
+def __getattr__(name: str) -> Any:
+    if name == "chainer":
+        return require("chainer", "chainer", "a Chainer model")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

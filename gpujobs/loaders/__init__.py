@@ -1,0 +1,1 @@
+"""Data in and out: volumes, position tables and minibatches."""

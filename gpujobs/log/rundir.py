@@ -1,0 +1,95 @@
+"""The run directory: one owner at a time, and a manifest that says whose work it holds."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpujobs.errors import InputError
+from gpujobs.log.files import PARTIAL_SUFFIX, read_json, temporary_folder, write_json
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+LOCK = ".gpujobs.lock"
+
+_locks: set[int] = set()
+
+
+@dataclass(frozen=True)
+class RunDir:
+    """A run directory that this process has locked."""
+
+    path: Path
+    kind: str
+    temporary: bool
+
+    def manifest(self) -> dict[str, Any] | None:
+        """What an earlier run recorded here, if anything."""
+        return read_manifest(self.path)
+
+    def write_manifest(self, **fields: Any) -> None:
+        manifest = {"format": FORMAT, "kind": self.kind, **fields}
+        write_json(self.path / MANIFEST, manifest, durable=not self.temporary)
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """A run directory's manifest, or None if it has none."""
+    foreign = InputError(f"{folder / MANIFEST} was not written by gpujobs; choose another run directory")
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except ValueError:
+        raise foreign from None
+    if manifest is None:
+        return None
+    if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int) and "kind" in manifest):
+        raise foreign
+    if manifest["format"] > FORMAT:
+        raise InputError(f"{folder} was written by a newer gpujobs (format {manifest['format']}); upgrade")
+    return manifest
+
+
+@contextmanager
+def open_run(path: str | os.PathLike[str] | None, kind: str) -> Iterator[RunDir]:
+    """Create or reopen a run directory and hold its lock. Without a path it is temporary."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(temporary_folder()) if path is None else Path(path).absolute()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(folder))
+        except OSError as error:
+            raise InputError(f"can't use {folder} as the run directory: {error.strerror}") from None
+        manifest = read_manifest(folder)
+        if manifest and manifest["kind"] != kind:
+            raise InputError(f"{folder} holds a {manifest['kind']} run; choose another run directory")
+        if manifest:
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+        yield RunDir(folder, kind, temporary=path is None)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    # The kernel drops the lock with its holder, so there is no stale lock to break.
+    fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    _locks.add(fd)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
+        yield
+    finally:
+        if fd in _locks:
+            _locks.remove(fd)
+            os.close(fd)
+
+
+def _drop_locks_in_child() -> None:
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_locks_in_child)

@@ -1,0 +1,1 @@
+"""Workers, and the pool that hands them jobs."""

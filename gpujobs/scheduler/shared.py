@@ -1,0 +1,78 @@
+"""Shared memory without a name.
+
+A memfd lives as long as someone holds or maps it, so nothing is left to clean up after any death, and
+it doesn't count against the size of /dev/shm, which containers keep small.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+
+
+def map_fd(fd: int, size: int, *, private: bool = False) -> mmap.mmap:
+    """Map a file without keeping a descriptor open, as `mmap.mmap(fd)` would for every mapping.
+
+    Writes to a `private` mapping stay in this process.
+    """
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    flags = _MAP_FIXED | (mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED)
+    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0) != address:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return memory
+
+
+def write_all(fd: int, data: Any, offset: int = 0) -> None:
+    """Write a whole buffer; one call takes at most 2 GB."""
+    view = memoryview(data).cast("B")
+    while view:
+        written = os.pwrite(fd, view, offset)
+        view, offset = view[written:], offset + written
+
+
+class Segment:
+    """Zeroed shared memory. A pickled copy opens the same memory in any process of this host and user.
+
+    The creator must keep its own object alive until the copies have been unpickled.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.fd = os.memfd_create("gpujobs")
+        weakref.finalize(self, os.close, self.fd)
+        os.ftruncate(self.fd, max(size, 1))
+        self.memory = map_fd(self.fd, max(size, 1))
+        self.address = (os.getpid(), self.fd, os.fstat(self.fd).st_ino)
+
+    def array(self, shape: int | tuple[int, ...], dtype: Any, offset: int = 0) -> Any:
+        """A NumPy view, which keeps the memory alive."""
+        import numpy as np
+
+        return np.ndarray(shape, dtype, buffer=self.memory, offset=offset)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return attach, (self.address, self.size)
+
+
+def attach(address: tuple[int, int, int], size: int, private: bool = False) -> Segment:
+    """Open another process's segment."""
+    pid, their_fd, inode = address
+    path = f"/proc/{pid}/fd/{their_fd}"
+    if os.stat(path).st_ino != inode:
+        raise FileNotFoundError(f"process {pid} has released this shared memory")
+    fd = os.open(path, os.O_RDWR)
+    try:
+        segment = Segment.__new__(Segment)
+        segment.size, segment.fd, segment.address = size, -1, address
+        segment.memory = map_fd(fd, max(size, 1), private=private)
+        return segment
+    finally:
+        os.close(fd)

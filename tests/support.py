@@ -1,0 +1,26 @@
+"""Helpers that tests share."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT.parent / "shared" / "data"
+GPUJOBS = [sys.executable, "-m", "gpujobs"]
+
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data is not beside this checkout")
+
+
+def command(*args, **options):
+    """Run the command line in a process of its own."""
+    return subprocess.run([*GPUJOBS, *map(str, args)], capture_output=True, text=True, **options)
+
+
+def wait_until(condition):
+    """Wait for an event that can only be polled. The suite's timeout ends a wait that is in vain."""
+    while not (value := condition()):
+        time.sleep(0.01)
+    return value
