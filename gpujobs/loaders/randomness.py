@@ -1,0 +1,71 @@
+"""Random numbers that depend on (seed, epoch, index) and on nothing that happened before."""
+
+import random
+import sys
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_globals_in_use = threading.RLock()
+
+
+class Stream(IntEnum):
+    """Keeps apart the draws that are made for different ends from one seed."""
+
+    BATCH = 0
+    ORDER = 1
+    GLOBALS = 2
+
+
+def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *map(int, key))))
+
+
+def permutation(length: int, seed: int, *key: int) -> np.ndarray:
+    return generator(seed, Stream.ORDER, *key).permutation(length)
+
+
+class Deck:
+    """`range(length)` without end, shuffled anew for each pass, so that all its items come equally often."""
+
+    def __init__(self, length: int, seed: int, name: int = 0) -> None:
+        self._arguments = (length, seed, name)
+        self._pass = lru_cache(maxsize=2)(lambda number: permutation(length, seed, name, number))
+
+    def __reduce__(self) -> tuple[type["Deck"], tuple[int, int, int]]:
+        return Deck, self._arguments
+
+    def draw(self, start: int, stop: int) -> np.ndarray:
+        """The items at these places in the endless sequence."""
+        length = self._arguments[0]
+        passes = range(start // length, -(-stop // length))
+        parts = [self._pass(n)[max(start - n * length, 0) : stop - n * length] for n in passes]
+        return np.concatenate(parts) if parts else np.empty(0, np.int64)
+
+
+def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: int) -> T:
+    """Call `action` with the global generators of `random`, NumPy and PyTorch seeded, then restore them."""
+    words = generator(seed, Stream.GLOBALS, epoch, index).integers(2**32, size=6).tolist()
+    with _globals_in_use:
+        torch = sys.modules.get("torch")
+        states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+        try:
+            random.seed(words[0] << 32 | words[1])
+            np.random.seed(words[2:4])
+            if torch:
+                torch.default_generator.manual_seed(words[4] << 32 | words[5])
+            result = action()
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if torch:
+                torch.set_rng_state(states[2])
+    if not torch and "torch" in sys.modules:  # imported by `action`, so that its draws were not seeded
+        return with_seeded_globals(action, seed, epoch, index)
+    return result
