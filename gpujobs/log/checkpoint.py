@@ -1,0 +1,114 @@
+"""Training checkpoints on disk: one `.npz` each, with no pickles in it.
+
+`weights/KEY` are the model's arrays. `index` is UTF-8 JSON that holds the format version and everything
+else, and refers to the arrays within that as `state/0`, `state/1` and so on.
+"""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.log.files import atomic
+
+FORMAT = 1
+LAST, BEST = "last.npz", "best.npz"
+_WEIGHTS = "weights/"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: dict[str, np.ndarray]
+    """By the keys of PyTorch's `state_dict` or Chainer's `save_npz`."""
+    state: dict[str, Any]
+    """Arrays, numbers, text and None, in dicts, lists and tuples."""
+
+
+def epoch_name(epochs_done: int) -> str:
+    return f"epoch-{epochs_done:04}.npz"
+
+
+def checkpoint_files(run_dir: Path) -> list[Path]:
+    named = [run_dir / LAST, run_dir / BEST, *sorted(run_dir.glob("epoch-[0-9]*.npz"))]
+    return [path for path in named if path.is_file()]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    arrays: dict[str, Any] = {}
+    index = json.dumps({"format": FORMAT, "state": _encode(checkpoint.state, arrays)})
+    arrays |= {_WEIGHTS + key: array for key, array in checkpoint.weights.items()}
+    with atomic(path, durable=True) as partial, partial.open("wb") as file:
+        np.savez(file, index=np.frombuffer(index.encode(), np.uint8), **arrays)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with _opened(path) as (archive, index):
+        return Checkpoint(_weights(archive), _decode(index["state"], archive))
+
+
+def weights_file(run_dir: Path) -> Path:
+    """The checkpoint that stands for a run: its best if it was validated, else its last."""
+    for name in (BEST, LAST):
+        if (run_dir / name).is_file():
+            return run_dir / name
+    raise InputError(f"{run_dir} holds no checkpoint; give the run directory of a training run")
+
+
+def read_weights(run_dir: Path) -> dict[str, np.ndarray]:
+    """The model's arrays from `weights_file(run_dir)`."""
+    with _opened(weights_file(run_dir)) as (archive, _):
+        return _weights(archive)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            index = json.loads(archive["index"].tobytes())
+            if index["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer gpujobs (format {index['format']}); upgrade")
+            yield archive, index
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError) as error:
+        raise InputError(f"{path} is damaged or is no checkpoint ({error}); restore or remove it") from None
+
+
+def _weights(archive: Any) -> dict[str, np.ndarray]:
+    return {name.removeprefix(_WEIGHTS): archive[name] for name in archive if name.startswith(_WEIGHTS)}
+
+
+def _encode(value: Any, arrays: dict[str, Any]) -> Any:
+    """A JSON value in which every object has one key, which names a type that JSON lacks."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        arrays[name := f"state/{len(arrays)}"] = value
+        return {"array": name}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key, arrays), _encode(item, arrays)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, arrays) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise InputError(f"a checkpoint can hold arrays, numbers and text, but not a {type(value).__name__}")
+
+
+def _decode(value: Any, archive: Any) -> Any:
+    match value:
+        case {"array": name}:
+            return archive[name]
+        case {"dict": pairs}:
+            return {_decode(key, archive): _decode(item, archive) for key, item in pairs}
+        case {"tuple": items}:
+            return tuple(_decode(items, archive))
+        case list():
+            return [_decode(item, archive) for item in value]
+    return value
