@@ -1,0 +1,101 @@
+"""Arrays that the caller holds: in memory, mapped, or lazy."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.boxes import Box, blocks
+from gpujobs.loaders.volumes.raw import RawArray
+from gpujobs.loaders.volumes.source import Source
+from gpujobs.scheduler.shared import Segment
+
+
+class HeldArray(Source):
+    """Anything with a shape, a dtype and slicing."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
+        self.chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
+        if self.chunks and not all(isinstance(length, int) for length in self.chunks):
+            self.chunks = None
+
+    @property
+    def in_memory(self) -> bool:
+        return type(self.array) is np.ndarray
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.asarray(self.array[box])
+
+    def fingerprint(self) -> str:
+        return _content_hash(self)
+
+    def shared(self) -> "SharedArray":
+        copy = SharedArray(Segment(self.nbytes), self.shape, self.dtype)
+        copy.segment.array(self.shape, self.dtype)[...] = self.array
+        return copy
+
+
+@dataclass(frozen=True)
+class SharedArray(Source):
+    segment: Segment
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def direct(self) -> bool:
+        return True
+
+    def read(self, box: Box) -> np.ndarray:
+        view = self.segment.array(self.shape, self.dtype)[box]
+        view.flags.writeable = False
+        return view
+
+    def fingerprint(self) -> str:
+        return _content_hash(self)
+
+
+def _content_hash(source: Source) -> str:
+    digest = hashlib.sha256()
+    for box in blocks(source.shape, source.dtype.itemsize, source.chunks):
+        digest.update(np.ascontiguousarray(source.read(box)).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def array_source(array: Any) -> Source:
+    if isinstance(array, np.memmap) and array.filename:
+        return _file_behind(array) or HeldArray(array)
+    if hasattr(array, "detach"):
+        array = array.detach().cpu()
+        # NumPy has no bfloat16.
+        array = (array.float() if array.is_floating_point() and array.element_size() < 4 else array).numpy()
+    elif hasattr(array, "__cuda_array_interface__"):
+        array = array.get()
+    if isinstance(array, np.ndarray | list | tuple):
+        try:
+            array = np.asarray(array)
+        except ValueError:
+            raise InputError("the volume is a list of unequal parts: give one array") from None
+    if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
+        raise InputError(f"a volume is an array or a file's path, not a {type(array).__name__}")
+    return HeldArray(array)
+
+
+def _file_behind(array: np.memmap) -> RawArray | None:
+    """The part of a file that a contiguous map shows, unless the file has since been replaced or removed."""
+    if array.mode == "c" or not array.flags.forc or not array.size:
+        return None
+    path, address = Path(str(array.filename)), array.ctypes.data
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, _, offset, _, inode = line.split()[:5]
+        start, stop = (int(end, 16) for end in span.split(b"-"))
+        if start <= address < stop and path.exists() and os.stat(path).st_ino == int(inode):
+            array.flush()
+            place = int(offset, 16) + address - start
+            return RawArray.checked(path, place, array.shape, array.dtype, not array.flags.c_contiguous)
+    return None

@@ -1,0 +1,53 @@
+"""Arithmetic on boxes: tuples of slices with a start, a stop and no step."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+Box = tuple[slice, ...]
+BLOCK_BYTES = 16 << 20
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def explicit(box: Box, shape: Sequence[int]) -> Box:
+    """The same box without open ends."""
+    return tuple(slice(*part.indices(length)[:2]) for part, length in zip(box, shape, strict=True))
+
+
+def overlap(one: Box, other: Box) -> Box:
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from `outer`'s corner."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+
+
+def cells(box: Box, size: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """The grid position and the box of each cell of `size` that `box` touches, in C order."""
+    spans = [range(part.start // n, -(-part.stop // n)) for part, n in zip(box, size, strict=True)]
+    for place in itertools.product(*spans):
+        yield place, tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, size, strict=True))
+
+
+def block_size(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = None) -> list[int]:
+    """Whole chunks, as many as fit in `BLOCK_BYTES`. Without chunks, a block is contiguous in C order."""
+    size = list(map(min, chunks or [1] * len(shape), shape))
+    for axis in reversed(range(len(shape))):
+        size[axis] = min(shape[axis], size[axis] * max(1, BLOCK_BYTES // (math.prod(size) * itemsize)))
+        if size[axis] < shape[axis]:
+            break
+    return size
+
+
+def blocks(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = None) -> Iterator[Box]:
+    """Cut an array into blocks that are small enough to hold."""
+    for _, cell in cells(whole(shape), block_size(shape, itemsize, chunks)):
+        yield overlap(cell, whole(shape))

@@ -1,0 +1,215 @@
+"""A result while it is being written: under a hidden name, open to many writers."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes import npy
+from gpujobs.loaders.volumes.axes import arrange
+from gpujobs.loaders.volumes.boxes import Box, explicit, extent
+from gpujobs.loaders.volumes.raw import RawArray, reserve
+from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.log.files import PARTIAL_SUFFIX, sync
+
+
+@dataclass(frozen=True)
+class ResultSpec:
+    shape: tuple[int, ...]
+    """The spatial axes, or all of (N, ...) for a table."""
+    dtype: Any
+    channels: int | None = None
+    times: int | None = None
+    origin: tuple[int, ...] = ()
+    """Where the result's first voxel lies in the input."""
+    table: bool = False
+
+
+class Pending(ABC):
+    """Making one touches no file. It pickles small, and every copy writes to the same result."""
+
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        self.out = Path(os.path.realpath(out))
+        self.dtype = np.dtype(spec.dtype).newbyteorder("=")
+        self.table = spec.table
+        self.space = "" if spec.table else like.spatial_axes
+        leading = {} if spec.table else {"T": spec.times, "C": spec.channels}
+        leading = {letter: length for letter, length in leading.items() if length is not None}
+        self.axes = "".join(leading) + self.space
+        self.shape = tuple(int(length or 0) for length in (*leading.values(), *spec.shape))
+        self.stored_axes = self.axes
+        self.spacing, self.offset = (None, None) if spec.table else _placement(like, spec.origin)
+        self.unit = like.header.unit
+        # Fifty characters of any script leave room for the rest in a name's 255 bytes.
+        self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
+        self.paths = [self.path]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.table:
+            return self.shape
+        return tuple(self.shape[self.axes.index(a)] if a in self.axes else 1 for a in self.stored_axes)
+
+    def write(self, box: Box | np.ndarray, values: np.ndarray, time: int = 0) -> None:
+        """Store (K, *box) values, or a table's rows. Other processes may be writing other boxes."""
+        if self.table:
+            rows = np.arange(*box[0].indices(self.shape[0])) if isinstance(box, tuple) else np.asarray(box)
+            self._write_rows(rows, values.reshape(len(rows), *self.shape[1:]))
+            return
+        box = explicit(tuple(box), self.shape[-len(self.space) :])
+        lengths = dict(zip(self.axes, self.shape, strict=True))
+        if values.shape != (lengths.get("C", 1), *extent(box)) or not 0 <= time < lengths.get("T", 1):
+            raise ValueError(f"values {values.shape} don't fit {box} at time {time} of a result {self.shape}")
+        parts = dict(zip(self.space, box, strict=True), T=slice(time, time + 1), C=slice(0, len(values)))
+        stored = tuple(parts.get(letter, slice(0, 1)) for letter in self.stored_axes)
+        self._write_box(stored, arrange(values, "C" + self.space, self.stored_axes))
+
+    def refuse_table(self) -> None:
+        if self.table:
+            raise InputError(
+                f"{self.out.name} is an image file, but positions give a table: write .csv or .npy"
+            )
+
+    @abstractmethod
+    def _write_box(self, box: Box, values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _write_rows(self, rows: np.ndarray, values: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def disk_needs(self) -> list[tuple[Path, int]]:
+        """Existing folders, and the bytes still to be allocated in each."""
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether an earlier attempt left a pending result that can be continued."""
+
+    @abstractmethod
+    def create(self) -> None:
+        """Start again from zeros."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Wait until what was written is on the disk."""
+
+    @abstractmethod
+    def finish(self) -> Any:
+        """Put the result under its name in one step, and return it. It can be repeated after a kill."""
+
+    @abstractmethod
+    def open_finished(self) -> Any:
+        """The finished result as a lazy, read-only array: ([T,] [K,] *spatial)."""
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+
+def _placement(like: Volume, origin: tuple[int, ...]) -> tuple[Any, Any]:
+    """The result's spacing and the place of its first voxel, where the input has them."""
+    if like.spacing is None:
+        return None, None
+    zeros = (0,) * len(like.shape)
+    moves = zip(like.offset or zeros, origin or zeros, like.spacing, strict=True)
+    return like.spacing, tuple(float(start + index * step) for start, index, step in moves)
+
+
+class FilePending(Pending):
+    """One file whose values are uncompressed and are written in place: a .npy, unless overridden."""
+
+    packed = False
+    """Whether `_pack` has to turn the pending file into the final one."""
+
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        super().__init__(out, spec, like, token)
+        self.spare = self.path.with_suffix(f".new{PARTIAL_SUFFIX}")
+        self.paths.append(self.spare)
+
+    def _lay_out(self, path: Path) -> None:
+        """Write a file of the full length whose values are zero."""
+        npy.create(path, self.shape, self.dtype)
+
+    def _locate(self, path: Path) -> RawArray:
+        with open(path, "rb") as file:
+            return RawArray(path, *npy.parse_header(file))
+
+    def _pack(self, destination: Path) -> None:
+        raise NotImplementedError
+
+    @cached_property
+    def _raw(self) -> RawArray:
+        return self._locate(self.path)
+
+    def _write_box(self, box: Box, values: np.ndarray) -> None:
+        self._raw.write(box, values)
+
+    def _write_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
+        self._raw.write_rows(rows, values)
+
+    def disk_needs(self) -> list[tuple[Path, int]]:
+        folder = next(folder for folder in self.path.parents if folder.exists())
+        return [(folder, self.nbytes * (self.packed + (not self.exists())))]
+
+    def exists(self) -> bool:
+        try:
+            raw = self._locate(self.path)
+        except Exception:  # Whatever a library makes of a missing or damaged file, we start again.
+            return False
+        fits = (raw.shape, raw.dtype) == (self.stored_shape, self.dtype)
+        return fits and self.path.stat().st_size >= raw.end
+
+    def create(self) -> None:
+        self.discard()
+        try:
+            self._lay_out(self.spare)
+            reserve(self.spare)
+            os.replace(self.spare, self.path)
+        finally:
+            self.spare.unlink(missing_ok=True)
+        self._raw = self._locate(self.path)
+
+    def sync(self) -> None:
+        sync(self.path)
+
+    def finish(self) -> Any:
+        if self.path.exists() and self.packed:
+            try:
+                self._pack(self.spare)
+                sync(self.spare)
+                os.replace(self.spare, self.out)
+            finally:
+                self.spare.unlink(missing_ok=True)
+            self.discard()
+        elif self.path.exists():
+            os.replace(self.path, self.out)
+        return self.open_finished()
+
+    def open_finished(self) -> Any:
+        return arrange(self._locate(self.out).map(), self.stored_axes, self.axes)
+
+    def discard(self) -> None:
+        for path in self.paths:
+            path.unlink(missing_ok=True)
+
+
+class MemoryPending(FilePending):
+    """A result that the caller gets in memory. Its scratch file stays until it is discarded."""
+
+    def create(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        super().create()
+
+    def finish(self) -> np.ndarray:
+        return np.load(self.path)
+
+    def open_finished(self) -> np.ndarray:
+        return self.finish()

@@ -1,0 +1,124 @@
+"""Where a volume's values come from, and what its file says about them."""
+
+import hashlib
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import GpujobsError, InputError
+from gpujobs.loaders.volumes.boxes import Box, blocks
+
+_HASHED_WHOLE = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+Stamp = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Header:
+    """`axes`, `spacing` and `offset` have one entry for each stored axis."""
+
+    axes: str | None = None
+    spacing: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    unit: str | None = None
+    """Of length, as OME-Zarr spells it: "micrometer"."""
+    scaling: tuple[float, float] | None = None
+    """The slope and intercept that turn stored values into real ones."""
+    style: dict[str, Any] = field(default_factory=dict)
+    """What a result in the same format should repeat, under keys that belong to the format's module."""
+
+
+class Source(ABC):
+    """A stored array. Unless it is `direct`, it is copied to a plain file before workers read it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran: bool = False
+    chunks: tuple[int, ...] | None = None
+
+    @property
+    def direct(self) -> bool:
+        """Whether it pickles small, and any process can read a box at little more than the box's cost."""
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, box: Box) -> np.ndarray: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    def pieces(self) -> Iterator[tuple[Box, np.ndarray]]:
+        """All the values, a bounded block at a time."""
+        for box in blocks(self.shape, self.dtype.itemsize, self.chunks):
+            yield box, self.read(box)
+
+
+def stamp_of(path: Path) -> Stamp:
+    """A file's size and time of change, which all hosts of a shared file system agree on."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def check_unchanged(path: Path, stamp: Stamp) -> int:
+    """Refuse to mix two versions of a file in one result. Returns the inode, for keying open handles."""
+    status = os.stat(path)
+    if (status.st_size, status.st_mtime_ns) != stamp:
+        raise InputError(f"{path} changed while it was being read: run again when it is complete")
+    return status.st_ino
+
+
+def file_fingerprint(path: Path) -> str:
+    """A small file's content; a large file's identity, times of change and samples."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= _HASHED_WHOLE:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(repr(version_of(status)).encode())
+        for i in range(_SAMPLES):
+            start = (status.st_size - _SAMPLE_BYTES) * i // (_SAMPLES - 1)
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return digest.hexdigest()
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    """Tools such as `cp -p` set the modification time back, but none can set ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def choose_dataset(name: str, shapes: dict[str, tuple[int, ...]], dataset: str | None) -> str:
+    """The array that the user asked for, or the only image, of a file that can hold several."""
+    if dataset is not None and (wanted := str(dataset).strip("/")) in shapes:
+        return wanted
+    images = [key for key, shape in shapes.items() if len(shape) >= 2] or list(shapes)
+    if not images:
+        raise InputError(f"{name} holds no array")
+    if dataset is None and len(images) == 1:
+        return images[0]
+    listed = ", ".join(f"{key} {shapes[key]}" for key in images[:8]) + (", ..." if images[8:] else "")
+    problem = "holds several arrays" if dataset is None else f"has no array {dataset!r}"
+    raise InputError(f"{name} {problem}: choose with --dataset from {listed}")
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Each library has its own exceptions for a damaged file. Users get one, with the file's name."""
+    try:
+        yield
+    except (GpujobsError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, FileNotFoundError | PermissionError) and error.strerror:
+            raise InputError(f"{name} can't be read: {error.strerror}") from error
+        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
+        raise InputError(f"{name} is damaged, cut short or not what its suffix says: {cause}") from error

@@ -1,0 +1,123 @@
+"""A stored array with a meaning for each axis."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gpujobs.loaders.volumes import npy
+from gpujobs.loaders.volumes.arrays import HeldArray
+from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
+from gpujobs.loaders.volumes.boxes import Box, explicit
+from gpujobs.loaders.volumes.source import Header, Source
+from gpujobs.log.files import atomic
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    name: str
+    path: Path | None
+    source: Source = field(repr=False)
+    axes: str
+    """One letter for each stored axis."""
+    header: Header = field(repr=False)
+    copy_of: str | None = field(default=None, repr=False)
+    """The fingerprint of the volume that this one was converted from."""
+
+    @cached_property
+    def spatial_axes(self) -> str:
+        return spatial(self.axes)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The spatial axes, in the file's own order."""
+        return tuple(self.source.shape[self.axes.index(letter)] for letter in self.spatial_axes)
+
+    @property
+    def channels(self) -> int:
+        return self.source.shape[self.axes.index("C")] if "C" in self.axes else 1
+
+    @property
+    def times(self) -> int | None:
+        return self.source.shape[self.axes.index("T")] if "T" in self.axes else None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of what `read` returns."""
+        return np.dtype(np.float64) if self.header.scaling else self.source.dtype
+
+    @property
+    def depth_axis(self) -> int:
+        return max(self.spatial_axes.find("Z"), 0)
+
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        return self._in_space(self.header.spacing)
+
+    @property
+    def offset(self) -> tuple[float, ...] | None:
+        return self._in_space(self.header.offset)
+
+    @property
+    def affine(self) -> np.ndarray | None:
+        """From voxel indices to the scanner's RAS millimetres, if the file has such a frame."""
+        style = self.header.style
+        if "affine" not in style or not self.axes[style["first_axis"] :].startswith(self.spatial_axes):
+            return None
+        return np.reshape(style["affine"], (4, 4))
+
+    def _in_space(self, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        return values and tuple(v for v, letter in zip(values, self.axes, strict=True) if letter in SPACE)
+
+    def fingerprint(self) -> str:
+        """Changes when the values or their meaning do."""
+        if self.copy_of:
+            return self.copy_of
+        source = self.source
+        parts = source.fingerprint(), source.shape, source.dtype.str, self.axes, self.header
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def staging_bytes(self, *, local: bool = True) -> int:
+        """The disk that `staged` will need."""
+        return 0 if self.source.direct or (local and self.in_memory) else self.source.nbytes
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether staging for this host takes a copy in shared memory."""
+        return isinstance(self.source, HeldArray) and self.source.in_memory
+
+    def staged(self, folder: Path, *, local: bool = True) -> "Volume":
+        """The same volume in a form that pickles small and reads blocks quickly in any worker.
+
+        Keep the returned object for as long as workers may unpickle it. Without `local`, they may be on
+        other hosts that see `folder`.
+        """
+        if self.source.direct:
+            return self
+        if local and isinstance(self.source, HeldArray) and self.in_memory:
+            return replace(self, source=self.source.shared())
+        fingerprint = self.fingerprint()
+        path = Path(folder).absolute() / f"volume-{fingerprint}.npy"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(path, durable=True) as partial:
+                copy = npy.create(partial, self.source.shape, self.source.dtype, self.source.fortran)
+                for box, values in self.source.pieces():
+                    copy.write(box, values)
+        return replace(self, source=npy.read_header(path, None)[0], copy_of=fingerprint)
+
+    def read(self, box: Box, time: int = 0) -> np.ndarray:
+        """The values in a spatial box, as (C, *box). It may be a read-only view with any strides."""
+        if not 0 <= time < (self.times or 1):
+            raise IndexError(f"{self.name} has no time point {time}")
+        parts = dict(zip(self.spatial_axes, explicit(box, self.shape), strict=True))
+        parts.update(T=slice(time, time + 1), C=slice(0, self.channels))
+        values = self.source.read(tuple(parts.get(letter, slice(0, 1)) for letter in self.axes))
+        values = arrange(values, self.axes, "C" + self.spatial_axes)
+        if self.header.scaling:
+            slope, intercept = self.header.scaling
+            values = np.multiply(values, slope, dtype=np.float64)
+            values += intercept
+        return values
