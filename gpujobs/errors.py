@@ -25,12 +25,18 @@ class JobError(GpujobsError):
 
     def __init__(self, message: str, index: int = -1, device: str = "", traceback: str = "") -> None:
         super().__init__(message)
+        self.reason = message
+        """What went wrong, without the words that name the job and the device."""
         self.index = index
         self.device = device
         self.traceback = traceback
         self.results: dict[int, Any] = {}
         if traceback:
             self.add_note(f"In the worker:\n{traceback.rstrip()}")
+
+
+class CollectiveError(GpujobsError):
+    """The ranks disagree about a collective, or one that should take part in it has left."""
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
