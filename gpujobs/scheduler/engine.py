@@ -1,0 +1,111 @@
+"""An engine runs units of work on warm workers: processes of this machine, or those of a Dask cluster."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from gpujobs.devices import DeviceList, Placement, place
+from gpujobs.errors import InputError
+from gpujobs.scheduler.crew import LocalCrew
+from gpujobs.scheduler.dispatcher import Dispatcher
+from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.messages import Crew, Recipe
+from gpujobs.scheduler.packing import Packed, pack_job
+from gpujobs.scheduler.schedule import Batch
+from gpujobs.scheduler.series import Done as Done
+from gpujobs.scheduler.series import Single
+from gpujobs.scheduler.sharing import Shelf
+
+BATCH_SECONDS = 0.008
+CLUSTER_BATCH_SECONDS = 0.2
+
+
+class Engine:
+    """Workers, and the means to give them work from any thread."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.local = crew.local
+        """Whether the workers are on this host."""
+        self.dispatcher = Dispatcher(crew, BATCH_SECONDS if crew.local else CLUSTER_BATCH_SECONDS)
+        self._shelf = Shelf() if crew.local else None
+        self._numbers = itertools.count()
+
+    @property
+    def workers(self) -> Sequence[Placement]:
+        """The current workers. On a cluster they come and go, and anywhere a bad card's are retired."""
+        return self.dispatcher.workers
+
+    def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
+        """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
+        return self.submit(Recipe(f, inject=False), args, timed=True)
+
+    def submit(
+        self,
+        recipe: Recipe,
+        args: tuple[Any, ...],
+        *,
+        timeout: float | None = None,
+        retries: int = 0,
+        timed: bool = False,
+    ) -> Future[Any]:
+        index, moment = next(self._numbers), object()
+        try:
+            packed, job = self.pack(recipe, moment), self.pack(args, moment)
+        except Exception as error:
+            refused: Future[Any] = Future()
+            refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
+            return refused
+        single = Single(packed, timeout, retries, timed)
+        self.dispatcher.add(Batch(single, [index], [job]))
+        return single.future
+
+    def pack(self, value: Any, moment: object) -> Packed:
+        """A snapshot for the workers. Arrays are taken not to change while `moment` stays the same."""
+        return pack_job(value, self._shelf, moment)
+
+
+def start_engine(
+    device_list: DeviceList,
+    *,
+    cluster: Any = None,
+    threads: int | None = None,
+    per_device: int = 1,
+    preload: Sequence[str] = (),
+    paths: Sequence[str | os.PathLike[str]] = (),
+    setup: Callable[..., Any] | None = None,
+) -> Engine:
+    """An engine whose workers are starting. `paths` are what a cluster's workers must be able to see."""
+    packed = None if setup is None else pack_function("setup", setup, Shelf() if cluster is None else None)
+    if cluster is None:
+        return Engine(LocalCrew(place(device_list, per_device=per_device, threads=threads), packed, preload))
+    raise InputError("clusters are not supported yet")
+
+
+def pack_function(name: str, function: Any, shelf: Shelf | None) -> Packed:
+    if not callable(function):
+        raise InputError(f"{name} must be a function, not {type(function).__name__}")
+    try:
+        return pack_job(function, shelf, object())
+    except Exception as error:
+        raise InputError(f"{name} can't be sent to the workers: {error}") from error
+
+
+@contextmanager
+def running(engine: Engine) -> Iterator[Engine]:
+    """Close an engine on leaving: after its work, or at once if there is an exception."""
+    try:
+        yield engine
+    except BaseException:
+        engine.dispatcher.close(kill=True)
+        raise
+    engine.dispatcher.close()
+
+
+@contextmanager
+def open_engine(device_list: DeviceList, **options: Any) -> Iterator[Engine]:
+    """`start_engine` as a context manager."""
+    with running(start_engine(device_list, **options)) as engine:
+        yield engine

@@ -1,0 +1,87 @@
+"""A series: jobs that share a function and its options, and the place where their outcomes go."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from gpujobs.errors import JobError
+from gpujobs.scheduler.packing import Packed
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Jobs that one worker has ended for good. A failed one's value is its error, also in `errors`."""
+
+    indices: list[int]
+    values: list[Any]
+    errors: list[JobError]
+    worker: str = ""
+    start: float = 0.0
+    end: float = 0.0
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Done:
+    """A finished unit: its value, its worker's label, and two `time.time()` readings from that worker."""
+
+    value: Any
+    worker: str
+    start: float
+    end: float
+
+
+class Series(ABC):
+    """The dispatcher's thread calls these methods."""
+
+    def __init__(self, recipe: Packed, timeout: float | None = None, retries: int = 0) -> None:
+        self.recipe, self.timeout, self.retries = recipe, timeout, retries
+        self.batch_size = 1
+
+    @abstractmethod
+    def begin(self) -> bool:
+        """Some of its jobs are about to be handed out. False if they are no longer wanted."""
+
+    @abstractmethod
+    def deliver(self, outcomes: Outcomes) -> None: ...
+
+    @abstractmethod
+    def abort(self, error: BaseException) -> None:
+        """No more outcomes will come."""
+
+    @abstractmethod
+    def cancel(self) -> bool:
+        """Give up the jobs that wait, if that is still possible."""
+
+
+class Single(Series):
+    """One job, with a future for its value or, if `timed`, for its `Done`."""
+
+    def __init__(self, recipe: Packed, timeout: float | None, retries: int, timed: bool) -> None:
+        super().__init__(recipe, timeout, retries)
+        self.future: Future[Any] = Future()
+        self._timed = timed
+        self._wanted: bool | None = None
+
+    def begin(self) -> bool:
+        if self._wanted is None:
+            self._wanted = self.future.set_running_or_notify_cancel()
+        return self._wanted
+
+    def deliver(self, outcomes: Outcomes) -> None:
+        (value,) = outcomes.values
+        if outcomes.errors:
+            self.future.set_exception(value)
+        elif self._timed:
+            self.future.set_result(Done(value, outcomes.worker, outcomes.start, outcomes.end))
+        else:
+            self.future.set_result(value)
+
+    def abort(self, error: BaseException) -> None:
+        if self.begin() and not self.future.done():
+            self.future.set_exception(error)
+
+    def cancel(self) -> bool:
+        # Until `begin` has told them, `wait` and `as_completed` don't know of a cancellation.
+        return self.future.cancel() and not self.begin()

@@ -1,0 +1,164 @@
+"""A pool's worker: it runs batches of jobs, and gives back those that wait behind a slow one."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gpujobs.devices import current_device
+from gpujobs.scheduler import sharing
+from gpujobs.scheduler.calling import caller
+from gpujobs.scheduler.channel import Channel
+from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.messages import Left, Order, Ready, Recipe, Report
+from gpujobs.scheduler.packing import NUMBERS, Packed, is_plain, pack_result
+from gpujobs.scheduler.seeding import Seeder
+from gpujobs.scheduler.shared import Segment
+
+POSITION, STARTED = 0, 1
+"""The board's two numbers, which the parent can read even when the worker is stuck or dead: the current
+job's place in its order, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
+
+
+def serve(channel: Channel, board: Segment, setup: Packed | None, patience: float) -> None:
+    """The main function of the worker. A batch that takes over `patience` seconds is cut short."""
+    extras: dict[str, Any] = {"device": current_device()}
+    try:
+        if setup:
+            extras["state"] = setup.unpack()(current_device())
+    except BaseException as error:
+        channel.send(Left(Failure.of(error, "setup raised")))
+        return
+    channel.send(Ready())
+    runner, watcher = _Runner(board, extras), _Watcher(patience)
+    while True:
+        order = channel.recv()
+        batch = _Batch(channel, order)
+        if len(order.jobs) > 1:
+            watcher.watch(batch)
+        runner.run(order, batch)
+        del order, batch
+        sharing.forget_unused()
+
+
+class _Batch:
+    """The jobs left and the outcomes not yet sent. The worker takes from the left, the watcher the right."""
+
+    def __init__(self, channel: Channel, order: Order) -> None:
+        self.jobs = deque(order.jobs)
+        self.values: list[Any] = []
+        self.over = threading.Event()
+        self._channel = channel
+        self._since = time.time()
+        self._lock = threading.Lock()
+
+    def report(self, *, give_back: bool = False, last: bool = False, spoiled: bool = False) -> None:
+        with self._lock:
+            if self.over.is_set():
+                return
+            returned = self._drop_jobs() if give_back else 0
+            values = self.values[:]
+            del self.values[: len(values)]
+            start, end = self._since, time.time()
+            if values:
+                self._since = end
+            if last:
+                self.over.set()
+            self._channel.send(Report(values, start, end, returned, last, spoiled))
+
+    def _drop_jobs(self) -> int:
+        count = 0
+        with suppress(IndexError):
+            while True:
+                self.jobs.pop()
+                count += 1
+        return count
+
+
+class _Watcher:
+    """A thread that reports for a batch that has run out of time. It starts with the first real batch."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._batches: deque[_Batch] = deque()
+        self._waiting = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, name="gpujobs-watcher", daemon=True)
+
+    def watch(self, batch: _Batch) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+        self._batches.append(batch)
+        self._waiting.release()
+
+    def _run(self) -> None:
+        with suppress(EOFError, OSError):
+            while self._waiting.acquire():
+                batch = self._batches.popleft()
+                if not batch.over.wait(self._patience):
+                    batch.report(give_back=True)
+
+
+class _Runner:
+    def __init__(self, board: Segment, extras: dict[str, Any]) -> None:
+        self._board = memoryview(board.memory).cast("d")
+        self._extras = extras
+        self._seeder = Seeder()
+        self._seed: int | None = None
+        self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
+
+    def run(self, order: Order, batch: _Batch) -> None:
+        if order.recipe:
+            self._load(order.recipe)
+        board, values, take, spoiled = self._board, batch.values, batch.jobs.popleft, False
+        for position, index in enumerate(order.indices):
+            try:
+                job = take()
+            except IndexError:
+                break
+            board[POSITION] = position
+            value = self._outcome(index, job)
+            values.append(value)
+            if type(value) is Failure and (spoiled := value.spoils_worker):
+                break
+            if type(value) is Packed and value.buffers and batch.jobs:
+                batch.report()
+        _flush_output()
+        batch.report(give_back=True, last=True, spoiled=spoiled)
+
+    def _load(self, packed: Packed) -> None:
+        try:
+            recipe: Recipe = packed.unpack()
+            self._call = caller(recipe.function, self._extras if recipe.inject else {})
+            self._seed = recipe.seed
+        except BaseException as error:
+            self._call = Failure.of(error, "the function could not be loaded in the worker")
+
+    def _outcome(self, index: int, job: Any) -> Any:
+        call, board = self._call, self._board
+        if isinstance(call, Failure):
+            return call
+        context = "its arguments could not be unpickled"
+        try:
+            if type(job) is Packed:
+                job = job.unpack()
+            context = ""
+            if self._seed is not None:
+                self._seeder.seed(self._seed, index)
+            board[STARTED] = time.monotonic()
+            try:
+                value = call(job)
+            finally:
+                board[STARTED] = 0.0
+            context = "its result could not be pickled"
+            return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
+        except BaseException as error:  # sys.exit() too ends only the job
+            return Failure.of(error, context)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # the job may have closed or replaced it
+            stream.flush()

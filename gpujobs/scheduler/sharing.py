@@ -1,0 +1,103 @@
+"""Large arrays among a job's arguments: copied once into shared memory, however many jobs use them."""
+
+import ctypes
+import weakref
+from collections import deque
+from typing import Any
+
+from gpujobs.scheduler.shared import Segment, attach, write_all
+
+SHARE_FROM = 1 << 20
+MOST_COPIES = 64
+"""Each copy holds a file descriptor. Past this many, further arrays travel inside their jobs."""
+RECENT = 4
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class SharedCopy:
+    """An array's content at one moment. It lasts as long as a job that uses it."""
+
+    def __init__(self, array: Any) -> None:
+        self._layout = (array.shape, array.dtype, "F" if array.flags.fnc else "C")
+        self._segment = Segment(array.nbytes)
+        write_all(self._segment.fd, _bytes_of(array))
+        self.source = weakref.ref(_owner(array))
+        self.checked: object = None
+
+    def equals(self, array: Any) -> bool:
+        content, ours = _bytes_of(array), self._segment.array(array.nbytes, "u1")
+        return not _memcmp(content.ctypes.data, ours.ctypes.data, array.nbytes)
+
+    def reduction(self, writable: bool) -> tuple[Any, ...]:
+        return _open, (self._segment.address, self._segment.size, self._layout, writable)
+
+
+class Shelf:
+    """Finds the copy of an array, or makes one."""
+
+    def __init__(self) -> None:
+        self._copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
+        self._recent: deque[SharedCopy] = deque(maxlen=RECENT)
+
+    def copy_of(self, array: Any, moment: object) -> SharedCopy | None:
+        """`moment` stands for a time in which the caller's arrays don't change: one comparison serves it."""
+        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        copy = self._copies.get(key)
+        if copy is None or not self._is_current(copy, array, moment):
+            if len(_alive) >= MOST_COPIES:
+                return None
+            copy = self._copies[key] = SharedCopy(array)
+            _alive.add(copy)
+        copy.checked = moment
+        # Kept for the next job, in case this one has ended by then.
+        others = [other for other in list(self._recent) if other is not copy and other.source() is not None]
+        self._recent = deque([*others, copy], maxlen=RECENT)
+        return copy
+
+    @staticmethod
+    def _is_current(copy: SharedCopy, array: Any, moment: object) -> bool:
+        # While the source lives, its address can't have been given to another array.
+        return (copy.checked is moment and copy.source() is not None) or copy.equals(array)
+
+
+def is_large(array: Any) -> bool:
+    return bool(array.nbytes >= SHARE_FROM and not array.dtype.hasobject)
+
+
+def _owner(array: Any) -> Any:
+    return array.base if isinstance(array.base, type(array)) else array
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.ravel("F" if array.flags.fnc else "C").view("u1")
+
+
+_alive: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
+_opened: dict[tuple[int, int, int], Segment] = {}
+_opened_before: dict[tuple[int, int, int], Segment] = {}
+
+
+def _open(address: tuple[int, int, int], size: int, layout: tuple[Any, ...], writable: bool) -> Any:
+    import numpy as np
+
+    shape, dtype, order = layout
+    if writable:  # a mapping of its own, so that no other job sees what this one writes
+        return np.ndarray(shape, dtype, attach(address, size, private=True).memory, order=order)
+    segment = _opened.get(address) or _opened_before.get(address) or attach(address, size, private=True)
+    _opened[address] = segment
+    return np.ndarray(shape, dtype, buffer=_read_only(segment), order=order)
+
+
+def _read_only(segment: Segment) -> Any:
+    import numpy as np
+
+    return np.frombuffer(memoryview(segment.memory).toreadonly(), "u1")
+
+
+def forget_unused() -> None:
+    """In a worker, between batches: let go of the copies that the last batch didn't use."""
+    _opened_before.clear()
+    _opened_before.update(_opened)
+    _opened.clear()
