@@ -95,6 +95,17 @@ def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = N
     return Volume(name, path, stored, resolve_axes(name, stored.shape, header.axes, axes), header)
 
 
+def open_array(given: Any, dataset: str | None, name: str) -> Source:
+    """A file's or the caller's numbers, of any rank and with no meaning given to the axes."""
+    if isinstance(given, str | os.PathLike):
+        path, name = Path(os.path.abspath(os.path.expanduser(given))), os.fspath(given)
+        stored, _ = _readable_format(path, name).read_header(path, dataset)
+    else:
+        stored, _ = _open_array(given)
+    check_array(name, stored.shape, stored.dtype)
+    return stored
+
+
 def _open_array(array: Any) -> tuple[Source, Header]:
     """An array of a format's own library is read from its file where it has one, and not copied."""
     library = type(array).__module__.partition(".")[0]
