@@ -1,4 +1,4 @@
-"""Arithmetic on boxes: tuples of slices with a start, a stop and no step."""
+"""Arithmetic on boxes: tuples of slices with a start and a stop. Only boxes to read may have a step."""
 
 import itertools
 import math
@@ -13,21 +13,31 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def extent(box: Box) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in box)
+    return tuple(len(range(part.start, part.stop, part.step or 1)) for part in box)
 
 
 def explicit(box: Box, shape: Sequence[int]) -> Box:
     """The same box without open ends."""
-    return tuple(slice(*part.indices(length)[:2]) for part, length in zip(box, shape, strict=True))
+    return tuple(slice(*part.indices(length)) for part, length in zip(box, shape, strict=True))
 
 
 def overlap(one: Box, other: Box) -> Box:
     return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
 
 
-def within(box: Box, outer: Box) -> Box:
-    """`box`, counted from `outer`'s corner."""
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+def share(box: Box, cell: Box) -> tuple[Box, Box] | None:
+    """Where the box's values lie in `cell`, and where they go in the box. None if it has none there."""
+    taken, placed = [], []
+    for part, limits in zip(box, cell, strict=True):
+        step = part.step or 1
+        first = len(range(part.start, limits.start, step))
+        last = len(range(part.start, min(part.stop, limits.stop), step))
+        if first >= last:
+            return None
+        start = part.start + first * step - limits.start
+        taken.append(slice(start, start + (last - first - 1) * step + 1, step))
+        placed.append(slice(first, last))
+    return tuple(taken), tuple(placed)
 
 
 def cells(box: Box, size: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:

@@ -9,6 +9,8 @@ from gpujobs.errors import InputError
 
 MAX_VALUES = 1 << 44
 MAX_CHUNK_BYTES = 2 << 30
+# Larger chunks are unpacked once, and not again by every worker for every block.
+DIRECT_CHUNK_BYTES = 64 << 20
 # No valid stream expands further: deflate reaches 1032 to 1, and Zstandard 32,768 to 1.
 DEFLATE_RATIO = 1040
 ANY_RATIO = 40_000

@@ -44,8 +44,8 @@ class Pending(ABC):
         self.axes = "".join(leading) + self.space
         self.shape = tuple(int(length or 0) for length in (*leading.values(), *spec.shape))
         self.stored_axes = self.axes
-        self.spacing, self.offset = (None, None) if spec.table else _placement(like, spec.origin)
-        self.unit = like.header.unit
+        self.spacing, self.offset = _placement(like, spec)
+        self.unit, self.affine = like.header.unit, _moved_affine(like, spec)
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
         self.paths = [self.path]
@@ -114,13 +114,21 @@ class Pending(ABC):
     def discard(self) -> None: ...
 
 
-def _placement(like: Volume, origin: tuple[int, ...]) -> tuple[Any, Any]:
+def _placement(like: Volume, spec: ResultSpec) -> tuple[Any, Any]:
     """The result's spacing and the place of its first voxel, where the input has them."""
-    if like.spacing is None:
+    if like.spacing is None or spec.table:
         return None, None
     zeros = (0,) * len(like.shape)
-    moves = zip(like.offset or zeros, origin or zeros, like.spacing, strict=True)
+    moves = zip(like.offset or zeros, spec.origin or zeros, like.spacing, strict=True)
     return like.spacing, tuple(float(start + index * step) for start, index, step in moves)
+
+
+def _moved_affine(like: Volume, spec: ResultSpec) -> list[float] | None:
+    affine = like.affine
+    if affine is None or spec.table:
+        return None
+    affine[:, 3] += affine[:, : len(spec.origin)] @ np.array(spec.origin, float)
+    return affine.ravel().tolist()
 
 
 class FilePending(Pending):

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from gpujobs.loaders.volumes.boxes import Box, blocks
 _HASHED_WHOLE = 8 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 Stamp = tuple[int, int]
+METRES = {"nanometer": 1e-9, "micrometer": 1e-6, "millimeter": 1e-3, "centimeter": 1e-2, "meter": 1.0}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Header:
     """Of length, as OME-Zarr spells it: "micrometer"."""
     scaling: tuple[float, float] | None = None
     """The slope and intercept that turn stored values into real ones."""
+    affine: tuple[float, ...] | None = None
+    """Four rows of four, from the spatial axes' indices to RAS millimetres."""
     style: dict[str, Any] = field(default_factory=dict)
     """What a result in the same format should repeat, under keys that belong to the format's module."""
 
@@ -62,6 +65,15 @@ class Source(ABC):
         """All the values, a bounded block at a time."""
         for box in blocks(self.shape, self.dtype.itemsize, self.chunks):
             yield box, self.read(box)
+
+
+def lengths(values: Iterable[Any]) -> tuple[float, ...] | None:
+    """A file's spacing, or None if it can't be one. Bad metadata is no reason to refuse good voxels."""
+    try:
+        sizes = tuple(map(float, values))
+    except (TypeError, ValueError):
+        return None
+    return sizes if sizes and all(0 < size < math.inf for size in sizes) else None
 
 
 def stamp_of(path: Path) -> Stamp:

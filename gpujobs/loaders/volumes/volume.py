@@ -63,10 +63,13 @@ class Volume:
     @property
     def affine(self) -> np.ndarray | None:
         """From voxel indices to the scanner's RAS millimetres, if the file has such a frame."""
-        style = self.header.style
-        if "affine" not in style or not self.axes[style["first_axis"] :].startswith(self.spatial_axes):
-            return None
-        return np.reshape(style["affine"], (4, 4))
+        return np.reshape(self.header.affine, (4, 4)) if self.header.affine and self.keeps_space else None
+
+    @property
+    def keeps_space(self) -> bool:
+        """Whether the axes that the file calls spatial are the ones that are taken as such."""
+        named = self.header.axes or self.axes
+        return all((a in SPACE) == (b in SPACE) for a, b in zip(named, self.axes, strict=True))
 
     def _in_space(self, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
         return values and tuple(v for v, letter in zip(values, self.axes, strict=True) if letter in SPACE)

@@ -1,0 +1,155 @@
+"""HDF5. A contiguous dataset is mapped, and a chunked one is read through h5py."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.axes import letters_of
+from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
+from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
+from gpujobs.loaders.volumes.raw import RawArray
+from gpujobs.loaders.volumes.source import (
+    METRES,
+    Header,
+    Source,
+    Stamp,
+    check_unchanged,
+    choose_dataset,
+    file_fingerprint,
+    lengths,
+    reading,
+    stamp_of,
+)
+from gpujobs.loaders.volumes.volume import Volume
+
+# What Fiji's and ilastik's readers take for the spacing of the spatial axes.
+_SPACING = "element_size_um"
+
+
+@dataclass(frozen=True)
+class Hdf5Array(Source):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[int, ...] | None
+    stamp: Stamp
+    parts: tuple[Path, ...]
+    """The other files of a virtual or external dataset."""
+
+    @property
+    def direct(self) -> bool:
+        return math.prod(self.chunks or ()) * self.dtype.itemsize <= DIRECT_CHUNK_BYTES
+
+    def read(self, box: Box) -> np.ndarray:
+        # A handle that stayed open in a warm worker would lock the file's owner out of it.
+        check_unchanged(self.path, self.stamp)
+        with reading(self.path.name), h5py.File(self.path, "r") as file:
+            return file[self.key][box]
+
+    def fingerprint(self) -> str:
+        return " ".join([self.key, *map(file_fingerprint, (self.path, *self.parts))])
+
+
+def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
+    try:
+        file = h5py.File(path, "r")
+    except BlockingIOError:
+        raise InputError(f"{path.name} is open for writing in another program: close it there") from None
+    with file:
+        if dataset is not None and isinstance(file.get(dataset), h5py.Dataset):
+            return _describe(file[dataset])
+        shapes: dict[str, tuple[int, ...]] = {}
+        file.visititems(lambda key, node: shapes.update({key: node.shape or ()} if _is_array(node) else {}))
+        return _describe(file[choose_dataset(path.name, shapes, dataset)])
+
+
+def _is_array(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset)
+
+
+def adopt(array: Any) -> tuple[Source, Header] | None:
+    """Workers can't open a file that the caller has open for writing."""
+    if _is_array(array) and array.file.mode == "r" and array.file.driver == "sec2":
+        return _describe(array)
+    return None
+
+
+def _describe(array: Any) -> tuple[Source, Header]:
+    path, shape = Path(array.file.filename).absolute(), array.shape or ()
+    dtype = np.dtype(array.dtype.str)
+    check_array(path.name, shape, array.dtype)
+    check_chunk(path.name, array.chunks or (), dtype)
+    source: Source
+    offset = array.id.get_offset() if array.id.get_storage_size() else None
+    if offset is not None and array.id.get_type() == h5py.h5t.py_create(array.dtype, logical=True):
+        source = RawArray.checked(path, offset, shape, dtype)
+    else:
+        source = Hdf5Array(path, array.name, shape, dtype, array.chunks, stamp_of(path), _parts(array, path))
+        _check_filters(array, path)
+    stated = array.attrs.get("axes")
+    stated = stated.decode() if isinstance(stated, bytes) else stated
+    axes = letters_of(stated, len(shape)) or letters_of([axis.label for axis in array.dims], len(shape))
+    spacing = _spacing(array, axes or "CZYX"[-len(shape) :])
+    return source, Header(axes, spacing, unit="micrometer" if spacing else None, style={"hdf5": array.name})
+
+
+def _parts(array: Any, path: Path) -> tuple[Path, ...]:
+    """HDF5 reads zeros, and says nothing, where a virtual dataset's file is missing."""
+    names = [part.file_name for part in array.virtual_sources()] if array.is_virtual else []
+    names += [part[0] for part in array.external or ()]
+    parts = tuple(sorted({path.parent / name for name in names if name != "."}))
+    for part in parts:
+        if not part.exists():
+            raise InputError(f"{path.name} takes its values from {part}, which doesn't exist")
+    return parts
+
+
+def _check_filters(array: Any, path: Path) -> None:
+    pipeline = array.id.get_create_plist()
+    for index in range(pipeline.get_nfilters()):
+        if not h5py.h5z.filter_avail(code := pipeline.get_filter(index)[0]):
+            raise InputError(
+                f"{path.name} is compressed with HDF5 filter {code}, which isn't installed: "
+                "set HDF5_PLUGIN_PATH to its folder, or save the file with gzip"
+            )
+
+
+def _spacing(array: Any, axes: str) -> tuple[float, ...] | None:
+    sizes = lengths(np.ravel(array.attrs.get(_SPACING, ())))
+    space = [letter for letter in "ZYX" if letter in axes]
+    if not sizes or len(sizes) < len(space) or len(axes) != array.ndim:
+        return None
+    by_letter = dict(zip(space, sizes[-len(space) :], strict=True))
+    return tuple(by_letter.get(letter, 1.0) for letter in axes)
+
+
+class Hdf5Pending(FilePending):
+    """One contiguous dataset, whose bytes workers write themselves: the library allows one writer."""
+
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        super().__init__(out, spec, like, token)
+        self.key = like.header.style.get("hdf5", "data")
+
+    def _lay_out(self, path: Path) -> None:
+        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        with h5py.File(path, "w", locking=False, alignment_threshold=1, alignment_interval=64) as file:
+            array = file.create_dataset(self.key, self.shape, self.dtype, dcpl=layout, track_times=False)
+            if not self.table:
+                array.attrs["axes"] = self.axes
+            if self.spacing and self.unit in METRES:
+                sizes = [self.spacing[self.space.index(letter)] for letter in "ZYX" if letter in self.space]
+                array.attrs[_SPACING] = np.multiply(sizes, METRES[self.unit] / METRES["micrometer"])
+
+    def _locate(self, path: Path) -> RawArray:
+        with open(path, "rb") as stream, h5py.File(stream, "r") as file:
+            array = file[self.key]
+            return RawArray(path, array.id.get_offset() or 0, array.shape, array.dtype)

@@ -1,0 +1,173 @@
+"""NIfTI-1 and NIfTI-2. nibabel handles the header; the values follow it in Fortran order."""
+
+import gzip
+import logging
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.boxes import BLOCK_BYTES
+from gpujobs.loaders.volumes.lazy import LazyArray
+from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
+from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
+from gpujobs.loaders.volumes.raw import RawArray
+from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths, stamp_of
+from gpujobs.loaders.volumes.stream import StreamArray
+from gpujobs.loaders.volumes.volume import Volume
+
+_UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
+_QOFFSET = ("qoffset_x", "qoffset_y", "qoffset_z")
+_SROWS = ("srow_x", "srow_y", "srow_z")
+_KEPT = ("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "pixdim", "xyzt_units", "toffset")
+# nibabel reports the repairs that it makes to sloppy headers, which nobody can act on.
+_QUIET = logging.Logger(__name__, logging.CRITICAL + 1)
+
+
+def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
+    nifti, compressed = _parse(path)
+    shape, dtype = tuple(map(int, nifti.get_data_shape())), nifti.get_data_dtype()
+    axes, spacing = _axes(shape), (*map(float, nifti.get_zooms()[:3]), *[1.0] * (len(shape) - 3))
+    if dtype.names:
+        shape, axes, spacing = (len(dtype.names), *shape), "C" + axes.replace("C", "T"), (1.0, *spacing)
+        dtype = np.dtype(np.uint8)
+    check_array(path.name, shape, dtype)
+    offset = max(nifti.get_data_offset(), nifti.single_vox_offset)
+    source: Source
+    if compressed:
+        source = StreamArray(path, None, offset, shape, dtype, True, stamp_of(path))
+        _check_stream(path, offset + source.nbytes)
+    else:
+        source = RawArray.checked(path, offset, shape, dtype, fortran=True)
+    slope, intercept = nifti.get_slope_inter()
+    scaling = None if slope is None or (slope, intercept) == (1, 0) else (float(slope), float(intercept))
+    unit = _UNITS.get(int(nifti["xyzt_units"]) & 7, "millimeter")
+    style = {
+        "nifti": 2 if isinstance(nifti, nibabel.Nifti2Header) else 1,
+        "fields": {name: nifti[name].tolist() for name in (*_KEPT, *_QOFFSET, *_SROWS)},
+    }
+    return source, Header(axes, lengths(spacing), None, unit, scaling, _affine(nifti, unit), style)
+
+
+def _affine(nifti: Any, unit: str) -> tuple[float, ...] | None:
+    if not (nifti["sform_code"] or nifti["qform_code"]):
+        return None
+    affine = nifti.get_best_affine()
+    affine[:3] *= METRES[unit] / METRES["millimeter"]
+    return tuple(affine.ravel().tolist())
+
+
+def _parse(path: Path) -> tuple[Any, bool]:
+    """The header, and whether the file is compressed: browsers unpack downloads and keep their names."""
+    with open(path, "rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        block = (gzip.GzipFile(fileobj=file) if compressed else file).read(nibabel.Nifti2Header.sizeof_hdr)
+    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+        if kind.may_contain_header(block):
+            header = kind(block[: kind.sizeof_hdr], check=False)
+            header.check_fix(logger=_QUIET)
+            return header, compressed
+    raise ValueError("it has no NIfTI header")
+
+
+def _axes(shape: tuple[int, ...]) -> str:
+    """A fourth axis is channels. With a fifth, the standard's meaning holds: time, then channels."""
+    if len(shape) <= 4 or math.prod(shape[4:]) == 1:
+        return "XYZC???"[: len(shape)]
+    return ("XYZTC??" if shape[3] > 1 else "XYZ?C??")[: len(shape)]
+
+
+def _check_stream(path: Path, needed: int) -> None:
+    """gzip ends with its length. Only if that is wrong, as it also is for joined streams, is all read."""
+    check_expansion(path.name, needed, path.stat().st_size, DEFLATE_RATIO)
+    with open(path, "rb") as file:
+        file.seek(-4, os.SEEK_END)
+        if int.from_bytes(file.read(), "little") == needed % 2**32:
+            return
+    with gzip.open(path) as stream:
+        check_length(path.name, needed, stream.seek(needed))
+
+
+class NiftiPending(FilePending):
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        super().__init__(out, spec, like, token)
+        self.refuse_table()
+        if self.dtype.kind == "b" or self.dtype == np.float16:
+            raise InputError(f"{out.name} can't hold {self.dtype}: choose uint8 or float32, or write .npy")
+        self.packed = out.name.lower().endswith(".gz")
+        rest = "".join(letter for letter in "TC" if letter in self.axes)
+        self.stored_axes = (self.space.ljust(3, "0") if rest else self.space) + rest
+        two = like.header.style.get("nifti") == 2 or max(self.shape) > np.iinfo(np.int16).max
+        header = nibabel.Nifti2Header() if two else nibabel.Nifti1Header()
+        header.set_data_shape(self.stored_shape)
+        header.set_data_dtype(self.dtype)
+        header.set_data_offset(header.single_vox_offset)
+        header.set_slope_inter(1, 0)
+        if "nifti" in like.header.style and like.keeps_space:
+            _copy_frame(header, like.header.style["fields"], spec.origin)
+        else:
+            self._describe_frame(header, spec.origin)
+        self.header = header.binaryblock + bytes(4)
+
+    def _describe_frame(self, header: Any, origin: tuple[int, ...]) -> None:
+        """The array keeps its order, and the affine says which of its axes is x, y and z."""
+        rank = len(self.space)
+        affine = np.eye(4)
+        if self.affine is not None:
+            affine = np.reshape(self.affine, (4, 4))
+            header.set_xyzt_units("mm")
+        elif self.spacing is None:
+            affine[: len(origin), 3] = origin
+        else:
+            letters = self.space + "".join(set("XYZ") - set(self.space))
+            world = ["XYZ".index(letter) for letter in letters]
+            scale = METRES.get(self.unit or "", 1e-3) / 1e-3
+            affine[:3, :3] = 0
+            affine[world, range(3)] = (*np.multiply(self.spacing, scale), 1)[:3]
+            affine[world[:rank], 3] = np.multiply(self.offset, scale)
+            header.set_xyzt_units("mm" if self.unit in METRES else "unknown")
+        header.set_qform(affine, "aligned")
+        header.set_sform(affine, "aligned")
+
+    def _lay_out(self, path: Path) -> None:
+        path.write_bytes(self.header)
+        os.truncate(path, len(self.header) + self.nbytes)
+
+    def _locate(self, path: Path) -> RawArray:
+        header, _ = _parse(path)
+        shape = tuple(map(int, header.get_data_shape()))
+        return RawArray(path, header.get_data_offset(), shape, header.get_data_dtype(), fortran=True)
+
+    def _pack(self, destination: Path) -> None:
+        # Without a name and a time in the stream, equal results are equal files.
+        with (
+            open(self.path, "rb") as file,
+            open(destination, "wb") as packed,
+            gzip.GzipFile("", "wb", compresslevel=1, fileobj=packed, mtime=0) as stream,
+        ):
+            shutil.copyfileobj(file, stream, BLOCK_BYTES)
+
+    def open_finished(self) -> Any:
+        if self.packed:
+            return LazyArray(read_header(self.out, None)[0], self.stored_axes, self.axes)
+        return super().open_finished()
+
+
+def _copy_frame(header: Any, fields: dict[str, Any], origin: tuple[int, ...]) -> None:
+    """Both transforms, bit for bit, each moved to the result's first voxel."""
+    for name, value in fields.items():
+        header[name] = value
+    if not any(origin):
+        return
+    corner = np.array([*origin, *[0] * (3 - len(origin)), 1])
+    if header["qform_code"]:
+        for name, value in zip(_QOFFSET, header.get_qform() @ corner, strict=False):
+            header[name] = value
+    for name in _SROWS:
+        header[name][3] = header[name] @ corner

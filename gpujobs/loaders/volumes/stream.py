@@ -1,0 +1,68 @@
+"""Values inside a compressed stream, which can only be read from its start."""
+
+import gzip
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.loaders.volumes.boxes import Box, blocks, extent, share, whole
+from gpujobs.loaders.volumes.source import Source, Stamp, check_unchanged, file_fingerprint, reading
+
+
+@dataclass(frozen=True)
+class StreamArray(Source):
+    path: Path
+    member: str | None
+    """The entry of a zip file, or None for gzip."""
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran: bool
+    stamp: Stamp
+
+    def fingerprint(self) -> str:
+        return f"{file_fingerprint(self.path)} {self.member}"
+
+    def read(self, box: Box) -> np.ndarray:
+        values = np.empty(extent(box), self.dtype, "F" if self.fortran else "C")
+        for block, piece in self._pieces(box):
+            if places := share(box, block):
+                values[places[1]] = piece[places[0]]
+        return values
+
+    def pieces(self) -> Iterator[tuple[Box, np.ndarray]]:
+        return self._pieces(whole(self.shape))
+
+    def _pieces(self, wanted: Box) -> Iterator[tuple[Box, np.ndarray]]:
+        check_unchanged(self.path, self.stamp)
+        order = -1 if self.fortran else 1
+        end = self.offset
+        with reading(self.path.name), self._open() as file:
+            for stored in blocks(self.shape[::order], self.dtype.itemsize):
+                start, size = end, math.prod(extent(stored)) * self.dtype.itemsize
+                end += size
+                if not share(wanted, stored[::order]):
+                    continue
+                file.seek(start)
+                data = file.read(size)
+                if len(data) < size:
+                    raise EOFError("it ends before its last voxel")
+                if end == self.offset + self.nbytes:
+                    file.read(1)  # Reaching the end is what makes the library verify the checksum.
+                piece = np.frombuffer(data, self.dtype).reshape(extent(stored))
+                yield stored[::order], piece.T if self.fortran else piece
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        if self.member is None:
+            with gzip.open(self.path) as file:
+                yield file
+        else:
+            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
+                yield member

@@ -1,0 +1,132 @@
+"""Reading Zarr formats 2 and 3: plain arrays, groups, and the full-size level of an OME-Zarr image."""
+
+import functools
+import hashlib
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from gpujobs.loaders.volumes.axes import letters_of
+from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
+from gpujobs.loaders.volumes.source import (
+    Header,
+    Source,
+    Stamp,
+    check_unchanged,
+    choose_dataset,
+    lengths,
+    reading,
+    stamp_of,
+    version_of,
+)
+
+OWN_KEY, OWN_VERSION = "gpujobs", 1
+
+
+@dataclass(frozen=True)
+class ZarrArray(Source):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[int, ...]
+    metadata: str
+    stamp: Stamp
+
+    @property
+    def direct(self) -> bool:
+        return math.prod(self.chunks) * self.dtype.itemsize <= DIRECT_CHUNK_BYTES
+
+    def read(self, box: Box) -> np.ndarray:
+        with reading(self.path):
+            return _opened(self, check_unchanged(self.path / self.metadata, self.stamp))[box]
+
+    def fingerprint(self) -> str:
+        """Every chunk's size and times of change, without reading any."""
+        digest = hashlib.sha256()
+        for folder, folders, names in os.walk(self.path):
+            folders.sort()
+            for name in sorted(names):
+                digest.update(repr((name, version_of(os.stat(os.path.join(folder, name))))).encode())
+        return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=32)
+def _opened(source: ZarrArray, inode: int) -> Any:
+    return zarr.open_array(source.path, mode="r")
+
+
+def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
+    node = zarr.open(path, mode="r")
+    if isinstance(node, zarr.Array):
+        if dataset is not None:
+            choose_dataset(path.name, {path.name: node.shape}, dataset)
+        return _describe(path, node)
+    key = (dataset or "").strip("/")
+    chosen = node.get(key) if key else node
+    if isinstance(chosen, zarr.Group) and (image := _multiscale(chosen.attrs)):
+        key = f"{key}/{image['datasets'][0]['path']}".strip("/")
+    elif not isinstance(chosen, zarr.Array):
+        arrays = {name: one for name, one in node.members(max_depth=None) if isinstance(one, zarr.Array)}
+        key = choose_dataset(path.name, {name: arrays[name].shape for name in sorted(arrays)}, dataset)
+    return _describe(path / key, zarr.open_array(path / key, mode="r"))
+
+
+def adopt(array: Any) -> tuple[Source, Header] | None:
+    if isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
+        return _describe(array.store.root.absolute() / array.path, array)
+    return None
+
+
+def _multiscale(attributes: Any) -> Any:
+    """OME-Zarr's description of an image. From version 0.5 on, it is under the key "ome"."""
+    return (attributes.get("ome", attributes).get("multiscales") or [None])[0]
+
+
+def _describe(path: Path, array: Any) -> tuple[Source, Header]:
+    shape, dtype, version = tuple(array.shape), np.dtype(array.dtype), array.metadata.zarr_format
+    check_array(path.name, shape, dtype)
+    check_chunk(path.name, array.chunks, dtype)
+    metadata = "zarr.json" if version == 3 else ".zarray"
+    source = ZarrArray(path, shape, dtype, tuple(array.chunks), metadata, stamp_of(path / metadata))
+    style = {"zarr": version, "sharded": array.shards is not None}
+    own = array.attrs.get(OWN_KEY, {})
+    affine = tuple(own["affine"]) if own.get("affine") else None
+    if found := _ome_level(path):
+        axes, spacing, offset, unit = _ome_geometry(*found, len(shape))
+        return source, Header(axes, spacing, offset, unit, affine=affine, style=style | {"ome": True})
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    axes = letters_of(names or array.attrs.get("axes"), len(shape))
+    offset = tuple(own["offset"]) if own.get("offset") else None
+    spacing = lengths(own.get("spacing") or ())
+    return source, Header(axes, spacing, offset, own.get("unit"), affine=affine, style=style)
+
+
+def _ome_level(path: Path) -> tuple[Any, Any] | None:
+    """The image and level that an array is, according to a group above it."""
+    for parent in path.parents[:2]:
+        if not ((parent / ".zgroup").exists() or (parent / "zarr.json").exists()):
+            return None
+        image = _multiscale(zarr.open_group(parent, mode="r").attrs) or {}
+        for level in image.get("datasets", ()):
+            if parent / level["path"] == path:
+                return image, level
+    return None
+
+
+def _ome_geometry(image: Any, level: Any, rank: int) -> tuple[Any, ...]:
+    # Before version 0.4 an axis was only a name, and before 0.3 there were always these five.
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx"[-rank:])]
+    names = [axis["type"] if axis.get("type") in ("time", "channel") else axis["name"] for axis in axes]
+    unit = next((axis.get("unit") for axis in reversed(axes) if axis.get("type") == "space"), None)
+    steps = [*level.get("coordinateTransformations", ()), *image.get("coordinateTransformations", ())]
+    spacing, offset = np.ones(rank), np.zeros(rank)
+    for step in steps:
+        scale = step.get("scale", 1)
+        spacing, offset = spacing * scale, offset * scale + step.get("translation", 0)
+    return letters_of(names, rank), lengths(spacing) if steps else None, tuple(offset.tolist()), unit
