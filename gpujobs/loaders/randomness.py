@@ -21,14 +21,11 @@ class Stream(IntEnum):
     BATCH = 0
     ORDER = 1
     GLOBALS = 2
+    SURVEY = 3
 
 
 def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *map(int, key))))
-
-
-def permutation(length: int, seed: int, *key: int) -> np.ndarray:
-    return generator(seed, Stream.ORDER, *key).permutation(length)
 
 
 class Deck:
@@ -36,10 +33,15 @@ class Deck:
 
     def __init__(self, length: int, seed: int, name: int = 0) -> None:
         self._arguments = (length, seed, name)
-        self._pass = lru_cache(maxsize=2)(lambda number: permutation(length, seed, name, number))
+        self._pass = lru_cache(maxsize=2)(
+            lambda n: generator(seed, Stream.ORDER, name, n).permutation(length)
+        )
 
     def __reduce__(self) -> tuple[type["Deck"], tuple[int, int, int]]:
         return Deck, self._arguments
+
+    def at(self, place: int) -> int:
+        return int(self.draw(place, place + 1)[0])
 
     def draw(self, start: int, stop: int) -> np.ndarray:
         """The items at these places in the endless sequence."""

@@ -1,0 +1,110 @@
+"""Random crops of volumes and their label maps, for training a segmentation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError, whole_number
+from gpujobs.loaders import scans
+from gpujobs.loaders.balanced import epoch_length
+from gpujobs.loaders.base import Augment, Loader, stack
+from gpujobs.loaders.randomness import Deck, Stream, generator
+from gpujobs.loaders.scans import LabelMap, Scan
+
+
+class CropLoader(Loader):
+    """Float32 crops `(N, C, *size)` with their int64 labels `(N, *size)`, from each volume in turn.
+
+    `images` and `labels` are a volume each, or lists of them, as arrays or files. Files are mapped, and
+    compressed ones first unpacked to a temporary folder. A share `foreground` of the crops holds a
+    labelled voxel, of each class of its volume equally often. An epoch has `batches` batches: by default
+    as many as would hold all the voxels.
+    """
+
+    def __init__(
+        self,
+        images: Any,
+        labels: Any,
+        size: int | Sequence[int],
+        minibatch: int = 2,
+        *,
+        foreground: float = 1 / 3,
+        normalize: scans.Normalize = None,
+        axes: str | None = None,
+        batches: int | None = None,
+        seed: int = 0,
+        augment: Augment | Sequence[Augment] | None = None,
+    ) -> None:
+        super().__init__(seed=seed, augment=augment)
+        if not 0 <= foreground <= 1:
+            raise InputError(f"foreground is a share of the crops, between 0 and 1, not {foreground!r}")
+        self._minibatch, self._foreground = whole_number("minibatch", minibatch), foreground
+        self._scratch = scans.Scratch()
+        self._scans = scans.open_scans(images, normalize, axes, self._scratch)
+        self._size = scans.crop_size(size, [scan.volume for scan in self._scans])
+        self._maps = [] if labels is None else self._open_labels(scans.as_list(labels), axes)
+        self._classes = [[value for value in labelled.voxels if value > 0] for labelled in self._maps]
+        self._labelled = [number for number, classes in enumerate(self._classes) if classes]
+        self._deck = Deck(len(self._scans), self.seed)
+        crops = sum(crops_to_cover(scan.volume.shape, self._size) for scan in self._scans)
+        self._batches = epoch_length(batches, crops, self._minibatch)
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
+        first = (epoch * len(self) + index) * self._minibatch
+        return stack([self._sample(place, rng) for place in range(first, first + self._minibatch)])
+
+    def _sample(self, place: int, rng: np.random.Generator) -> Any:
+        number, voxel = self._deck.at(place), None
+        # By place rather than by chance, so that even small batches get their share.
+        if self._labelled and int((place + 1) * self._foreground) > int(place * self._foreground):
+            number = number if self._classes[number] else rng.choice(self._labelled)
+            labels = self._maps[number]
+            flat = rng.choice(labels.voxels[rng.choice(self._classes[number])])
+            voxel = np.array(np.unravel_index(flat, labels.volume.shape))
+        scan = self._scans[number]
+        extent = scans.extent_in(scan.volume, self._size)
+        start = crop_start(np.array(scan.volume.shape), extent, voxel, rng)
+        x = scan.crop(start, extent).reshape(-1, *self._size)
+        return (x, self._maps[number].crop(start, extent).reshape(self._size)) if self._maps else x
+
+    def _open_labels(self, labels: list[Any], axes: str | None) -> list[LabelMap]:
+        if len(labels) != len(self._scans):
+            raise InputError(
+                f"there are {len(labels)} label maps for {len(self._scans)} images; give one each"
+            )
+        return [self._label_map(given, scan, axes) for given, scan in zip(labels, self._scans, strict=True)]
+
+    def _label_map(self, given: Any, scan: Scan, axes: str | None) -> LabelMap:
+        if isinstance(given, LabelMap):
+            return given
+        image, volume = scan.volume, scans.open_still(given, scans.label_axes(axes))
+        if volume.shape != image.shape:
+            raise InputError(
+                f"the labels ({volume.name}) have the shape {volume.shape}, "
+                f"but their image ({image.name}) has {image.shape}"
+            )
+        return LabelMap.survey(self._scratch.mapped(volume), generator(self.seed, Stream.SURVEY))
+
+
+def crop_start(
+    shape: np.ndarray, size: np.ndarray, voxel: np.ndarray | None, rng: np.random.Generator
+) -> Any:
+    """A random corner. The crop has `voxel` in its middle half where the rim allows.
+
+    Along an axis that is shorter than the crop, the volume lies in the middle, as it does for `Windows`.
+    """
+    room = shape - size
+    if voxel is None:
+        start = rng.integers(np.maximum(room, 0) + 1)
+    else:
+        start = np.clip(voxel - rng.integers(size // 4, size - size // 4), 0, np.maximum(room, 0))
+    return np.where(room < 0, -(-room // 2), start)
+
+
+def crops_to_cover(shape: tuple[int, ...], size: tuple[int, ...]) -> int:
+    return max(1, round(math.prod(shape) / math.prod(size)))

@@ -1,0 +1,93 @@
+"""A loader process: it makes the batches that it is asked for, each into the slot that it is told."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpujobs.loaders.base import Loader
+from gpujobs.loaders.cards import Exporter
+from gpujobs.loaders.parcels import Parcel, pack
+from gpujobs.scheduler.channel import Channel
+from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.shared import Segment, attach
+from gpujobs.scheduler.startup import keep_heap
+
+
+class Request(NamedTuple):
+    epoch: int
+    batch: int
+    slot: int
+
+
+@dataclass(frozen=True)
+class Filled:
+    """The answer to a request. The others are a `Failure`, and None for a batch past the epoch's end."""
+
+    parcel: Parcel
+    segment: Segment | None
+    """The slot's memory, if that is new."""
+    handle: bytes | None = None
+    """The CUDA IPC handle of that memory's twin on the card."""
+
+
+def serve(channel: Channel, packed: Parcel, address: tuple[int, int, int], size: int, ipc: bool) -> None:
+    keep_heap()
+    feeder = None
+    while True:
+        request = channel.recv()
+        try:
+            # All workers read one copy of the loader's arrays. A private map keeps their writes apart.
+            feeder = feeder or _Feeder(packed.open(attach(address, size, True).array(size, np.uint8)), ipc)
+            reply: Filled | Failure | None = feeder.fill(request)
+        except (Exception, SystemExit) as error:
+            reply = Failure.of(error)
+        channel.send(reply)
+
+
+class _Feeder:
+    def __init__(self, loader: Any, ipc: bool) -> None:
+        self._loader = loader if isinstance(loader, Loader) else _InOrder(loader)
+        self._segments: dict[int, Segment] = {}
+        self._exporter = Exporter() if ipc else None
+
+    def fill(self, request: Request) -> Filled | None:
+        batch = self._loader.batch(request.epoch, request.batch)
+        if batch is _END:
+            return None
+        before = self._segments.get(request.slot)
+        parcel, segment = pack(batch, before)
+        self._segments[request.slot] = segment
+        handle = self._exporter.export(request.slot, segment, parcel.nbytes) if self._exporter else None
+        return Filled(parcel, None, None) if segment is before else Filled(parcel, segment, handle)
+
+
+_END = object()
+
+
+class _InOrder:
+    """Batches by number from a loader that can only be iterated."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._next = (-1, 0)
+        self._batches: Iterator[Any] = iter(())
+
+    def batch(self, epoch: int, index: int) -> Any:
+        if (epoch, index) != self._next:
+            self._batches = batches_of(self._loader, epoch, index)
+        self._next = (epoch, index + 1)
+        return next(self._batches, _END)
+
+
+def batches_of(loader: Any, epoch: int, start: int) -> Iterator[Any]:
+    """An epoch of any loader: one with `get(epoch, start)`, `get(epoch)` or `get()`, or a re-iterable."""
+    if not hasattr(loader, "get"):
+        return islice(loader, start, None)
+    parameters = inspect.signature(loader.get).parameters
+    if "start" in parameters:
+        return iter(loader.get(epoch, start=start))
+    return islice(loader.get(epoch) if parameters else loader.get(), start, None)

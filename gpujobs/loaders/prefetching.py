@@ -1,0 +1,139 @@
+"""`prefetch`: any loader, run ahead of its reader in processes of its own."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, Self
+
+from gpujobs.devices import Device, Placement, place
+from gpujobs.errors import InputError, whole_number
+from gpujobs.loaders.base import Epoch, Loader, epoch_range
+from gpujobs.loaders.cards import Card
+from gpujobs.loaders.feeding import batches_of
+from gpujobs.loaders.ring import Key, Ring
+
+
+def prefetch(
+    loader: Any,
+    workers: int = 1,
+    *,
+    depth: int | None = None,
+    device: int | str | None = None,
+    ipc: bool = False,
+) -> "Prefetcher":
+    """The same batches in the same order, made in `workers` processes while the caller computes.
+
+    Args:
+        loader: one of ours, or for a single worker anything that `train_multi` takes.
+        workers: 0 makes the batches in the caller's process, which helps in debugging.
+        depth: how many batches are made ahead; two for each worker by default.
+        device: a GPU's number, or a worker's `Device`. Arrays then arrive on that card, as CuPy arrays.
+        ipc: the loader processes upload to the card themselves, and hand over through CUDA IPC.
+    """
+    workers = whole_number("workers", workers, least=0)
+    if isinstance(loader, Iterator | Epoch) or not (hasattr(loader, "get") or isinstance(loader, Iterable)):
+        raise InputError(
+            f"prefetch takes a loader that can give epoch after epoch, not {type(loader).__name__}"
+        )
+    if workers > 1 and not isinstance(loader, Loader):
+        raise InputError(
+            f"a {type(loader).__name__} can't be shared among workers; "
+            "use workers=1, or derive it from gpujobs.loaders.Loader"
+        )
+    if ipc and device is None:
+        raise InputError("ipc hands batches over on a GPU; name that GPU with device=")
+    if device is not None and not workers:
+        raise InputError("batches reach a device through a worker; use workers=1 or more")
+    depth = 2 * workers if depth is None else whole_number("depth", depth)
+    return Prefetcher(loader, _Settings(workers, depth, device, ipc))
+
+
+@dataclass(frozen=True)
+class _Settings:
+    workers: int
+    depth: int
+    device: int | str | None
+    ipc: bool
+
+
+class Prefetcher:
+    """A loader whose processes start on first use, and end with `close`, a `with` block or the object."""
+
+    def __init__(self, loader: Any, settings: _Settings) -> None:
+        self._loader, self._settings = loader, settings
+        self._ring: Ring | None = None
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prefetcher, (self._loader, self._settings)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the processes. Batches that were handed out stay valid."""
+        with self._lock:
+            if self._ring:
+                self._ring.close()
+                self._ring = None
+
+    def get(self, epoch: int = 0, start: int = 0) -> Iterable[Any]:
+        """The batches of an epoch, from number `start` on."""
+        if isinstance(self._loader, Loader):
+            make = self._take if self._settings.workers else self._loader.batch
+            return Epoch(make, *epoch_range(epoch, start, len(self._loader)))
+        epoch_range(epoch, start, 0)
+        return (
+            self._until_end(epoch, start)
+            if self._settings.workers
+            else batches_of(self._loader, epoch, start)
+        )
+
+    def _until_end(self, epoch: int, start: int) -> Iterator[Any]:
+        for index in count(start):
+            try:
+                batch = self._take(epoch, index)
+            except StopIteration:
+                return
+            yield batch
+
+    def _take(self, epoch: int, index: int) -> Any:
+        with self._lock:
+            try:
+                self._ring = self._ring or _start(self._loader, self._settings)
+                return self._ring.take((epoch, index), self._following(epoch, index))
+            except StopIteration:
+                raise
+            except BaseException:
+                self.close()  # a message may be half read; the next use starts afresh
+                raise
+
+    def _following(self, epoch: int, index: int) -> list[Key]:
+        ahead = range(index + 1, index + 1 + self._settings.depth)
+        if not isinstance(self._loader, Loader):  # it may have a state, which an epoch not asked for changes
+            return [(epoch, number) for number in ahead]
+        length = len(self._loader)
+        return [(epoch + number // length, number % length) for number in ahead]
+
+
+def _start(loader: Any, settings: _Settings) -> Ring:
+    host = target = Placement(0, Device(), "", threads=1)
+    if settings.device is not None:
+        # A worker's own GPU is its device 0, whatever it was called in the device list.
+        own = isinstance(settings.device, Device) and settings.device.is_gpu
+        (target,) = place([0 if own else settings.device], threads=1)
+    card = Card(target) if target.device.is_gpu else None
+    ipc = settings.ipc and card is not None
+    return Ring(
+        loader, [replace(target if ipc else host, rank=rank) for rank in range(settings.workers)], card, ipc
+    )

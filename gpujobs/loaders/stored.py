@@ -1,0 +1,85 @@
+"""Batches that were prepared beforehand, one in each file."""
+
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.array_files import StoredArray, open_all
+from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.framing import Framing
+from gpujobs.loaders.randomness import Deck
+
+
+class FileLoader(Loader):
+    """One batch `(N, C, *size)` from each .npy or HDF5 file, as float32 with `mean` subtracted.
+
+    `files` is a list or a folder. `labels` is likewise one file for each batch, or else one array or file
+    with a row for every sample. The crop's place and the mirroring are drawn for each sample, or once for
+    the batch if `per_sample` is false. `centred` takes the crop from the middle, as for validation.
+    `dataset` and `label_dataset` name the arrays in files that hold several; with `label_dataset` alone,
+    the labels are read from `files` too.
+    """
+
+    def __init__(
+        self,
+        files: Any,
+        labels: Any = None,
+        *,
+        dataset: str | None = None,
+        label_dataset: str | None = None,
+        mean: Any = None,
+        crop: int | Sequence[int] | None = None,
+        centred: bool = False,
+        mirror: bool = False,
+        per_sample: bool = True,
+        shuffle: bool = True,
+        seed: int = 0,
+        augment: Augment | Sequence[Augment] | None = None,
+    ) -> None:
+        super().__init__(seed=seed, augment=augment)
+        self._files = open_all(files, "files", dataset)
+        for file in self._files:
+            if len(file.shape) < 2:
+                raise InputError(f"{file.name} has the shape {file.shape}, but a batch is (N, C, *size)")
+        self._framing, self._per_sample = Framing(mean, crop, centred, mirror), per_sample
+        self._shape = self._framing.common_shape({file.name: file.shape[1:] for file in self._files})
+        if labels is None and label_dataset is not None:
+            labels = [file.name for file in self._files]
+        self._labels = None if labels is None else _labels_by_batch(labels, label_dataset, self._files)
+        self._deck = Deck(len(self), self.seed) if shuffle else None
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
+        if self._deck is not None:
+            index = self._deck.at(epoch * len(self) + index)
+        images = self._files[index].read()
+        x = np.empty((len(images), *self._shape), np.float32)
+        for rows in [slice(i, i + 1) for i in range(len(x))] if self._per_sample else [slice(None)]:
+            self._framing.apply(images[rows], self._framing.draw(images.shape[1:], rng), x[rows])
+        if self._labels is None:
+            return x
+        y = self._labels[index].read()
+        return x, y.astype(y.dtype.newbyteorder("="))
+
+
+def _labels_by_batch(labels: Any, dataset: str | None, files: list[StoredArray]) -> list[StoredArray]:
+    if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Number):
+        labels = np.array(labels)
+    parts, counts = open_all(labels, "labels", dataset), [file.shape[0] for file in files]
+    if len(parts) == 1:
+        if parts[0].shape[:1] != (sum(counts),):
+            raise InputError(
+                f"the labels have the shape {parts[0].shape}, but there are {sum(counts)} samples"
+            )
+        return open_all(np.split(np.array(parts[0].read()), np.cumsum(counts)[:-1]), "labels")
+    if len(parts) != len(files):
+        raise InputError(f"there are {len(parts)} sets of labels for {len(files)} batches; give one for each")
+    for part, file, count in zip(parts, files, counts, strict=True):
+        if part.shape[:1] != (count,):
+            raise InputError(f"{part.name} has the shape {part.shape}, but {file.name} has {count} samples")
+    return parts
