@@ -10,7 +10,8 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.positions_columns import Coordinates, find_coordinates, key_of, unit_of
 from gpujobs.loaders.positions_out import write_predictions
-from gpujobs.loaders.positions_text import Table, read_text, scan_name
+from gpujobs.loaders.positions_table import Table, scan_name
+from gpujobs.loaders.positions_text import read_text
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.source import METRES, reading
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpujobs.loaders.positions_text import number
+from gpujobs.loaders.positions_table import number
 from gpujobs.log.files import atomic
 
 if TYPE_CHECKING:

@@ -1,111 +1,20 @@
-"""Tables of positions as people save them: finding the separator, the header and the numbers."""
+"""Tables of positions as people save them: finding the separator, the header and the rows."""
 
 import csv
 import itertools
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.positions_columns import KNOWN_HEADINGS, SCAN_HEADINGS, is_header, key_of
-from gpujobs.loaders.volumes import split_name
+from gpujobs.loaders.positions_columns import KNOWN_HEADINGS, is_header
+from gpujobs.loaders.positions_table import Table, number
 
 MAX_TEXT_BYTES = 256 << 20
 _TOP_LINES = 200
 _SEPARATORS = "\t;,| "
-_PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
-_TWO_WAYS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_TYPESET = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    name: str
-    headings: tuple[str, ...] | None
-    columns: Sequence[np.ndarray]
-    """Numbers, or the cells' text as objects."""
-    rows: np.ndarray
-    """Each row's number in messages: a text file's line, or an array's index."""
-    separator: str = ""
-
-    def index_of(self, names: Iterable[str]) -> int | None:
-        """The column with the first of these headings that the table has."""
-        keys = [key_of(heading) for heading in self.headings or ()]
-        return next((keys.index(key) for key in map(key_of, names) if key in keys), None)
-
-    def take(self, chosen: Any) -> "Table":
-        columns = [column[chosen] for column in self.columns]
-        return Table(self.name, self.headings, columns, self.rows[chosen], self.separator)
-
-    @cached_property
-    def scans(self) -> dict[str, list[int]]:
-        """The rows of each scan, by its name without folder and suffix. Empty if no column names scans."""
-        rows = defaultdict(list)
-        if (index := self.index_of(SCAN_HEADINGS)) is not None:
-            for row, cell in enumerate(self.columns[index].tolist()):
-                rows[str(cell)].append(row)
-        scans: dict[str, list[int]] = defaultdict(list)
-        for cell, found in rows.items():
-            scans[scan_name(cell)] += found
-        return {scan: sorted(found) for scan, found in scans.items()}
-
-    def numbers(self, indices: Sequence[int], largest: float) -> np.ndarray:
-        """The columns as floats. No value is expected beyond `largest`, which settles most cases of 1,234."""
-        columns = [self.columns[index] for index in indices]
-        if self.separator:
-            self._refuse_two_readings(columns, largest)
-        values = np.stack([_floats(column) for column in columns], axis=1)
-        if not np.isfinite(values).all():
-            row, place = np.argwhere(~np.isfinite(values))[0]
-            heading = self.headings[indices[place]] if self.headings else f"column {indices[place] + 1}"
-            cell = str(columns[place][row])
-            problem = f"is {cell[:40]!r}, not a number" if cell else "is empty"
-            raise InputError(f"{self.name}, row {self.rows[row]}: {heading} {problem}: correct or remove it")
-        return values
-
-    def _refuse_two_readings(self, columns: list[np.ndarray], largest: float) -> None:
-        for mark in ",." if self.separator == ";" else ",":
-            marked = [(row, cell) for column in columns for row, cell in enumerate(column) if mark in cell]
-            if any(_PLAIN.fullmatch(cell) and not _TWO_WAYS.fullmatch(cell) for _, cell in marked):
-                continue
-            for row, cell in marked:
-                if _TWO_WAYS.fullmatch(cell) and abs(large := int(cell.replace(mark, ""))) < largest:
-                    raise InputError(
-                        f"{self.name}, row {self.rows[row]}: {cell} could be {large} or {large / 1000}: "
-                        "save the table with commas between columns, decimal points and no thousands marks"
-                    )
-
-
-def scan_name(text: str) -> str:
-    """The suffix goes only if it is a word: a series UID ends in a dot and digits."""
-    name = re.split(r"[/\\]", text.strip())[-1]
-    stem, suffix = split_name(name)
-    return stem if suffix[1:2].isalpha() else name
-
-
-def number(cell: str) -> float:
-    """A cell's value with either decimal mark, or NaN."""
-    cell = cell.translate(_TYPESET).strip()
-    if not _PLAIN.fullmatch(cell):
-        if not (grouped := _GROUPED.fullmatch(cell)):
-            return math.nan
-        cell = cell.replace(grouped["mark"], "")
-    return float(cell.replace(",", "."))
-
-
-def _floats(column: np.ndarray) -> np.ndarray:
-    try:
-        return column.astype(np.float64)
-    except (ValueError, TypeError):
-        return np.array([number(str(cell)) for cell in column], np.float64)
 
 
 def read_text(path: Path) -> Table:
@@ -131,12 +40,21 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     line = 1
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
+        if cells := _trimmed(cells):
             yield line, cells
         line = reader.line_num + 1
+
+
+def _trimmed(cells: Iterable[str]) -> list[str]:
+    kept = [cell.strip() for cell in cells]
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _is_comment(cells: list[str]) -> bool:
+    """A row that starts with a spreadsheet's #DIV/0! is no comment."""
+    return cells[0][:2] in ("#", "# ") or (cells[0].startswith("#") and not _count_numbers(cells))
 
 
 def _count_numbers(cells: list[str]) -> int:
@@ -156,7 +74,9 @@ def _find_start(name: str, top: list[str]) -> tuple[str, int, tuple[str, ...] | 
                 headers.append((_count_numbers(below) < 2, line, len(headers), separator, cells))
     if headers:
         _, line, _, separator, cells = min(headers)
-        return separator, line + 1, (cells[0].removeprefix("# "), *cells[1:])
+        end = top[line - 1].rstrip("\r\n ")
+        unnamed = [""] * (len(end) - len(end.rstrip(separator + " ")))
+        return separator, line + 1, (cells[0].removeprefix("# "), *cells[1:], *unnamed)
     for separator, rows in readings.items():
         for index, (line, cells) in enumerate(rows):
             if _count_numbers(cells) == len(cells) >= 2:
@@ -167,7 +87,7 @@ def _find_start(name: str, top: list[str]) -> tuple[str, int, tuple[str, ...] | 
 def _first_line(name: str, above: list[tuple[int, list[str]]], line: int, width: int) -> int:
     """Where a table without a header starts. A mistyped first row must not pass for a title."""
     for earlier, cells in above:
-        if cells[0].startswith("#"):
+        if _is_comment(cells):
             continue
         if 2 * _count_numbers(cells) >= len(cells):
             return earlier
@@ -183,12 +103,12 @@ def _collect(
     name: str, headings: tuple[str, ...] | None, rows: Iterable[tuple[int, list[str]]], separator: str
 ) -> Table:
     width = len(headings or ())
+    named = _trimmed(headings or ())
     lines, flat = [], []
     for line, cells in rows:
-        comment = cells[0].startswith("#") and (len(cells) != width or _count_numbers(cells) < 2)
-        if comment or tuple(cells) == headings:
+        if _is_comment(cells) or cells == named:
             continue
-        if "\n" in cells[-1] and len(cells) < width:
+        if any(_count_numbers(more.split(separator)) >= 2 for more in cells[-1].splitlines()[1:]):
             raise InputError(f"{name}, row {line}: a quote is opened and not closed")
         width = width or len(cells)
         if len(cells) > width:
@@ -201,4 +121,16 @@ def _collect(
     if not lines:
         raise InputError(f"{name} has a header but no positions")
     columns = list(np.array(flat, object).reshape(-1, width).T)
+    while headings and not headings[-1] and not any(columns[-1]):
+        headings, columns = headings[:-1], columns[:-1]
+    _refuse_summary(name, columns, lines)
     return Table(name, headings, columns, np.array(lines), separator)
+
+
+def _refuse_summary(name: str, columns: list[np.ndarray], lines: list[int]) -> None:
+    """A spreadsheet's total, or the four rows of Fiji's Summarize, could pass for positions."""
+    for column in columns[:2]:
+        last = [cell.casefold() for cell in column[-4:]]
+        count = 4 if last == ["mean", "sd", "min", "max"] else last[-1] in ("total", "sum", "average")
+        if count:
+            raise InputError(f"{name}, row {lines[-count]}: {column[-count]!r} starts a summary: remove it")

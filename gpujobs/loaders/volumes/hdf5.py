@@ -1,7 +1,7 @@
 """HDF5. A contiguous dataset is mapped, and a chunked one is read through h5py."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Hdf5Array(Source):
     key: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    chunks: tuple[int, ...] | None
+    chunks: tuple[int, ...] | None = field()
     stamp: Stamp
     parts: tuple[Path, ...]
     """The other files of a virtual or external dataset."""

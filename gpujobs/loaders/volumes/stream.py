@@ -5,7 +5,7 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ class StreamArray(Source):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
-    fortran: bool
+    fortran: bool = field()
     stamp: Stamp
 
     def fingerprint(self) -> str:
@@ -53,8 +53,9 @@ class StreamArray(Source):
                 data = file.read(size)
                 if len(data) < size:
                     raise EOFError("it ends before its last voxel")
-                if end == self.offset + self.nbytes:
-                    file.read(1)  # Reaching the end is what makes the library verify the checksum.
+                # Reaching the end is what makes the library verify the checksum.
+                while end == self.offset + self.nbytes and file.read(1 << 16):
+                    pass
                 piece = np.frombuffer(data, self.dtype).reshape(extent(stored))
                 yield stored[::order], piece.T if self.fortran else piece
 

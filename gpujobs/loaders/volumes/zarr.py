@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class ZarrArray(Source):
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype
-    chunks: tuple[int, ...]
+    chunks: tuple[int, ...] = field()
     metadata: str
     stamp: Stamp
 
