@@ -1,0 +1,76 @@
+"""NumPy arrays, CuPy arrays and PyTorch tensors, seen alike as flat arrays that a carrier can move."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpujobs.devices import Device
+
+_GPU = Device(0, is_gpu=True)
+
+
+class Spec(NamedTuple):
+    """All about an array but its values."""
+
+    library: str
+    on_gpu: bool
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def describe(x: Any) -> Spec | None:
+    """None for anything but a plain array of numbers."""
+    if type(x) in (np.ndarray, np.memmap):
+        plain = x.dtype.kind in "biufc" and x.dtype.isnative
+        return (
+            Spec("numpy", False, x.shape, _NAMES.get(x.dtype) or x.dtype.name, x.itemsize) if plain else None
+        )
+    if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
+        return Spec("cupy", True, x.shape, x.dtype.name, x.itemsize)
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.layout == torch.strided:
+        return Spec("torch", x.is_cuda, tuple(x.shape), str(x.dtype).removeprefix("torch."), x.element_size())
+    return None
+
+
+# NumPy works a dtype's name out anew each time, which shows in a small collective.
+_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLefdFD"}
+
+
+def to_bytes(x: Any, spec: Spec, *, on_gpu: bool) -> Any:
+    """The values in C order, as a flat uint8 array of NumPy or, `on_gpu`, of CuPy. It may be a view."""
+    if not spec.nbytes:
+        return np.empty(0, np.uint8)
+    if spec.library == "torch":
+        torch = sys.modules["torch"]
+        dense = x.detach().resolve_conj().resolve_neg().contiguous()
+        raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        return _GPU.xp.from_dlpack(raw) if on_gpu else raw.cpu().numpy()
+    if spec.library == "cupy" and not on_gpu:
+        x = x.get()
+    return (_GPU.xp if on_gpu else np).ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def from_bytes(raw: Any, spec: Spec, device: Device) -> Any:
+    """The array that `spec` describes, which takes `raw` over. A CPU worker gets a GPU's array on the host."""
+    on_gpu = spec.on_gpu and device.is_gpu
+    if spec.library == "torch":
+        import torch
+
+        place, dtype = ("cuda:0" if on_gpu else "cpu"), getattr(torch, spec.dtype)
+        if not spec.nbytes:
+            return torch.empty(spec.shape, dtype=dtype, device=place)
+        tensor = torch.from_numpy(raw) if isinstance(raw, np.ndarray) else torch.from_dlpack(raw)
+        return tensor.view(dtype).reshape(spec.shape).to(place)
+    array = raw.view(spec.dtype).reshape(spec.shape)
+    return device.xp.asarray(array) if on_gpu else array
+
+
+def astype(x: Any, dtype: str) -> Any:
+    return x.astype(dtype) if hasattr(x, "astype") else x.to(getattr(sys.modules["torch"], dtype))

@@ -1,0 +1,101 @@
+"""The collectives that a launched function calls."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpujobs.comm import arrays
+from gpujobs.comm.carrier import UFUNCS
+from gpujobs.comm.team import Team
+from gpujobs.errors import InputError, whole_number
+
+OPS = (*UFUNCS, "mean")
+
+
+class Communicator:
+    """One rank's view of its group. Every rank must make the same calls in the same order.
+
+    Values are NumPy arrays, CuPy arrays or PyTorch tensors and, except in reductions, anything else that
+    pickles. Results are new objects, and arguments are left as they were.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self.rank, self.size, self.device = team.rank, team.size, team.device
+
+    def __repr__(self) -> str:
+        return f"<Communicator: rank {self.rank} of {self.size} on {self.device}>"
+
+    def broadcast(self, x: Any = None, root: int = 0) -> Any:
+        """The root's `x`, on every rank."""
+        root = self._rank("root", root)
+        outgoing = dict.fromkeys(range(self.size), x) if self.rank == root else {}
+        return self._team.deliver(f"broadcast(root={root})", outgoing)[root]
+
+    def gather(self, x: Any, root: int = 0) -> list[Any] | None:
+        """Every rank's `x` in a list by rank, on the root; None on the others. Sizes may differ."""
+        root = self._rank("root", root)
+        received = self._team.deliver(f"gather(root={root})", {root: x})
+        return list(received.values()) if self.rank == root else None
+
+    def scatter(self, xs: Any = None, root: int = 0) -> Any:
+        """The root's `xs[rank]`, on each rank."""
+        root = self._rank("root", root)
+        if self.rank == root and (count := len(xs) if hasattr(xs, "__len__") else None) != self.size:
+            found = repr(xs) if count is None else count
+            raise InputError(f"scatter needs one item for each of the {self.size} ranks, not {found}")
+        outgoing = dict(enumerate(xs)) if self.rank == root else {}
+        return self._team.deliver(f"scatter(root={root})", outgoing)[root]
+
+    def allgather(self, x: Any) -> list[Any]:
+        """Every rank's `x` in a list by rank, on every rank."""
+        return list(self._team.deliver("allgather()", dict.fromkeys(range(self.size), x)).values())
+
+    def reduce(self, x: Any, root: int = 0, op: str = "sum") -> Any:
+        """As `allreduce`, on the root; None on the others."""
+        root = self._rank("root", root)
+        total = self._reduce(f"reduce(root={root}, op={op!r})", x, op)
+        return total if self.rank == root else None
+
+    def allreduce(self, x: Any, op: str = "sum") -> Any:
+        """The elementwise sum, mean, prod, min or max of the ranks' `x`, with the same bits on all."""
+        return self._reduce(f"allreduce(op={op!r})", x, op)
+
+    def barrier(self) -> None:
+        """Wait until every rank has come here."""
+        self._team.exchange("barrier()", None)
+
+    def group(self, ranks: Iterable[int]) -> "Communicator | None":
+        """A communicator in which `ranks[i]` has rank i; None on a rank outside it, which needn't call."""
+        chosen = [self._rank("a group's rank", rank) for rank in ranks]
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise InputError(f"a group needs one or more different ranks, not {chosen}")
+        if self.rank not in chosen:
+            return None
+        return Communicator(self._team.world.team(tuple(self._team.members[rank] for rank in chosen)))
+
+    def _rank(self, name: str, rank: int) -> int:
+        if whole_number(name, rank, least=0) >= self.size:
+            raise InputError(f"{name} must be below the number of ranks, {self.size}, not {rank}")
+        return int(rank)
+
+    def _reduce(self, call: str, x: Any, op: str) -> Any:
+        if op not in OPS:
+            raise InputError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+        if (spec := arrays.describe(x)) is None:
+            total = self._reduce(call, _numbers(x), op)
+            return total if total.ndim else total[()] if isinstance(x, np.generic) else total.item()
+        if spec.dtype == "bfloat16":  # which NumPy can't add
+            return arrays.astype(self._reduce(call, arrays.astype(x, "float32"), op), spec.dtype)
+        if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
+            return self._reduce(call, arrays.astype(x, "int64"), op)
+        total = self._team.allreduce(call, x, spec, "sum" if op == "mean" else op)
+        return total / self.size if op == "mean" else total
+
+
+def _numbers(x: Any) -> np.ndarray:
+    array = np.asarray(x)
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"a reduction needs an array or a number, not a {type(x).__name__}")
+    return array.astype(array.dtype.newbyteorder("="))

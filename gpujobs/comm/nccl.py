@@ -1,0 +1,56 @@
+"""The carrier between cards: NCCL, through CuPy. Its id travels as a notice, so no port of ours is opened."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpujobs.comm.carrier import Carrier, Transfers
+from gpujobs.devices import Device
+from gpujobs.errors import MissingExtraError
+
+_SUMMED_TYPES = {"float32": "NCCL_FLOAT32", "float64": "NCCL_FLOAT64"}
+
+
+def library(device: Device) -> Any:
+    """CuPy's binding of NCCL."""
+    device.xp  # noqa: B018 (says which extra provides CuPy)
+    from cupy.cuda import nccl
+
+    if not nccl.available:
+        raise MissingExtraError(
+            "collectives between GPUs need NCCL: pip install 'gpujobs[cuda13]' (or cuda12)"
+        )
+    return nccl
+
+
+class NcclCarrier(Carrier):
+    """Calls are queued on CuPy's current stream, in order with the kernels that use their arrays."""
+
+    def __init__(
+        self, rank: int, size: int, exchange: Callable[[str, Any], list[Any]], device: Device
+    ) -> None:
+        super().__init__(rank, size)
+        self.xp, self._nccl = device.xp, library(device)
+        unique_id = exchange("start NCCL", self._nccl.get_unique_id() if rank == 0 else None)[0]
+        self._ring = self._nccl.NcclCommunicator(size, unique_id, rank)
+
+    def swap(self, outgoing: Transfers, incoming: Transfers) -> None:
+        stream = self.xp.cuda.get_current_stream()
+        self._nccl.groupStart()
+        for transfer, transfers in ((self._ring.send, outgoing), (self._ring.recv, incoming)):
+            for rank, array in transfers:
+                if array.size:
+                    transfer(array.data.ptr, array.nbytes, self._nccl.NCCL_UINT8, rank, stream.ptr)
+        self._nccl.groupEnd()
+        stream.synchronize()  # a tensor's memory may be reused on another stream once we return
+
+    def allreduce(self, flat: Any, op: str) -> Any:
+        if op != "sum" or flat.dtype.name not in _SUMMED_TYPES:
+            return super().allreduce(flat, op)
+        self.sum_in_any_order(result := flat.copy())
+        return result
+
+    def sum_in_any_order(self, buffer: Any) -> None:
+        stream = self.xp.cuda.get_current_stream()
+        address, kind = buffer.data.ptr, getattr(self._nccl, _SUMMED_TYPES[buffer.dtype.name])
+        self._ring.allReduce(address, address, buffer.size, kind, self._nccl.NCCL_SUM, stream.ptr)
+        stream.synchronize()

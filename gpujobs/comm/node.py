@@ -1,0 +1,117 @@
+"""Which device a rank of an MPI job takes on its node."""
+
+import ctypes
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import dataclass, replace
+
+from threadpoolctl import threadpool_limits
+
+from gpujobs import devices
+from gpujobs.devices import DeviceList, Placement
+from gpujobs.errors import DeviceError
+
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+_occupied: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Seat:
+    placement: Placement
+    card_id: str
+    """Equal for ranks on one card, whatever each of them calls it; empty for a CPU."""
+
+
+def take_seat(
+    device_list: DeviceList, threads: int | None, rank: int, on_node: int, cores: list[set[int]], host: str
+) -> Seat:
+    """`on_node` is the rank's number on its node, and `cores` the cores of each rank there."""
+    entries = node_entries(device_list, len(cores), len(devices.visible_cards()), host)
+    sharing = sum(1 for theirs in cores if theirs & cores[on_node])
+    with redirect_stderr(io.StringIO()) if rank else nullcontext():  # one line about a fallback is enough
+        placements = devices.place(
+            entries, threads=devices.thread_share(sharing) if threads is None else threads
+        )
+    placement = replace(placements[on_node], rank=rank)
+    if placement.card and placement.card != os.environ.get("CUDA_VISIBLE_DEVICES"):
+        _refuse_started_cuda(placement.card)
+    return Seat(placement, placement.card and f"{host} {_uuid(placement.card)}")
+
+
+def node_entries(device_list: DeviceList, ranks: int, cards: int, host: str) -> list[int | str]:
+    """The device of each rank on a node, from the list that the user gave for every node."""
+    if device_list is not None:
+        entries = devices.parse_entries(device_list)
+        if len(entries) != ranks:
+            raise DeviceError(
+                f"the device list has {len(entries)} entries, but MPI started {ranks} on {host}; "
+                "give one entry for each rank on a node, or leave the list out"
+            )
+        return entries
+    if 1 < cards < ranks:
+        raise DeviceError(
+            f"MPI started {ranks} ranks on {host}, which has {cards} GPUs; "
+            "start one rank for each GPU, or repeat GPUs in the device list"
+        )
+    # A launcher that binds GPUs to tasks shows each rank only its own.
+    return [0] * ranks if cards == 1 else list(range(ranks))
+
+
+def check_launcher(size: int) -> None:
+    """Refuse to run alone when a launcher has started several ranks that MPI did not join up."""
+    for name in _SIZE_VARIABLES:
+        if size == 1 and (started := os.environ.get(name, "1")) != "1":
+            raise DeviceError(
+                f"{started} ranks were started ({name}), but MPI sees only one; "
+                "use the mpiexec of the library that mpi4py loads, or srun with the right --mpi"
+            )
+        if name in os.environ:
+            return
+
+
+@contextmanager
+def occupying(placement: Placement) -> Iterator[None]:
+    """Confine the caller's own process to a placement for a while."""
+    before = {name: os.environ.get(name) for name in placement.environment()}
+    torch = sys.modules.get("torch")
+    torch_threads = torch and torch.get_num_threads()
+    os.environ.update(placement.environment())
+    devices.set_current_device(placement.device)
+    _occupied.add(placement.card)
+    try:
+        with threadpool_limits(placement.threads):
+            if torch:
+                torch.set_num_threads(placement.threads)
+            yield
+    finally:
+        if torch:
+            torch.set_num_threads(torch_threads)
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _refuse_started_cuda(card: str) -> None:
+    """CUDA reads `CUDA_VISIBLE_DEVICES` once, so after its start every rank would land on the first card."""
+    if card in _occupied or len(devices.visible_cards()) == 1:
+        return
+    # Before cuInit this returns an error, and starts nothing.
+    if ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+        raise DeviceError(
+            "CUDA was started before this rank took its GPU; leave the model on the CPU and don't call "
+            "torch.cuda or CuPy first, or have the launcher give each rank one GPU"
+        )
+
+
+def _uuid(card: str) -> str:
+    """A launcher may show each rank a different card under the same number."""
+    with devices.nvml() as library:
+        if library and card.isdecimal():
+            return str(library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(int(card))))
+    return card

@@ -1,0 +1,104 @@
+"""The mailbox of ranks on one host: a pipe for each, which all the others write to.
+
+The kernel keeps a small write whole, so there is no lock that could die with its holder. The pipes
+have no names, so runs never collide.
+"""
+
+import os
+import select
+import struct
+import time
+from dataclasses import dataclass
+
+from gpujobs.comm.mailbox import Mailbox, RankGone
+
+_HEADER = struct.Struct("HHB")  # sender, length, kind
+_MORE = 255
+"""The kind of a fragment that another follows."""
+_FRAGMENT = select.PIPE_BUF - _HEADER.size
+_PIPE_CAPACITY = 1 << 16
+SPIN = 100e-6
+"""How long to look for a notice before sleeping. Waking up takes about as long."""
+
+
+@dataclass(frozen=True)
+class Addresses:
+    inboxes: list[str]
+    alarm: str
+
+
+class Pipes:
+    """The parent's side. It must stay open while the ranks run."""
+
+    def __init__(self, size: int) -> None:
+        self._fds: list[int] = []
+        self.addresses = Addresses([self._create() for _ in range(size)], alarm=self._create())
+
+    def _create(self) -> str:
+        self._fds += os.pipe()
+        return f"/proc/{os.getpid()}/fd/{self._fds[-1]}"
+
+    def sound_alarm(self) -> None:
+        """End every wait, now and later, with `RankGone`."""
+        os.write(self._fds[-1], b"!")
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+
+class PipeMailbox(Mailbox):
+    def __init__(self, rank: int, addresses: Addresses) -> None:
+        super().__init__(rank, len(addresses.inboxes))
+        *self._pipes, self._alarm = (
+            os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in (*addresses.inboxes, addresses.alarm)
+        )
+        self._inbox = self._pipes[rank]
+        self._stream = bytearray()
+        self._fragments = [bytearray() for _ in range(self.size)]
+
+    def _send(self, rank: int, kind: int, message: bytes) -> None:
+        for start in range(0, max(len(message), 1), _FRAGMENT):
+            part = message[start : start + _FRAGMENT]
+            last = start + _FRAGMENT >= len(message)
+            self._write(rank, _HEADER.pack(self.rank, len(part), kind if last else _MORE) + part)
+
+    def _write(self, rank: int, fragment: bytes) -> None:
+        while rank not in self.farewells:
+            try:
+                os.write(self._pipes[rank], fragment)
+                return
+            except BlockingIOError:  # keep reading meanwhile: that rank may be stuck writing to us
+                if not self._read():
+                    self._sleep(until_writable=self._pipes[rank])
+
+    def _receive(self) -> None:
+        patience = time.perf_counter() + SPIN
+        while not self._read():
+            if time.perf_counter() > patience:
+                self._sleep()
+
+    def _read(self) -> bool:
+        try:
+            self._stream += os.read(self._inbox, _PIPE_CAPACITY)
+        except BlockingIOError:
+            return False
+        while len(self._stream) >= _HEADER.size:
+            sender, length, kind = _HEADER.unpack_from(self._stream)
+            if len(self._stream) < (end := _HEADER.size + length):
+                break
+            self._fragments[sender] += self._stream[_HEADER.size : end]
+            del self._stream[:end]
+            if kind != _MORE:
+                self._file(sender, kind, bytes(self._fragments[sender]))
+                self._fragments[sender].clear()
+        return True
+
+    def _sleep(self, until_writable: int | None = None) -> None:
+        poller = select.poll()
+        poller.register(self._inbox, select.POLLIN)
+        poller.register(self._alarm, select.POLLIN)
+        if until_writable is not None:
+            poller.register(until_writable, select.POLLOUT)
+        if [fd for fd, _ in poller.poll()] == [self._alarm]:
+            raise RankGone("a rank has died")
