@@ -6,21 +6,38 @@ from gpujobs._lazy import lazy_exports
 from gpujobs.kernels import chainer_repairs
 
 if TYPE_CHECKING:
+    from gpujobs.comm.communicator import Communicator as Communicator
+    from gpujobs.comm.copying import copy as copy
+    from gpujobs.comm.launching import launch as launch
     from gpujobs.devices import Device as Device
     from gpujobs.devices import current_device as current_device
+    from gpujobs.errors import CollectiveError as CollectiveError
     from gpujobs.errors import GpujobsError as GpujobsError
     from gpujobs.errors import InputError as InputError
     from gpujobs.errors import JobError as JobError
     from gpujobs.grouping import groupby as groupby
+    from gpujobs.scheduler.parallel import task_parallel as task_parallel
+    from gpujobs.scheduler.pool import DevicePool as DevicePool
+    from gpujobs.training.history import History as History
+    from gpujobs.training.schedules import Plateau as Plateau
+    from gpujobs.training.train import train_multi as train_multi
 
 __version__ = "0.1.0"
 
 __all__, __getattr__, __dir__ = lazy_exports(
     __name__,
     {
+        "comm.communicator": ["Communicator"],
+        "comm.copying": ["copy"],
+        "comm.launching": ["launch"],
         "devices": ["Device", "current_device"],
-        "errors": ["GpujobsError", "InputError", "JobError"],
+        "errors": ["CollectiveError", "GpujobsError", "InputError", "JobError"],
         "grouping": ["groupby"],
+        "scheduler.parallel": ["task_parallel"],
+        "scheduler.pool": ["DevicePool"],
+        "training.history": ["History"],
+        "training.schedules": ["Plateau"],
+        "training.train": ["train_multi"],
     },
     submodules=["kernels", "loaders"],
 )

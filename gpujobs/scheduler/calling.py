@@ -9,10 +9,12 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def caller(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
-    """A function of one job. Of `extras`, `device` is passed only to a parameter of that name."""
+    """A function of one job. It gets those of `extras` that it can take; `device`, only by name."""
     parameters = _parameters(function) if extras else {}
     bound = function.keywords if isinstance(function, partial) else {}
-    wanted = [name for name in extras if name not in bound and (name != "device" or name in parameters)]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes = {*parameters, "state"} if takes_any else set(parameters)
+    wanted = [name for name in extras if name in takes and name not in bound]
     if wanted:
         function = _with_extras(function, {name: extras[name] for name in wanted}, parameters)
 
@@ -23,12 +25,6 @@ def caller(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[An
         return function(**job) if kind is dict else function(job)
 
     return call
-
-
-def accepts(function: Callable[..., Any], name: str) -> bool:
-    """Whether a function can be given this argument, as far as its signature tells."""
-    parameters = _parameters(function)
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -30,7 +30,7 @@ class Engine:
         self.local = crew.local
         """Whether the workers are on this host."""
         self.dispatcher = Dispatcher(crew, BATCH_SECONDS if crew.local else CLUSTER_BATCH_SECONDS)
-        self._shelf = Shelf() if crew.local else None
+        self.shelf = Shelf() if crew.local else None
         self._numbers = itertools.count()
 
     @property
@@ -64,7 +64,7 @@ class Engine:
 
     def pack(self, value: Any, moment: object) -> Packed:
         """A snapshot for the workers. Arrays are taken not to change while `moment` stays the same."""
-        return pack_job(value, self._shelf, moment)
+        return pack_job(value, self.shelf, moment)
 
 
 def start_engine(
@@ -78,15 +78,21 @@ def start_engine(
     setup: Callable[..., Any] | None = None,
 ) -> Engine:
     """An engine whose workers are starting. `paths` are what a cluster's workers must be able to see."""
-    packed = None if setup is None else pack_function("setup", setup, Shelf() if cluster is None else None)
+    packed = None
+    if setup is not None:
+        check_function("setup", setup)
+        packed = pack_function("setup", setup, Shelf() if cluster is None else None)
     if cluster is None:
         return Engine(LocalCrew(place(device_list, per_device=per_device, threads=threads), packed, preload))
     raise InputError("clusters are not supported yet")
 
 
-def pack_function(name: str, function: Any, shelf: Shelf | None) -> Packed:
+def check_function(name: str, function: Any) -> None:
     if not callable(function):
         raise InputError(f"{name} must be a function, not {type(function).__name__}")
+
+
+def pack_function(name: str, function: Any, shelf: Shelf | None) -> Packed:
     try:
         return pack_job(function, shelf, object())
     except Exception as error:

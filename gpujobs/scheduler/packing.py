@@ -48,6 +48,9 @@ class Packed:
         data = self.data if type(self.data) is bytes and len(self.data) < OUT_OF_BAND_FROM else None
         return Packed, (data or pickle.PickleBuffer(self.data), [*map(pickle.PickleBuffer, self.buffers)])
 
+    def weight(self) -> int:
+        return self.nbytes + sum(copy.charge() for copy in self.copies)
+
     def unpack(self) -> Any:
         return pickle.loads(self.data, buffers=self.buffers)
 
@@ -112,7 +115,7 @@ def pack_job(job: Any, shelf: Shelf | None, moment: object) -> Packed:
     return Packed(file.getvalue(), (), pickler.copies)
 
 
-def pack_result(value: Any) -> Packed:
+def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:
     """A result whose large arrays are not copied: if it has `buffers`, send it before they can change."""
     buffers: list[memoryview] = []
 
@@ -122,5 +125,5 @@ def pack_result(value: Any) -> Packed:
         return small
 
     file = io.BytesIO()
-    ResultPickler(file, protocol=5, buffer_callback=keep_inline).dump(value)
+    pickler(file, protocol=5, buffer_callback=keep_inline).dump(value)
     return Packed(file.getvalue(), buffers)

@@ -1,5 +1,6 @@
 """A series: jobs that share a function and its options, and the place where their outcomes go."""
 
+import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -55,19 +56,34 @@ class Series(ABC):
         """Give up the jobs that wait, if that is still possible."""
 
 
+class _Future(Future[Any]):
+    """A future whose cancellation reaches `wait` and `as_completed` at once, not when its turn comes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._claiming = threading.Lock()
+        self._wanted: bool | None = None
+
+    def claim(self) -> bool:
+        with self._claiming:
+            if self._wanted is None:
+                self._wanted = self.set_running_or_notify_cancel()
+            return self._wanted
+
+    def cancel(self) -> bool:
+        return super().cancel() and not self.claim()
+
+
 class Single(Series):
     """One job, with a future for its value or, if `timed`, for its `Done`."""
 
     def __init__(self, recipe: Packed, timeout: float | None, retries: int, timed: bool) -> None:
         super().__init__(recipe, timeout, retries)
-        self.future: Future[Any] = Future()
+        self.future = _Future()
         self._timed = timed
-        self._wanted: bool | None = None
 
     def begin(self) -> bool:
-        if self._wanted is None:
-            self._wanted = self.future.set_running_or_notify_cancel()
-        return self._wanted
+        return self.future.claim()
 
     def deliver(self, outcomes: Outcomes) -> None:
         (value,) = outcomes.values
@@ -83,5 +99,4 @@ class Single(Series):
             self.future.set_exception(error)
 
     def cancel(self) -> bool:
-        # Until `begin` has told them, `wait` and `as_completed` don't know of a cancellation.
-        return self.future.cancel() and not self.begin()
+        return self.future.cancel()

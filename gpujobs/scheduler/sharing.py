@@ -25,6 +25,12 @@ class SharedCopy:
         write_all(self._segment.fd, _bytes_of(array))
         self.source = weakref.ref(_owner(array))
         self.checked: object = None
+        self._uncharged: int = array.nbytes
+
+    def charge(self) -> int:
+        """The memory that one more job costs by using this: all of it for the first, then none."""
+        cost, self._uncharged = self._uncharged, 0
+        return cost
 
     def equals(self, array: Any) -> bool:
         content, ours = _bytes_of(array), self._segment.array(array.nbytes, "u1")

@@ -1,0 +1,149 @@
+"""`task_parallel`: one function, many jobs, all the devices."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any, Literal
+
+from gpujobs.devices import Device, DeviceList
+from gpujobs.errors import JobError
+from gpujobs.log.progress import note
+from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.engine import Engine, check_function, open_engine
+from gpujobs.scheduler.series import Outcomes
+from gpujobs.scheduler.signals import exit_on_sigterm
+from gpujobs.scheduler.stream import Policy, Stream, check_jobs, collects_errors, is_fixed
+
+
+def task_parallel(
+    f: Callable[..., Any],
+    jobs: Iterable[Any],
+    device_list: DeviceList = None,
+    *,
+    setup: Callable[[Device], Any] | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    on_error: Literal["raise", "collect"] = "raise",
+    per_device: int = 1,
+    threads: int | None = None,
+    seed: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    cluster: Any = None,
+    progress: bool | None = None,
+) -> list[Any]:
+    """Run `f` on each job, with one worker per entry of `device_list`, and return the results in order.
+
+    A job that is a plain tuple or list is `f`'s positional arguments, a plain dict its keywords, and
+    anything else its one argument. `f` also gets `device=` if it has that parameter, and `state=`, the
+    result of `setup(device)` in its worker.
+
+    `retries` counts reruns after an exception or after `timeout` seconds. A job whose worker died is
+    rerun twice in any case, so a job may run more than once. The first failure raises `JobError`, unless
+    `on_error="collect"` puts it in the job's place. With `seed`, each job's random streams follow from
+    the seed and its index. With `run_dir`, results are kept there, and a repeated call does only the rest.
+    """
+    check_function("f", f)
+    check_jobs(jobs)
+    policy, collect, fixed = Policy.checked(timeout, retries, seed), collects_errors(on_error), is_fixed(jobs)
+    total = len(jobs) if isinstance(jobs, Sized) else None
+    results = _Results()
+    with exit_on_sigterm(), ExitStack() as stack:
+        run = None if run_dir is None else stack.enter_context(open_run(run_dir, "jobs"))
+        todo: Iterable[tuple[int, Any]] = enumerate(jobs)
+        if run:
+            todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
+        options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
+        engine = stack.enter_context(open_engine(device_list, preload=_worth_preloading(f, setup), **options))
+        stream = Stream(engine, f, todo, policy, fixed)
+        with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
+            results.gather(stream, collect)
+    return [results.values[index] for index in range(len(results.values))]
+
+
+def track(
+    engine: Engine, run: RunDir | None, label: str, total: int | None, done: int, show: bool | None
+) -> Tracker:
+    """A tracker for jobs, which also records what the engine has to say."""
+    workers = [worker.label for worker in engine.workers]
+    tracker = Tracker(run, label, total=total, unit="jobs", workers=workers, done=done, show=show)
+    engine.dispatcher.note = tracker.note
+    return tracker
+
+
+def credit(tracker: Tracker, outcomes: Outcomes) -> None:
+    for error in outcomes.errors:
+        tracker.failure(error)
+    if outcomes.end:
+        tracker.work(outcomes.worker, len(outcomes.indices), outcomes.start, outcomes.end)
+    tracker.advance(len(outcomes.indices))
+
+
+class _Results:
+    """The results so far, by index."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        self.tracker: Tracker | None = None
+        self._keep: Callable[[Outcomes], None] = lambda _: None
+        self._reused = 0
+
+    def reuse(
+        self, stack: ExitStack, run: RunDir, jobs: Iterable[Any], f: Any, setup: Any, seed: int | None
+    ) -> Iterable[tuple[int, Any]]:
+        """Take over what an earlier call finished, and return the other jobs, numbered."""
+        from gpujobs.scheduler.kept import KeptResults, open_records
+
+        kept = KeptResults(stack.enter_context(open_records(run)), f, setup, seed, is_fixed(jobs))
+        self._keep = kept.keep
+
+        def remaining() -> Iterator[tuple[int, Any]]:
+            yield from kept.sift(jobs, self._take_kept)
+            if self._reused:
+                count = f"{self._reused:,} finished job{'s' * (self._reused != 1)}"
+                note(f"reusing {count} from {run.path}; delete that folder to run them again")
+
+        return list(remaining()) if is_fixed(jobs) else remaining()
+
+    def _take_kept(self, index: int, value: Any) -> None:
+        self.values[index] = value
+        self._reused += 1
+        if self.tracker:
+            self.tracker.advance()
+
+    def gather(self, stream: Stream, collect: bool) -> None:
+        failed: set[int] = set()
+        try:
+            for outcomes in stream.as_they_end():
+                self._take(outcomes, failed)
+                if outcomes.errors and not collect:
+                    raise outcomes.errors[0]
+        except BaseException as error:
+            for outcomes in stream.leftovers():
+                self._take(outcomes, failed)
+            if isinstance(error, JobError):
+                error.results = {i: self.values[i] for i in sorted(self.values.keys() - failed)}
+            raise
+
+    def _take(self, outcomes: Outcomes, failed: set[int]) -> None:
+        self._keep(outcomes)
+        self.values.update(zip(outcomes.indices, outcomes.values, strict=True))
+        failed.update(error.index for error in outcomes.errors)
+        if self.tracker:
+            credit(self.tracker, outcomes)
+
+
+def _name(f: Any) -> str:
+    return _name(f.func) if isinstance(f, partial) else str(getattr(f, "__name__", type(f).__name__))
+
+
+def _worth_preloading(*functions: Any) -> tuple[str, ...]:
+    """PyTorch, if a function names it: the forkserver then imports it once for all workers and calls."""
+    for function in functions:
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        used = [function.__globals__.get(name) for name in names]
+        if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
+            return ("torch",)
+    return ()
