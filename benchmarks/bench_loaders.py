@@ -25,7 +25,7 @@ class Slow(Loader):
     """Batches of 32 volumes of 32³ (4 MB), each of which takes `STEP` to make."""
 
     def __len__(self) -> int:
-        return 50
+        return 100
 
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         started = time.thread_time()

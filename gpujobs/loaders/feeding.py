@@ -11,6 +11,7 @@ import numpy as np
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.cards import Exporter
 from gpujobs.loaders.parcels import Parcel, pack
+from gpujobs.loaders.randomness import take_over_globals
 from gpujobs.scheduler.channel import Channel
 from gpujobs.scheduler.failures import Failure
 from gpujobs.scheduler.shared import Segment, attach
@@ -36,6 +37,7 @@ class Filled:
 
 def serve(channel: Channel, packed: Parcel, address: tuple[int, int, int], size: int, ipc: bool) -> None:
     keep_heap()
+    take_over_globals()
     feeder = None
     while True:
         request = channel.recv()

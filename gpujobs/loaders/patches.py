@@ -99,7 +99,7 @@ def _voxels(volume: Volume, positions: Any) -> np.ndarray:
     rows = np.asarray(positions, np.float64) if len(positions) else np.empty((0, rank))
     if rows.shape[1:] != (rank,):
         raise InputError(f"positions in {volume.name} are rows of {rank} numbers, not shape {rows.shape}")
-    rows = np.floor(rows + 0.5)
+    rows = np.rint(rows)
     if len(outside := np.flatnonzero(~np.all((rows >= 0) & (rows < volume.shape), axis=1))):
         row = outside[0]
         raise InputError(f"position {row}, {rows[row].tolist()}, is outside {volume.name} {volume.shape}")

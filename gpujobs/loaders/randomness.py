@@ -1,18 +1,22 @@
 """Random numbers that depend on (seed, epoch, index) and on nothing that happened before."""
 
+import hashlib
 import random
+import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 
 _globals_in_use = threading.RLock()
+_restore = True
 
 
 class Stream(IntEnum):
@@ -20,8 +24,7 @@ class Stream(IntEnum):
 
     BATCH = 0
     ORDER = 1
-    GLOBALS = 2
-    SURVEY = 3
+    SURVEY = 2
 
 
 def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
@@ -53,21 +56,32 @@ class Deck:
 
 def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: int) -> T:
     """Call `action` with the global generators of `random`, NumPy and PyTorch seeded, then restore them."""
-    words = generator(seed, Stream.GLOBALS, epoch, index).integers(2**32, size=6).tolist()
-    with _globals_in_use:
-        torch = sys.modules.get("torch")
-        states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-        try:
-            random.seed(words[0] << 32 | words[1])
-            np.random.seed(words[2:4])
-            if torch:
-                torch.default_generator.manual_seed(words[4] << 32 | words[5])
-            result = action()
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            if torch:
-                torch.set_rng_state(states[2])
+    words = struct.unpack("<QIIQ", hashlib.sha256(f"loader {seed} {epoch} {index}".encode()).digest()[:24])
+    torch = sys.modules.get("torch")
+    with _globals_in_use, _restored(torch) if _restore else nullcontext():
+        random.seed(words[0])
+        np.random.seed(words[1:3])
+        if torch:
+            torch.default_generator.manual_seed(words[3])
+        result = action()
     if not torch and "torch" in sys.modules:  # imported by `action`, so that its draws were not seeded
         return with_seeded_globals(action, seed, epoch, index)
     return result
+
+
+def take_over_globals() -> None:
+    """For a process that only makes batches, and so can spare itself restoring the generators."""
+    global _restore
+    _restore = False
+
+
+@contextmanager
+def _restored(torch: Any) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])

@@ -25,7 +25,7 @@ def test_positives_and_negatives_come_in_equal_numbers_from_their_own_positions(
 
 def test_a_patch_starts_half_its_size_before_the_position_with_zeros_outside():
     image = np.arange(1, 21).reshape(4, 5)
-    x, y = PatchLoader(image, [(0, 4), (2.4, 0.5)], [1, 0], (4, 3), 2).batch(0, 0)
+    x, y = PatchLoader(image, [(0, 4), (2.4, 0.6)], [1, 0], (4, 3), 2).batch(0, 0)
     assert np.array_equal(x[y == 1][0, 0], np.pad(image, 2)[0:4, 5:8])
     assert np.array_equal(x[y == 0][0, 0], image[0:4, 0:3])
 
