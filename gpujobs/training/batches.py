@@ -1,0 +1,113 @@
+"""What a loader yields, brought into one form and cut into pieces."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.grouping import groupby
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive samples of a batch, which go through the model together."""
+
+    index: int
+    x: Any
+    y: Any
+    samples: int
+    batch_samples: int
+    batch_labels: int
+    """The number of target values in the whole batch."""
+
+    @property
+    def share(self) -> float:
+        return self.samples / self.batch_samples
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`x` and `y` are arrays with a row per sample, or tuples or dicts of such."""
+
+    x: Any
+    y: Any
+    samples: int
+
+    def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
+        """With `microbatch` they don't depend on `devices`. None is under `least` samples if it can be helped."""
+        rows = range(self.samples)
+        if microbatch is None:
+            groups = groupby(rows, max(1, min(devices, self.samples // least)))
+        else:
+            groups = groupby(rows, microbatch, key="mini")
+            if len(groups) > 1 and len(groups[-1]) < least <= microbatch:
+                groups[-2:] = [rows[groups[-2].start :]]
+        labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
+        return [
+            Piece(index, _rows(self.x, group), _rows(self.y, group), len(group), self.samples, labels)
+            for index, group in enumerate(groups)
+        ]
+
+
+def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
+    """Check one of a loader's batches. `to_host` turns the framework's arrays into something that pickles."""
+    x, y = _inputs_and_targets(batch)
+    own_target = y is x
+    x = _arrays(x, to_host)
+    y = x if own_target else _arrays(y, to_host)
+    lengths = [[len(array) for array in leaves(part)] for part in (x, y)]
+    if not all(lengths) or len({*lengths[0], *lengths[1]}) > 1:
+        inputs, targets = (" and ".join(map(str, part)) or "no" for part in lengths)
+        raise InputError(
+            f"a batch's x has {inputs} rows and its y has {targets}; give one row per sample in each"
+        )
+    return Batch(x, y, lengths[0][0])
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping | tuple | list):
+        return [
+            leaf for part in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(part)
+        ]
+    return [tree]
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return type(tree)(**{key: map_leaves(change, part) for key, part in tree.items()})
+    if isinstance(tree, tuple | list):
+        parts = [map_leaves(change, part) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    return change(tree)
+
+
+def _inputs_and_targets(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        if "image" not in batch:
+            raise InputError(f"a batch that is a dict needs the keys 'image' and 'label', not {list(batch)}")
+        if "label" not in batch and len(batch) > 1:
+            raise InputError(f"a batch has the keys {list(batch)}; its targets must be under 'label'")
+        return batch["image"], batch.get("label", batch["image"])
+    if not isinstance(batch, tuple | list):
+        return batch, batch
+    if len(batch) not in (1, 2, 3):
+        raise InputError(f"a batch must be (x, y), (x, y, index), a dict or x, not {len(batch)} items")
+    return batch[0], batch[min(1, len(batch) - 1)]
+
+
+def _arrays(part: Any, to_host: Callable[[Any], Any]) -> Any:
+    if isinstance(part, Mapping):
+        return {key: _arrays(value, to_host) for key, value in part.items()}
+    if isinstance(part, tuple | list) and part and not np.isscalar(part[0]) and not isinstance(part[0], list):
+        return tuple(_arrays(value, to_host) for value in part)
+    array = to_host(part)
+    if isinstance(array, np.ndarray) and (array.dtype.kind not in "biufc" or not array.ndim):
+        found = f"{array.dtype} values" if array.ndim else f"a single {type(part).__name__}"
+        raise InputError(f"a batch must hold arrays of numbers with one row per sample, not {found}")
+    return array
+
+
+def _rows(tree: Any, group: range) -> Any:
+    return map_leaves(lambda array: array[group.start : group.stop], tree)

@@ -1,0 +1,56 @@
+"""Ctrl-C and SIGTERM, held back until the run is at a place where it can be saved."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Interrupts:
+    """A second Ctrl-C is not held back, and no signal is for longer than `patience` seconds."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._open = patience, False
+        self._handlers: dict[int, Any] = {}
+        self._held: int | None = None
+        self._since: float | None = None
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(signal.getsignal(number)):
+                    self._handlers[number] = signal.signal(number, self._arrive)
+        try:
+            yield
+        finally:
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+        self._deliver()
+
+    @contextmanager
+    def welcome(self) -> Iterator[None]:
+        """Within this, a signal has its usual effect."""
+        self._open = True
+        try:
+            self._deliver()
+            yield
+        finally:
+            self._open = False
+
+    def deliver_if_overdue(self) -> None:
+        if self._since is not None and time.monotonic() - self._since > self._patience:
+            self._deliver()
+
+    def _arrive(self, number: int, frame: Any) -> None:
+        insisting = number == signal.SIGINT and self._since is not None
+        self._held, self._since = number, self._since or time.monotonic()
+        if self._open or insisting:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if (number := self._held) is not None:
+            self._handlers[number](number, None)
+            self._held = self._since = None  # the program's own handler has chosen to go on

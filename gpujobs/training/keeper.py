@@ -1,0 +1,111 @@
+"""All of a run that must survive: the standing, the schedule and the replicas' state, as one checkpoint."""
+
+import copy
+import time
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import JobError
+from gpujobs.log.checkpoint import LAST, Checkpoint
+from gpujobs.training.history import Standing
+from gpujobs.training.journal import Journal
+from gpujobs.training.learners.base import Learner
+from gpujobs.training.orders import State
+from gpujobs.training.schedules import Schedule
+
+
+class Keeper:
+    """It holds the last checkpoint in memory too, so that a run without a directory can also go back."""
+
+    def __init__(
+        self, learner: Learner, schedule: Schedule, journal: Journal, fingerprint: dict[str, Any]
+    ) -> None:
+        self.learner, self.schedule, self.journal, self.fingerprint = learner, schedule, journal, fingerprint
+        self.standing = Standing()
+        self._given_settings = learner.settings()
+        self._origin = self._kept_at = time.monotonic()
+        self.state: State = {"weights": learner.weights(), "optimizer": learner.optimizer_state()}
+        """The replicas' state when they were last asked for it."""
+        self.last = self.checkpoint()
+
+    @property
+    def seconds(self) -> float:
+        """The run's time so far, over all its sittings."""
+        return time.monotonic() - self._origin
+
+    @property
+    def kept_step(self) -> int:
+        return int(self.last.state["standing"]["step"])
+
+    @property
+    def seconds_unkept(self) -> float:
+        return time.monotonic() - self._kept_at
+
+    def take(self, state: State) -> None:
+        """Take the replicas' state, and put it into the caller's model and optimizer."""
+        spoiled = [key for key, value in state["weights"].items() if _has_nan(value)]
+        if spoiled:
+            step = self.standing.step - 1
+            raise JobError(
+                f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
+            )
+        self.state = {name: part for name, part in state.items() if name != "drift"}
+        self._hand_to_caller()
+        if "drift" in state:
+            self.learner.change_settings(state["drift"])
+
+    def keep(self, *also: str) -> None:
+        """Make a checkpoint of the state that was last taken, also under these names."""
+        self.standing.seconds = self.seconds
+        self.last = self.checkpoint()
+        self.journal.save(self.last, *also, LAST)
+        self._kept_at = time.monotonic()
+
+    def checkpoint(self) -> Checkpoint:
+        # An extra state that isn't an array can't stand among the weights.
+        weights = {
+            key: value for key, value in self.state["weights"].items() if isinstance(value, np.ndarray)
+        }
+        extra = {key: value for key, value in self.state["weights"].items() if key not in weights}
+        standing = vars(self.standing) | {"records": list(self.standing.records)}
+        return Checkpoint(
+            weights,
+            {
+                "fingerprint": self.fingerprint,
+                "standing": standing | {"epoch_scores": dict(self.standing.epoch_scores)},
+                "replica": self.state | {"weights": extra},
+                "settings": self.learner.settings(),
+                "given_settings": self._given_settings,
+                "schedule": (self.schedule.kind, copy.deepcopy(self.schedule.state())),
+            },
+        )
+
+    def go_back_to(self, checkpoint: Checkpoint, *, new_sitting: bool) -> list[str]:
+        """Returns the names of the settings that the caller has changed since, and which therefore stand."""
+        stored = checkpoint.state
+        self.last, self.standing = checkpoint, Standing(**copy.deepcopy(stored["standing"]))
+        self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
+        self._hand_to_caller()
+        if stored["schedule"][0] == self.schedule.kind:
+            self.schedule.load(copy.deepcopy(stored["schedule"][1]))
+        edits = [
+            {name: value for name, value in now.items() if then.get(name, value) != value != last.get(name)}
+            for now, then, last in zip(
+                self._given_settings, stored["given_settings"], stored["settings"], strict=True
+            )
+        ]
+        self.learner.change_settings(
+            [last | edit for last, edit in zip(stored["settings"], edits, strict=True)]
+        )
+        if new_sitting:
+            self._origin -= self.standing.seconds
+        return sorted({name for edit in edits for name in edit})
+
+    def _hand_to_caller(self) -> None:
+        self.learner.load_weights(self.state["weights"])
+        self.learner.load_optimizer_state(self.state["optimizer"])
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fc" and bool(np.isnan(value).any())

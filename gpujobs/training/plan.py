@@ -1,0 +1,89 @@
+"""The options that say how long a run is, and what happens between its steps."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from gpujobs.errors import InputError, whole_number
+from gpujobs.training.history import RESERVED, Standing
+from gpujobs.training.schedules import Position
+
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    num_epoch: int | None
+    minutes: float | None
+    monitor: str
+    maximize: bool
+    patience: int | None
+    on_epoch: Callable[[dict[str, Any]], Any] | None
+    checkpoint_every: int | None
+    keep_every: int | None
+
+    def __post_init__(self) -> None:
+        if self.num_epoch is None and self.minutes is None and not (self.patience or self.on_epoch):
+            raise InputError(
+                "with num_epoch=None the run would never end; give minutes, patience or on_epoch"
+            )
+        for name in ("num_epoch", "patience", "checkpoint_every", "keep_every"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), least=0 if name == "num_epoch" else 1)
+        check_positive("minutes", self.minutes)
+        check_function("on_epoch", self.on_epoch)
+
+    def out_of_time(self, seconds: float) -> bool:
+        return self.minutes is not None and seconds >= self.minutes * 60
+
+    def position(self, standing: Standing, seconds: float) -> Position:
+        epochs = standing.epoch + min(1.0, standing.batch / (standing.epoch_length or math.inf))
+        used = max(epochs / (self.num_epoch or math.inf), seconds / 60 / (self.minutes or math.inf))
+        return Position(standing.step, standing.epoch, min(1.0, used))
+
+    def total_steps(self, standing: Standing) -> int | None:
+        if self.num_epoch is None or self.minutes is not None or standing.epoch_length is None:
+            return None
+        return standing.step + max(
+            0, (self.num_epoch - standing.epoch) * standing.epoch_length - standing.batch
+        )
+
+    def checkpoint_due(self, step: int, steps_since: int, seconds_since: float) -> bool:
+        if self.checkpoint_every is None:
+            return seconds_since >= CHECKPOINT_SECONDS
+        return step // self.checkpoint_every > (step - steps_since) // self.checkpoint_every
+
+
+def monitored(monitor: str | None, metrics: Mapping[str, Any], validated: bool) -> str:
+    """The name in the records of the score that decides which epoch is best."""
+    if not isinstance(metrics, Mapping):
+        raise InputError(
+            f"metrics must map names to functions of (output, target), not be a {type(metrics).__name__}"
+        )
+    for name, metric in metrics.items():
+        if not isinstance(name, str) or name in RESERVED or name.startswith("val_"):
+            raise InputError(
+                f"a metric can't be named {name!r}, since the records use that; choose another name"
+            )
+        check_function(f"the metric {name!r}", metric, optional=False)
+    scores = ["loss", *metrics]
+    name = "loss" if monitor is None else str(monitor)
+    if name.removeprefix("val_") not in scores:
+        raise InputError(f"monitor must be one of {', '.join(scores)}, not {monitor!r}")
+    if name.startswith("val_") and not validated:
+        raise InputError(f"monitor={name!r} needs a loader to validate on; pass validate=")
+    return f"val_{name.removeprefix('val_')}" if validated else name
+
+
+def check_positive(name: str, value: Any) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+        raise InputError(f"{name} must be a number above 0, not {value!r}")
+
+
+def check_function(name: str, value: Any, optional: bool = True) -> None:
+    if isinstance(value, type):
+        raise InputError(f"{name} is the class {value.__name__}; pass an instance of it")
+    if not callable(value) and not (optional and value is None):
+        raise InputError(f"{name} must be a function, not {value!r}")

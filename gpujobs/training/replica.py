@@ -1,0 +1,224 @@
+"""One copy of the model on one device: it turns pieces into a flat gradient, and a gradient into an update."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpujobs.comm import tree
+from gpujobs.devices import Device
+from gpujobs.errors import InputError
+from gpujobs.training.batches import Piece, map_leaves
+from gpujobs.training.flat import Allocate, Flat, as_changes, float_type
+from gpujobs.training.learners.base import Settings
+from gpujobs.training.loss_scale import LossScale
+from gpujobs.training.orders import Recipe, State, Step
+from gpujobs.training.randomness import seed_host
+from gpujobs.training.scores import Scores
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the update must know of a piece, besides its gradient."""
+
+    scores: Scores
+    samples: int
+    share: float
+    """Of the batch's samples."""
+    weight: float
+    """The piece's gradient is that of its mean loss times this. The weights of a batch usually add up to 1."""
+    unused: list[int]
+    counters: list[Any]
+
+
+class Replica:
+    """A flat buffer holds a sum over pieces: of the gradients, then of the changes to the statistics.
+
+    Computing a piece leaves the model as it was, so a step that is broken off has changed nothing.
+    """
+
+    def __init__(self, recipe: Recipe, device: Device, allocate: Allocate, xp: Any) -> None:
+        self.recipe, self.learner, self.device = recipe, recipe.learner, device
+        self._allocate, self._xp = allocate, xp
+        self._loss = self.learner.recognise(recipe.loss)
+        self._scale = LossScale(enabled=recipe.precision == "fp16")
+        self._ordered = self._applied = self.learner.settings()
+        self._parameter_count = len(self.learner.parameters())
+        self._dtype = float_type(self.learner, self.arrays())
+        self.statistics = Flat(self.learner, self.learner.statistics(), xp.zeros, self._dtype)
+        """As they were before the step."""
+        self._sums: list[Flat] = []
+        self._callback_state = recipe.on_start(device) if recipe.on_start else None
+
+    def arrays(self) -> list[Any]:
+        return [*self.learner.parameters(), *self.learner.statistics()]
+
+    def flat(self, allocate: Allocate) -> Flat:
+        return Flat(self.learner, self.arrays(), allocate, self._dtype)
+
+    def sum(self, slot: int) -> Flat:
+        while len(self._sums) <= slot:
+            self._sums.append(self.flat(self._allocate))
+        return self._sums[slot]
+
+    def accumulate(
+        self, step: int, pieces: Sequence[Piece], nodes: Sequence[tree.Node]
+    ) -> dict[int, Outcome]:
+        """Leave the sum for `nodes[i]` in `self.sum(i)`. The pieces are the nodes' terms, in order."""
+        self.statistics.store(self.learner.statistics())
+        counters, waiting, outcomes = self.learner.counters(), iter(pieces), {}
+
+        def add_up(node: tree.Node, slot: int) -> None:
+            if node[1] - node[0] == 1:
+                piece = next(waiting)
+                outcomes[piece.index] = self._differentiate(step, piece, self.sum(slot))
+                self.learner.set_counters(counters)
+                return
+            left, right = tree.children(node)
+            add_up(left, slot)
+            add_up(right, slot + 1)
+            self.sum(slot).buffer += self.sum(slot + 1).buffer
+
+        for slot, node in enumerate(nodes):
+            add_up(node, slot)
+        return outcomes
+
+    def apply(self, step: Step, total: Flat, outcomes: Sequence[Outcome], statistics: Any) -> Scores:
+        """Update by the sum of these pieces, whose changes apply to the flat `statistics`. Returns the penalty."""
+        if not all(math.isfinite(outcome.scores["loss"][0]) for outcome in outcomes):
+            return {}  # the driver stops the run
+        gradients, changes = total.split(self._parameter_count)
+        _divide(changes, math.fsum(outcome.share for outcome in outcomes))
+        changes += statistics
+        total.load_into(self.learner.statistics())
+        self.learner.set_counters(outcomes[0].counters)
+        _divide(gradients, math.fsum(outcome.weight for outcome in outcomes))
+        if not self._scale.accepts(gradients, self._xp):
+            return {}
+        unused = set.intersection(*(set(outcome.unused) for outcome in outcomes))
+        views = total.views[: self._parameter_count]
+        self.learner.set_gradients([None if i in unused else view for i, view in enumerate(views)])
+        self._seed(step.index, "update")
+        penalty = self._penalise()
+        if self.recipe.clip_norm is not None:
+            self.learner.clip(self.recipe.clip_norm)
+        self._follow(step.settings, step.rate_factor)
+        self.learner.update()
+        return penalty
+
+    def score(self, piece: Piece) -> Scores:
+        self._seed("validation", piece.index)
+        with self.learner.mode(training=False):
+            result, output, target = self._evaluate(piece)
+            return self._scores(piece, result, output, target)
+
+    def state(self) -> State:
+        # Some optimizers keep part of their state among their settings.
+        drift = _changes(self._applied, self.learner.settings())
+        weights, optimizer = self.learner.weights(), self.learner.optimizer_state()
+        return {"weights": weights, "optimizer": optimizer, "drift": drift, "loss_scale": self._scale.state()}
+
+    def load(self, state: State) -> None:
+        """Take those parts of a state that it has."""
+        if "weights" in state:
+            self.learner.load_weights(state["weights"])
+            self.learner.load_optimizer_state(state["optimizer"])
+        if "drift" in state:
+            self.learner.change_settings(state["drift"])
+        self._scale.load(state.get("loss_scale"))
+
+    def _differentiate(self, step: int, piece: Piece, into: Flat) -> Outcome:
+        self._seed(step, piece.index)
+        self.learner.set_gradients([None] * self._parameter_count)
+        with self.learner.mode(training=True):
+            result, output, target = self._evaluate(piece)
+            # The batch's true count is known only once the ranks meet. This guess is mostly right.
+            expected = _expected_count(result, piece)
+            value, factor = (result[0], 1 / expected) if isinstance(result, tuple) else (result, piece.share)
+            if np.prod(getattr(value, "shape", ())) != 1:
+                raise InputError(
+                    f"the loss must give one number or (sum, count), not shape {tuple(value.shape)}"
+                )
+            self.learner.backward(value, factor * self._scale.value)
+        gradients, statistics = self.learner.gradients(), self.learner.statistics()
+        into.store([*gradients, *statistics])
+        scaled, changes = into.split(self._parameter_count)
+        self._scale.remove_from(scaled)
+        if statistics:
+            as_changes(changes, self.statistics.buffer, self._xp)
+            changes *= piece.share
+            self.statistics.load_into(statistics)
+        scores = self._scores(piece, result, output, target)
+        unused = [i for i, gradient in enumerate(gradients) if gradient is None]
+        weight = scores["loss"][1] / expected
+        return Outcome(scores, piece.samples, piece.share, weight, unused, self.learner.counters())
+
+    def _evaluate(self, piece: Piece) -> tuple[Any, Any, Any]:
+        x, y = (map_leaves(self.learner.to_device, part) for part in (piece.x, piece.y))
+        if self.recipe.on_batch:
+            return self.recipe.on_batch(self.learner.model, x, self._callback_state), None, None
+        output = self.learner.forward(x)
+        return self._loss(output, y), output, y
+
+    def _scores(self, piece: Piece, loss: Any, output: Any, target: Any) -> Scores:
+        amount, count = self._sum_and_count(loss, piece)
+        scores = {"loss": (np.asarray(amount).item(), np.asarray(count).item())}
+        with self.learner.without_graph():
+            output = map_leaves(self.learner.detach, output) if self.recipe.metrics else None
+            for name, metric in self.recipe.metrics.items():
+                scores[name] = self._sum_and_count(metric(output, target), piece)
+        return scores
+
+    def _sum_and_count(self, result: Any, piece: Piece) -> tuple[Any, Any]:
+        if not isinstance(result, tuple):
+            return self._numbers(result) * piece.samples, piece.samples
+        if len(result) != 2:
+            raise InputError(f"a loss or metric must give a mean or (sum, count), not {len(result)} values")
+        return self._numbers(result[0]), piece.share if result[1] is None else self._numbers(result[1])
+
+    def _numbers(self, value: Any) -> Any:
+        array = self.learner.to_host(value).astype(np.float64)
+        return array if array.ndim else float(array)
+
+    def _penalise(self) -> Scores:
+        if self.recipe.penalty is None:
+            return {}
+        with self.learner.mode(training=True):
+            value = self.recipe.penalty(self.learner.model)
+            self.learner.backward(value, 1.0)
+        return {"penalty": (self.learner.to_host(value).item(), 1)}
+
+    def _follow(self, ordered: Settings, rate_factor: float) -> None:
+        changes, rate = _changes(self._ordered, ordered), self.learner.rate_name
+        for changed, group in zip(changes, ordered, strict=True):
+            if rate and group.get(rate) is not None:
+                changed[rate] = group[rate] * rate_factor
+        self.learner.change_settings(changes)
+        self._ordered = ordered
+        self._applied = [old | changed for old, changed in zip(self._applied, changes, strict=True)]
+
+    def _seed(self, *key: int | str) -> None:
+        seed = seed_host(self.recipe.seed, *key)
+        if self.device.is_gpu:
+            self.learner.seed_gpu(seed)
+
+
+def _expected_count(loss: Any, piece: Piece) -> int:
+    if not isinstance(loss, tuple):
+        return piece.batch_samples
+    return 1 if loss[-1] is None else piece.batch_labels
+
+
+def _divide(array: Any, divisor: float) -> None:
+    """Skips the pass over memory where only rounding keeps the divisor from 1, or where nothing was counted."""
+    if divisor and abs(divisor - 1) > 1e-14:
+        array /= divisor
+
+
+def _changes(old: Settings, new: Settings) -> Settings:
+    return [
+        {name: value for name, value in after.items() if name not in before or before[name] != value}
+        for before, after in zip(old, new, strict=True)
+    ]

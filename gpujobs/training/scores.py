@@ -1,0 +1,35 @@
+"""Losses and metrics as sums and counts, which add up exactly over pieces, devices and batches."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+
+Scores = dict[str, tuple[Any, Any]]
+"""For each name a sum and a count: floats, or arrays of one shape, as for a score per class."""
+
+
+def add(totals: Scores, more: Iterable[Scores]) -> None:
+    for scores in more:
+        for name, (amount, count) in scores.items():
+            total, counted = totals.get(name, (amount * 0, 0))
+            if np.shape(total) != np.shape(amount):
+                raise InputError(
+                    f"the metric {name!r} gave the shapes {np.shape(total)} and {np.shape(amount)}; "
+                    "it must give a mean over samples, or (sum, count)"
+                )
+            totals[name] = (total + amount, counted + count) if name in totals else (amount, count)
+
+
+def means(totals: Scores, prefix: str = "") -> dict[str, Any]:
+    """Floats or lists of floats; NaN where nothing was counted."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return {prefix + name: np.divide(amount, count).tolist() for name, (amount, count) in totals.items()}
+
+
+def overall(value: Any) -> float:
+    """One number for a score, which may be a list by class."""
+    known = [number for number in np.ravel(value).tolist() if not np.isnan(number)]
+    return sum(known) / len(known) if known else float("nan")

@@ -1,0 +1,172 @@
+"""How the ranks of a team train one model. It is the same code on shared memory, NCCL and MPI."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpujobs.comm import tree
+from gpujobs.comm.team import Team
+from gpujobs.scheduler.startup import keep_heap
+from gpujobs.training.flat import Flat, as_changes
+from gpujobs.training.orders import Export, Order, PackedRecipe, Recipe, Report, Score, State, Step, Work
+from gpujobs.training.replica import Outcome, Replica
+from gpujobs.training.scores import Scores
+
+
+class Strategy(ABC):
+    """One rank's side of it."""
+
+    def __init__(self, recipe: Recipe, team: Team) -> None:
+        self.team = team
+        self.carrier = team.carrier(on_gpu=team.has_nccl) if team.size > 1 else None
+        xp = self.carrier.xp if self.carrier else team.device.xp
+        self.allocate = self.carrier.buffer if self.carrier else xp.zeros
+        self.replica = self.make_replica(recipe, xp)
+
+    def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
+        return Replica(recipe, self.team.device, self.allocate, xp)
+
+    def obey(self, order: Order) -> Report:
+        if isinstance(order, Step):
+            return self.step(order)
+        self.agree()
+        if isinstance(order, Score):
+            return Report({piece.index: self.replica.score(piece) for piece in order.pieces})
+        assert isinstance(order, Export)
+        return Report(state=self.replica.state() if self.team.rank == 0 else None)
+
+    @abstractmethod
+    def step(self, step: Step) -> Report: ...
+
+    def agree(self) -> None:  # noqa: B027
+        """Make all the replicas equal."""
+
+    def work_since(self, began: float, step: Step) -> Work:
+        return Work(self.team.rank, [piece.index for piece in step.pieces], began, time.time())
+
+
+class Sync(Strategy):
+    """All ranks make the same update, from the sum of all their pieces' gradients."""
+
+    def step(self, step: Step) -> Report:
+        replica, began = self.replica, time.time()
+        layout = tree.share_out(step.piece_count, self.team.size)
+        own = replica.accumulate(step.index, step.pieces, layout[self.team.rank])
+        work = self.work_since(began, step)
+        outcomes = {
+            i: outcome for theirs in self.team.exchange("a step", own) for i, outcome in theirs.items()
+        }
+        self._sum(layout)
+        penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
+        return report_of(step.index, outcomes, penalty, work)
+
+    def _sum(self, layout: tree.Layout) -> None:
+        if self.carrier is None:
+            return
+        nodes = layout[self.team.rank]
+        buffers = [self.replica.sum(slot).buffer for slot in range(max(1, len(nodes)))]
+        if self.team.has_nccl and self.replica.recipe.microbatch is None:
+            if not nodes:
+                buffers[0].fill(0)
+            self.carrier.sum_in_any_order(buffers[0])
+        else:
+            self.carrier.reduce_in_place(buffers, layout)
+
+
+class Average(Strategy):
+    """Each rank updates its own copy. Now and then all take the mean, weighted by what each has learnt from."""
+
+    def __init__(self, recipe: Recipe, team: Team) -> None:
+        super().__init__(recipe, team)
+        self._weight, self._apart = 0.0, False
+        self._flat: Flat | None = None
+        learner, xp = recipe.learner, self.carrier.xp if self.carrier else team.device.xp
+        self._agreed = Flat(learner, learner.statistics(), xp.zeros)
+
+    def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
+        device = self.team.device
+        return Replica(recipe, device, device.xp.zeros, device.xp)  # its gradients never leave the device
+
+    def step(self, step: Step) -> Report:
+        replica, began = self.replica, time.time()
+        outcomes, penalty = {}, {}
+        if not self._apart:
+            self._agreed.store(replica.learner.statistics())
+        if step.pieces:
+            outcomes = replica.accumulate(step.index, step.pieces, [(0, len(step.pieces))])
+            penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
+        self._weight += sum(outcome.weight for outcome in outcomes.values())
+        self._apart, work = True, self.work_since(began, step)
+        if (step.index + 1) % replica.recipe.sync_every == 0:
+            self.agree()
+        return report_of(step.index, outcomes, penalty, work)
+
+    def agree(self) -> None:
+        if not self._apart or self.carrier is None:
+            return
+        learner = self.replica.learner
+        updates = {name: count for name, (count, _) in learner.moments().items()}
+        heard = self.team.exchange("averaging", (self._weight, updates, learner.counters()))
+        weights, updates_by_rank, counters = zip(*heard, strict=True)
+        self._even_out(updates_by_rank)
+        learner.set_counters(counters[0])
+        moments = [array for _, (_, held) in sorted(learner.moments().items()) for array in held]
+        arrays = [*learner.parameters(), *moments, *learner.statistics()]
+        self._average(arrays, self._weight / sum(weights) if sum(weights) else 1 / self.team.size)
+        self._weight, self._apart = 0.0, False
+
+    def _even_out(self, updates_by_rank: tuple[dict[str, float], ...]) -> None:
+        """Give a rank that has never updated some parameter another's optimizer state for it."""
+        learner, own = self.replica.learner, updates_by_rank[self.team.rank]
+        names = set().union(*updates_by_rank)
+        patchy = [name for name in sorted(names) if not all(name in updates for updates in updates_by_rank)]
+        if patchy:
+            state = learner.optimizer_state()
+            for offered in self.team.exchange("sharing state", {n: state[n] for n in patchy if n in own}):
+                learner.load_optimizer_state({name: offered[name] for name in offered if name not in own})
+        learner.set_updates(
+            {name: max(updates.get(name, 0) for updates in updates_by_rank) for name in names}
+        )
+
+    def _average(self, arrays: list[Any], share: float) -> None:
+        assert self.carrier
+        if self._flat is None or len(self._flat.views) != len(arrays):
+            self._flat = Flat(self.replica.learner, arrays, self.allocate)
+        self._flat.store(arrays)
+        # Statistics are averaged as changes since the last time, so that a constant stays exactly as it is.
+        statistics = self._flat.split(len(arrays) - len(self._agreed.views))[1]
+        as_changes(statistics, self._agreed.buffer, self.carrier.xp)
+        self._flat.buffer *= share
+        self.carrier.sum_in_any_order(self._flat.buffer)
+        statistics += self._agreed.buffer
+        self._flat.load_into(arrays)
+
+
+_BY_NAME = {"sync": Sync, "average": Average}
+
+
+@contextmanager
+def on_device(packed: PackedRecipe, device: Any) -> Iterator[Recipe]:
+    """The recipe, with its learner ready to compute here."""
+    keep_heap()
+    recipe = packed.unpack(device)
+    with recipe.learner.occupying(device, recipe.precision, deterministic=recipe.microbatch is not None):
+        yield recipe
+
+
+@contextmanager
+def joining(packed: PackedRecipe, state: State, team: Team) -> Iterator[Strategy]:
+    with on_device(packed, team.device) as recipe:
+        strategy = _BY_NAME[recipe.strategy](recipe, team)
+        strategy.replica.load(state)
+        yield strategy
+
+
+def report_of(step: int, outcomes: dict[int, Outcome], penalty: Scores, work: Work) -> Report:
+    scores = {index: outcome.scores for index, outcome in outcomes.items()}
+    if 0 in scores:
+        scores[0] = scores[0] | penalty
+    samples = {index: outcome.samples for index, outcome in outcomes.items()}
+    return Report(scores, step, samples, work=[work])
