@@ -4,7 +4,6 @@ import gzip
 import logging
 import math
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,12 @@ import nibabel
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.boxes import BLOCK_BYTES
 from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths, stamp_of
-from gpujobs.loaders.volumes.stream import StreamArray
+from gpujobs.loaders.volumes.stream import StreamArray, write_gzip
 from gpujobs.loaders.volumes.volume import Volume
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
@@ -145,13 +143,7 @@ class NiftiPending(FilePending):
         return RawArray(path, header.get_data_offset(), shape, header.get_data_dtype(), fortran=True)
 
     def _pack(self, destination: Path) -> None:
-        # Without a name and a time in the stream, equal results are equal files.
-        with (
-            open(self.path, "rb") as file,
-            open(destination, "wb") as packed,
-            gzip.GzipFile("", "wb", compresslevel=1, fileobj=packed, mtime=0) as stream,
-        ):
-            shutil.copyfileobj(file, stream, BLOCK_BYTES)
+        write_gzip(self.path, destination)
 
     def open_finished(self) -> Any:
         if self.packed:

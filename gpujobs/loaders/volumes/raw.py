@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import psutil
@@ -23,6 +24,9 @@ from gpujobs.scheduler.shared import write_all
 _ONE_HOST = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 # From this length on, a system call for each run costs less than a fault for each page.
 _LONG_RUN = 8192
+# Each map holds a descriptor, and the disk space of a deleted file, so it must not outlive its array.
+_MAX_MAPS = 32
+_maps: WeakKeyDictionary["RawArray", tuple[int, np.ndarray]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,13 @@ class RawArray(Source):
         return self.offset + self.nbytes
 
     def read(self, box: Box) -> np.ndarray:
-        return _mapped(self, check_unchanged(self.path, self.stamp))[box]
+        inode = check_unchanged(self.path, self.stamp)
+        entry = _maps.get(self)
+        if entry is None or entry[0] != inode:
+            if len(_maps) >= _MAX_MAPS:
+                _maps.clear()
+            entry = _maps[self] = inode, np.asarray(self.map())
+        return entry[1][box]
 
     def fingerprint(self) -> str:
         return f"{file_fingerprint(self.path)} {self.offset} {self.fortran}"
@@ -123,11 +133,6 @@ def on_one_host(folder: Path) -> bool:
     real = folder.resolve()
     kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[place] for place in (real, *real.parents) if place in kinds), "") in _ONE_HOST
-
-
-@functools.lru_cache(maxsize=32)
-def _mapped(raw: RawArray, inode: int) -> np.ndarray:
-    return np.asarray(raw.map())
 
 
 def reserve(path: Path, size: int = 0) -> None:

@@ -2,8 +2,11 @@
 
 import gzip
 import math
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from gpujobs.devices import usable_cores
 from gpujobs.loaders.volumes.boxes import Box, blocks, extent, share, whole
 from gpujobs.loaders.volumes.source import Source, Stamp, check_unchanged, file_fingerprint, reading
+
+# Without a name or a time, so that equal results are equal files.
+_GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"
+_GZIP_PIECE_BYTES, _GZIP_THREADS = 2 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -67,3 +75,23 @@ class StreamArray(Source):
         else:
             with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
                 yield member
+
+
+def write_gzip(source: Path, destination: Path) -> None:
+    """One ordinary gzip stream, compressed on all cores: the workers are idle by now, and the user waits."""
+    threads = min(usable_cores(), _GZIP_THREADS)
+    checksum = 0
+    with open(source, "rb") as file, open(destination, "wb") as packed, ThreadPoolExecutor(threads) as pool:
+        packed.write(_GZIP_HEADER)
+        while pieces := [piece for _ in range(2 * threads) if (piece := file.read(_GZIP_PIECE_BYTES))]:
+            for piece, deflated in zip(pieces, pool.map(_deflate, pieces), strict=True):
+                checksum = zlib.crc32(piece, checksum)
+                packed.write(deflated)
+        packed.write(zlib.compressobj(wbits=-zlib.MAX_WBITS).flush())
+        packed.write(struct.pack("<II", checksum, file.tell() % 2**32))
+
+
+def _deflate(piece: bytes) -> bytes:
+    """Labels are runs, and the low bits of floats are noise: searching for longer matches gains little."""
+    compressor = zlib.compressobj(1, wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
+    return compressor.compress(piece) + compressor.flush(zlib.Z_SYNC_FLUSH)

@@ -126,16 +126,19 @@ class ZarrPending(Pending):
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
     @contextmanager
-    def _holding(self, place: tuple[int, ...]) -> Iterator[None]:
+    def _holding(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
         """zarr replaces a chunk's file in one step, so a writer that is killed leaves the old one."""
         grid = [-(-n // size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
-        with locked(self.lock, int(np.ravel_multi_index(place, grid)), 1):
+        with locked(self.lock, int(np.ravel_multi_index(place, grid)), count):
             yield
 
     def _write_box(self, box: Box, values: np.ndarray) -> None:
-        for place, cell in cells(box, self.shards or self.chunks):
+        # A row of chunks is one range of the lock file, and one call, whose chunks zarr handles together.
+        *size, width = self.shards or self.chunks
+        first, last = box[-1].start // width, (box[-1].stop - 1) // width
+        for place, cell in cells(box, (*size, self.shape[-1])):
             if places := share(box, cell):
-                with self._holding(place):
+                with self._holding((*place[:-1], first), last - first + 1):
                     self._array[overlap(box, cell)] = values[places[1]]
 
     def _write_rows(self, rows: np.ndarray, values: np.ndarray) -> None:

@@ -78,6 +78,19 @@ def test_a_change_is_noticed_in_one_zarr_chunk_and_in_a_large_file_with_its_time
     assert open_volume("large.npy").fingerprint() != before[1]
 
 
+def test_open_files_are_few_and_go_with_their_volumes(tmp_path):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(f"{tmp_path}/")
+
+    for i in range(100):
+        np.save(f"{i}.npy", np.full((2, 2), i))
+    volumes = [open_volume(f"{i}.npy") for i in range(100)]
+    assert [int(everything(volume).max()) for volume in volumes] == list(range(100))
+    assert 0 < mapped() <= 32
+    del volumes
+    assert mapped() == 0
+
+
 def test_a_conversion_is_made_once(tmp_path):
     save("packed.npz", noise())
     first = open_volume("packed.npz").staged(tmp_path / "s").source
@@ -190,6 +203,24 @@ def test_one_of_several_arrays_has_to_be_chosen(name, key):
         with pytest.raises(InputError, match=r"--dataset from . \(6, 21, 35\), . "):
             open_volume(name, dataset=wrong)
     np.testing.assert_array_equal(everything(open_volume(name, dataset=key))[0], arrays["b"])
+
+
+def test_an_ome_tiff_in_several_files_needs_them_all():
+    planes = noise((2, 8, 9))
+    data = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    for z, plane in enumerate(planes):
+        xml = (
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels DimensionOrder="XYZCT" SizeX="9" '
+            f'SizeY="8" SizeZ="2" SizeC="1" SizeT="1" Type="uint16"><Channel/>{data}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(f"{z}.ome.tif", plane, description=xml, metadata=None)
+    np.testing.assert_array_equal(everything(open_volume("0.ome.tif"))[0], planes)
+    os.remove("1.ome.tif")
+    with pytest.raises(InputError, match=r"1\.ome\.tif"):
+        open_volume("0.ome.tif")
 
 
 def test_a_virtual_dataset_follows_its_files():

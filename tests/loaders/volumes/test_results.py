@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,8 +17,9 @@ import zarr
 from scipy.spatial.transform import Rotation
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes import ResultSpec, open_volume, plan_result, raw, zarr_result
+from gpujobs.loaders.volumes import ResultSpec, open_volume, plan_result, raw, stream, zarr_result
 from tests.loaders.volumes.samples import everything, load, noise, save
+from tests.support import wait_until
 
 OUTS = ["o.npy", "o.npz", "o.nii", "o.nii.gz", "o.tif", "o.ome.tif", "o.h5", "o.zarr", "o.ome.zarr"]
 
@@ -110,6 +112,13 @@ def test_equal_results_are_equal_files_with_their_space_reserved(out):
     assert not pending.exists()
 
 
+def test_gzip_in_many_pieces_is_one_stream(monkeypatch):
+    monkeypatch.setattr(stream, "_GZIP_PIECE_BYTES", 100)
+    for out in ("o.nii", "o.nii.gz"):
+        store(out, noise((1, 1, 15, 19, 17)))
+    assert zlib.decompress(Path("o.nii.gz").read_bytes(), wbits=31) == Path("o.nii").read_bytes()
+
+
 def test_a_full_disk_is_an_error_at_the_start_and_leaves_nothing(monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -157,6 +166,22 @@ def test_four_processes_write_boxes_that_share_chunks_and_pages():
         np.testing.assert_array_equal(load(out), values[0])
     assert zarr.open_array("o-two.zarr").metadata.zarr_format == 2
     assert zarr.open_array("o-shards.zarr").shards
+
+
+def test_a_killed_writer_neither_blocks_a_chunk_nor_damages_its_neighbours_part():
+    values = noise((1, 64, 64, 64))
+    pending = plan("o.zarr", ResultSpec(values.shape[1:], "u2"))
+    pending.create()
+    mine, theirs = np.s_[:30, :, :], np.s_[30:, :, :]
+    pending.write(mine, values[:, :30])
+    with subprocess.Popen([sys.executable, "-c", WRITER], stdin=subprocess.PIPE) as writer:
+        writer.stdin.write(pickle.dumps([(pending, [(theirs, values[:, 30:])] * 100_000)]) + b"!")
+        writer.stdin.flush()
+        wait_until(lambda: zarr.open_array(pending.store, mode="r")[-1, 0, 0])
+        writer.kill()
+    pending.write(theirs, values[:, 30:])
+    np.testing.assert_array_equal(pending.finish(), values[0])
+    assert os.listdir("o.zarr/c/0/0") == ["0"]
 
 
 @pytest.mark.parametrize("one_host", [True, False])
