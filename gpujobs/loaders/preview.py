@@ -24,21 +24,22 @@ def write_preview(
     """One row for each central plane, at the first time point. For a table, `voxels` are marked instead."""
     shape = volume.shape if spec.table else spec.shape
     origin = (not spec.table and spec.origin) or (0,) * len(shape)
-    rows = []
-    for index, (down, across) in _planes(volume, shape):
-        moved = tuple(slice(p.start + o, p.stop + o, p.step) for p, o in zip(index, origin, strict=True))
-        image = _photo(_flat(volume.read(moved), down, across))
-        if spec.table:
-            panels = [image] if voxels is None else [image, _marked(image, voxels, index, down, across)]
-        else:
-            values = np.asarray(
-                result[(0,) * bool(spec.times) + (slice(None),) * bool(spec.channels) + index]
-            )
-            colour, opacity = _coloured(_flat(values if spec.channels else values[None], down, across))
-            panels = [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
-        spacing = volume.spacing or (1.0,) * len(shape)
-        size = np.array([shape[down] * spacing[down], shape[across] * spacing[across]])
-        rows.append([_resized(panel, size)[:: _vertical(volume, down)] for panel in panels])
+    planes = _planes(volume, shape)
+    images = _photos([_flat(volume.read(_moved(index, origin)), *axes) for index, axes in planes])
+    if spec.table:
+        rows = [
+            [image] if voxels is None else [image, _marked(image, voxels, index, *axes)]
+            for image, (index, axes) in zip(images, planes, strict=True)
+        ]
+    else:
+        colours = _coloured([_flat(_first_time(result, spec, index), *axes) for index, axes in planes])
+        rows = [
+            [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
+            for image, (colour, opacity) in zip(images, colours, strict=True)
+        ]
+    lengths = np.multiply(shape, volume.spacing or 1.0)
+    for row, (_, axes) in zip(rows, planes, strict=True):
+        row[:] = [_resized(panel, lengths[list(axes)])[:: _vertical(volume, axes[0])] for panel in row]
     with atomic(Path(path)) as partial:
         partial.write_bytes(_png(_sheet(rows)))
 
@@ -58,6 +59,15 @@ def _planes(volume: Volume, shape: tuple[int, ...]) -> list[tuple[tuple[slice, .
     return [plane for plane in planes if min(shape[axis] for axis in plane[1]) > 1] or planes[:1]
 
 
+def _moved(index: tuple[slice, ...], origin: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(p.start + o, p.stop + o, p.step) for p, o in zip(index, origin, strict=True))
+
+
+def _first_time(result: Any, spec: ResultSpec, index: tuple[slice, ...]) -> np.ndarray:
+    values = np.asarray(result[(0,) * bool(spec.times) + (slice(None),) * bool(spec.channels) + index])
+    return values if spec.channels else values[None]
+
+
 def _vertical(volume: Volume, axis: int) -> int:
     """-1 where a scan's axis runs towards the front or the head, which belong at the top."""
     affine = volume.affine
@@ -69,31 +79,35 @@ def _flat(values: np.ndarray, down: int, across: int) -> np.ndarray:
     return values.reshape(values.shape[:3])
 
 
-def _stretched(values: np.ndarray) -> np.ndarray:
-    """0 to 1 between the outer percentiles, or between the extremes where nearly all values are one."""
-    values = values.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    if not finite.size:
-        return np.zeros(values.shape)
-    low, high = np.percentile(finite, (0.5, 99.8))
+def _stretched(planes: list[np.ndarray], *, from_zero: bool = False) -> list[np.ndarray]:
+    """0 to 1 on one scale: between the outer percentiles, or the extremes where nearly all values are one."""
+    planes = [plane.astype(np.float64) for plane in planes]
+    finite = np.concatenate([plane[np.isfinite(plane)] for plane in planes])
+    low, high = np.percentile(finite, (0.5, 99.8)) if finite.size else (0, 1)
     if low == high:
         low, high = finite.min(), finite.max()
-    return np.nan_to_num((values.clip(low, high) - low) / ((high - low) or 1))
+    if from_zero and low < 0 < high:
+        low = 0
+    return [np.nan_to_num((plane.clip(low, high) - low) / ((high - low) or 1)) for plane in planes]
 
 
-def _photo(channels: np.ndarray) -> np.ndarray:
-    shown = _stretched(channels if len(channels) == 3 else channels[:1])
-    return np.broadcast_to(255 * np.moveaxis(shown, 0, -1), (*shown.shape[1:], 3))
+def _photos(planes: list[np.ndarray]) -> list[np.ndarray]:
+    levels = _stretched([channels if len(channels) == 3 else channels[:1] for channels in planes])
+    return [np.broadcast_to(255 * np.moveaxis(level, 0, -1), (*level.shape[1:], 3)) for level in levels]
 
 
-def _coloured(channels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _coloured(planes: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
     """Colours and opacities: labels, the strongest of several channels, or a heat map of a single one."""
-    if len(channels) == 1 and channels.dtype.kind == "f":
-        level = _stretched(channels[0])
-        stops = np.linspace(0, 1, len(_HEAT))
-        return np.stack([np.interp(level, stops, part) for part in _HEAT.T], axis=-1), level
-    labels = (channels.argmax(axis=0) if len(channels) > 1 else channels[0]).astype(np.int64)
-    return _COLOURS[(labels - 1) % len(_COLOURS)] * (labels != 0)[..., None], (labels != 0) * 1.0
+    if len(planes[0]) == 1 and planes[0].dtype.kind == "f":
+        # In logits and filter responses, what was found is what is positive.
+        return [(_heat(level[0]), level[0]) for level in _stretched(planes, from_zero=True)]
+    labels = [(plane.argmax(axis=0) if len(plane) > 1 else plane[0]).astype(np.int64) for plane in planes]
+    return [(_COLOURS[(each - 1) % len(_COLOURS)] * (each != 0)[..., None], each != 0) for each in labels]
+
+
+def _heat(level: np.ndarray) -> np.ndarray:
+    stops = np.linspace(0, 1, len(_HEAT))
+    return np.stack([np.interp(level, stops, part) for part in _HEAT.T], axis=-1)
 
 
 def _marked(

@@ -55,3 +55,13 @@ def test_positions_are_marked_on_the_input():
     spec = ResultSpec((1, 2), "f4", table=True)
     sheet = panels(open_volume(np.zeros((9, 9))), np.zeros((1, 2)), spec, voxels=np.array([[4, 4]]))
     assert centres(sheet, 1, 2) == [[(0, 0, 0), (255, 64, 64)]]
+
+
+def test_all_planes_share_one_scale_on_which_negative_results_are_dark():
+    array = np.full((21, 21, 21), -5, np.float32)
+    array[10, :6, :6], array[:6, 10, :6], array[8:13, 8:13, 8:13] = 8, -9, 2
+    sheet = panels(open_volume(array), array, ResultSpec(array.shape, "f4"))
+    first, second, third = centres(sheet, 3, 3)
+    assert first == second == third
+    assert first[1] == (70, 15, 110)
+    assert sheet[PANEL - 10, 2 * PANEL - 10].tolist() == [0, 0, 0]
