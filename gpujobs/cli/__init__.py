@@ -13,6 +13,8 @@ from gpujobs.scheduler.signals import exit_on_sigterm
 
 COMMANDS = {
     "infer": "run a model over volumes",
+    "devices": "list the GPUs with their memory and load",
+    "status": "show running and finished runs",
     "demo": "run the main job on a generated volume",
 }
 

@@ -1,5 +1,6 @@
 """The one progress display: a bar on a terminal, plain lines anywhere else. All of it goes to stderr."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -13,10 +14,25 @@ def note(text: str) -> None:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 60:
+    if 0 < seconds < 0.0995:
+        return f"{seconds * 1000:.2g} ms" if seconds >= 1e-3 else "under 1 ms"
+    if seconds < 59.95:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def pace(per_second: float) -> str:
+    if per_second >= 100:
+        return f"{per_second:,.0f}/s"
+    if per_second >= 0.1:
+        return f"{per_second:.3g}/s"
+    return f"{per_second * 60:.3g}/min" if per_second >= 1 / 60 else f"{per_second * 3600:.3g}/h"
+
+
+def printable(text: str) -> str:
+    """Text that can't break a line or steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def size(nbytes: float) -> str:
@@ -27,22 +43,26 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.1f} TB"
 
 
+def table(rows: list[list[str]]) -> str:
+    """Rows of cells as aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 class Progress:
     """Shows how far a run is, its rate and the time left. `done` is work reused from an earlier run."""
 
     def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
-        self._label, self._total, self._unit = label, total, unit
+        self._label, self._total, self._unit = printable(label), total, unit
         self._reused = self._done = self._printed = done
         self._detail = ""
         self._started = self._updated = time.monotonic()
         self._next_line = self._started + 1
-        self._bar = self._start_bar() if sys.stderr.isatty() else None
+        self._bar = self._start_bar() if sys.stderr.isatty() and os.getenv("TERM") != "dumb" else None
 
     def update(self, done: int, detail: str = "") -> None:
         self._done, self._detail, self._updated = done, detail or self._detail, time.monotonic()
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=done, status=self._status())
-        elif self._updated >= self._next_line:
+        if not self._bar and self._updated >= self._next_line:
             self._print_line()
 
     def close(self) -> None:
@@ -60,23 +80,30 @@ class Progress:
         parts = [f"{count} {self._unit}"]
         if self._done > self._reused:
             rate = (self._done - self._reused) / max(self._updated - self._started, 1e-6)
-            parts.append(f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s")
+            parts.append(pace(rate))
             if self._total is not None and self._done < self._total:
                 parts.append(f"{duration((self._total - self._done) / rate)} left")
         return ", ".join(filter(None, [*parts, self._detail]))
 
     def _start_bar(self) -> Any:
-        from rich import progress
+        """The bar's own thread draws it, so that an update costs the run next to nothing."""
         from rich.console import Console
+        from rich.live import Live
 
-        bar = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(bar_width=24),
-            progress.TextColumn("{task.fields[status]}", markup=False),
+        bar = Live(
             console=Console(stderr=True),
+            get_renderable=self._draw,
             redirect_stdout=False,
             refresh_per_second=4,
         )
-        bar.add_task(self._label, total=self._total, completed=self._done, status=self._status())
-        bar.start()
+        bar.start(refresh=True)
         return bar
+
+    def _draw(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        row = Table.grid(padding=(0, 1))
+        row.add_row(Text(self._label), ProgressBar(self._total, self._done, width=24), Text(self._status()))
+        return row

@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+import struct
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 LOCK = ".gpujobs.lock"
 
+# A record lock on the whole file, because others can look at that without taking it, unlike a flock.
+_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _locks: set[int] = set()
 
 
@@ -25,6 +29,7 @@ class RunDir:
     path: Path
     kind: str
     temporary: bool
+    opened: float = field(default_factory=time.time)
 
     def manifest(self) -> dict[str, Any] | None:
         """What an earlier run recorded here, if anything."""
@@ -70,6 +75,17 @@ def open_run(path: str | os.PathLike[str] | None, kind: str) -> Iterator[RunDir]
         yield RunDir(folder, kind, temporary=path is None)
 
 
+def is_in_use(folder: Path) -> bool:
+    """Whether a run holds the directory's lock. Asking never gets in the way of one that is starting."""
+    try:
+        with open(folder / LOCK, "rb") as file:
+            return (
+                struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK
+            )
+    except OSError:
+        return False
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     # The kernel drops the lock with its holder, so there is no stale lock to break.
@@ -77,7 +93,7 @@ def _locked(folder: Path) -> Iterator[None]:
     _locks.add(fd)
     try:
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
         except BlockingIOError:
             raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
         yield

@@ -1,7 +1,8 @@
 """What every kind of run reports as it goes: events, a status file, progress, and a closing summary."""
 
-import json
+import math
 import os
+import shlex
 import socket
 import sys
 import threading
@@ -9,42 +10,26 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
-from gpujobs.errors import JobError
-from gpujobs.log.files import write_json
-from gpujobs.log.progress import Progress, duration, note
+from gpujobs.errors import GpujobsError, JobError
+from gpujobs.log.events import FORMAT, EventLog, shortened
+from gpujobs.log.progress import Progress, duration, note, printable
 from gpujobs.log.rundir import RunDir
+from gpujobs.log.status import Status
 
-EVENTS = "events.jsonl"
-STATUS = "status.json"
-STATUS_INTERVAL = 1.0
-MERGE_SPAN = 0.25
-"""A worker's short pieces of work merge into one event of this many seconds, which bounds the file."""
-
-
-@dataclass
-class _Span:
-    start: float
-    end: float
-    count: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)
-
-    def add(self, count: int, end: float, seconds: dict[str, float]) -> None:
-        self.count += count
-        self.end = max(self.end, end)
-        for phase, value in seconds.items():
-            self.seconds[phase] = self.seconds.get(phase, 0.0) + value
+BEAT = 1.0
+QUIET_BEAT = 10.0
 
 
 class Tracker:
     """Follows one run, as a context manager. Any thread may report to it.
 
     `unit` is the plural noun that `total` and `done` count. `show` turns on the progress display and
-    the summary. Events and status are written only into a run directory that will be kept.
+    the summary. Events and status are written only into a run directory that will be kept, and by a
+    thread of their own, so that a slow disk never holds up the caller.
     """
 
     def __init__(
@@ -58,117 +43,162 @@ class Tracker:
         done: int = 0,
         show: bool | None = None,
     ) -> None:
-        self._folder: Path | None = None if run is None or run.temporary else run.path
+        self._run = None if run is None or run.temporary else run
         self._label, self._total, self._unit, self._show = label, total, unit, bool(show)
-        self.done, self.failed = done, 0
-        self._started = time.time()
+        self.done, self.failed, self._reused = done, 0, done
+        self._detail, self._started = "", time.time()
         self._counts = Counter(dict.fromkeys(workers, 0))
         self._busy: dict[str, float] = {}
-        self._spans: dict[str, _Span] = {}
-        self._next_status = 0.0
-        self._lock = threading.RLock()
+        self._events = EventLog(self._run.path, self._started, len(workers)) if self._run else None
+        self._written = Status("")
+        self._lock, self._over = threading.RLock(), threading.Event()
+        self._writer = threading.Thread(target=self._beat, name="gpujobs-tracker", daemon=True)
         self._progress = Progress(label, total, unit, done) if show else None
 
     def __enter__(self) -> Self:
-        self.event(
-            "start",
-            label=self._label,
-            total=self._total,
-            done=self.done,
-            unit=self._unit,
-            workers=list(self._counts),
-        )
-        self._write_status("running")
+        if self._run:
+            self.event(
+                "start",
+                format=FORMAT,
+                kind=self._run.kind,
+                label=self._label,
+                total=self._total,
+                done=self.done,
+                unit=self._unit,
+                workers=list(self._counts),
+                opened=round(self._run.opened, 4),
+                host=socket.gethostname(),
+                command=_command(),
+            )
+            self._write("running")
+            self._writer.start()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-        state = "stopped" if stopped else "failed" if error or self.failed else "done"
-        with self._lock:
-            for worker in list(self._spans):
-                self._flush(worker)
-            self.event("end", state=state, error="" if stopped or not error else str(error))
-            self._write_status(state)
-            if self._progress:
-                self._progress.close()
-            if self._show and error is None:
-                print(self.summary(), file=sys.stderr, flush=True)
+        if self._progress:
+            self._progress.close()
+        if self._events:
+            self._over.set()
+            self._writer.join()
+            self._record_end(self._events, error)
+        if self._show and error is None:
+            print(self.summary(), file=sys.stderr, flush=True)
 
     def work(self, worker: str, count: int, start: float, end: float, **seconds: float) -> None:
         """Credit a worker with `count` units between two `time.time()` readings.
 
-        `seconds` divides the time into `read`, `compute` and `write`; without it, all is `compute`.
+        `seconds` divides the time into `read`, `compute`, `exchange` and `write`. By default it is `compute`.
         """
         with self._lock:
             self._counts[worker] += count
             self._busy[worker] = self._busy.get(worker, 0.0) + end - start
-            if worker in self._spans and end - self._spans[worker].start > MERGE_SPAN:
-                self._flush(worker)
-            span = self._spans.setdefault(worker, _Span(start, end))
-            span.add(count, end, seconds or {"compute": end - start})
+            if self._events:
+                self._events.work(worker, int(count), start, end, seconds or {"compute": end - start})
 
     def advance(self, count: int = 1, detail: str = "") -> None:
         """Count `count` more of the total as over. `detail`, such as a loss, is shown beside the bar."""
         with self._lock:
-            self.done += count
+            self.done += int(count)
+            self._detail = detail or self._detail
             if self._progress:
                 self._progress.update(self.done, detail)
-            if self._folder and time.monotonic() >= self._next_status:
-                self._write_status("running")
 
-    def failure(self, error: JobError) -> None:
-        """Record a unit that failed for good."""
+    def failure(self, error: JobError, detail: str = "") -> None:
+        """Record a unit that failed for good. `detail` says what it was, such as a command."""
         with self._lock:
             self.failed += 1
-            self.event(
-                "failure", index=error.index, device=error.device, error=str(error), traceback=error.traceback
-            )
+            if self._events:
+                fields = {"index": error.index, "device": error.device, "error": str(error), "detail": detail}
+                self._events.failure(
+                    time.time(), {**fields, "reason": error.reason, "traceback": error.traceback}
+                )
 
     def note(self, text: str) -> None:
         """Say something on stderr, even in a quiet run, and keep it with the events."""
         note(text)
         self.event("note", text=text)
 
+    def facts(self, **facts: object) -> None:
+        """Name what the run is about, such as its input and model, for the top of its report."""
+        self.event("facts", facts={name: shortened(str(value)) for name, value in facts.items()})
+
     def event(self, kind: str, /, **fields: Any) -> None:
-        if self._folder:
-            line = json.dumps({"event": kind, "time": round(time.time(), 4), **fields})
-            # A full disk must be reported by the work that it stops, not by the diary of that work.
-            with self._lock, suppress(OSError), open(self._folder / EVENTS, "a", encoding="utf-8") as file:
-                file.write(line + "\n")
+        if self._events:
+            with self._lock:
+                self._events.add(kind, time.time(), fields)
 
     def summary(self) -> str:
         elapsed = max(time.time() - self._started, 1e-6)
         width = max(map(len, self._counts), default=0)
         digits = len(f"{max(self._counts.values(), default=0):,}")
-        lines = [f"{self._label}: finished in {duration(elapsed)}"]
+        failed = f", {self.failed:,} failed" if self.failed else ""
+        lines = [f"{printable(self._label)}: finished in {duration(elapsed)}{failed}"]
         for worker, count in self._counts.items():
             share = min(1.0, self._busy.get(worker, 0.0) / elapsed)
             lines.append(f"  {worker:<{width}}  {count:>{digits},} {self._unit}, busy {share:.0%}")
         return "\n".join(lines)
 
-    def _flush(self, worker: str) -> None:
-        span = self._spans.pop(worker)
-        times = {
-            name: round(t, 4) for name, t in {"start": span.start, "end": span.end, **span.seconds}.items()
-        }
-        self.event("work", worker=worker, count=span.count, **times)
+    def _beat(self) -> None:
+        assert self._events
+        while not self._over.wait(BEAT):
+            with self._lock:
+                self._events.close_spans(time.time())
+                self._events.progress(time.time(), self.done, self.failed)
+            self._write("running")
 
-    def _write_status(self, state: str) -> None:
-        self._next_status = time.monotonic() + STATUS_INTERVAL
-        if self._folder:
-            status = {
-                "state": state,
-                "label": self._label,
-                "done": self.done,
-                "failed": self.failed,
-                "total": self._total,
-                "unit": self._unit,
-                "started": self._started,
-                "updated": time.time(),
-                "host": socket.gethostname(),
-                "pid": os.getpid(),
-            }
+    def _record_end(self, events: EventLog, error: BaseException | None) -> None:
+        stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+        state = "stopped" if stopped else "failed" if error or self.failed else "done"
+        text, trace = ("", "") if stopped or error is None else _described(error)
+        with self._lock:
+            events.close_spans(math.inf)
+            self.event("end", state=state, done=self.done, failed=self.failed, error=text, traceback=trace)
+        self._write(state, shortened(text))
+
+    def _write(self, state: str, error: str = "") -> None:
+        assert self._run and self._events
+        with self._lock:
+            lines, status = self._events.take(), self._status(state, error)
+        self._events.write(lines)
+        last = self._written
+        if replace(last, updated=status.updated) != status or status.updated - last.updated >= QUIET_BEAT:
             with suppress(OSError):
-                write_json(self._folder / STATUS, status)
+                status.write(self._run.path)
+                self._written = status
+
+    def _status(self, state: str, error: str) -> Status:
+        return Status(
+            state,
+            self._run.kind if self._run else "",
+            shortened(self._label),
+            self._unit,
+            total=None if self._total is None else int(self._total),
+            done=int(self.done),
+            failed=self.failed,
+            reused=int(self._reused),
+            workers=len(self._counts),
+            detail=self._detail,
+            error=error,
+            started=self._started,
+            updated=time.time(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+
+
+def _described(error: BaseException) -> tuple[str, str]:
+    """An error's message, and its traceback where that is the user's to read."""
+    if isinstance(error, GpujobsError):
+        return str(error), getattr(error, "traceback", "")
+    import traceback
+
+    return f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+
+
+def _command() -> str:
+    program, *arguments = sys.orig_argv or ["python"]
+    if arguments and os.path.basename(arguments[0]) == "gpujobs":
+        program, *arguments = arguments
+    return shlex.join([os.path.basename(program), *arguments])

@@ -1,0 +1,128 @@
+"""Writing `events.jsonl`, whose size grows with the logarithm of a run's time and not with its jobs."""
+
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+EVENTS = "events.jsonl"
+FORMAT = 1
+MAX_TEXT = 4000
+MAX_OF_A_KIND = 1000
+MAX_EARLIER_BYTES = 8 << 20
+FIRST_FAILURES, MAX_FAILURES = 50, 100
+_MIN_GRAIN = 0.01
+_NUMBERS = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+def grain(elapsed: float, workers: int) -> float:
+    """The seconds of a worker's work that merge into one event: about a pixel of the timeline so far."""
+    return max(_MIN_GRAIN, elapsed / min(400, max(50, 6400 // max(workers, 1))))
+
+
+def cause_of(message: str) -> str:
+    """What failures of one kind have in common: their words, without the numbers."""
+    return _NUMBERS.sub("#", message[:300])
+
+
+def shortened(text: str) -> str:
+    """A traceback's start and end say the most."""
+    if len(text) <= MAX_TEXT:
+        return text
+    start, end = text[: MAX_TEXT // 4], text[-MAX_TEXT * 3 // 4 :]
+    return f"{start}\n[{len(text) - MAX_TEXT:,} characters left out]\n{end}"
+
+
+@dataclass
+class Span:
+    """A stretch of one worker's time, with the units that it ended and its seconds in each phase."""
+
+    start: float
+    end: float
+    count: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def add(self, count: int, start: float, end: float, seconds: dict[str, float]) -> None:
+        self.count += count
+        self.start, self.end = min(self.start, start), max(self.end, end)
+        for phase, value in seconds.items():
+            self.seconds[phase] = self.seconds.get(phase, 0.0) + value
+
+
+class EventLog:
+    """Collects events, which `take` and `write` move to the file. Only `write` is safe outside a lock."""
+
+    def __init__(self, folder: Path, began: float, workers: int) -> None:
+        self._path, self._began, self._workers = folder / EVENTS, began, workers
+        self._spans: dict[str, Span] = {}
+        self._kinds: Counter[str] = Counter()
+        self._causes: set[str] = set()
+        self._next_progress = 0.0
+        self._grain = _MIN_GRAIN
+        # An earlier run may have been killed in mid-line.
+        self._lines = [""] if self._keep_earlier() else []
+
+    def add(self, kind: str, time: float, fields: dict[str, Any]) -> None:
+        self._kinds[kind] += 1
+        if self._kinds[kind] <= MAX_OF_A_KIND:
+            short = {name: shortened(v) if isinstance(v, str) else v for name, v in fields.items()}
+            self._append(kind, time=round(time, 4), **short)
+
+    def failure(self, time: float, fields: dict[str, Any]) -> None:
+        """Past the first few, only a failure of a new kind is worth its traceback."""
+        kept = self._kinds["failure"]
+        if kept < MAX_FAILURES and (cause_of(fields["reason"]) not in self._causes or kept < FIRST_FAILURES):
+            self._causes.add(cause_of(fields["reason"]))
+            self.add("failure", time, fields)
+
+    def work(self, worker: str, count: int, start: float, end: float, seconds: dict[str, float]) -> None:
+        span = self._spans.get(worker)
+        if span is None or end - span.start > self._grain:
+            self._close_span(worker)
+            self._grain = grain(end - self._began, self._workers)
+            span = self._spans[worker] = Span(start, end)
+        span.add(count, start, end, seconds)
+
+    def progress(self, time: float, done: int, failed: int) -> None:
+        """How far a run had come is known from these, if it is killed."""
+        if time >= self._next_progress:
+            self._next_progress = time + grain(time - self._began, 1)
+            self._append("progress", time=round(time, 4), done=done, failed=failed)
+
+    def close_spans(self, now: float) -> None:
+        """Those that nothing could be added to any more."""
+        for worker in [worker for worker, span in self._spans.items() if now - span.start > self._grain]:
+            self._close_span(worker)
+
+    def take(self) -> list[str]:
+        lines, self._lines = self._lines, []
+        return lines
+
+    def write(self, lines: list[str]) -> None:
+        if lines:
+            # A full disk must be reported by the work that it stops, not by the diary of that work.
+            with suppress(OSError), open(self._path, "a", encoding="utf-8") as file:
+                file.write("\n".join(lines) + "\n")
+
+    def _close_span(self, worker: str) -> None:
+        if span := self._spans.pop(worker, None):
+            times = {"start": span.start, "end": span.end, **span.seconds}
+            self._append(
+                "work", worker=worker, count=span.count, **{k: round(float(t), 5) for k, t in times.items()}
+            )
+
+    def _append(self, kind: str, /, **fields: Any) -> None:
+        self._lines.append(json.dumps({"event": kind, **fields}, separators=(",", ":"), default=str))
+
+    def _keep_earlier(self) -> bool:
+        """Drop the events of earlier starts if they have piled up. Returns whether a torn line is left."""
+        with suppress(OSError), open(self._path, "r+b") as file:
+            if file.seek(0, 2) > MAX_EARLIER_BYTES:
+                file.truncate(0)
+            else:
+                file.seek(-1, 2)
+                return file.read() != b"\n"
+        return False
