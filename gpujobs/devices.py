@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ DeviceList = Iterable[int | str] | int | str | None
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+IDLE_BYTES, IDLE_LOAD = 1_500_000_000, 10
+"""What the driver and a desktop may take of a card that still counts as free."""
+FREE_INTERVAL = 2.0
+MOST_WORKERS = 4096
 
 
 class Device(str):
@@ -56,12 +61,14 @@ class Placement:
     card: str
     """The worker's `CUDA_VISIBLE_DEVICES`: empty on a CPU, equal for workers that share a card."""
     threads: int
+    host: str = ""
+    """Its machine, on a cluster."""
 
     @property
     def label(self) -> str:
         """How messages and summaries name the worker."""
         kind = f"gpu {self.device.id}" if self.device.is_gpu else "cpu"
-        return f"worker {self.rank} ({kind})"
+        return f"worker {self.rank} ({kind}{self.host and f' on {self.host}'})"
 
     def environment(self) -> dict[str, str]:
         """The variables that confine a process to this placement."""
@@ -84,33 +91,56 @@ def set_current_device(device: Device) -> None:
     _current = device
 
 
-def place(device_list: DeviceList, *, per_device: int = 1, threads: int | None = None) -> list[Placement]:
+def place(
+    device_list: DeviceList, *, per_device: int = 1, threads: int | None = None, gpus_per_job: int = 1
+) -> list[Placement]:
     """Resolve a device list, saying so on stderr if CPU workers stand in for GPUs."""
     per_device = whole_number("per_device", per_device)
-    entries = None if device_list is None else parse_entries(device_list)
+    gpus_per_job = whole_number("gpus_per_job", gpus_per_job)
+    words = None if device_list is None else _words(device_list)
+    entries = None if words is None or words == ["free"] else parse_entries(words)
     wants_gpu = entries is None or any(entry != "cpu" for entry in entries)
     cards = visible_cards() if wants_gpu else []
-    if entries is None:
-        entries = list(range(len(cards) or usable_cores()))
-    entries = entries * per_device
-    share = thread_share(len(entries)) if threads is None else whole_number("threads", threads)
+    if entries is None and words and len(cards) >= gpus_per_job:
+        entries = [*_await_free(gpus_per_job)]
+    elif entries is None:
+        entries = list(range(len(cards) or max(usable_cores(), gpus_per_job)))
+    if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
+        raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
+    seats = [_seat(team, cards) for team in _teams(entries, gpus_per_job)] * per_device
+    share = thread_share(len(seats)) if threads is None else whole_number("threads", threads)
     if wants_gpu and not cards:
-        _fall_back(len(entries))
-    chosen = [_card(entry, cards) for entry in entries]
-    return [
-        Placement(rank, Device(entry, bool(card)), card, share)
-        for rank, (entry, card) in enumerate(zip(entries, chosen, strict=True))
-    ]
+        _fall_back(len(seats))
+    return [Placement(rank, device, card, share) for rank, (device, card) in enumerate(seats)]
+
+
+def _teams(entries: list[int | str], size: int) -> list[list[int | str]]:
+    """The entries that each worker gets."""
+    teams = [entries[start : start + size] for start in range(0, len(entries) - size + 1, size)]
+    if not teams:
+        raise DeviceError(f"each job needs {size} GPUs, and the device list has {len(entries)}")
+    if spare := entries[len(teams) * size :]:
+        _say(f"jobs take {size} devices each, which leaves {' '.join(map(str, spare))} unused")
+    return teams
+
+
+def _seat(team: list[int | str], cards: list[str]) -> tuple[Device, str]:
+    chosen = [_card(entry, cards) for entry in team]
+    name = team[0] if len(team) == 1 else ",".join(map(str, team))
+    if any(chosen) and len(set(filter(None, chosen))) < len(team):
+        raise DeviceError(f"a job would get the devices {name}, which are not {len(team)} different GPUs")
+    return Device(name, all(chosen)), ",".join(filter(None, chosen))
+
+
+def _words(device_list: Iterable[int | str] | int | str) -> list[str]:
+    listed = isinstance(device_list, Iterable) and not isinstance(device_list, str)
+    items: Any = device_list if listed else [device_list]
+    return [word for item in items for word in str(item).replace(",", " ").lower().split()]
 
 
 def parse_entries(device_list: Iterable[int | str] | int | str) -> list[int | str]:
     """Check a device list; digits typed as text become integers."""
-    items = (
-        device_list
-        if isinstance(device_list, Iterable) and not isinstance(device_list, str)
-        else [device_list]
-    )
-    words = [word for item in items for word in str(item).replace(",", " ").lower().split()]
+    words = _words(device_list)
     if not words:
         raise DeviceError("the device list is empty; leave it out to use every device")
     for word in words:
@@ -130,10 +160,18 @@ def _card(entry: int | str, cards: list[str]) -> str:
     return cards[entry]
 
 
+def gpu_required() -> bool:
+    return os.environ.get("GPUJOBS_REQUIRE_GPU", "0") not in ("", "0")
+
+
+def _say(text: str) -> None:
+    print(f"gpujobs: {text}", file=sys.stderr, flush=True)
+
+
 def _fall_back(workers: int) -> None:
-    if os.environ.get("GPUJOBS_REQUIRE_GPU", "0") not in ("", "0"):
+    if gpu_required():
         raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    print(f"gpujobs: no GPU is visible; using {workers} CPU worker{'s' * (workers != 1)}", file=sys.stderr)
+    _say(f"no GPU is visible; using {workers} CPU worker{'s' * (workers != 1)}")
 
 
 @contextmanager
@@ -168,6 +206,66 @@ def visible_cards() -> list[str]:
             break  # CUDA too stops at the first entry that names no card
         cards.append(word)
     return cards
+
+
+@dataclass(frozen=True)
+class CardState:
+    """A visible GPU as NVML sees it now. What the driver won't tell, as of a MIG slice's load, is None."""
+
+    index: int
+    uuid: str
+    name: str | None
+    used: int | None
+    total: int | None
+    load: int | None
+    processes: int | None
+    """How many processes compute on it, this one apart. In a container, those outside are not seen."""
+
+    @property
+    def free(self) -> bool:
+        known = self.used is not None or self.processes is not None
+        quiet = (self.used or 0) <= IDLE_BYTES and (self.load or 0) <= IDLE_LOAD
+        return known and quiet and not self.processes
+
+
+def card_states() -> list[CardState]:
+    cards = visible_cards()
+    if not cards:
+        return []
+    with nvml() as library:
+        return [_card_state(library, index, card) for index, card in enumerate(cards)]
+
+
+def _card_state(library: Any, index: int, card: str) -> CardState:
+    def ask(question: str, subject: Any) -> Any:
+        with suppress(library.NVMLError):
+            return None if subject is None else getattr(library, f"nvmlDeviceGet{question}")(subject)
+        return None
+
+    handle = ask("HandleByIndex", int(card)) if card.isdecimal() else ask("HandleByUUID", card)
+    memory, rates = ask("MemoryInfo", handle), ask("UtilizationRates", handle)
+    running = ask("ComputeRunningProcesses", handle)
+    return CardState(
+        index,
+        ask("UUID", handle) or card,
+        ask("Name", handle),
+        memory and memory.used,
+        memory and memory.total,
+        rates and rates.gpu,
+        None if running is None else sum(process.pid != os.getpid() for process in running),
+    )
+
+
+def _await_free(least: int) -> list[int]:
+    """The GPUs that nobody else is using, once there are `least` of them."""
+    waiting = False
+    while len(free := [state.index for state in card_states() if state.free]) < least:
+        if not waiting:
+            _say(f"waiting for {'a GPU' if least == 1 else f'{least} GPUs'} to become free")
+        waiting = True
+        time.sleep(FREE_INTERVAL)
+    _say(f"using the free GPU{'s' * (len(free) != 1)} {' '.join(map(str, free))}")
+    return free
 
 
 def thread_share(workers: int) -> int:

@@ -3,6 +3,9 @@ import os
 import pytest
 
 from gpujobs.devices import visible_cards
+from tests.dask_cluster import DaskCluster
+
+pytest_plugins = ["tests.cards"]
 
 
 def pytest_collection_modifyitems(items):
@@ -22,3 +25,16 @@ def own_folder_and_devices(request, tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def _dask_processes(tmp_path_factory):
+    with DaskCluster(tmp_path_factory.mktemp("dask")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def dask_cluster(_dask_processes):
+    """A `DaskCluster` with two workers. A test may kill and add workers; the next finds two again."""
+    _dask_processes.reset(2)
+    return _dask_processes

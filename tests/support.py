@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,3 +25,11 @@ def wait_until(condition):
     while not (value := condition()):
         time.sleep(0.01)
     return value
+
+
+def gone(pid):
+    """Whether a process has ended, even if nobody has collected it yet."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -13,8 +13,10 @@ from gpujobs.scheduler.signals import exit_on_sigterm
 
 COMMANDS = {
     "infer": "run a model over volumes",
+    "train": "train a model on a folder of scans and their labels",
     "devices": "list the GPUs with their memory and load",
     "status": "show running and finished runs",
+    "report": "write a page on where a run spent its time",
     "demo": "run the main job on a generated volume",
 }
 

@@ -26,3 +26,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_log_dir(parser)
     parser.add_argument("--fresh", action="store_true", help="start over rather than continue an earlier run")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress and no summary")
+
+
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler's address or scheduler file")

@@ -54,12 +54,13 @@ class LocalCrew:
         setup: Packed | None = None,
         preload: Sequence[str] = (),
         patience: float = PATIENCE,
+        surroundings: Surroundings | None = None,
     ) -> None:
         self.placements = list(placements)
         self._seats = {placement.rank: _Seat(placement) for placement in placements}
         self._setup, self._patience = setup, patience
         self._preload = (serve.__module__, *preload)
-        self._surroundings = Surroundings()
+        self._surroundings = surroundings or Surroundings()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._bell).atexit = False
         forkserver.warm_up(self._preload)

@@ -181,7 +181,7 @@ class Dispatcher:
         series = batch.series
         if report.returned:
             series.batch_size = 1
-        elif report.last:
+        elif report.last and series.batched:
             size = next_batch_size(series.batch_size, member.reported, member.seconds, self._batch_seconds)
             series.batch_size = size
         if count:
@@ -192,7 +192,7 @@ class Dispatcher:
     def _take_loss(self, member: _Member, loss: Lost) -> None:
         batch, member.batch, member.ready = member.batch, None, False
         if batch:
-            place = loss.position - member.reported
+            place = 0 if loss.position is None else loss.position - member.reported
             self._schedule.put_back(batch.part(max(place + 1, 0)))
             self._schedule.put_back(batch.part(0, max(place, 0)))
             if 0 <= place < len(batch):

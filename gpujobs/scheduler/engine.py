@@ -9,6 +9,7 @@ from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, place
 from gpujobs.errors import InputError
+from gpujobs.log.progress import note
 from gpujobs.scheduler.crew import LocalCrew
 from gpujobs.scheduler.dispatcher import Dispatcher
 from gpujobs.scheduler.failures import Failure
@@ -73,6 +74,7 @@ def start_engine(
     cluster: Any = None,
     threads: int | None = None,
     per_device: int = 1,
+    gpus_per_job: int = 1,
     preload: Sequence[str] = (),
     paths: Sequence[str | os.PathLike[str]] = (),
     setup: Callable[..., Any] | None = None,
@@ -83,8 +85,15 @@ def start_engine(
         check_function("setup", setup)
         packed = pack_function("setup", setup, Shelf() if cluster is None else None)
     if cluster is None:
-        return Engine(LocalCrew(place(device_list, per_device=per_device, threads=threads), packed, preload))
-    raise InputError("clusters are not supported yet")
+        placements = place(device_list, per_device=per_device, threads=threads, gpus_per_job=gpus_per_job)
+        return Engine(LocalCrew(placements, packed, preload))
+    from gpujobs.scheduler.dask_crew import DaskCrew
+    from gpujobs.scheduler.station import Terms
+
+    terms = Terms.checked(packed, preload, threads, per_device, gpus_per_job)
+    if device_list is not None:
+        note("the device list is ignored on a cluster, where each Dask worker has its own device")
+    return Engine(DaskCrew(cluster, terms, paths))
 
 
 def check_function(name: str, function: Any) -> None:

@@ -58,7 +58,8 @@ class Report:
 class Lost:
     """The process has ended, at `position` in its order if it had one. Another is being started."""
 
-    position: int
+    position: int | None
+    """None where nobody can tell: the first job that has not been reported then takes the blame."""
     failure: Failure
 
 

@@ -39,6 +39,7 @@ class Series(ABC):
     def __init__(self, recipe: Packed, timeout: float | None = None, retries: int = 0) -> None:
         self.recipe, self.timeout, self.retries = recipe, timeout, retries
         self.batch_size = 1
+        self.batched = True
 
     @abstractmethod
     def begin(self) -> bool:

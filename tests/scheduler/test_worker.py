@@ -11,19 +11,12 @@ import gpujobs
 from gpujobs.devices import place
 from gpujobs.scheduler.shared import Segment
 from gpujobs.scheduler.worker import Worker, stop, wait
-from tests.support import wait_until
+from tests.support import gone, wait_until
 
 
 def echo(channel):
     while True:
         channel.send(channel.recv())
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture
