@@ -14,6 +14,7 @@ from gpujobs.scheduler.signals import exit_on_sigterm
 COMMANDS = {
     "infer": "run a model over volumes",
     "train": "train a model on a folder of scans and their labels",
+    "run": "run shell commands, each on its own GPU",
     "devices": "list the GPUs with their memory and load",
     "status": "show running and finished runs",
     "report": "write a page on where a run spent its time",
@@ -56,5 +57,5 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if argv[:1] == [name]:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, argv=argv)
     return parser.parse_args(argv or ["--help"])

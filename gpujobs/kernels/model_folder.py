@@ -45,6 +45,8 @@ class Description:
     """The label value of each class, where they aren't 0, 1, 2 and so on."""
     tta: bool = False
     """Whether to average over mirrored copies, unless the caller says otherwise."""
+    names: tuple[str, ...] | None = None
+    """The name of each class, where the labels were words."""
 
     @property
     def builtin(self) -> bool:

@@ -17,6 +17,7 @@ from gpujobs.log.files import temporary_folder
 
 Normalize = str | tuple[float, float] | None
 SEVERAL = (list, tuple, Iterator)
+MOST_VALUES = 2**16
 VOXELS_KEPT = 2048
 """Of each class in each label map: the places that foreground crops can aim at."""
 
@@ -145,14 +146,19 @@ class LabelMap:
     voxels: dict[int, np.ndarray]
 
     @classmethod
-    def survey(cls, volume: Volume, rng: np.random.Generator) -> "LabelMap":
+    def survey(cls, volume: Volume, rng: np.random.Generator, most: int = MOST_VALUES) -> "LabelMap":
         if volume.channels > 1:
             raise InputError(f"{volume.name} has {volume.channels} channels; labels are one class per voxel")
         kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for box, values in pieces(volume):
             flat = _whole_numbers(values, volume.name).reshape(-1)
             before = np.ravel_multi_index([part.start for part in box], volume.shape)  # a block is contiguous
-            for places in members(flat):
+            if len(groups := members(flat)) > most or len(kept) > most:
+                raise InputError(
+                    f"{volume.name} has too many values for a label map; "
+                    "give classes, not intensities or a number for each object"
+                )
+            for places in groups:
                 chosen = rng.choice(places, min(len(places), VOXELS_KEPT), replace=False) + before
                 # Keeping the lowest keys gives each block a share in proportion to its count.
                 keys = (np.arange(len(chosen)) + rng.random(len(chosen))) / len(places)

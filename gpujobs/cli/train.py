@@ -1,0 +1,69 @@
+"""`gpujobs train`: a model from a folder of scans and their labels."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import gpujobs
+from gpujobs.cli import options
+from gpujobs.kernels.model import PRECISIONS, Model
+from gpujobs.training.auto.request import DEFAULT_EPOCHS, Request
+from gpujobs.training.auto.run import train
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_data(parser.add_argument_group("data"))
+    _add_model(parser.add_argument_group("model"))
+    _add_training(parser.add_argument_group("training"))
+    options.add_devices(parser)
+    parser.add_argument("--cluster", choices=["mpi"], help="train on the ranks that mpiexec or srun started")
+    parser.add_argument("--fresh", action="store_true", help="delete the folder's checkpoints and start over")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress and no choices")
+
+
+def _add_data(group: Any) -> None:
+    paths = {"nargs": "+", "type": Path, "metavar": "PATH"}
+    group.add_argument("--images", required=True, help="a folder of scans, or files", **paths)
+    targets = group.add_mutually_exclusive_group(required=True)
+    targets.add_argument("--labels", help="label maps named like the images: trains a segmentation", **paths)
+    targets.add_argument("--positions", help="tables of labelled positions: trains a classifier", **paths)
+    group.add_argument("--axes", help="the images' axes, such as ZYX or YXC")
+    group.add_argument("--dataset", metavar="NAME", help="the image in a file that holds several arrays")
+    group.add_argument("--label-dataset", metavar="NAME", help="the labels in such a file")
+    group.add_argument("--ignore-label", type=int, metavar="N", help="the value of unlabelled voxels")
+    group.add_argument(
+        "--validation", type=float, default=0.1, metavar="F", help="the share to hold out (default: 0.1)"
+    )
+
+
+def _add_model(group: Any) -> None:
+    group.add_argument(
+        "-o", "--out", type=Path, required=True, metavar="MODEL_DIR", help="the folder to write"
+    )
+    group.add_argument("--model", metavar="SOURCE", help="file.py:name or module:name that returns your own")
+    group.add_argument("--patch", nargs="+", type=int, metavar="N", help="the size that the model sees")
+    group.add_argument("--normalize", metavar="X", help="zscore, minmax, none, or intensities LOW,HIGH")
+    group.add_argument("--width", type=int, metavar="N", help="the channels of the network's first level")
+
+
+def _add_training(group: Any) -> None:
+    group.add_argument("--epochs", type=int, metavar="N", help=f"train this long (default: {DEFAULT_EPOCHS})")
+    group.add_argument("--minutes", type=float, metavar="M", help="train this long, over all sittings")
+    group.add_argument("--batch-size", type=int, metavar="N", help="patches in an update, over all devices")
+    group.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
+    group.add_argument("--precision", choices=PRECISIONS, help="default: the devices' fastest")
+    group.add_argument("--mirror", action=argparse.BooleanOptionalAction, help="along all axes, or none")
+    group.add_argument(
+        "--hard-negatives", type=float, metavar="F", help="the share of negatives made by shifting positives"
+    )
+    group.add_argument("--jitter", type=int, metavar="N", help="move positives by up to N voxels")
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="for the split, weights and patches")
+
+
+def run(args: argparse.Namespace) -> int:
+    given = {field.name: getattr(args, field.name) for field in fields(Request)}
+    given |= {"out": args.out.expanduser(), "normalize": Model("blobs", normalize=args.normalize).normalize}
+    if outcome := train(Request(**given), lambda *a, **k: gpujobs.infer(*a, **k)):
+        print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
+    return 0

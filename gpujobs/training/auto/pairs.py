@@ -1,0 +1,104 @@
+"""Which file of labels belongs to which image."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.array_files import files_in, natural_key
+from gpujobs.loaders.volumes import is_volume_file, split_name
+
+MOST_LISTED = 50
+_ROLES = {
+    *("image", "images", "img", "im", "raw", "scan", "volume", "vol"),
+    *("label", "labels", "lbl", "mask", "masks", "seg", "segmentation", "gt", "points", "positions"),
+}
+
+
+class Problems:
+    """Collects what is wrong with the files, so that the user can mend it all in one go."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, kind: str, item: str) -> None:
+        self._found[kind].append(item)
+
+    def raise_any(self) -> None:
+        if self._found:
+            lines = [f"{kind}: {listed(items)}" for kind, items in self._found.items()]
+            raise InputError("\n  ".join(["mend or remove these files before training", *lines]))
+
+
+def listed(items: Sequence[object]) -> str:
+    more = f" and {len(items) - MOST_LISTED:,} more" if len(items) > MOST_LISTED else ""
+    return ", ".join(map(str, items[:MOST_LISTED])) + more
+
+
+def is_folder(path: Path) -> bool:
+    """A Zarr store is a folder on the disk, but stands for one file."""
+    return path.is_dir() and not is_volume_file(path.resolve())
+
+
+def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = files_in) -> list[Path]:
+    """The given files and those in the given folders, by name, whatever order they were typed in."""
+    files: set[Path] = set()
+    for path in map(Path.expanduser, paths):
+        if not path.exists():
+            raise InputError(f"{path} doesn't exist; check the path")
+        files.update(inside(path) if is_folder(path) else [path])
+    return sorted(files, key=lambda path: (natural_key(path.name), path))
+
+
+def pair_given(
+    given: Sequence[Path], images: Sequence[Path], labels: Sequence[Path], problems: Problems
+) -> list[tuple[Path, Path]]:
+    """Images that were `given` one by one are a selection, and a lone one takes lone labels of any name."""
+    selection = not any(is_folder(path.expanduser()) for path in given)
+    if selection and len(images) == len(labels) == 1:
+        return [(images[0], labels[0])]
+    return _pair_up(images, labels, problems, spare_labels=selection)
+
+
+def _pair_up(
+    images: Sequence[Path], labels: Sequence[Path], problems: Problems, *, spare_labels: bool
+) -> list[tuple[Path, Path]]:
+    """Pair by equal names without their suffixes, and then the rest by `_case`.
+
+    With `spare_labels`, labels that have no image are passed over.
+    """
+    partners: dict[Path, Path] = {}
+    for key in (_stem, _case):
+        taken = set(partners.values())
+        wanted = _by_key((image for image in images if image not in partners), key)
+        offered = _by_key((label for label in labels if label not in taken), key)
+        pairs = ((wanted[name], offered[name]) for name in wanted if name in offered)
+        partners |= {ours[0]: theirs[0] for ours, theirs in pairs if len(ours) == len(theirs) == 1}
+    for name, ours in wanted.items():
+        if name not in offered:
+            for image in ours:
+                problems.add("images without labels", image.name)
+        elif ours[0] not in partners:
+            problems.add("names that pair in several ways", " ".join(p.name for p in ours + offered[name]))
+    for name in () if spare_labels else (name for name in offered if name not in wanted):
+        for label in offered[name]:
+            problems.add("labels without an image", label.name)
+    return [(image, partners[image]) for image in images if image in partners]
+
+
+def _by_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[key(path)].append(path)
+    return dict(groups)
+
+
+def _stem(path: Path) -> str:
+    return split_name(path)[0]
+
+
+def _case(path: Path) -> str:
+    """A name without letter case, punctuation, words such as "mask", or nnU-Net's first channel, `_0000`."""
+    words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"(?<=\d)_0000$", "", _stem(path)).casefold())
+    return " ".join(word for word in words if word not in _ROLES)
