@@ -116,15 +116,9 @@ class _Results:
     def gather(self, stream: Stream, collect: bool) -> None:
         failed: set[int] = set()
         try:
-            for outcomes in stream.as_they_end():
-                self._take(outcomes, failed)
-                if outcomes.errors and not collect:
-                    raise outcomes.errors[0]
-        except BaseException as error:
-            for outcomes in stream.leftovers():
-                self._take(outcomes, failed)
-            if isinstance(error, JobError):
-                error.results = {i: self.values[i] for i in sorted(self.values.keys() - failed)}
+            stream.drain(partial(self._take, failed=failed), collect=collect)
+        except JobError as error:
+            error.results = {index: self.values[index] for index in sorted(self.values.keys() - failed)}
             raise
 
     def _take(self, outcomes: Outcomes, failed: set[int]) -> None:

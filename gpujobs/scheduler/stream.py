@@ -1,8 +1,9 @@
 """Many jobs for one function, read only as fast as the workers use them. This runs in the caller's thread."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
@@ -98,7 +99,7 @@ class Stream(Series):
         self.abort(CancelledError())
         return True
 
-    def as_they_end(self, room: Callable[[], int] = lambda: READ_AHEAD) -> Iterator[Outcomes]:
+    def as_they_end(self, room: Callable[[], int] = lambda: READ_AHEAD) -> Generator[Outcomes, None, None]:
         """Every job's outcome. `room` says how many more jobs may be read now."""
         try:
             while True:
@@ -112,11 +113,18 @@ class Stream(Series):
         if self._reading_error:
             raise self._reading_error
 
-    def leftovers(self) -> Iterator[Outcomes]:
-        """After an early end: the outcomes that had arrived and were not handed out."""
-        while not self._arrived.empty():
-            if isinstance(outcomes := self._arrived.get(), Outcomes):
-                yield outcomes
+    def drain(self, take: Callable[[Outcomes], None], *, collect: bool = True) -> None:
+        """Give `take` every outcome. After an error or a signal, it still gets those that had arrived."""
+        try:
+            with closing(self.as_they_end()) as arrivals:
+                for outcomes in arrivals:
+                    take(outcomes)
+                    if outcomes.errors and not collect:
+                        raise outcomes.errors[0]
+        finally:
+            while not self._arrived.empty():
+                if isinstance(late := self._arrived.get(), Outcomes):
+                    take(late)
 
     def in_order(self, collect: bool) -> Iterator[Any]:
         """The results of jobs numbered from 0."""

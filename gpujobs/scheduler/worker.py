@@ -91,7 +91,7 @@ class Worker:
             if not _readable([self.sentinel], 0):
                 self._kill_strays()
             self._cut_off()
-            self._ending = _describe(self._process.wait(KILL_WAIT))
+            self._ending = describe_exit(self._process.wait(KILL_WAIT))
             self._process.close()
         return self._ending
 
@@ -145,7 +145,7 @@ def _readable(fds: Iterable[int], timeout: float | None) -> set[int]:
     return {fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0.0), 1e6) * 1000)}
 
 
-def _describe(code: int | None) -> str:
+def describe_exit(code: int | None) -> str:
     if code is None:
         return "stopped answering"
     if code >= 0:

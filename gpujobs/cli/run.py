@@ -1,0 +1,96 @@
+"""`gpujobs run`"""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from gpujobs.cli.options import add_cluster, add_devices, add_run_options
+from gpujobs.errors import InputError
+from gpujobs.scheduler.commands import MOST_BYTES, Command, expand_grid, read_commands
+from gpujobs.scheduler.shell import closing_table, run_commands, run_folder
+from gpujobs.scheduler.stream import Policy
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [FILE | -] [options]\n       %(prog)s --grid NAME=A,B ... [options] -- COMMAND ..."
+    )
+    parser.epilog = "example: gpujobs run --grid lr=0.1,0.01 seed=1,2 -- python t.py --lr {lr} --seed {seed}"
+    add = parser.add_argument
+    add("words", nargs="*", metavar="FILE", help="shell commands, one on each line (default: stdin)")
+    add(
+        "--grid",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=A,B",
+        help="run the command after -- for every combination, with {NAME} replaced",
+    )
+    add("--per-device", type=int, default=1, metavar="N", help="jobs that share each device (default: 1)")
+    add("--gpus-per-job", type=int, default=1, metavar="N", help="GPUs that each job sees (default: 1)")
+    add("--timeout", type=float, metavar="SECONDS", help="kill a job that takes longer")
+    add("--retries", type=int, default=0, metavar="N", help="reruns of a job that fails (default: 0)")
+    add_cluster(parser)
+    add_run_options(parser)
+    add_devices(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    policy = Policy.checked(args.timeout, args.retries)
+    commands, label, folder = _from_template(args) if args.grid or "--" in args.argv else _from_lines(args)
+    entries = run_commands(
+        commands,
+        folder,
+        label,
+        args.devices,
+        policy,
+        fresh=args.fresh,
+        show=not args.quiet,
+        **{name: getattr(args, name) for name in ("cluster", "threads", "per_device", "gpus_per_job")},
+    )
+    if not args.quiet:
+        print(closing_table(entries))
+    print(folder)
+    return int(any(entry.state == "failed" for entry in entries))
+
+
+def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
+    template = args.argv[args.argv.index("--") + 1 :] if "--" in args.argv else []
+    if not template or len(args.words) > len(template):
+        raise InputError("give either a file of commands, or the command after --: --grid lr=1,2 -- cmd {lr}")
+    commands = expand_grid(args.grid, template)
+    for program in {command.words[0] for command in commands} if args.cluster is None else ():
+        if not shutil.which(program):
+            hint = "; give the command as separate words, since no shell reads it" * (" " in program)
+            hint = hint or f"; to set a variable, write env {program}" * ("=" in program)
+            raise InputError(f"{program!r} is not a program that can be run{hint}")
+    return commands, "grid", run_folder(args.log_dir, "grid", shlex.join(template), commands)
+
+
+def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
+    if not args.words and len(args.devices or ()) > 1 and _is_source(args.devices[-1]):
+        args.words = [args.devices.pop()]  # `--devices 0 1 jobs.txt`
+    if len(args.words) > 1:
+        raise InputError(f"give one file of commands, not {len(args.words)}; a command itself goes after --")
+    if not args.words and sys.stdin.isatty():
+        raise InputError("give a file of commands, pipe them in, or use --grid (see gpujobs run --help)")
+    if args.words in ([], ["-"]):
+        commands = read_commands(sys.stdin.buffer.read(MOST_BYTES + 1), "stdin")
+        return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
+    path = Path(args.words[0])
+    try:
+        with open(path, "rb") as file:
+            commands = read_commands(file.read(MOST_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}") from None
+    if not path.is_file():  # a pipe, as from <(...), has no name that lasts
+        return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
+    return commands, path.name, run_folder(args.log_dir, path.stem, os.path.realpath(path))
+
+
+def _is_source(word: str) -> bool:
+    return not re.fullmatch(r"(\d+|cpu|free|[, ])+", word.lower()) and (word == "-" or os.path.exists(word))

@@ -1,0 +1,230 @@
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpujobs.cli import main
+from gpujobs.errors import InputError
+from gpujobs.scheduler.commands import expand_grid, read_commands
+from gpujobs.scheduler.named_files import candidates
+from tests.fake_nvml import Card, install
+from tests.support import GPUJOBS, command, gone, wait_until
+
+CPUS = ("--devices", "cpu", "cpu")
+STALL = "sleep 1000 & echo $! > pid.new; mv pid.new pid; wait"
+
+
+def run(*args):
+    return main(["run", *map(str, args)])
+
+
+def jobs(*lines):
+    Path("jobs.txt").write_text("\n".join(lines))
+    return "jobs.txt"
+
+
+def ran():
+    """What the jobs have noted since the last look."""
+    path = Path("ran")
+    words = sorted(path.read_text().split()) if path.exists() else []
+    path.write_text("")
+    return words
+
+
+def logs():
+    return [path.read_text() for path in sorted(Path("log").glob("*/logs/*.log"))]
+
+
+def test_each_job_has_a_log_and_a_row_and_a_failure_gives_exit_code_1():
+    done = command("run", "-", *CPUS, input="echo out; echo err >&2\necho bad; exit 3\ncat\nkill -SEGV $$\n")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert logs() == ["out\nerr\n", "bad\n", "", ""]
+    *table, count, folder = done.stdout.splitlines()
+    assert "failed: exited with code 3" in table[2] and "killed by SIGSEGV" in table[4]
+    assert count == "2 done, 2 failed"
+    assert json.loads(Path(folder, "status.json").read_text())["failed"] == 2
+
+
+def test_a_repeat_runs_only_what_failed_or_is_new(capsys):
+    lines = ["echo a >> ran", "echo a >> ran", "echo b >> ran; test -e fixed"]
+    assert (run(jobs(*lines), *CPUS), ran()) == (1, ["a", "a", "b"])
+    Path("fixed").touch()
+    assert (run(jobs("echo c >> ran", *lines), *CPUS), ran()) == (0, ["b", "c"])
+    assert "reusing 2 of 4 jobs" in capsys.readouterr().err
+    assert (run("jobs.txt", *CPUS), ran()) == (0, [])
+    assert (run("jobs.txt", *CPUS, "--fresh"), ran()) == (0, ["a", "a", "b", "c"])
+
+
+def test_a_changed_script_or_input_reruns_its_job_and_a_changed_output_does_not():
+    Path("a.sh").write_text('echo a >> "$1"')
+    Path("b.sh").write_text('echo b >> "$2"')
+    Path("settings").write_text("1")
+    ran()
+    jobs("sh a.sh ran", "sh b.sh --config=settings ran")
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["a", "b"])
+    assert (run("jobs.txt", *CPUS), ran()) == (0, [])
+    Path("a.sh").write_text('echo A >> "$1"')
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["A"])
+    Path("settings").write_text("2")
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["b"])
+
+
+def test_piped_lists_and_grids_reuse_what_shorter_ones_finished(monkeypatch):
+    for text, expected in [(b"echo a >> ran", ["a"]), (b"echo b >> ran\necho a >> ran", ["b"])]:
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text)))
+        assert (run(*CPUS), ran()) == (0, expected)
+    for values, expected in [("1,2", ["1", "2"]), ("1,2,3", ["3"])]:
+        assert (run("--grid", f"n={values}", *CPUS, "--", "sh", "-c", "echo {n} >> ran"), ran()) == (
+            0,
+            expected,
+        )
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_a_stopped_run_ends_its_commands_and_continues(number, code):
+    jobs("echo a >> ran", f"test -e pid || {{ {STALL}; }}; echo b >> ran")
+    with subprocess.Popen(
+        [*GPUJOBS, "run", "--devices", "cpu", "jobs.txt"],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        wait_until(Path("pid").exists)
+        wait_until(lambda: '"done"' in next(Path("log").glob("*/commands.jsonl")).read_text())
+        process.send_signal(number)
+    assert process.returncode == code
+    wait_until(lambda: gone(int(Path("pid").read_text())))
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["a", "b"])
+
+
+def test_a_record_cut_short_costs_only_its_own_job():
+    run(jobs("echo a >> ran", "echo b >> ran"), "--devices", "cpu")
+    ledger = next(Path("log").glob("*/commands.jsonl"))
+    ledger.write_bytes(ledger.read_bytes()[:-20])
+    assert (run("jobs.txt", *CPUS), run("jobs.txt", *CPUS), ran()) == (0, 0, ["a", "b", "b"])
+
+
+def test_retries_follow_failures_and_timeouts(capsys):
+    assert run(jobs("echo try; test -e tried || { touch tried; false; }"), *CPUS, "--retries", 1) == 0
+    assert logs()[0].count("try\n") == 2
+    assert run(jobs("sleep 1000"), *CPUS, "--timeout", 0.1, "--retries", 1) == 1
+    assert "failed: timed out after 0.1 s" in capsys.readouterr().out
+
+
+def test_grid_values_are_plain_arguments():
+    values = ["a b", "$(touch hit)", "; touch hit", "'\"", "*", "{y}", "--"]
+    assert (
+        run("--grid", f"x={','.join(values)}", "y=1", *CPUS, "--", "printf", "[%s]", "{x}", "--", "y={y}")
+        == 0
+    )
+    assert logs() == [f"[{value}][--][y=1]" for value in values]
+    assert not Path("hit").exists()
+
+
+def test_a_grid_is_every_combination_and_other_braces_are_left_alone():
+    commands = expand_grid(["a=1,2", r"b=x\,y, z"], ["t", "{a}{b}", "{{a}}", "${HOME}", '{"k":{"l":1}}'])
+    assert [each.words[1] for each in commands] == ["1x,y", "1z", "2x,y", "2z"]
+    assert commands[0].words[2:] == ("{a}", "${HOME}", '{"k":{"l":1}}')
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--devices", 1, 2], {"6", "7"}),
+        (["--devices", 0, "--per-device", 2], {"4"}),
+        (["--gpus-per-job", 2], {"4,6", "7,0"}),
+        (["--devices", "free"], {"4", "0"}),
+    ],
+)
+def test_jobs_that_run_together_see_their_own_cards(monkeypatch, options, expected):
+    install(monkeypatch, [Card(processes=[1] if n in (6, 7) else []) for n in range(8)], "4,6,7,0")
+    meet = "touch {0}; until test -e {1}; do sleep 0.01; done; printf $CUDA_VISIBLE_DEVICES"
+    assert run(jobs(meet.format("a", "b"), meet.format("b", "a")), *options) == 0
+    assert set(logs()) == expected
+
+
+def test_commands_run_on_a_cluster_in_the_callers_directory(dask_cluster):
+    assert run(jobs("pwd", "exit 2"), "--cluster", dask_cluster.scheduler_file) == 1
+    assert logs() == [f"{os.getcwd()}\n", ""]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"a 1\nb 2",
+        b"\xef\xbb\xbfa 1\r\nb 2\r\n",
+        b"a 1\rb 2\r",
+        b"#!/bin/sh\n\n  a 1  \n \t\n  # note \\\nb \\\n2\n\n",
+    ],
+)
+def test_files_as_editors_save_them_give_the_same_commands(data):
+    assert [each.text for each in read_commands(data, "f")] == ["a 1", "b 2"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("a".encode("utf-16"), "UTF-8"),
+        ("ab".encode("utf-16-le"), "UTF-8"),
+        (b"a\n\xe9", "line 2"),
+        (b"# nothing\n", "no commands"),
+        (b"a \\\n", "backslash"),
+        (b"a" * 200_000, "128 kB"),
+        (b"a\n" * 100_001, "limit"),
+    ],
+    ids=range(7),
+)
+def test_a_file_that_cannot_be_run_is_refused_with_the_cause(data, words):
+    with pytest.raises(InputError, match=words):
+        read_commands(data, "f")
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["missing.txt"], "can't read missing.txt"),
+        (["jobs.txt", "jobs.txt"], "one file"),
+        (["jobs.txt", "--timeout", "0"], "timeout"),
+        (["jobs.txt", "--retries", "-1"], "retries"),
+        (["jobs.txt", "--per-device", "0"], "per_device"),
+        (["jobs.txt", "--devices", "gpu"], "not a device"),
+        (["jobs.txt", "--devices", "0", "--gpus-per-job", "2"], "needs 2 GPUs"),
+        (["jobs.txt", "--require-gpu"], "no GPU"),
+        (["jobs.txt", "--grid", "a=1"], "after --"),
+        (["--grid", "a", "--", "echo"], "NAME=VALUE"),
+        (["--grid", "a=1,", "--", "echo", "{a}"], "empty value"),
+        (["--grid", "a=1", "a=2", "--", "echo", "{a}"], "twice"),
+        (["--grid", "a=1", "--", "echo"], "no {a}"),
+        (["--grid", "a=1", "--", "echo", "{a}", "--b={b}"], "--grid lacks"),
+        (["--grid", "a=1", "--", "echo {a}"], "separate words"),
+        (["--grid", "a=1;touch hit", "--", "bash", "-lc", "echo {a}"], "as syntax"),
+        (
+            ["--grid", *(f"{n}=0,1,2,3,4,5,6,7,8,9" for n in "abcdef"), "--", "echo", "{a}{b}{c}{d}{e}{f}"],
+            "limit",
+        ),
+    ],
+)
+def test_bad_input_gets_exit_code_2_and_runs_nothing(args, words, capsys):
+    jobs("echo a >> ran")
+    assert (run(*args), ran(), logs()) == (2, [], [])
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("python 'my script.py'&&true", "my script.py"),
+        ("cd sub && python t.py", "sub/t.py"),
+        ("python -m pkg.train", "pkg/train.py"),
+        ("bash -c 'python t.py --x 1'", "t.py"),
+        ("sort <in.txt # it's sorted", "sort"),
+    ],
+)
+def test_files_are_found_wherever_a_command_names_them(text, path):
+    assert path in candidates(text)
+    assert "out.txt" not in candidates(f"true >out.txt; {text}".partition("#")[0])
