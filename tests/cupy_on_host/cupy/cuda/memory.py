@@ -1,0 +1,1 @@
+from cupy._memory import OutOfMemoryError as OutOfMemoryError

@@ -1,0 +1,77 @@
+import os
+import pickle
+
+import numpy as np
+
+from cupy import _devices, _memory, _streams
+from cupy._devices import CUDARuntimeError
+
+memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice, memcpyDefault = 1, 2, 3, 4
+getDeviceCount, getDevice, setDevice = _devices.count, _devices.current, _devices.select
+_opened = {}
+
+
+def runtimeGetVersion():
+    return 13000
+
+
+def deviceGetByPCIBusId(pci_bus_id):
+    return _devices.visible().index(int(pci_bus_id.split(":")[1], 16))
+
+
+def deviceCanAccessPeer(device, peerDevice):
+    return int(device != peerDevice)
+
+
+def deviceSynchronize():
+    _streams.await_device(_devices.current())
+
+
+def memGetInfo():
+    return _memory.capacity() - _memory.MemoryPool().total_bytes(), _memory.capacity()
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    ends = bool(_memory.find(src, size)), bool(_memory.find(dst, size))
+    if size and kind not in (memcpyDefault, 2 * ends[0] + ends[1]):
+        raise CUDARuntimeError("cudaErrorInvalidValue: the copy's kind doesn't fit its pointers")
+    _memory.transfer(dst, src, size, _streams.by_pointer(stream))
+
+
+def memcpy(dst, src, size, kind):
+    memcpyAsync(dst, src, size, kind, 0)
+    if not (_memory.find(src, size) and _memory.find(dst, size)):  # only then does it not wait
+        _streams.default_stream().synchronize()
+
+
+def hostRegister(ptr, size, flags):
+    _devices.current()
+    if _memory.pinned_view(ptr, 1) is not None:
+        raise CUDARuntimeError("cudaErrorHostMemoryAlreadyRegistered")
+    _memory.pinned[ptr] = _memory.at(ptr, size)
+
+
+def hostUnregister(ptr):
+    for device in range(_devices.count()):
+        _streams.await_device(device)
+    del _memory.pinned[ptr]
+
+
+def ipcGetMemHandle(devPtr):
+    memory = _memory.find(devPtr, 1)
+    if not isinstance(memory, _memory.Memory) or memory.ptr != devPtr:
+        raise _streams.Fault("an IPC handle names a whole allocation, not a view or a block of the pool")
+    return pickle.dumps((os.getpid(), _devices.visible()[memory.device_id], memory._owner))
+
+
+def ipcOpenMemHandle(handle):
+    pid, card, segment = pickle.loads(handle)
+    if pid == os.getpid() or card != _devices.visible()[_devices.current()]:
+        raise CUDARuntimeError("cudaErrorInvalidContext: the handle is this process's, or another card's")
+    pointer = segment.array(segment.size, np.uint8).ctypes.data
+    _opened[pointer] = _memory.UnownedMemory(pointer, segment.size, segment)
+    return pointer
+
+
+def ipcCloseMemHandle(devPtr):
+    del _opened[devPtr]

@@ -1,0 +1,24 @@
+"""In every process that a test with simulated cards starts, PyTorch gets them too as soon as it is imported."""
+
+import sys
+from importlib.machinery import PathFinder
+
+
+class _AfterTorch:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name != "torch" or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_simulate(module):
+            execute(module)
+            import torch_on_host
+
+            torch_on_host.install()
+
+        spec.loader.exec_module = execute_and_simulate
+        return spec
+
+
+sys.meta_path.insert(0, _AfterTorch)
