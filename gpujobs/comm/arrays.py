@@ -1,14 +1,19 @@
 """NumPy arrays, CuPy arrays and PyTorch tensors, seen alike as flat arrays that a carrier can move."""
 
+import io
 import math
+import pickle
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpujobs.devices import Device
+from gpujobs.scheduler.packing import ResultPickler
 
 _GPU = Device(0, is_gpu=True)
+# NumPy works a dtype's name out anew each time, which shows in a small collective.
+_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLefdgFDG"}
 
 
 class Spec(NamedTuple):
@@ -24,14 +29,14 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    def as_type(self, dtype: np.dtype[Any]) -> "Spec":
+        return self._replace(dtype=_NAMES[dtype], itemsize=dtype.itemsize)
+
 
 def describe(x: Any) -> Spec | None:
     """None for anything but a plain array of numbers."""
     if type(x) in (np.ndarray, np.memmap):
-        plain = x.dtype.kind in "biufc" and x.dtype.isnative
-        return (
-            Spec("numpy", False, x.shape, _NAMES.get(x.dtype) or x.dtype.name, x.itemsize) if plain else None
-        )
+        return Spec("numpy", False, x.shape, _NAMES[x.dtype], x.itemsize) if x.dtype in _NAMES else None
     if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
         return Spec("cupy", True, x.shape, x.dtype.name, x.itemsize)
     if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor) and x.layout == torch.strided:
@@ -39,8 +44,11 @@ def describe(x: Any) -> Spec | None:
     return None
 
 
-# NumPy works a dtype's name out anew each time, which shows in a small collective.
-_NAMES = {np.dtype(code): np.dtype(code).name for code in "?bBhHiIlLefdFD"}
+def pickled(value: Any) -> tuple[np.ndarray, Spec]:
+    """Any other value, as an array of bytes from which `from_bytes` brings it back."""
+    ResultPickler(file := io.BytesIO(), protocol=5).dump(value)
+    raw = np.frombuffer(file.getbuffer(), np.uint8)
+    return raw, Spec("pickle", False, raw.shape, "uint8", 1)
 
 
 def to_bytes(x: Any, spec: Spec, *, on_gpu: bool) -> Any:
@@ -59,6 +67,8 @@ def to_bytes(x: Any, spec: Spec, *, on_gpu: bool) -> Any:
 
 def from_bytes(raw: Any, spec: Spec, device: Device) -> Any:
     """The array that `spec` describes, which takes `raw` over. A CPU worker gets a GPU's array on the host."""
+    if spec.library == "pickle":
+        return pickle.loads(raw)
     on_gpu = spec.on_gpu and device.is_gpu
     if spec.library == "torch":
         import torch

@@ -1,6 +1,8 @@
 """The collectives that a launched function calls."""
 
+import reprlib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -86,16 +88,21 @@ class Communicator:
         if (spec := arrays.describe(x)) is None:
             total = self._reduce(call, _numbers(x), op)
             return total if total.ndim else total[()] if isinstance(x, np.generic) else total.item()
-        if spec.dtype == "bfloat16":  # which NumPy can't add
+        if spec.dtype in ("bfloat16", "float16"):  # a sum may overflow where its mean doesn't
             return arrays.astype(self._reduce(call, arrays.astype(x, "float32"), op), spec.dtype)
         if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
             return self._reduce(call, arrays.astype(x, "int64"), op)
         total = self._team.allreduce(call, x, spec, "sum" if op == "mean" else op)
-        return total / self.size if op == "mean" else total
+        return _mean(total, self.size) if op == "mean" else total
+
+
+def _mean(total: Any, count: int) -> Any:
+    mean = total / count
+    return np.asarray(mean) if isinstance(mean, np.generic) else mean
 
 
 def _numbers(x: Any) -> np.ndarray:
-    array = np.asarray(x)
-    if array.dtype.kind not in "biufc":
-        raise InputError(f"a reduction needs an array or a number, not a {type(x).__name__}")
-    return array.astype(array.dtype.newbyteorder("="))
+    with suppress(TypeError, ValueError):  # a ragged list, a sparse tensor
+        if (array := np.asarray(x)).dtype.kind in "biufc":
+            return array.astype(array.dtype.newbyteorder("="))
+    raise InputError(f"a reduction needs numbers or a dense array of them, not {reprlib.repr(x)}")

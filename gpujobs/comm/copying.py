@@ -44,6 +44,7 @@ def _to_card(cupy: Any, array: Any, gpu: int) -> Any:
         array.device.synchronize()  # the other card's stream knows nothing of the work queued here
     with cupy.cuda.Device(gpu) as card:
         result = cupy.empty(array.shape, array.dtype)
+        card.synchronize()  # the copy runs on the default stream, and the block may be in use on another
         result.data.copy_from_device(source.data, source.nbytes)  # turns peer access on if it can
         card.synchronize()
     return result

@@ -1,6 +1,5 @@
 """One function on every device, with a communicator."""
 
-import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from gpujobs.errors import InputError
 from gpujobs.scheduler import worker
 from gpujobs.scheduler.channel import Channel
 from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.packing import Packed, pack_job, pack_result
 from gpujobs.scheduler.signals import exit_on_sigterm
 from gpujobs.scheduler.startup import keep_heap
 
@@ -36,11 +36,13 @@ def launch(
         raise InputError(f"args must be a tuple, not a {type(args).__name__}; write args=(value,)")
     if uses_mpi(cluster):
         return _on_mpi(f, device_list, args, threads)
+    task = _pack(f, args)
     preload = (__name__, "torch") if "torch" in sys.modules else (__name__,)
     with exit_on_sigterm():
         ranks = Ranks(place(device_list, threads=threads), _run, preload)
         try:
-            _hand_out(ranks.workers, f, args)
+            for each in ranks.workers:
+                each.send(task)
             results = _collect(ranks.workers)
         except BaseException:
             ranks.close(grace=0)
@@ -55,15 +57,16 @@ def _on_mpi(
     from gpujobs.comm import mpi
 
     with mpi.joined(devices, threads) as job:
-        result = f(Communicator(job.world.team()), *args)
-    return job.allgather(result)
+        # Packed in here, so that a result that can't be is a failure which all ranks hear of.
+        result = pack_result(f(Communicator(job.world.team()), *args))
+    return [packed.unpack() for packed in job.allgather(result)]
 
 
-def _hand_out(workers: list[worker.Worker], f: Callable[..., Any], args: Sequence[Any]) -> None:
+def _pack(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Packed, Packed]:
+    """The arguments travel as results do, so that each rank may write to its own."""
     try:
-        for each in workers:
-            each.send((f, args))
-    except (pickle.PickleError, TypeError) as error:
+        return pack_job(f, None, None), pack_result(args)
+    except Exception as error:
         raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
 
 
@@ -80,15 +83,15 @@ def _collect(workers: list[worker.Worker]) -> list[Any]:
                 error = rank_error(failure, f"rank {rank}", rank, ready.placement)
                 error.results = results
                 raise error
-            results[rank] = result
+            results[rank] = result.unpack()
     return [results[rank] for rank in range(len(workers))]
 
 
 def _run(channel: Channel, world: World) -> None:
     keep_heap()
     try:
-        f, args = channel.recv()
-        channel.send((None, f(Communicator(world.team()), *args)))
+        f, args = (packed.unpack() for packed in channel.recv())
+        channel.send((None, pack_result(f(Communicator(world.team()), *args))))
     except BaseException as error:
         # No farewell: the others' complaints about it could overtake the cause on the way to the caller.
         channel.send((Failure.of(error), None))

@@ -1,11 +1,14 @@
 """Notices between ranks. Those from one sender arrive in order, and its farewell comes last."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections import deque
 
 from gpujobs.errors import CollectiveError
 
-NOTICE, FAREWELL = 0, 1
+NOTICE, FAREWELL, PROBE = 0, 1, 2
+Wait = tuple[int, int, int]
+"""Who waits, for whom, and how many notices it has had from that rank."""
 
 
 class RankGone(CollectiveError):
@@ -18,17 +21,39 @@ class Mailbox(ABC):
         self.farewells: dict[int, bytes] = {}
         """The last words of the ranks that have left."""
         self._unread: list[deque[bytes]] = [deque() for _ in range(size)]
+        self._posted, self._arrived = [0] * size, [0] * size
+        self._probes: deque[bytes] = deque()
 
     def post(self, rank: int, notice: bytes) -> None:
+        self._posted[rank] += 1
         self._send(rank, NOTICE, notice)
 
-    def take(self, sender: int) -> bytes:
-        """Wait for a rank's next notice."""
+    def take(self, sender: int, *, probe: bool = False) -> bytes:
+        """Wait for a rank's next notice. With `probe`, ranks that wait for each other in a circle are found."""
+        wait = (self.rank, sender, self._arrived[sender])
+        if probe and not self._unread[sender]:
+            self._send(sender, PROBE, pickle.dumps([wait]))
         while not self._unread[sender]:
             if sender in self.farewells:
                 raise RankGone(f"rank {sender} has left")
-            self._receive()
+            if self._probes:
+                self._pass_on(pickle.loads(self._probes.popleft()), wait)
+            else:
+                self._receive()
         return self._unread[sender].popleft()
+
+    def _pass_on(self, chain: list[Wait], own: Wait) -> None:
+        """A probe follows the waits for as long as nothing is on its way to end them. Back home, it has
+        proved a deadlock."""
+        waiter, _, arrived = chain[-1]
+        if self._posted[waiter] != arrived:
+            return
+        ranks = [rank for rank, _, _ in chain]
+        if chain[0] == own:
+            circle = ", which waits for ".join(f"rank {rank}" for rank in (*ranks[1:], self.rank))
+            raise CollectiveError(f"rank {self.rank} waits for {circle}; use the groups in one order on all")
+        if self.rank not in ranks:
+            self._send(own[1], PROBE, pickle.dumps([*chain, own]))
 
     def take_any(self) -> tuple[int, bytes]:
         """Wait for the next notice of whichever rank, and say whose it is."""
@@ -46,7 +71,10 @@ class Mailbox(ABC):
     def _file(self, sender: int, kind: int, message: bytes) -> None:
         if kind == FAREWELL:
             self.farewells[sender] = message
+        elif kind == PROBE:
+            self._probes.append(message)
         else:
+            self._arrived[sender] += 1
             self._unread[sender].append(message)
 
     @abstractmethod

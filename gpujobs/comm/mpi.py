@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import cloudpickle
-
 from gpujobs.comm.carrier import Carrier, Transfers
 from gpujobs.comm.mailbox import Mailbox, RankGone
 from gpujobs.comm.node import Seat, check_launcher, occupying, take_seat
@@ -19,7 +17,7 @@ from gpujobs.comm.pipes import SPIN
 from gpujobs.comm.ranks import rank_error
 from gpujobs.comm.team import Team, World
 from gpujobs.devices import DeviceList, Placement
-from gpujobs.errors import GpujobsError, InputError, MissingExtraError, require
+from gpujobs.errors import InputError, MissingExtraError, require
 from gpujobs.grouping import groupby
 from gpujobs.scheduler.failures import Failure
 
@@ -110,7 +108,9 @@ class Job:
 
     def allgather(self, value: Any) -> list[Any]:
         """Every rank's value, once all have left `joined`."""
-        return [pickle.loads(data) for data in library().COMM_WORLD.allgather(cloudpickle.dumps(value))]
+        from mpi4py.util import pkl5  # which takes values of more than 2 GB
+
+        return list(pkl5.Intracomm(library().COMM_WORLD).allgather(value))
 
 
 @contextmanager
@@ -140,15 +140,15 @@ def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> li
     """Every rank's seat. A refusal is raised on all ranks, so that none is left waiting."""
     node = everyone.Split_type(library().COMM_TYPE_SHARED)
     neighbours = node.allgather(os.sched_getaffinity(0))
-    outcome: Seat | GpujobsError
+    outcome: Seat | Exception
     try:
         outcome = take_seat(device_list, threads, everyone.rank, node.rank, neighbours, socket.gethostname())
-    except GpujobsError as refusal:
+    except Exception as refusal:
         outcome = refusal
     node.Free()
     seats = everyone.allgather(outcome)
     for seat in seats:
-        if isinstance(seat, GpujobsError):
+        if isinstance(seat, Exception):
             raise seat
     return list(seats)
 

@@ -99,14 +99,20 @@ def occupying(placement: Placement) -> Iterator[None]:
 
 def _refuse_started_cuda(card: str) -> None:
     """CUDA reads `CUDA_VISIBLE_DEVICES` once, so after its start every rank would land on the first card."""
-    if card in _occupied or len(devices.visible_cards()) == 1:
-        return
-    # Before cuInit this returns an error, and starts nothing.
-    if ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0:
+    if card not in _occupied and len(devices.visible_cards()) > 1 and _cuda_has_started():
         raise DeviceError(
             "CUDA was started before this rank took its GPU; leave the model on the CPU and don't call "
-            "torch.cuda or CuPy first, or have the launcher give each rank one GPU"
+            "torch.cuda or CuPy first, or (with a CUDA-aware MPI) have the launcher show each rank one GPU"
         )
+
+
+def _cuda_has_started() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:  # nothing has even loaded it
+        return False
+    # Before cuInit this returns an error, and starts nothing.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def _uuid(card: str) -> str:

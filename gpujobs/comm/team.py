@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from gpujobs.comm import arrays, tree
@@ -21,8 +20,9 @@ INLINE = 8 << 10
 
 
 def on_separate_cards(cards: Sequence[str]) -> bool:
-    """Whether NCCL can join these ranks: it refuses two on one card."""
-    return len(cards) > 1 and all(cards) and len(set(cards)) == len(cards)
+    """Whether NCCL can join these ranks: it refuses two on one card, and MIG instances."""
+    whole = all(card and "MIG-" not in card for card in cards)
+    return len(cards) > 1 and whole and len(set(cards)) == len(cards)
 
 
 @dataclass
@@ -97,12 +97,14 @@ class Team:
         small = spec.nbytes <= INLINE or self.size == 1
         inline = arrays.to_bytes(x, spec, on_gpu=False).tobytes() if small else None
         heard = self.exchange(call, (spec.shape, spec.dtype, spec.on_gpu, inline))
-        if any(theirs[:2] != (spec.shape, spec.dtype) for theirs in heard):
+        if all(shape == () for shape, *_ in heard):  # a sum of nothing is 0, where others have a float
+            spec = spec.as_type(np.result_type(*(dtype for _, dtype, *_ in heard)))
+        elif any(theirs[:2] != (spec.shape, spec.dtype) for theirs in heard):
             held = self._by_rank([f"{dtype} {shape}" for shape, dtype, *_ in heard], "has")
             raise CollectiveError(f"{call} needs one shape and dtype on all ranks, but {held}")
         if small:
-            terms = {(i, i + 1): np.frombuffer(theirs[3], spec.dtype) for i, theirs in enumerate(heard)}
-            total = tree.fold(terms, getattr(np, UFUNCS[op])).copy()
+            terms = {(i, i + 1): np.frombuffer(theirs[3], theirs[1]) for i, theirs in enumerate(heard)}
+            total = tree.fold(terms, getattr(np, UFUNCS[op])).astype(spec.dtype)
         else:
             on_gpu = self.has_nccl and all(theirs[2] for theirs in heard)
             flat = arrays.to_bytes(x, spec, on_gpu=on_gpu).view(spec.dtype)
@@ -114,7 +116,9 @@ class Team:
         try:
             for rank, notice in notices.items():
                 mailbox.post(self.members[rank], notice)
-            heard = [pickle.loads(mailbox.take(self.members[rank])) for rank in self._others]
+            # Waits can form a circle only among groups: any other call posts to every rank first.
+            partial = self.size < mailbox.size
+            heard = [pickle.loads(mailbox.take(self.members[rank], probe=partial)) for rank in self._others]
         except RankGone as error:
             raise RankGone(f"{error}, while rank {mailbox.rank} waits for it in {call}") from None
         heard.insert(self.rank, (call, own))
@@ -131,17 +135,14 @@ class Team:
     def _by_nccl(self, spec: arrays.Spec) -> bool:
         return self.has_nccl and spec.on_gpu
 
-    def _wrap(self, value: Any) -> tuple[tuple[arrays.Spec | None, bytes | None], Any]:
+    def _wrap(self, value: Any) -> tuple[tuple[arrays.Spec, bytes | None], Any]:
         """A label for the notice, and the bytes that a carrier must move, if any."""
         if (spec := arrays.describe(value)) is None:
-            return (None, cloudpickle.dumps(value)), None
+            value, spec = arrays.pickled(value)
         if spec.nbytes <= INLINE:
             return (spec, arrays.to_bytes(value, spec, on_gpu=False).tobytes()), None
         return (spec, None), arrays.to_bytes(value, spec, on_gpu=self._by_nccl(spec))
 
-    def _unwrap(self, spec: arrays.Spec | None, inline: Any, raw: Any) -> Any:
-        if spec is None:
-            return pickle.loads(inline)
-        return arrays.from_bytes(
-            np.frombuffer(inline, np.uint8).copy() if raw is None else raw, spec, self.device
-        )
+    def _unwrap(self, spec: arrays.Spec, inline: Any, raw: Any) -> Any:
+        raw = np.frombuffer(inline, np.uint8).copy() if raw is None else raw
+        return arrays.from_bytes(raw, spec, self.device)

@@ -1,0 +1,67 @@
+"""What only MPI has: ranks that a launcher started, and which take their devices themselves."""
+
+import pickle
+import threading
+from pathlib import Path
+
+import pytest
+
+from gpujobs.comm.node import check_launcher, node_entries
+from gpujobs.errors import DeviceError
+from tests.comm.transports import mpiexec
+
+
+def _outcomes(ranks):
+    return [pickle.loads(Path(f"rank{rank}").read_bytes())[0] for rank in range(ranks)]
+
+
+def test_each_rank_takes_the_card_of_its_number_on_the_node(simulated_cards):
+    def card(comm):
+        from cupy import _devices
+
+        return comm.device.is_gpu and _devices.visible()
+
+    assert mpiexec(2, card).returncode == 0
+    assert _outcomes(2) == [[[0], [1]]] * 2
+
+
+def test_a_device_list_that_does_not_fit_is_refused_on_every_rank():
+    assert mpiexec(2, print, ["cpu"] * 3).returncode == 0
+    for error in _outcomes(2):
+        assert isinstance(error, DeviceError)
+        assert "has 3 entries, but MPI started 2" in str(error)
+
+
+def test_a_failure_aborts_ranks_that_never_come_to_a_collective():
+    def fail_while_another_computes(comm):
+        from gpujobs.comm import mpi
+
+        mpi.GRACE = 0.1
+        if comm.rank:
+            raise KeyError("lost")
+        threading.Event().wait()
+
+    finished = mpiexec(2, fail_while_another_computes, ["cpu"] * 2)
+    assert finished.returncode != 0
+    assert "in fail_while_another_computes" in finished.stderr
+    assert "rank 1 failed: KeyError: 'lost'" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "ranks", "cards", "expected"),
+    [(None, 2, 4, [0, 1]), (None, 3, 1, [0, 0, 0]), (None, 2, 0, [0, 1]), ([3, 3], 2, 4, [3, 3])],
+)
+def test_a_node_s_devices(given, ranks, cards, expected):
+    assert node_entries(given, ranks, cards, "node") == expected
+
+
+def test_more_ranks_than_cards_are_refused():
+    with pytest.raises(DeviceError, match="3 ranks on node, which has 2 GPUs"):
+        node_entries(None, 3, 2, "node")
+
+
+def test_a_launcher_of_another_mpi_library_is_noticed(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    check_launcher(4)
+    with pytest.raises(DeviceError, match="4 ranks were started"):
+        check_launcher(1)
