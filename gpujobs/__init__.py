@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpujobs.grouping import groupby as groupby
     from gpujobs.scheduler.parallel import task_parallel as task_parallel
     from gpujobs.scheduler.pool import DevicePool as DevicePool
+    from gpujobs.training.asynchronous.parameter_server import ParameterServer as ParameterServer
     from gpujobs.training.history import History as History
     from gpujobs.training.schedules import Plateau as Plateau
     from gpujobs.training.train import train_multi as train_multi
@@ -35,6 +36,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "grouping": ["groupby"],
         "scheduler.parallel": ["task_parallel"],
         "scheduler.pool": ["DevicePool"],
+        "training.asynchronous.parameter_server": ["ParameterServer"],
         "training.history": ["History"],
         "training.schedules": ["Plateau"],
         "training.train": ["train_multi"],

@@ -34,9 +34,11 @@ class Batch:
     x: Any
     y: Any
     samples: int
+    number: int = 0
+    """Its place in the epoch."""
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
-        """With `microbatch` they don't depend on `devices`. None is under `least` samples if it can be helped."""
+        """With `microbatch` they don't depend on `devices`. Each has `least` samples, where that can be."""
         rows = range(self.samples)
         if microbatch is None:
             groups = groupby(rows, max(1, min(devices, self.samples // least)))
@@ -46,9 +48,12 @@ class Batch:
                 groups[-2:] = [rows[groups[-2].start :]]
         labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
         return [
-            Piece(index, _rows(self.x, group), _rows(self.y, group), len(group), self.samples, labels)
-            for index, group in enumerate(groups)
+            Piece(i, *self._cut(group), len(group), self.samples, labels) for i, group in enumerate(groups)
         ]
+
+    def _cut(self, group: range) -> tuple[Any, Any]:
+        x = _rows(self.x, group)
+        return x, x if self.y is self.x else _rows(self.y, group)  # one object travels once
 
 
 def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
@@ -64,6 +69,45 @@ def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
             f"a batch's x has {inputs} rows and its y has {targets}; give one row per sample in each"
         )
     return Batch(x, y, lengths[0][0])
+
+
+def parse_whole(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
+    """A batch that is not divided into inputs and targets: an array, or a tuple or dict of them."""
+    whole = _arrays(batch, to_host)
+    lengths = [len(array) for array in leaves(whole)]
+    if len(set(lengths)) != 1:
+        raise InputError(f"a batch's arrays have {lengths} rows; give one row per sample in each")
+    return Batch(whole, whole, lengths[0])
+
+
+def conformed(batch: Batch, template: Batch) -> Batch:
+    """The batch in the template's types. It must have the template's form, and no more rows."""
+    if batch.samples > template.samples:
+        raise InputError(
+            f"a batch has {batch.samples} rows, but the template has room for {template.samples}"
+        )
+    x = _like(batch.x, template.x)
+    own_target = batch.y is batch.x and template.y is template.x
+    if not own_target and (batch.y is batch.x or template.y is template.x):
+        raise InputError("a batch must have targets if the template has, and none if it hasn't")
+    return Batch(x, x if own_target else _like(batch.y, template.y), batch.samples)
+
+
+def _like(part: Any, model: Any) -> Any:
+    if type(part) is type(model) and isinstance(part, dict) and part.keys() == model.keys():
+        return {key: _like(part[key], model[key]) for key in model}
+    if type(part) is type(model) and isinstance(part, tuple) and len(part) == len(model):
+        return tuple(map(_like, part, model))
+    arrays = isinstance(part, np.ndarray) and isinstance(model, np.ndarray)
+    if arrays and part.shape[1:] == model.shape[1:] and np.can_cast(part.dtype, model.dtype, "same_kind"):
+        return part.astype(model.dtype, copy=False)
+    raise InputError(f"a batch has {_described(part)} where the template has {_described(model)}")
+
+
+def _described(part: Any) -> str:
+    if isinstance(part, np.ndarray):
+        return f"{part.dtype} samples of shape {part.shape[1:]}"
+    return f"the keys {list(part)}" if isinstance(part, dict) else f"{len(part)} arrays"
 
 
 def leaves(tree: Any) -> list[Any]:

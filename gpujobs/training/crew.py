@@ -1,17 +1,26 @@
 """Who carries the driver's orders to the replicas."""
 
+import math
+import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from gpujobs.comm.ranks import refusal_in
 from gpujobs.devices import Placement
-from gpujobs.errors import JobError
+from gpujobs.errors import GpujobsError, JobError
 from gpujobs.grouping import groupby
 from gpujobs.log.progress import note
-from gpujobs.training.orders import Export, Order, PackedRecipe, Report, State, Step
+from gpujobs.scheduler.channel import Channel
+from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.forkserver import warm_up
+from gpujobs.training.orders import Export, Order, Recipe, Report, State, Step
 
 RERUNS = 2
 """How often workers may die without the run getting any further."""
+TICK = 0.25
+"""Seconds between two looks at held-back signals while workers are waited for."""
 
 
 class Setback(Exception):
@@ -31,18 +40,28 @@ class Crew(ABC):
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
         self.hooks = Hooks()
-        self._deaths, self._furthest = 0, -1
+        self._deaths, self._furthest_death, self._latest_step = 0, -1, -1
 
     @property
     def pieces_per_step(self) -> int:
         return len(self.placements)
 
-    @abstractmethod
-    def start(self, recipe: PackedRecipe, state: State, preload: tuple[str, ...]) -> None:
-        """Make the replicas, afresh if there were some."""
+    def preload(self, recipe: Recipe) -> tuple[str, ...]:
+        """The same for all strategies, so that they share a forkserver."""
+        on_gpu = any(placement.device.is_gpu for placement in self.placements)
+        return (f"{__package__}.local_crew", *recipe.learner.preload(on_gpu))
+
+    def prepare(self, recipe: Recipe) -> None:
+        """Begin the workers' imports, so that they pass while the loader makes its first batch."""
+        warm_up(self.preload(recipe))
 
     @abstractmethod
-    def send(self, order: Order) -> None: ...
+    def start(self, recipe: Recipe, state: State) -> None:
+        """Make the replicas, afresh if there were some, from the caller's objects and then `state`."""
+
+    @abstractmethod
+    def send(self, order: Order) -> None:
+        """The order's arrays are not read after this."""
 
     @abstractmethod
     def receive(self) -> Report:
@@ -57,22 +76,55 @@ class Crew(ABC):
             return [order] * len(self.placements)
         return [replace(order, pieces=own) for own in groupby(order.pieces, len(self.placements))]
 
-    def count_death(self, placement: Placement, ending: str, order: Order | None) -> None:
+    def note_place(self, order: Order) -> None:
+        if isinstance(order, Step):
+            self._latest_step = order.index
+
+    def count_death(self, label: str, ending: str, order: Order | None) -> None:
         """Give up when workers keep dying at one place."""
-        step = order.index if isinstance(order, Step) else self._furthest
-        self._deaths = 1 if step > self._furthest else self._deaths + 1
-        self._furthest = max(self._furthest, step)
+        step = order.index if isinstance(order, Step) else self._latest_step
+        self._deaths = 1 if step > self._furthest_death else self._deaths + 1
+        self._furthest_death = max(self._furthest_death, step)
         if self._deaths > RERUNS:
-            raise JobError(
-                f"{subject(order)} failed on {placement.label}: its process {ending}, "
-                f"and workers have now died {self._deaths} times without getting further",
-                step,
-                placement.label,
-            )
+            reason = f"its process {ending}, and workers have now died {self._deaths} times at this point"
+            raise failure_of(Failure(reason), order, label)
 
 
-def subject(order: Order | None) -> str:
-    """What an error message calls the work that failed."""
+def failure_of(failure: Failure, order: Order | None, label: str) -> GpujobsError:
+    """The error that the caller sees when a replica has failed at an order."""
+    error = failure.error(order.index if isinstance(order, Step) else -1, label)
+    error.args = (f"{_subject(order)} failed on {label}: {failure.reason}",)
+    return refusal_in(error)
+
+
+def _subject(order: Order | None) -> str:
     if isinstance(order, Step):
         return f"step {order.index}"
     return "training" if order is None else "saving" if isinstance(order, Export) else "validation"
+
+
+def check_loss(report: Report, placements: list[Placement], place: str = "") -> None:
+    """Stop at a step whose loss is not finite. Its update was not made."""
+    assert report.step is not None
+    for index, piece in sorted(report.scores.items()):
+        if not math.isfinite(loss := piece["loss"][0]):
+            label = placements[report.rank_of(index)].label
+            raise JobError(
+                f"the loss is {loss} at step {report.step}{place} on {label}; "
+                "check that batch for NaN, lower the learning rate, or set clip_norm",
+                report.step,
+                label,
+            )
+
+
+@contextmanager
+def reporting_failure(channel: Channel) -> Iterator[None]:
+    """Around all that a worker does: what it raises goes to the caller, which then ends the worker."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals us too, but the caller needs us to save
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        # Once the caller has closed the channel, this raises the EOFError that ends a worker quietly.
+        channel.send(Failure.of(error))
+        while True:
+            channel.recv()

@@ -2,17 +2,17 @@
 
 import copy
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.errors import JobError
 from gpujobs.log.checkpoint import BEST, epoch_name
 from gpujobs.log.tracker import Tracker
 from gpujobs.training import scores
 from gpujobs.training.batches import Batch
-from gpujobs.training.crew import Crew, Setback
+from gpujobs.training.crew import Crew, Setback, check_loss
 from gpujobs.training.feed import Feed
 from gpujobs.training.history import History, Standing, Watch
 from gpujobs.training.interrupts import Interrupts
@@ -42,7 +42,8 @@ class Driver:
         while True:
             try:
                 return self._run_from_checkpoint()
-            except Setback:
+            except Setback as setback:
+                self.tracker.note(f"{setback}; going back to the checkpoint of step {self.keeper.kept_step}")
                 self.keeper.go_back_to(self.keeper.last, new_sitting=False)
                 self.tracker.advance(self.standing.step - self.tracker.done)
 
@@ -54,11 +55,7 @@ class Driver:
             self._watch.see(scores.overall(record.get(self.plan.monitor, math.nan)))
         self._begin_journal()
         if not (ending := self._ending()):
-            on_gpu = any(placement.device.is_gpu for placement in self.crew.placements)
-            extras = {
-                "loss_scale": self.keeper.state.get("loss_scale")
-            }  # the rest is in the caller's objects
-            self.crew.start(self.recipe.pack(), extras, self.recipe.learner.preload(on_gpu))
+            self.crew.start(self.recipe, {"loss_scale": self.keeper.state.get("loss_scale")})
             while not ending:
                 self._train_epoch()
                 ending = "on_epoch" if self._close_epoch() else self._ending()
@@ -86,24 +83,28 @@ class Driver:
     def _train_epoch(self) -> None:
         standing, learner = self.standing, self.recipe.learner
         least = learner.least_piece()
-        for batch in self._read(self.feed, standing.epoch, standing.batch):
+        for batch, loading in self._read(self.feed, standing.epoch, standing.batch):
             standing.epoch_length = self.feed.length or standing.epoch_length
             pieces = batch.pieces(self.crew.pieces_per_step, self.recipe.microbatch, least)
             self._rate_factor = self.keeper.schedule.factor(self.plan.position(standing, self.keeper.seconds))
-            self._send(Step(standing.step, pieces, len(pieces), learner.settings(), self._rate_factor))
+            self._send(
+                Step(standing.step, pieces, len(pieces), learner.settings(), self._rate_factor, loading)
+            )
             self.keeper.schedule.after_step()
-            standing.step, standing.batch = standing.step + 1, standing.batch + 1
+            standing.step, standing.batch = standing.step + 1, batch.number + 1
             if self.plan.out_of_time(self.keeper.seconds):
                 break
-            unkept = (standing.step - self.keeper.kept_step, self.keeper.seconds_unkept)
-            # Saving makes the replicas agree, which must not happen between their own meetings.
-            if standing.step % self.recipe.sync_every == 0 and self.plan.checkpoint_due(
-                standing.step, *unkept
-            ):
+            if self._checkpoint_due():
                 self._save()
         else:
             standing.epoch_length = standing.batch
         self._drain()
+
+    def _checkpoint_due(self) -> bool:
+        step, keeper = self.standing.step, self.keeper
+        # Saving makes the replicas agree, which must not happen between their own meetings.
+        meeting = step % self.recipe.sync_every == 0
+        return meeting and self.plan.checkpoint_due(step, step - keeper.kept_step, keeper.seconds_unkept)
 
     def _close_epoch(self) -> bool:
         """Validate, record and save. Returns whether the callback asks to stop."""
@@ -151,12 +152,14 @@ class Driver:
 
     def _validate(self) -> dict[str, Any]:
         self._validation_scores = {}
-        for batch in self._read(self.validation, 0, 0) if self.validation else ():
-            self._send(Score(batch.pieces(len(self.crew.placements), self.recipe.microbatch)))
+        for batch, loading in self._read(self.validation, 0, 0) if self.validation else ():
+            self._send(Score(batch.pieces(self.crew.pieces_per_step, self.recipe.microbatch), loading))
         self._drain()
         return scores.means(self._validation_scores, "val_")
 
-    def _read(self, feed: Feed, epoch: int, start: int) -> Iterator[Batch]:
+    def _read(self, feed: Feed, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
+        """Each batch, with the seconds that the loader took over it."""
+        began = time.monotonic()
         with self._saving_if_stopped():
             batches = feed.epoch(epoch, start)
         while True:
@@ -164,7 +167,8 @@ class Driver:
                 batch = next(batches, None)
             if batch is None:
                 return
-            yield batch
+            yield batch, time.monotonic() - began
+            began = time.monotonic()
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -200,38 +204,28 @@ class Driver:
         while self._unanswered > leaving:
             report = self.crew.receive()
             self._unanswered -= 1
+            self._credit(report)
             if report.step is None:
                 scores.add(self._validation_scores, report.in_order())
             else:
                 self._book(report, report.step)
 
+    def _credit(self, report: Report) -> None:
+        for rank, pieces, began, read, compute, exchange in report.work:
+            steps = int(bool(pieces) and report.step is not None)
+            label, ended = self.crew.placements[rank].label, began + read + compute + exchange
+            self.tracker.work(label, steps, began, ended, read=read, compute=compute, exchange=exchange)
+
     def _book(self, report: Report, step: int) -> None:
         standing, samples = self.standing, report.samples
-        self._check_loss(report, step)
+        batch = standing.batch - (standing.step - step)
+        check_loss(report, self.crew.placements, f" (epoch {standing.epoch}, batch {batch})")
         scores.add(standing.epoch_scores, report.in_order())
         standing.epoch_samples += samples
         if report.staleness is not None:
             scores.add(standing.epoch_scores, [{"staleness": (report.staleness, 1)}])
             standing.max_staleness = max(standing.max_staleness, report.staleness)
-        for work in report.work:
-            self.tracker.work(
-                self.crew.placements[work.rank].label, int(bool(work.pieces)), work.began, work.ended
-            )
         since, seen = self._sitting = self._sitting[0], self._sitting[1] + samples
-        total, count = standing.epoch_scores["loss"]
-        rate = seen / (self.keeper.seconds - since)
-        self.tracker.advance(
-            1, f"epoch {standing.epoch}, loss {total / (count or math.nan):.4g}, {rate:,.0f} samples/s"
-        )
-
-    def _check_loss(self, report: Report, step: int) -> None:
-        for index, piece in sorted(report.scores.items()):
-            if not math.isfinite(loss := piece["loss"][0]):
-                label = self.crew.placements[report.rank_of(index)].label
-                batch = self.standing.batch - (self.standing.step - step)
-                raise JobError(
-                    f"the loss is {loss} at step {step} (epoch {self.standing.epoch}, batch {batch}) on {label}; "
-                    "check that batch for NaN, lower the learning rate, or set clip_norm",
-                    step,
-                    label,
-                )
+        total, count = standing.epoch_scores.get("loss", (0.0, 0))
+        loss, rate = total / (count or math.nan), seen / (self.keeper.seconds - since)
+        self.tracker.advance(1, f"epoch {standing.epoch}, loss {loss:.4g}, {rate:,.0f} samples/s")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
 
@@ -14,7 +15,7 @@ _END = object()
 
 
 class Feed:
-    """The global generators are seeded before each batch, so that a shuffling `DataLoader` can be replayed."""
+    """It seeds the global generators before each batch, so a shuffling `DataLoader` can be replayed."""
 
     def __init__(self, loader: Any, name: str, seed: int, to_host: Callable[[Any], Any]) -> None:
         self._loader, self._name, self._seed, self._to_host = loader, name, seed, to_host
@@ -78,10 +79,10 @@ class Feed:
 
     def _parsed(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
         empty = start == 0
-        for raw in batches:
+        for number, raw in enumerate(batches, start):
             if (batch := parse(raw, self._to_host)).samples:
                 empty = False
-                yield batch
+                yield replace(batch, number=number)
         if empty:
             raise InputError(f"{self._name} is empty: it gave no samples for epoch {epoch}")
 

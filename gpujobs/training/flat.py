@@ -30,7 +30,7 @@ class Flat:
     def __init__(
         self, learner: Learner, like: Sequence[Any], allocate: Allocate, dtype: str | None = None
     ) -> None:
-        self._learner = learner
+        self.learner = learner
         counts = [learner.extent(array)[0] for array in like]
         self._starts = [0, *accumulate(count + -count % _ALIGNMENT for count in counts)]
         self.buffer = allocate(self._starts[-1], dtype or float_type(learner, like))
@@ -49,8 +49,8 @@ class Flat:
             if array is None:
                 self.buffer[self._starts[i] : self._starts[i + 1]] = 0
         present = [i for i, array in enumerate(arrays) if array is not None]
-        self._learner.assign([self.views[i] for i in present], [arrays[i] for i in present])
+        self.learner.assign([self.views[i] for i in present], [arrays[i] for i in present])
 
     def load_into(self, arrays: Sequence[Any]) -> None:
         """Copy the last `len(arrays)` arrays out."""
-        self._learner.assign(arrays, self.views[len(self.views) - len(arrays) :])
+        self.learner.assign(arrays, self.views[len(self.views) - len(arrays) :])

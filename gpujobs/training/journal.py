@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from gpujobs.errors import InputError
+from gpujobs.errors import GpujobsError, InputError
 from gpujobs.log import checkpoint as files
 from gpujobs.log.checkpoint import Checkpoint
 from gpujobs.log.files import atomic
@@ -73,9 +73,13 @@ class Journal:
                 file.write(_line(record))
 
     def save(self, checkpoint: Checkpoint, *names: str) -> None:
-        for name in names if self.run else ():
-            assert self.run
-            files.write_checkpoint(self.run.path / name, checkpoint)
+        for path in [self.run.path / name for name in names] if self.run else ():
+            try:
+                files.write_checkpoint(path, checkpoint)
+            except OSError as error:
+                raise GpujobsError(
+                    f"can't save {path}: {error.strerror}; earlier checkpoints are kept"
+                ) from error
 
     def clear(self) -> None:
         for path in reversed(files.checkpoint_files(self.run.path)) if self.run else ():

@@ -51,9 +51,7 @@ class Keeper:
                 f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
             )
         self.state = {name: part for name, part in state.items() if name != "drift"}
-        self._hand_to_caller()
-        if "drift" in state:
-            self.learner.change_settings(state["drift"])
+        self.learner.load_state(state)
 
     def keep(self, *also: str) -> None:
         """Make a checkpoint of the state that was last taken, also under these names."""
@@ -86,7 +84,7 @@ class Keeper:
         stored = checkpoint.state
         self.last, self.standing = checkpoint, Standing(**copy.deepcopy(stored["standing"]))
         self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
-        self._hand_to_caller()
+        self.learner.load_state(self.state)
         if stored["schedule"][0] == self.schedule.kind:
             self.schedule.load(copy.deepcopy(stored["schedule"][1]))
         edits = [
@@ -101,10 +99,6 @@ class Keeper:
         if new_sitting:
             self._origin -= self.standing.seconds
         return sorted({name for edit in edits for name in edit})
-
-    def _hand_to_caller(self) -> None:
-        self.learner.load_weights(self.state["weights"])
-        self.learner.load_optimizer_state(self.state["optimizer"])
 
 
 def _has_nan(value: Any) -> bool:

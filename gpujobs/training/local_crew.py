@@ -1,23 +1,22 @@
 """Replicas in workers on this machine. When one dies, the others' state carries the run on."""
 
-import signal
 from collections import deque
 from dataclasses import dataclass
 from functools import reduce
 from typing import NoReturn
 
 from gpujobs.comm.mailbox import RankGone
-from gpujobs.comm.ranks import Ranks, rank_error, refusal_in
+from gpujobs.comm.ranks import Ranks
 from gpujobs.comm.team import World, on_separate_cards
 from gpujobs.devices import Placement
 from gpujobs.scheduler import worker
 from gpujobs.scheduler.channel import Channel
 from gpujobs.scheduler.failures import Failure
-from gpujobs.training.crew import Crew, Setback, subject
-from gpujobs.training.orders import Order, PackedRecipe, Report, State, Step
+from gpujobs.training.crew import TICK, Crew, Setback, failure_of, reporting_failure
+from gpujobs.training.orders import Order, Recipe, Report, State
+from gpujobs.training.slots import Slot, SlotReader, Ticket
 from gpujobs.training.strategies import joining
 
-TICK = 0.25
 _HAND_OVER = "hand over"
 
 
@@ -37,25 +36,24 @@ class LocalCrew(Crew):
     def __init__(self, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._ranks: Ranks | None = None
-        self._pending: deque[Order] = deque()
+        self._pending: deque[tuple[Order, list[Ticket]]] = deque()
+        self._slots = deque([Slot() for _ in placements] for _ in range(self.depth))
         self._answered: deque[Report] = deque()
         """Steps that were finished before the workers were replaced."""
         self._replies: list[deque[Report | _Stranded]] = []
 
-    def start(self, recipe: PackedRecipe, state: State, preload: tuple[str, ...]) -> None:
-        self.close(grace=0)
-        self._recipe, self._preload = recipe, preload
+    def start(self, recipe: Recipe, state: State) -> None:
+        self._packed, self._preload = recipe.pack(), self.preload(recipe)
         self._pending.clear()
-        self._replies = [deque() for _ in self.placements]
-        self._ranks = Ranks(self.placements, _serve, (__name__, *preload))
-        self._workers = self._ranks.workers
-        for each in self._workers:
-            each.send((recipe, state))
+        self._answered.clear()
+        self._start_workers(state)
 
     def send(self, order: Order) -> None:
-        self._pending.append(order)
-        for each, own in zip(self._workers, self.deal(order), strict=True):
-            each.send(own)
+        self.note_place(order)
+        self._slots.rotate()
+        tickets = [slot.put(own) for slot, own in zip(self._slots[0], self.deal(order), strict=True)]
+        self._pending.append((order, tickets))
+        self._hand_out(tickets)
 
     def receive(self) -> Report:
         while not self._answered:
@@ -77,6 +75,18 @@ class LocalCrew(Crew):
             self._ranks.close(grace)
             self._ranks = None
 
+    def _start_workers(self, state: State) -> None:
+        self.close(grace=0)
+        self._replies = [deque() for _ in self.placements]
+        self._ranks = Ranks(self.placements, _serve, self._preload)
+        self._workers = self._ranks.workers
+        for each in self._workers:
+            each.send((self._packed, state))
+
+    def _hand_out(self, tickets: list[Ticket]) -> None:
+        for each, ticket in zip(self._workers, tickets, strict=True):
+            each.send(ticket)
+
     def _await_replies(self, workers: list[worker.Worker], count: int) -> None:
         while any(len(self._replies[each.placement.rank]) < count for each in workers):
             self.hooks.while_waiting()
@@ -91,24 +101,20 @@ class LocalCrew(Crew):
 
     def _fail(self, who: worker.Worker, failure: Failure) -> NoReturn:
         place = min(len(self._replies[who.placement.rank]), len(self._pending) - 1)
-        order = self._pending[place] if self._pending else None
-        index = order.index if isinstance(order, Step) else -1
-        raise refusal_in(rank_error(failure, subject(order), index, who.placement))
+        raise failure_of(failure, self._pending[place][0], who.placement.label)
 
     def _recover(self, dead: worker.Worker) -> None:
         ending = dead.reap()
-        self.count_death(dead.placement, ending, self._pending[0])
+        self.count_death(dead.placement.label, ending, self._pending[0][0])
         # A rank that waits within NCCL can't be called back.
         on_nccl = on_separate_cards([placement.card for placement in self.placements])
         state = None if on_nccl else self._rescue([each for each in self._workers if each is not dead])
         if state is None:
-            self.hooks.note(f"{dead.placement.label} {ending}; going back to the last checkpoint")
-            raise Setback
+            raise Setback(f"{dead.placement.label} {ending}")
         self.hooks.note(f"{dead.placement.label} {ending}; carrying on with a new one")
-        unfinished = list(self._pending)
-        self.start(self._recipe, state, self._preload)
-        for order in unfinished:
-            self.send(order)
+        self._start_workers(state)
+        for _, tickets in self._pending:
+            self._hand_out(tickets)
 
     def _rescue(self, survivors: list[worker.Worker]) -> State | None:
         """The state of the survivor that got furthest, whose finished steps become answers."""
@@ -141,23 +147,13 @@ def _merged(replies: list[Report | _Stranded]) -> Report:
 
 
 def _serve(channel: Channel, world: World) -> None:
-    # Slurm signals every process, and the parent needs its workers in order to save.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    stranded = None
-    try:
-        recipe, state = channel.recv()
-        with joining(recipe, state, world.team()) as strategy:
-            del recipe, state
-            while True:
-                if (order := channel.recv()) == _HAND_OVER:
-                    channel.send(Report(state=strategy.replica.state()))
-                    continue
-                try:
-                    channel.send(stranded or strategy.obey(order))
-                except RankGone as error:
-                    channel.send(stranded := _Stranded(Failure.of(error)))
-    except (Exception, SystemExit) as error:
-        # Once the parent has closed the channel, this raises the EOFError that ends a worker quietly.
-        channel.send(Failure.of(error))
+    stranded, slots = None, SlotReader()
+    with reporting_failure(channel), joining(*channel.recv(), world.team()) as strategy:
         while True:
-            channel.recv()
+            if (ticket := channel.recv()) == _HAND_OVER:
+                channel.send(Report(state=strategy.replica.state()))
+                continue
+            try:
+                channel.send(stranded or strategy.obey(slots.take(ticket)))
+            except RankGone as error:
+                channel.send(stranded := _Stranded(Failure.of(error)))

@@ -9,15 +9,14 @@ from typing import Any
 
 from gpujobs.comm import mpi
 from gpujobs.comm.mailbox import RankGone
-from gpujobs.comm.ranks import rank_error, refusal_in
 from gpujobs.comm.team import Team
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
 from gpujobs.scheduler.failures import Failure
-from gpujobs.training.crew import Crew, subject
+from gpujobs.training.crew import Crew, failure_of
 from gpujobs.training.history import History
 from gpujobs.training.interrupts import Interrupts
-from gpujobs.training.orders import Order, PackedRecipe, Report, State, Step
+from gpujobs.training.orders import Order, PackedRecipe, Recipe, Report, State
 from gpujobs.training.sitting import Sitting
 from gpujobs.training.strategies import Strategy, joining
 
@@ -36,8 +35,7 @@ def train_on_mpi(sitting: Sitting, device_list: DeviceList, threads: int | None)
             # A launcher signals every rank. Rank 0 needs the others in order to save, and then ends them.
             with Interrupts(math.inf).held_back():
                 history, state, settings = crew.follow()
-            learner.load_weights(state["weights"])
-            learner.load_optimizer_state(state["optimizer"])
+            learner.load_state(state)
             learner.change_settings(settings)
     return history
 
@@ -50,18 +48,20 @@ class MpiCrew(Crew):
     def __init__(self, team: Team, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._team, self._stack = team, ExitStack()
-        self._pending: deque[Order] = deque()
+        self._answers: deque[Report] = deque()
         self._strategy: Strategy
 
-    def start(self, recipe: PackedRecipe, state: State, preload: tuple[str, ...]) -> None:
-        self._join(*self._tell([(recipe, state)] * self._team.size))
+    def prepare(self, recipe: Recipe) -> None:
+        """The ranks are running already."""
+
+    def start(self, recipe: Recipe, state: State) -> None:
+        self._join(*self._tell([(recipe.pack(), state)] * self._team.size))
 
     def send(self, order: Order) -> None:
-        self._pending.append(order)
+        self._answers.append(reduce(Report.merge, self._obey(self._tell(self.deal(order)))))
 
     def receive(self) -> Report:
-        reports = self._obey(self._tell(self.deal(self._pending.popleft())))
-        return reduce(Report.merge, reports)
+        return self._answers.popleft()
 
     def dismiss(self, result: Any) -> None:
         self._tell([[result]] * self._team.size)
@@ -103,8 +103,4 @@ class MpiCrew(Crew):
         except RankGone:
             raise
         except Exception as error:
-            index, placement = (
-                order.index if isinstance(order, Step) else -1,
-                self.placements[self._team.rank],
-            )
-            raise refusal_in(rank_error(Failure.of(error), subject(order), index, placement)) from error
+            raise failure_of(Failure.of(error), order, self.placements[self._team.rank].label) from error

@@ -73,6 +73,8 @@ class Step:
     piece_count: int
     settings: Settings
     rate_factor: float = 1.0
+    loading: float = 0.0
+    """The seconds that the loader took over this batch."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class Score:
     """Evaluate the model on these pieces."""
 
     pieces: list[Piece]
+    loading: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,14 @@ Order = Step | Score | Export
 
 
 class Work(NamedTuple):
-    """When a rank computed which pieces."""
+    """When a rank began which pieces, and the seconds that it then spent on each phase."""
 
     rank: int
     pieces: list[int]
     began: float
-    ended: float
+    read: float
+    compute: float
+    exchange: float
 
 
 @dataclass

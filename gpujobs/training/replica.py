@@ -1,7 +1,8 @@
-"""One copy of the model on one device: it turns pieces into a flat gradient, and a gradient into an update."""
+"""One copy of the model on one device: it turns pieces into a flat gradient, and that into an update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from gpujobs.comm import tree
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.scheduler.startup import keep_heap
 from gpujobs.training.batches import Piece, map_leaves
 from gpujobs.training.flat import Allocate, Flat, as_changes, float_type
 from gpujobs.training.learners.base import Settings
 from gpujobs.training.loss_scale import LossScale
-from gpujobs.training.orders import Recipe, State, Step
+from gpujobs.training.orders import PackedRecipe, Recipe, Report, State, Step, Work
 from gpujobs.training.randomness import seed_host
 from gpujobs.training.scores import Scores
 
@@ -28,7 +30,7 @@ class Outcome:
     share: float
     """Of the batch's samples."""
     weight: float
-    """The piece's gradient is that of its mean loss times this. The weights of a batch usually add up to 1."""
+    """The piece's gradient is that of its mean loss times this. A batch's weights usually add up to 1."""
     unused: list[int]
     counters: list[Any]
 
@@ -43,25 +45,24 @@ class Replica:
         self.recipe, self.learner, self.device = recipe, recipe.learner, device
         self._allocate, self._xp = allocate, xp
         self._loss = self.learner.recognise(recipe.loss)
-        self._scale = LossScale(enabled=recipe.precision == "fp16")
+        self.scale = LossScale(enabled=recipe.precision == "fp16")
         self._ordered = self._applied = self.learner.settings()
         self._parameter_count = len(self.learner.parameters())
-        self._dtype = float_type(self.learner, self.arrays())
+        self._dtype = float_type(self.learner, self.learner.arrays())
         self.statistics = Flat(self.learner, self.learner.statistics(), xp.zeros, self._dtype)
         """As they were before the step."""
-        self._sums: list[Flat] = []
-        self._callback_state = recipe.on_start(device) if recipe.on_start else None
+        self.sums: list[Flat] = []
+        self._started: tuple[Any, ...] = ()
 
-    def arrays(self) -> list[Any]:
-        return [*self.learner.parameters(), *self.learner.statistics()]
-
-    def flat(self, allocate: Allocate) -> Flat:
-        return Flat(self.learner, self.arrays(), allocate, self._dtype)
+    def start(self) -> None:
+        """Run the user's callback for a process that will compute."""
+        if self.recipe.on_start:
+            self._started = (self.recipe.on_start(self.device),)
 
     def sum(self, slot: int) -> Flat:
-        while len(self._sums) <= slot:
-            self._sums.append(self.flat(self._allocate))
-        return self._sums[slot]
+        while len(self.sums) <= slot:
+            self.sums.append(Flat(self.learner, self.learner.arrays(), self._allocate, self._dtype))
+        return self.sums[slot]
 
     def accumulate(
         self, step: int, pieces: Sequence[Piece], nodes: Sequence[tree.Node]
@@ -86,7 +87,7 @@ class Replica:
         return outcomes
 
     def apply(self, step: Step, total: Flat, outcomes: Sequence[Outcome], statistics: Any) -> Scores:
-        """Update by the sum of these pieces, whose changes apply to the flat `statistics`. Returns the penalty."""
+        """Update by the pieces' sum, whose changes apply to the flat `statistics`. Returns the penalty."""
         if not all(math.isfinite(outcome.scores["loss"][0]) for outcome in outcomes):
             return {}  # the driver stops the run
         gradients, changes = total.split(self._parameter_count)
@@ -95,7 +96,7 @@ class Replica:
         total.load_into(self.learner.statistics())
         self.learner.set_counters(outcomes[0].counters)
         _divide(gradients, math.fsum(outcome.weight for outcome in outcomes))
-        if not self._scale.accepts(gradients, self._xp):
+        if not self.scale.accepts(gradients, self._xp):
             return {}
         unused = set.intersection(*(set(outcome.unused) for outcome in outcomes))
         views = total.views[: self._parameter_count]
@@ -108,26 +109,23 @@ class Replica:
         self.learner.update()
         return penalty
 
-    def score(self, piece: Piece) -> Scores:
-        self._seed("validation", piece.index)
+    def score(self, pieces: Sequence[Piece]) -> dict[int, Scores]:
+        scores = {}
         with self.learner.mode(training=False):
-            result, output, target = self._evaluate(piece)
-            return self._scores(piece, result, output, target)
+            for piece in pieces:
+                self._seed("validation", piece.index)
+                scores[piece.index] = self._scores(piece, *self._evaluate(piece))
+        return scores
 
     def state(self) -> State:
         # Some optimizers keep part of their state among their settings.
         drift = _changes(self._applied, self.learner.settings())
         weights, optimizer = self.learner.weights(), self.learner.optimizer_state()
-        return {"weights": weights, "optimizer": optimizer, "drift": drift, "loss_scale": self._scale.state()}
+        return {"weights": weights, "optimizer": optimizer, "drift": drift, "loss_scale": self.scale.state()}
 
     def load(self, state: State) -> None:
-        """Take those parts of a state that it has."""
-        if "weights" in state:
-            self.learner.load_weights(state["weights"])
-            self.learner.load_optimizer_state(state["optimizer"])
-        if "drift" in state:
-            self.learner.change_settings(state["drift"])
-        self._scale.load(state.get("loss_scale"))
+        self.learner.load_state(state)
+        self.scale.load(state.get("loss_scale"))
 
     def _differentiate(self, step: int, piece: Piece, into: Flat) -> Outcome:
         self._seed(step, piece.index)
@@ -141,11 +139,11 @@ class Replica:
                 raise InputError(
                     f"the loss must give one number or (sum, count), not shape {tuple(value.shape)}"
                 )
-            self.learner.backward(value, factor * self._scale.value)
+            self.learner.backward(value, factor * self.scale.value)
         gradients, statistics = self.learner.gradients(), self.learner.statistics()
         into.store([*gradients, *statistics])
         scaled, changes = into.split(self._parameter_count)
-        self._scale.remove_from(scaled)
+        self.scale.remove_from(scaled)
         if statistics:
             as_changes(changes, self.statistics.buffer, self._xp)
             changes *= piece.share
@@ -156,9 +154,11 @@ class Replica:
         return Outcome(scores, piece.samples, piece.share, weight, unused, self.learner.counters())
 
     def _evaluate(self, piece: Piece) -> tuple[Any, Any, Any]:
-        x, y = (map_leaves(self.learner.to_device, part) for part in (piece.x, piece.y))
+        x = map_leaves(self.learner.to_device, piece.x)
         if self.recipe.on_batch:
-            return self.recipe.on_batch(self.learner.model, x, self._callback_state), None, None
+            with self.learner.mixed_precision():
+                return self.recipe.on_batch(self.learner.model, x, *self._started), None, None
+        y = map_leaves(self.learner.to_device, piece.y)
         output = self.learner.forward(x)
         return self._loss(output, y), output, y
 
@@ -205,6 +205,24 @@ class Replica:
             self.learner.seed_gpu(seed)
 
 
+@contextmanager
+def on_device(packed: PackedRecipe, device: Device) -> Iterator[Recipe]:
+    """The recipe, with its learner ready to compute here."""
+    keep_heap()
+    recipe = packed.unpack(device)
+    del packed
+    with recipe.learner.occupying(device, recipe.precision, deterministic=recipe.microbatch is not None):
+        yield recipe
+
+
+def report_of(step: int, outcomes: dict[int, Outcome], penalty: Scores, work: Work) -> Report:
+    scores = {index: outcome.scores for index, outcome in outcomes.items()}
+    if 0 in scores:
+        scores[0] = scores[0] | penalty
+    samples = {index: outcome.samples for index, outcome in outcomes.items()}
+    return Report(scores, step, samples, work=[work])
+
+
 def _expected_count(loss: Any, piece: Piece) -> int:
     if not isinstance(loss, tuple):
         return piece.batch_samples
@@ -212,7 +230,7 @@ def _expected_count(loss: Any, piece: Piece) -> int:
 
 
 def _divide(array: Any, divisor: float) -> None:
-    """Skips the pass over memory where only rounding keeps the divisor from 1, or where nothing was counted."""
+    """Skips the pass over memory where only rounding keeps the divisor from 1, or nothing was counted."""
     if divisor and abs(divisor - 1) > 1e-14:
         array /= divisor
 

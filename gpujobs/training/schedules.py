@@ -20,7 +20,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Plateau:
-    """Multiply the learning rate by `factor` whenever the monitored score hasn't improved for `patience` epochs."""
+    """Multiplies the learning rate by `factor` after every `patience` epochs without a better score."""
 
     factor: float = 0.1
     patience: int = 10

@@ -42,6 +42,7 @@ class Sitting:
     progress: bool | None
 
     def run(self, crew: Crew) -> tuple[History, Keeper]:
+        crew.prepare(self.recipe)
         feed, validation = self._feed(self.loader, "loader"), None
         if self.validate is not None:
             (validation := self._feed(self.validate, "validate")).first()
@@ -72,8 +73,8 @@ class Sitting:
             edited = keeper.go_back_to(checkpoint, new_sitting=True)
             standing, changes = keeper.standing, f", with the new {', '.join(edited)}" if edited else ""
             note(
-                f"continuing the run in {self.run_dir} after {standing.step:,} steps ({standing.epoch} epochs)"
-                f"{changes}; --fresh, or fresh=True in Python, starts over"
+                f"continuing the run in {self.run_dir} after {standing.step:,} steps, in epoch "
+                f"{standing.epoch}{changes}; --fresh, or fresh=True in Python, starts over"
             )
         if learner.has_batch_norm() and self.recipe.microbatch is None and self.recipe.strategy == "sync":
             note(
@@ -100,6 +101,6 @@ def _closing(crew: Crew, keeper: Keeper) -> Iterator[None]:
     except BaseException as error:
         crew.close(grace=0)
         if isinstance(error, GpujobsError) and keeper.kept_step == 0:
-            keeper.journal.clear()  # initial weights mustn't pass for a trained model, nor bind the mended run
+            keeper.journal.clear()  # initial weights mustn't pass for a trained model
         raise
     crew.close(GRACE)

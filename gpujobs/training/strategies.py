@@ -1,6 +1,5 @@
 """How the ranks of a team train one model. It is the same code on shared memory, NCCL and MPI."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +7,10 @@ from typing import Any
 
 from gpujobs.comm import tree
 from gpujobs.comm.team import Team
-from gpujobs.scheduler.startup import keep_heap
 from gpujobs.training.flat import Flat, as_changes
-from gpujobs.training.orders import Export, Order, PackedRecipe, Recipe, Report, Score, State, Step, Work
-from gpujobs.training.replica import Outcome, Replica
-from gpujobs.training.scores import Scores
+from gpujobs.training.orders import Order, PackedRecipe, Recipe, Report, Score, State, Step
+from gpujobs.training.replica import Replica, on_device, report_of
+from gpujobs.training.stopwatch import Stopwatch
 
 
 class Strategy(ABC):
@@ -23,18 +21,18 @@ class Strategy(ABC):
         self.carrier = team.carrier(on_gpu=team.has_nccl) if team.size > 1 else None
         xp = self.carrier.xp if self.carrier else team.device.xp
         self.allocate = self.carrier.buffer if self.carrier else xp.zeros
-        self.replica = self.make_replica(recipe, xp)
+        self.replica, self.watch = self.make_replica(recipe, xp), Stopwatch(team.rank)
 
     def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
         return Replica(recipe, self.team.device, self.allocate, xp)
 
     def obey(self, order: Order) -> Report:
+        self.watch.start()
         if isinstance(order, Step):
             return self.step(order)
         self.agree()
         if isinstance(order, Score):
-            return Report({piece.index: self.replica.score(piece) for piece in order.pieces})
-        assert isinstance(order, Export)
+            return Report(self.replica.score(order.pieces), work=[self.watch.stop(order)])
         return Report(state=self.replica.state() if self.team.rank == 0 else None)
 
     @abstractmethod
@@ -43,24 +41,19 @@ class Strategy(ABC):
     def agree(self) -> None:  # noqa: B027
         """Make all the replicas equal."""
 
-    def work_since(self, began: float, step: Step) -> Work:
-        return Work(self.team.rank, [piece.index for piece in step.pieces], began, time.time())
-
 
 class Sync(Strategy):
     """All ranks make the same update, from the sum of all their pieces' gradients."""
 
     def step(self, step: Step) -> Report:
-        replica, began = self.replica, time.time()
-        layout = tree.share_out(step.piece_count, self.team.size)
+        replica, layout = self.replica, tree.share_out(step.piece_count, self.team.size)
         own = replica.accumulate(step.index, step.pieces, layout[self.team.rank])
-        work = self.work_since(began, step)
-        outcomes = {
-            i: outcome for theirs in self.team.exchange("a step", own) for i, outcome in theirs.items()
-        }
-        self._sum(layout)
+        with self.watch.exchanging():
+            heard = self.team.exchange("a step", own)
+            self._sum(layout)
+        outcomes = {i: outcome for theirs in heard for i, outcome in theirs.items()}
         penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
-        return report_of(step.index, outcomes, penalty, work)
+        return report_of(step.index, outcomes, penalty, self.watch.stop(step))
 
     def _sum(self, layout: tree.Layout) -> None:
         if self.carrier is None:
@@ -76,7 +69,7 @@ class Sync(Strategy):
 
 
 class Average(Strategy):
-    """Each rank updates its own copy. Now and then all take the mean, weighted by what each has learnt from."""
+    """Each rank updates its own copy. Now and then all take the mean, weighted by each one's samples."""
 
     def __init__(self, recipe: Recipe, team: Team) -> None:
         super().__init__(recipe, team)
@@ -90,18 +83,18 @@ class Average(Strategy):
         return Replica(recipe, device, device.xp.zeros, device.xp)  # its gradients never leave the device
 
     def step(self, step: Step) -> Report:
-        replica, began = self.replica, time.time()
-        outcomes, penalty = {}, {}
+        replica, outcomes, penalty = self.replica, {}, {}
         if not self._apart:
             self._agreed.store(replica.learner.statistics())
         if step.pieces:
             outcomes = replica.accumulate(step.index, step.pieces, [(0, len(step.pieces))])
             penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
         self._weight += sum(outcome.weight for outcome in outcomes.values())
-        self._apart, work = True, self.work_since(began, step)
+        self._apart = True
         if (step.index + 1) % replica.recipe.sync_every == 0:
-            self.agree()
-        return report_of(step.index, outcomes, penalty, work)
+            with self.watch.exchanging():
+                self.agree()
+        return report_of(step.index, outcomes, penalty, self.watch.stop(step))
 
     def agree(self) -> None:
         if not self._apart or self.carrier is None:
@@ -148,25 +141,9 @@ _BY_NAME = {"sync": Sync, "average": Average}
 
 
 @contextmanager
-def on_device(packed: PackedRecipe, device: Any) -> Iterator[Recipe]:
-    """The recipe, with its learner ready to compute here."""
-    keep_heap()
-    recipe = packed.unpack(device)
-    with recipe.learner.occupying(device, recipe.precision, deterministic=recipe.microbatch is not None):
-        yield recipe
-
-
-@contextmanager
 def joining(packed: PackedRecipe, state: State, team: Team) -> Iterator[Strategy]:
     with on_device(packed, team.device) as recipe:
         strategy = _BY_NAME[recipe.strategy](recipe, team)
         strategy.replica.load(state)
+        del packed, state  # which would stay in memory for the whole run
         yield strategy
-
-
-def report_of(step: int, outcomes: dict[int, Outcome], penalty: Scores, work: Work) -> Report:
-    scores = {index: outcome.scores for index, outcome in outcomes.items()}
-    if 0 in scores:
-        scores[0] = scores[0] | penalty
-    samples = {index: outcome.samples for index, outcome in outcomes.items()}
-    return Report(scores, step, samples, work=[work])

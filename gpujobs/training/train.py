@@ -9,6 +9,7 @@ from gpujobs.comm.ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import InputError, whole_number
 from gpujobs.scheduler.signals import exit_on_sigterm
+from gpujobs.training.asynchronous.crew import AsyncCrew
 from gpujobs.training.crew import Crew
 from gpujobs.training.history import History
 from gpujobs.training.learners import learner_for
@@ -59,8 +60,8 @@ def train_multi(
 
     The run ends after `num_epoch` epochs or `minutes`, after `patience` epochs in which the score `monitor`
     hasn't fallen (or risen, with `maximize`), or when `on_epoch(record)` returns True. `schedule` is
-    `"cosine"`, `"linear"`, a `Plateau`, a PyTorch scheduler, or a function from a position (`.step`, `.epoch`,
-    `.fraction`) to a factor on the learning rate. docs/training.md describes the rest.
+    `"cosine"`, `"linear"`, a `Plateau`, a PyTorch scheduler, or a function from a position (`.step`,
+    `.epoch`, `.fraction`) to a factor on the learning rate. docs/training.md describes the rest.
     """
     metrics = {} if metrics is None else metrics
     monitor = monitored(monitor, metrics, validated=validate is not None)
@@ -108,7 +109,5 @@ def _local_crew(
 ) -> Crew:
     placements = place(device_list, threads=threads)
     if strategy == "async":
-        from gpujobs.training.async_crew import AsyncCrew
-
         return AsyncCrew(placements, max_staleness)
     return LocalCrew(placements)

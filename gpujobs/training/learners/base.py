@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -77,6 +77,14 @@ class Learner(ABC):
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         """Replace the state of the parameters named. An empty entry clears it."""
 
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Take those parts of a replica's state that it has."""
+        if "weights" in state:
+            self.load_weights(state["weights"])
+            self.load_optimizer_state(state["optimizer"])
+        if "drift" in state:
+            self.change_settings(state["drift"])
+
     @abstractmethod
     def settings(self) -> Settings: ...
 
@@ -122,6 +130,10 @@ class Learner(ABC):
     def to_device(self, array: np.ndarray) -> Any:
         """A copy on the device. Floats take the model's type."""
 
+    def mixed_precision(self) -> AbstractContextManager[None]:
+        """Within this, the model computes in the run's precision."""
+        return nullcontext()
+
     @abstractmethod
     def forward(self, x: Any) -> Any: ...
 
@@ -144,6 +156,10 @@ class Learner(ABC):
         """One optimizer step."""
 
     # Arrays on the device
+
+    def arrays(self) -> list[Any]:
+        """All that training changes: the parameters, then the statistics."""
+        return [*self.parameters(), *self.statistics()]
 
     @abstractmethod
     def parameters(self) -> list[Any]:

@@ -10,12 +10,15 @@ import chainer
 import chainer.functions as F
 import cloudpickle
 import numpy as np
+from chainer.functions.loss.sigmoid_cross_entropy import SigmoidCrossEntropy
+from chainer.functions.loss.softmax_cross_entropy import SoftmaxCrossEntropy
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
 from gpujobs.training.learners.base import Learner, Loss, Settings
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
+_CROSS_ENTROPIES = (SoftmaxCrossEntropy, SigmoidCrossEntropy)
 _UPDATES = "t"
 _OPTIMIZER = ""
 """The name under which the optimizer's own state stands beside the parameters'."""
@@ -131,11 +134,11 @@ class ChainerLearner(Learner):
         options: dict[str, Any] = {}
         if isinstance(function, partial) and not function.args:
             function, options = function.func, dict(function.keywords)
-        if function not in (F.softmax_cross_entropy, F.sigmoid_cross_entropy):
-            return loss or function
-        if options.get("class_weight") is not None:
-            options["class_weight"] = self.to_device(self.to_host(options["class_weight"]))
-        return partial(_cross_entropy, function, options)
+        if function in (F.softmax_cross_entropy, F.sigmoid_cross_entropy):
+            if options.get("class_weight") is not None:
+                options["class_weight"] = self.to_device(self.to_host(options["class_weight"]))
+            loss = partial(_on_any_labels, function, options)
+        return partial(_counted, loss or function)
 
     def seed_gpu(self, seed: int) -> None:
         self.model.xp.random.seed(seed)
@@ -234,11 +237,28 @@ class ChainerLearner(Learner):
 adapt = ChainerLearner
 
 
-def _cross_entropy(function: Any, options: dict[str, Any], output: Any, target: Any) -> Any:
-    """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
+def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: Any) -> Any:
+    """Labels as loaders give them: of any type, and perhaps with a channel axis."""
     by_class = function is F.softmax_cross_entropy
     labels = target[:, 0] if by_class and target.shape[1:2] == (1,) and target.ndim == output.ndim else target
-    labels = labels.astype(np.int32)
-    counted = int((labels != options.get("ignore_label", -1)).sum())
-    count = counted if options.get("normalize", True) else len(labels)
-    return function(output, labels, **options) * count, count
+    return function(output, labels.astype(np.int32), **options)
+
+
+class _Listener(chainer.FunctionHook):
+    """It hears the last function that a loss applies, so one within a lambda is recognised too."""
+
+    function: Any = None
+
+    def forward_postprocess(self, function: Any, in_data: Any) -> None:
+        self.function, self.labels = function, in_data[-1] if in_data else None
+
+
+def _counted(loss: Loss, output: Any, target: Any) -> Any:
+    """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
+    with _Listener() as heard:
+        result = loss(output, target)
+    function = heard.function
+    if isinstance(result, tuple) or not isinstance(function, _CROSS_ENTROPIES) or function.reduce != "mean":
+        return result
+    count = int((heard.labels != function.ignore_label).sum()) if function.normalize else len(heard.labels)
+    return result * count, count

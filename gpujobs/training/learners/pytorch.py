@@ -162,11 +162,17 @@ class TorchLearner(Learner):
             self._device, self._float if array.dtype.kind == "f" else None, copy=True
         )
 
+    def mixed_precision(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = torch.autocast(
+            self._device.type, self._half, bool(self._half)
+        )
+        return context
+
     def forward(self, x: Any) -> Any:
         inputs = x if isinstance(x, tuple) else (x,)
         if self._half is None:
             return self.model(*inputs)
-        with torch.autocast(self._device.type, self._half):
+        with self.mixed_precision():
             output = self.model(*inputs)
         return map_leaves(lambda y: y.float() if getattr(y, "dtype", None) == self._half else y, output)
 

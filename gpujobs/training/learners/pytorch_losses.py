@@ -1,6 +1,5 @@
 """PyTorch's losses whose mean is not over samples, made to tell their sum and count."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -9,34 +8,51 @@ import torch.nn.functional as F
 
 from gpujobs.training.learners.base import Loss
 
-_FUNCTIONS = {torch.nn.CrossEntropyLoss.forward: F.cross_entropy, torch.nn.NLLLoss.forward: F.nll_loss}
-_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
-
 
 def recognise(loss: Loss | None) -> Loss:
-    function: Any = F.cross_entropy if loss is None else loss
-    options: dict[str, Any] = {}
-    if isinstance(function, partial) and not function.args:
-        function, options = function.func, function.keywords
-    elif isinstance(function, torch.nn.Module):
-        options = {name: getattr(function, name) for name in _OPTIONS if hasattr(function, name)}
-        function = _FUNCTIONS.get(inspect.getattr_static(type(function), "forward"), function)
-    summed = options.get("reduction") == "sum"
-    if function in _FUNCTIONS.values() and options.get("reduction", "mean") in ("mean", "sum"):
-        return partial(_by_class, function, options, summed)
-    assert loss is not None
-    return (lambda output, target: (loss(output, target), None)) if summed else loss
+    return partial(_counted, F.cross_entropy if loss is None else loss)
 
 
-def _by_class(function: Any, options: dict[str, Any], summed: bool, output: Any, target: Any) -> Any:
+def _counted(loss: Loss, output: Any, target: Any) -> Any:
+    with _Listener() as listener:
+        result = loss(output, target)
+    for heard, sum_and_count in listener.reductions:
+        if heard is result:
+            return sum_and_count
+    summed = getattr(loss, "reduction", None) == "sum" and not isinstance(result, tuple)
+    return (result, None) if summed else result
+
+
+class _Listener(torch.overrides.TorchFunctionMode):
+    """It hears the calls that a loss makes, so a module, a partial and a lambda are all recognised."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reductions: list[tuple[Any, tuple[Any, Any]]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        reduction = options.get("reduction")
+        by_old_names = options.get("size_average") is not None or options.get("reduce") is not None
+        if reduction not in ("mean", "sum") or by_old_names:
+            return function(*args, **options)
+        if function in (F.cross_entropy, F.nll_loss):
+            total, count = _by_class(function, options, *args)
+            # A piece with nothing to count adds nothing to a larger loss, rather than NaN.
+            result = total if reduction == "sum" else total / (count + (count == 0))
+            self.reductions.append((result, (total, None if reduction == "sum" else count)))
+        elif (result := function(*args, **options)) is not None and reduction == "sum":
+            self.reductions.append((result, (result, None)))
+        return result
+
+
+def _by_class(function: Any, options: dict[str, Any], output: Any, target: Any) -> tuple[Any, Any]:
     weight = options.get("weight")
     options = options | {"reduction": "sum", "weight": None if weight is None else weight.to(output)}
     if target.is_floating_point() and target.shape == output.shape:  # probabilities, which all count alike
-        return function(output, target, **options), None if summed else target.numel() // target.shape[1]
+        return function(output, target, **options), target.numel() // target.shape[min(1, target.ndim - 1)]
     # Labels as loaders give them: of any type, and perhaps with a channel axis.
-    labels = (target.squeeze(1) if target.ndim == output.ndim else target).long()
+    labels = (target.squeeze(1) if target.ndim == output.ndim > 1 else target).long()
     total = function(output, labels, **options)
     counted = labels != options.get("ignore_index", -100)
-    if summed or weight is None:
-        return total, None if summed else counted.sum()
-    return total, (options["weight"][labels * counted] * counted).sum()
+    return total, (counted if weight is None else options["weight"][labels * counted] * counted).sum()

@@ -102,7 +102,7 @@ def _mapped(change: Any, value: Any) -> Any:
 
 
 def load_state(optimizer: Any, states: dict[Any, dict[str, Any]]) -> None:
-    """Unlike `load_state_dict`, this keeps the types of scalars and gives moments their parameter's layout."""
+    """Unlike `load_state_dict`, this keeps scalars' types, and gives moments their parameter's layout."""
     for group in optimizer.param_groups:
         for p in group["params"]:
             if states.get(p):
