@@ -83,7 +83,9 @@ def _stretched(planes: list[np.ndarray], *, from_zero: bool = False) -> list[np.
     """0 to 1 on one scale: between the outer percentiles, or the extremes where nearly all values are one."""
     planes = [plane.astype(np.float64) for plane in planes]
     finite = np.concatenate([plane[np.isfinite(plane)] for plane in planes])
-    low, high = np.percentile(finite, (0.5, 99.8)) if finite.size else (0, 1)
+    if not finite.size:
+        return [np.zeros(plane.shape) for plane in planes]
+    low, high = np.percentile(finite, (0.5, 99.8))
     if low == high:
         low, high = finite.min(), finite.max()
     if from_zero and low < 0 < high:
