@@ -7,7 +7,7 @@ from dataclasses import asdict
 from gpujobs.cli.options import add_log_dir
 from gpujobs.log.progress import note
 from gpujobs.log.status import named_runs
-from gpujobs.log.status_table import table
+from gpujobs.log.status_table import status_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([{"run": str(path), **asdict(status)} for path, status in runs], indent=1))
     elif runs:
-        print(table(runs))
+        print(status_table(runs))
     else:
         note(f"no runs in {args.log_dir}; name a run's directory, or give --log-dir")
     return 0

@@ -4,17 +4,15 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpujobs.log.progress import duration, printable
+from gpujobs.log.progress import duration, printable, table
 from gpujobs.log.status import Status
 
 _HEADINGS = ("RUN", "KIND", "STATE", "PROGRESS", "STARTED", "TIME", "")
 _NOTE_LENGTH = 120
 
 
-def table(runs: Sequence[tuple[Path, Status]]) -> str:
-    rows = [_HEADINGS, *(tuple(map(printable, _row(path, status))) for path, status in runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def status_table(runs: Sequence[tuple[Path, Status]]) -> str:
+    return table([_HEADINGS, *(tuple(map(printable, _row(path, status))) for path, status in runs)])
 
 
 def _row(path: Path, status: Status) -> tuple[str, ...]:

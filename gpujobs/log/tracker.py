@@ -44,7 +44,8 @@ class Tracker:
         show: bool | None = None,
     ) -> None:
         self._run = None if run is None or run.temporary else run
-        self._label, self._total, self._unit, self._show = label, total, unit, bool(show)
+        self._label, self._unit, self._show = label, unit, bool(show)
+        self._total, done = None if total is None else int(total), int(done)
         self.done, self.failed, self._reused = done, 0, done
         self._detail, self._started = "", time.time()
         self._counts = Counter(dict.fromkeys(workers, 0))
@@ -174,10 +175,10 @@ class Tracker:
             self._run.kind if self._run else "",
             shortened(self._label),
             self._unit,
-            total=None if self._total is None else int(self._total),
-            done=int(self.done),
+            total=self._total,
+            done=self.done,
             failed=self.failed,
-            reused=int(self._reused),
+            reused=self._reused,
             workers=len(self._counts),
             detail=self._detail,
             error=error,

@@ -1,0 +1,33 @@
+"""`gpujobs report`: one HTML page on where a run's time went."""
+
+import argparse
+from pathlib import Path
+
+from gpujobs.cli.options import add_log_dir
+from gpujobs.errors import InputError
+from gpujobs.log.progress import note
+from gpujobs.log.status import named_runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name", nargs="?", metavar="RUN", help="a run's name or directory (default: the latest)"
+    )
+    parser.add_argument(
+        "-o", "--out", type=Path, metavar="FILE", help="the page (default: report.html in the run directory)"
+    )
+    add_log_dir(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpujobs.log.report.page import write_report
+
+    if not (runs := named_runs(args.name, args.log_dir)):
+        raise InputError(f"there are no runs in {args.log_dir}: name a run's directory, or give --log-dir")
+    folder, status = runs[-1]
+    if len(runs) > 1:
+        note(f"{folder} is the latest of {len(runs)} runs; gpujobs status lists them")
+    path, verdict = write_report(folder, status, args.out)
+    note(verdict)
+    print(path)
+    return 0

@@ -1,0 +1,78 @@
+"""A training run's loss and metrics, from `metrics.jsonl`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from gpujobs.log.report import charts
+from gpujobs.log.report.charts import Point
+from gpujobs.log.report.markup import Markup, tag
+from gpujobs.log.report.sittings import json_lines
+from gpujobs.log.report.timeline import key
+
+METRICS = "metrics.jsonl"
+_NOT_CURVES = {"epoch", "step", "seconds", "max_staleness"}
+_TITLES = {"lr": "learning rate", "samples_per_second": "samples per second"}
+_MAX_CHARTS, _MAX_LINES, _MAX_POINTS = 12, 8, 300
+Curves = dict[str, list[Point]]
+
+
+def read_curves(folder: Path) -> dict[str, Curves]:
+    """The curves of each chart. A score and its validation share one."""
+    found: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
+    with suppress(FileNotFoundError), open(folder / METRICS, "rb") as file:
+        for record in json_lines(file):
+            if isinstance(epoch := record.get("epoch"), int):
+                for title, name, value in _values(record):
+                    found[title][name].append((epoch, value))
+    return found
+
+
+def _values(record: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
+    for name, value in record.items():
+        if name in _NOT_CURVES:
+            continue
+        title, part = name.removeprefix("val_"), "validation" if name.startswith("val_") else "training"
+        if isinstance(value, list):
+            for index, item in enumerate(value[:_MAX_LINES]):
+                yield f"{title} by class, {part}", f"class {index}", _finite(item)
+        else:
+            yield _TITLES.get(title, title), part, _finite(value)
+
+
+def _finite(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else math.nan
+
+
+def figures(folder: Path) -> list[Markup]:
+    found = read_curves(folder)
+    titles = sorted(found, key=lambda title: (title != "loss", title in _TITLES.values()))
+    return [figure for title in titles[:_MAX_CHARTS] if (figure := _figure(title, found[title]))]
+
+
+def _figure(title: str, curves: Curves) -> Markup | None:
+    thinned = {name: _thinned(points) for name, points in curves.items()}
+    values = [value for points in thinned.values() for _, value in points if math.isfinite(value)]
+    if not values:
+        return None
+    epochs = [epoch for points in curves.values() for epoch, _ in points]
+    x, y = charts.epoch_axis(min(epochs), max(epochs)), charts.value_axis(values)
+    styles = {name: "s1" if name == "validation" else f"s{index}" for index, name in enumerate(curves)}
+    lines = [charts.line(x, y, points, styles[name]) for name, points in thinned.items()]
+    keys = [key(styles[name], name, charts.number(points[-1][1])) for name, points in curves.items()]
+    return tag(
+        "figure",
+        tag("figcaption", title),
+        charts.plot(x, y, lines, title=title),
+        tag("p", keys, cls="legend"),
+    )
+
+
+def _thinned(points: list[Point]) -> list[Point]:
+    size = -(-len(points) // _MAX_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(epoch for epoch, _ in group), fmean(value for _, value in group)) for group in groups]

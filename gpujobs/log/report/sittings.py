@@ -1,0 +1,127 @@
+"""Reading `events.jsonl`. Each start of a run, up to its end or its death, is a sitting."""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpujobs.errors import InputError
+from gpujobs.log.events import EVENTS, FORMAT, Span
+from gpujobs.log.status import Status
+
+PHASES = ("read", "compute", "exchange", "write")
+_FAILURE_TEXTS = ("error", "reason", "device", "detail", "traceback")
+
+
+@dataclass
+class Sitting:
+    kind: str
+    label: str
+    unit: str
+    total: int | None
+    reused: int
+    done: int
+    began: float
+    ended: float
+    workers: dict[str, list[Span]]
+    facts: dict[str, str]
+    state: str = "killed"
+    failed: int = 0
+    error: str = ""
+    traceback: str = ""
+    failures: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[tuple[float, str]] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return max(self.ended - self.began, 1e-6)
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for spans in self.workers.values() for span in spans]
+
+    @property
+    def is_whole(self) -> bool:
+        """Work is reported when it ends, so of a sitting that was cut off, the last pieces are unknown."""
+        return self.state in ("done", "failed") and not self.error
+
+    def take(self, event: dict[str, Any]) -> None:
+        kind = event["event"]
+        if kind == "work":
+            return self._take_work(event)
+        time = float(event["time"])
+        self.ended = max(self.ended, time)
+        if kind in ("progress", "end"):
+            self.done, self.failed = int(event["done"]), int(event["failed"])
+        if kind == "end":
+            self.state, self.error, self.traceback = (
+                str(event[key]) for key in ("state", "error", "traceback")
+            )
+        elif kind == "failure":
+            self.failures.append({"time": time, **{key: str(event[key]) for key in _FAILURE_TEXTS}})
+            self.failed = max(self.failed, len(self.failures))
+        elif kind == "note":
+            self.notes.append((time, str(event["text"])))
+        elif kind == "facts":
+            self.facts.update({name: str(text) for name, text in dict(event["facts"]).items()})
+        return None
+
+    def _take_work(self, event: dict[str, Any]) -> None:
+        seconds = {phase: max(0.0, float(event[phase])) for phase in PHASES if phase in event}
+        start = float(event["start"])
+        span = Span(start, max(start + 1e-6, float(event["end"])), int(event["count"]), seconds)
+        self.workers.setdefault(str(event["worker"]), []).append(span)
+        # Another host's clock may be off.
+        self.began, self.ended = min(self.began, span.start), max(self.ended, span.end)
+
+
+def read_sittings(folder: Path, status: Status, most: int) -> list[Sitting]:
+    """The last few sittings, oldest first. One that left no last words is as `status` finds it."""
+    sittings: deque[Sitting] = deque(maxlen=most)
+    for event in _events(folder):
+        with suppress(KeyError, TypeError, ValueError):
+            if event["event"] == "start":
+                sittings.append(_start(event, sittings[-1].ended if sittings else 0.0))
+            elif sittings:
+                sittings[-1].take(event)
+    if not sittings:
+        raise InputError(f"{folder} has no events yet: a run reports once its work has begun")
+    if (last := sittings[-1]).state == "killed" and status.state in ("running", "killed"):
+        last.state, last.done, last.failed = status.state, status.done, max(last.failed, status.failed)
+        last.ended = max(last.ended, status.updated)
+    return list(sittings)
+
+
+def _events(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), open(folder / EVENTS, "rb") as file:
+        for event in json_lines(file):
+            if isinstance(version := event.get("format"), int) and version > FORMAT:
+                raise InputError(f"{folder} was written by a newer gpujobs (event format {version}); upgrade")
+            yield event
+
+
+def json_lines(lines: Any) -> Iterator[dict[str, Any]]:
+    """A kill or a full disk can tear a line, which is passed over."""
+    for line in lines:
+        with suppress(ValueError):
+            if isinstance(record := json.loads(line), dict):
+                yield record
+
+
+def _start(event: dict[str, Any], earliest: float) -> Sitting:
+    time, done = float(event["time"]), int(event["done"])
+    return Sitting(
+        str(event["kind"]),
+        str(event["label"]),
+        str(event["unit"]),
+        total=None if event["total"] is None else int(event["total"]),
+        reused=done,
+        done=done,
+        began=min(time, max(earliest, float(event["opened"]))),
+        ended=time,
+        workers={str(worker): [] for worker in event["workers"]},
+        facts={"Command": str(event["command"]), "Host": str(event["host"])},
+    )
