@@ -18,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_training(parser.add_argument_group("training"))
     options.add_devices(parser)
     parser.add_argument("--cluster", choices=["mpi"], help="train on the ranks that mpiexec or srun started")
-    parser.add_argument("--fresh", action="store_true", help="delete the folder's checkpoints and start over")
-    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress and no choices")
+    options.add_run_options(parser)
 
 
 def _add_data(group: Any) -> None:

@@ -23,8 +23,8 @@ class PatchLoader(Loader):
 
     A share `hard_negatives` of the negatives is made by moving a positive `shift[0]` to `shift[1]` voxels,
     either way, along each axis of the patch. Such a place lies inside the volume, and at least `shift[0]`
-    from every positive along some axis. Positives move by up to `jitter` voxels. Each of these lengths is
-    one number, or one per axis.
+    along some axis from every positive and from the positions in `avoid`, such as held-out positives.
+    Positives move by up to `jitter` voxels. Each of these lengths is one number, or one per axis.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class PatchLoader(Loader):
         *,
         hard_negatives: float = 0.0,
         shift: tuple[Lengths, Lengths] = (5, 14),
+        avoid: Any = None,
         jitter: Lengths = 0,
         normalize: scans.Normalize = None,
         axes: str | None = None,
@@ -50,10 +51,10 @@ class PatchLoader(Loader):
         self._scans = scans.open_scans(volume, normalize, axes, self._scratch)
         volumes = [scan.volume for scan in self._scans]
         self._size = scans.crop_size(size, volumes)
-        if isinstance(volume, scans.SEVERAL):
-            self._sites = Sites(volumes, list(positions), list(labels))
-        else:
-            self._sites = Sites(volumes, [positions], [labels])
+        if not isinstance(volume, scans.SEVERAL):
+            positions, labels, avoid = [positions], [labels], None if avoid is None else [avoid]
+        avoid = [()] * len(volumes) if avoid is None else list(avoid)
+        self._sites = Sites(volumes, list(positions), list(labels), avoid)
         self._moves = _Moves(self._sites, volumes, self._size, hard_negatives, shift, jitter)
         self._groups = members(self._sites.classes)
         if hard_negatives and not np.any(self._sites.classes == 0):
@@ -78,14 +79,17 @@ class PatchLoader(Loader):
 class Sites:
     """The labelled positions of all volumes, checked: a voxel, a volume's number and a class in each row."""
 
-    def __init__(self, volumes: list[Volume], positions: list[Any], labels: list[Any]) -> None:
-        if not len(volumes) == len(positions) == len(labels):
+    def __init__(
+        self, volumes: list[Volume], positions: list[Any], labels: list[Any], avoid: list[Any]
+    ) -> None:
+        if not len(volumes) == len(positions) == len(labels) == len(avoid):
             raise InputError(f"{len(volumes)} volumes need as many lists of positions and of labels")
         voxels = [_voxels(volume, given) for volume, given in zip(volumes, positions, strict=True)]
         for volume, rows, given in zip(volumes, voxels, labels, strict=True):
             if len(given) != len(rows):
                 raise InputError(f"{volume.name} has {len(rows)} positions but {len(given)} labels")
         self.voxels = np.concatenate(voxels)
+        self.avoided = [_voxels(volume, given) for volume, given in zip(volumes, avoid, strict=True)]
         if not len(self.voxels):
             raise InputError("there are no positions; give some of each class")
         self.volumes = np.repeat(np.arange(len(volumes)), [len(rows) for rows in voxels])
@@ -125,7 +129,9 @@ class _Moves:
             self._check_shift(shift, jitter)
             from scipy.spatial import KDTree
 
-            self._tree = KDTree(self._scaled(sites.volumes[self._positives], sites.voxels[self._positives]))
+            taken = [self._scaled(np.full(len(rows), n), rows) for n, rows in enumerate(sites.avoided)]
+            taken.append(self._scaled(sites.volumes[self._positives], sites.voxels[self._positives]))
+            self._tree = KDTree(np.concatenate(taken))
 
     def _check_shift(self, shift: Any, jitter: Any) -> None:
         if np.any(self._low > self._high):

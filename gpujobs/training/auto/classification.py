@@ -101,7 +101,8 @@ class Classification(Task):
         request, size = self.request, description.patch
         assert size
         surveyed = [Scan.survey(volume, description.normalize) for volume in self.volumes]
-        rows = [rows[~self._held[rows]] for rows in map(self._rows_of, range(len(surveyed)))]
+        by_scan = list(map(self._rows_of, range(len(surveyed))))
+        rows = [some[~self._held[some]] for some in by_scan]
         hard = 0.5 * self._only_positives if request.hard_negatives is None else request.hard_negatives
         training = PatchLoader(
             surveyed,
@@ -110,6 +111,7 @@ class Classification(Task):
             size,
             feeding.batch_size,
             hard_negatives=hard,
+            avoid=[self._voxels[some[self._held[some] & (self._classes[some] > 0)]] for some in by_scan],
             jitter=int(self._only_positives) if request.jitter is None else request.jitter,
             batches=epoch_batches(sum(map(len, rows)), feeding.batch_size),
             seed=request.seed,

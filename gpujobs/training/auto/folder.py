@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,15 @@ def begin(request: Request, digest: str, chosen: Chosen) -> None:
         write_description(run.path, chosen.description)
 
 
+def link_from(log_dir: Path, folder: Path) -> None:
+    """So that `gpujobs status` and `report` find the run. Training goes on where that can't be done."""
+    target = folder.resolve()
+    with suppress(OSError):
+        if not (target.is_relative_to(log_dir.resolve()) or log_dir.resolve().is_relative_to(target)):
+            log_dir.mkdir(parents=True, exist_ok=True)
+            (log_dir / f"train-{target.name[:60]}-{_short(str(target))[:6]}").symlink_to(target)
+
+
 def write_scores(folder: Path, scores: Scores) -> None:
     def plain(value: float) -> float | None:
         return None if math.isnan(value) else value
@@ -79,7 +90,7 @@ def _read_choices(folder: Path) -> tuple[str, dict[str, Any], Feeding, int] | No
 
 
 def _short(digest: str) -> str:
-    return hashlib.sha256(digest.encode()).hexdigest()[:32]
+    return hashlib.sha256(os.fsencode(digest)).hexdigest()[:32]
 
 
 def _spelt(name: str, value: Any) -> str:

@@ -55,6 +55,7 @@ class Request:
     devices: DeviceList = None
     threads: int | None = None
     cluster: str | None = None
+    log_dir: Path = Path("log")
     fresh: bool = False
     quiet: bool = False
 

@@ -65,7 +65,9 @@ def train(request: Request, infer: Callable[..., Any]) -> Outcome | None:
     assert brief
     model = own_model if request.model else _seeded(request, brief.chosen.description.build)
     history = _fit(request, hardware, brief, model, framework, loaders or (None, None))
-    return task and Outcome(_score(request, task, hardware, history, infer) if brief.validated else None)
+    if task is None:
+        return None
+    return Outcome(_score(request, task, hardware, history, infer) if brief.validated else None)
 
 
 @contextmanager
@@ -95,6 +97,7 @@ def _prepare(request: Request, task: Task, hardware: Hardware) -> tuple[_Brief, 
     training.batch(0, 0)  # so that options which can't work are refused before --fresh deletes anything
     if earlier is None:
         folder.begin(request, task.digest, chosen)
+    folder.link_from(request.log_dir, request.out)
     if not request.quiet:
         note(f"training on {task.summary}, {len(task.values)} classes: {_told(chosen, request.model)}")
     pieces = -(-chosen.feeding.batch_size // chosen.feeding.microbatch)
@@ -107,9 +110,8 @@ def _choose(request: Request, task: Task, hardware: Hardware) -> Chosen:
     description = task.describe(hardware.budget)
     size = _size(description)
     piece = min(max(hardware.budget.piece_voxels // math.prod(size), 2), LARGEST_PIECE)
-    pieces = max(2, hardware.workers)
-    batch = request.batch_size or piece * pieces
-    feeding = Feeding(batch, min(piece, max(2, batch // pieces)), task.mirror_axes(size))
+    batch = request.batch_size or piece * max(2, hardware.workers)
+    feeding = Feeding(batch, min(piece, max(2, batch // 2)), task.mirror_axes(size))
     return Chosen(description, feeding, hardware.threads)
 
 

@@ -149,7 +149,7 @@ def check_alike(volumes: Sequence[Volume], problems: Problems) -> None:
         if kind != usual:
             problems.add(f"images that are not {usual} like the others", f"{volume.name} ({kind})")
     problems.raise_any()
-    spacings = np.array([volume.spacing for volume in volumes if volume.spacing] or [[1.0]])
+    spacings = np.array([volume.spacing for volume in volumes if volume.spacing] or [(1.0,)])
     if (spread := (spacings.max(axis=0) / spacings.min(axis=0)).max()) > 2:
         note(f"voxel sizes differ by up to {spread:.1f} times; resampling the scans to one size may help")
 
