@@ -70,7 +70,8 @@ def open_run(path: str | os.PathLike[str] | None, kind: str) -> Iterator[RunDir]
         if manifest and manifest["kind"] != kind:
             raise InputError(f"{folder} holds a {manifest['kind']} run; choose another run directory")
         if manifest:
-            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+            # Only what `atomic` left: a result that grows here has a longer name, and will be continued.
+            for leftover in folder.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         yield RunDir(folder, kind, temporary=path is None)
 

@@ -8,19 +8,23 @@ from pathlib import Path
 import pytest
 
 from gpujobs.errors import InputError
+from gpujobs.log.files import atomic
 from gpujobs.log.rundir import is_in_use, open_run
 
 RUN = Path("run")
 
 
-def test_a_run_finds_the_manifest_of_the_last_and_none_of_its_partial_files():
+def test_a_run_finds_the_manifest_of_the_last_and_its_pending_result_but_no_torn_file():
     with open_run("a/b", "jobs") as run:
         assert run.manifest() is None
         run.write_manifest(seed=3)
-        (run.path / ".torn.partial").touch()
+        (run.path / ".result.zarr.1f.partial").mkdir()
+        torn = (interrupted := atomic(run.path / "file")).__enter__()
+        torn.touch()
     with open_run("a/b", "jobs") as run:
         assert run.manifest() == {"format": 1, "kind": "jobs", "seed": 3}
-        assert not (run.path / ".torn.partial").exists()
+        assert [path.name for path in run.path.glob("*.partial")] == [".result.zarr.1f.partial"]
+    interrupted.gen.close()
 
 
 def test_without_a_path_the_directory_is_temporary():
@@ -66,6 +70,7 @@ def test_a_second_run_in_the_same_process_is_refused_and_the_first_keeps_its_loc
 def test_the_lock_dies_with_its_holder_even_if_a_forked_child_lives_on():
     script = """
 import os, sys
+from gpujobs.log.files import atomic
 from gpujobs.log.rundir import open_run
 with open_run("run", "jobs"):
     if not os.fork():

@@ -60,9 +60,7 @@ def _page(folder: Path, sitting: Sitting, earlier: list[Sitting]) -> str:
         _figures(sitting),
         _section("Failures", _failures(sitting)),
         _section("Curves by epoch", (found := curves.figures(folder)) and tag("div", found, cls="curves")),
-        _section(
-            "Where the time went", sitting.spans and (timeline.breakdown(sitting), timeline.lanes(sitting))
-        ),
+        _section("Where the time went", _usage(sitting)),
         _section("Throughput", sitting.spans and timeline.throughput(sitting)),
         _section("Preview", _preview(folder) if sitting.state == "done" else None),
         _section("Notes", _notes(sitting)),
@@ -101,6 +99,10 @@ def _figures(sitting: Sitting) -> Child:
         "workers": f"{len(sitting.workers):,}",
     }
     return tag("div", [tag("div", tag("b", v), name) for name, v in figures.items() if v], cls="figures")
+
+
+def _usage(sitting: Sitting) -> Child:
+    return (timeline.breakdown(sitting), timeline.lanes(sitting)) if sitting.spans else None
 
 
 def _facts(folder: Path, sitting: Sitting) -> Child:
@@ -158,6 +160,6 @@ def _earlier(sitting: Sitting) -> Child:
         tag("summary", _badge(sitting), title),
         tag("p", verdict(sitting)),
         _failures(sitting),
-        sitting.spans and (timeline.breakdown(sitting), timeline.lanes(sitting)),
+        _usage(sitting),
         cls="earlier",
     )
