@@ -12,6 +12,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -46,6 +47,12 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+
+    def hang_up(self) -> None:
+        """Close, and let the other end know even if a fork of this process holds a copy of ours."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def send(self, message: Any) -> None:
         """Send anything that cloudpickle takes. It waits only if many earlier messages lie unread."""

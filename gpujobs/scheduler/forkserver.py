@@ -4,6 +4,7 @@ We keep servers of our own rather than the library's global one: one per set of 
 session that the terminal's Ctrl-C doesn't reach, and with children that never import `__main__`.
 """
 
+import atexit
 import io
 import os
 import socket
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from multiprocess import context, forkserver, popen_forkserver, reduction, util
@@ -74,6 +76,19 @@ class _Server(forkserver.ForkServer):
                 start_new_session=True,
             )
 
+    def connect_to_new_process(self, fds: Sequence[int]) -> tuple[int, int]:
+        """As the library's, but without starting its resource tracker: we make nothing that it tracks."""
+        self.ensure_running()
+        with ExitStack() as theirs, ExitStack() as ours, socket.socket(socket.AF_UNIX) as client:
+            (status, status_end), (data_end, data) = os.pipe(), os.pipe()
+            no_tracker = os.open(os.devnull, os.O_WRONLY)
+            theirs.callback(util.close_fds, status_end, data_end, no_tracker)
+            ours.callback(util.close_fds, status, data)
+            client.connect(self._forkserver_address)
+            reduction.sendfds(client, [data_end, status_end, self._forkserver_alive_fd, no_tracker, *fds])
+            ours.pop_all()
+        return status, data
+
     def release(self) -> None:
         """Let the server end once its workers have."""
         if self._process:
@@ -127,6 +142,14 @@ def _server(preload: tuple[str, ...]) -> _Server:
 
 def _import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
+
+
+@atexit.register
+def _disown() -> None:
+    """The servers end just after this process, which `Popen` would otherwise warn of."""
+    for process in (*_released, *(server._process for server in _servers.values())):
+        if process:
+            process.returncode = 0
 
 
 def _forget_in_child() -> None:

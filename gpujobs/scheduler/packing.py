@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from gpujobs.scheduler.mapped import reduce_mapped
 from gpujobs.scheduler.sharing import SharedCopy, Shelf, is_large
 from gpujobs.scheduler.tensors import reduce_tensor
 
@@ -86,6 +87,8 @@ class _JobPickler(cloudpickle.Pickler):
         array = sys.modules["numpy"].asarray(array)
         if not is_large(array):
             return array.__reduce_ex__(5)
+        if self._shelf and not writable and (mapped := reduce_mapped(array)):
+            return mapped
         if self._shelf and (copy := self._shelf.copy_of(array, self._moment)):
             self.copies.append(copy)
             return copy.reduction(writable)

@@ -1,6 +1,7 @@
 """`task_parallel`: one function, many jobs, all the devices."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack
 from functools import partial
@@ -134,10 +135,10 @@ def _name(f: Any) -> str:
 
 
 def _worth_preloading(*functions: Any) -> tuple[str, ...]:
-    """PyTorch, if a function names it: the forkserver then imports it once for all workers and calls."""
+    """What the forkserver should import once, for all workers and calls: PyTorch if a function names it."""
     for function in functions:
         names = getattr(getattr(function, "__code__", None), "co_names", ())
         used = [function.__globals__.get(name) for name in names]
         if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
             return ("torch",)
-    return ()
+    return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()

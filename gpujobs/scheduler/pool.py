@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -62,6 +63,21 @@ class DevicePool(Executor):
         check_jobs(jobs)
         stream = Stream(self._engine, f, enumerate(jobs), self._policy, is_fixed(jobs))
         return self._while_alive(stream.in_order(collects_errors(on_error)))
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]:
+        """As any executor's, but tiny jobs are batched by themselves, so `chunksize` is ignored."""
+        check_function("fn", fn)
+        jobs = enumerate(zip(*iterables, strict=False))
+        stream = Stream(self._engine, fn, jobs, self._policy, all(map(is_fixed, iterables)))
+        stream.deadline = None if timeout is None else time.monotonic() + timeout
+        stream.read_all()
+        return self._while_alive(stream.in_order(collect=False))
 
     def _while_alive(self, results: Iterator[Any]) -> Iterator[Any]:
         yield from results  # this frame holds the pool, which the caller may have let go of

@@ -47,7 +47,7 @@ class Segment:
     def __init__(self, size: int) -> None:
         self.size = size
         self.fd = os.memfd_create("gpujobs")
-        weakref.finalize(self, os.close, self.fd)
+        weakref.finalize(self, os.close, self.fd).atexit = False  # a pool may still be finishing then
         os.ftruncate(self.fd, max(size, 1))
         self.memory = map_fd(self.fd, max(size, 1))
         self.address = (os.getpid(), self.fd, os.fstat(self.fd).st_ino)

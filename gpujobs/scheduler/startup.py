@@ -1,5 +1,6 @@
 """A worker's first moments: tie its life to the parent's, then take on its surroundings and device."""
 
+import atexit
 import ctypes
 import fcntl
 import os
@@ -33,6 +34,8 @@ def run(*handles: Any) -> None:
     connection, lifeline, stdout, stderr = (handle.detach() for handle in handles)
     _die_with(lifeline)
     _print_to(stdout, stderr)
+    # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.
+    sys.modules["multiprocess.resource_tracker"]._resource_tracker._fd = None
     os.set_inheritable(connection, False)
     channel = Channel(socket.socket(fileno=connection))
     os.register_at_fork(after_in_child=channel.close)
@@ -42,6 +45,7 @@ def run(*handles: Any) -> None:
         occupy(placement)
         main, args = channel.recv()
         main(channel, *args)
+    atexit._run_exitfuncs()  # a forked process skips them, and libraries remove their scratch files there
 
 
 def occupy(placement: Placement) -> None:

@@ -1,13 +1,12 @@
 """Many jobs for one function, read only as fast as the workers use them. This runs in the caller's thread."""
 
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpujobs.errors import InputError, JobError, whole_number
@@ -15,7 +14,7 @@ from gpujobs.scheduler.engine import Engine, pack_function
 from gpujobs.scheduler.failures import Failure
 from gpujobs.scheduler.messages import Recipe
 from gpujobs.scheduler.packing import NUMBERS, is_plain
-from gpujobs.scheduler.schedule import Batch
+from gpujobs.scheduler.schedule import LARGEST_BATCH, Batch
 from gpujobs.scheduler.series import Outcomes, Series
 
 READ_AHEAD = 20_000
@@ -84,6 +83,8 @@ class Stream(Series):
         self._weights: dict[int, int] = {}
         self._exhausted = self._cancelled = False
         self._reading_error: Exception | None = None
+        self.deadline: float | None = None
+        """The `time.monotonic()` after which waiting for an outcome raises `TimeoutError`."""
 
     def begin(self) -> bool:
         return not self._cancelled
@@ -99,35 +100,50 @@ class Stream(Series):
         self.abort(CancelledError())
         return True
 
-    def as_they_end(self, room: Callable[[], int] = lambda: READ_AHEAD) -> Generator[Outcomes, None, None]:
+    def read_all(self) -> None:
+        """Pass on every job now, so that they run whether or not anyone asks for the results."""
+        while not self._exhausted:
+            self._read_batch(LARGEST_BATCH)
+        if self._reading_error:
+            self._give_up()
+            raise self._reading_error
+
+    def _as_they_end(self, room: Callable[[], int] = lambda: READ_AHEAD) -> Iterator[Outcomes]:
         """Every job's outcome. `room` says how many more jobs may be read now."""
-        try:
-            while True:
-                self._top_up(room)
-                if not self._unfinished:
-                    break
-                yield self._receive()
-        finally:
-            if self._unfinished:
-                self._engine.dispatcher.withdraw(self)
+        while True:
+            self._top_up(room)
+            if not self._unfinished:
+                break
+            yield self._receive()
         if self._reading_error:
             raise self._reading_error
 
     def drain(self, take: Callable[[Outcomes], None], *, collect: bool = True) -> None:
         """Give `take` every outcome. After an error or a signal, it still gets those that had arrived."""
         try:
-            with closing(self.as_they_end()) as arrivals:
-                for outcomes in arrivals:
-                    take(outcomes)
-                    if outcomes.errors and not collect:
-                        raise outcomes.errors[0]
+            for outcomes in self._as_they_end():
+                take(outcomes)
+                if outcomes.errors and not collect:
+                    raise outcomes.errors[0]
         finally:
+            self._give_up()
             while not self._arrived.empty():
                 if isinstance(late := self._arrived.get(), Outcomes):
                     take(late)
 
     def in_order(self, collect: bool) -> Iterator[Any]:
-        """The results of jobs numbered from 0."""
+        """The results of jobs numbered from 0. Once this ends, however, no more of them start."""
+        try:
+            yield from self._in_order(collect)
+        finally:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        if self._unfinished and not self._cancelled:
+            self._cancelled = True
+            self._engine.dispatcher.withdraw(self)
+
+    def _in_order(self, collect: bool) -> Iterator[Any]:
         early: dict[int, Any] = {}
         failed: dict[int, JobError] = {}
         sizes: dict[int, int] = {}
@@ -136,7 +152,7 @@ class Stream(Series):
         def room() -> int:
             return READ_AHEAD - (self._read - wanted) if held < RESULT_BYTES else 0
 
-        for outcomes in self.as_they_end(room):
+        for outcomes in self._as_they_end(room):
             early.update(zip(outcomes.indices, outcomes.values, strict=True))
             if not collect:
                 failed.update((error.index, error) for error in outcomes.errors)
@@ -152,7 +168,10 @@ class Stream(Series):
                 wanted += 1
 
     def _receive(self) -> Outcomes:
-        outcomes = self._arrived.get()
+        try:
+            outcomes = self._arrived.get(timeout=self.deadline and max(0.0, self.deadline - time.monotonic()))
+        except Empty:
+            raise TimeoutError from None
         if isinstance(outcomes, BaseException):
             raise outcomes
         self._unfinished -= len(outcomes.indices)

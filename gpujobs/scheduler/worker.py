@@ -130,7 +130,7 @@ def stop(workers: Iterable[Worker], grace: float = GRACE) -> None:
     deadline = time.monotonic() + grace
     try:
         for worker in running:
-            worker.channel.close()
+            worker.channel.hang_up()
         for worker in running:
             _readable([worker.sentinel], max(0.0, deadline - time.monotonic()))
     finally:
