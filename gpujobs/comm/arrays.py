@@ -66,7 +66,7 @@ def to_bytes(x: Any, spec: Spec, *, on_gpu: bool) -> Any:
 
 
 def from_bytes(raw: Any, spec: Spec, device: Device) -> Any:
-    """The array that `spec` describes, which takes `raw` over. A CPU worker gets a GPU's array on the host."""
+    """The array that `spec` describes, which takes `raw` over. On a CPU worker it is always the host's."""
     if spec.library == "pickle":
         return pickle.loads(raw)
     on_gpu = spec.on_gpu and device.is_gpu

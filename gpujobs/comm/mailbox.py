@@ -29,7 +29,7 @@ class Mailbox(ABC):
         self._send(rank, NOTICE, notice)
 
     def take(self, sender: int, *, probe: bool = False) -> bytes:
-        """Wait for a rank's next notice. With `probe`, ranks that wait for each other in a circle are found."""
+        """Wait for a rank's next notice. With `probe`, a circle of waiting ranks is an error."""
         wait = (self.rank, sender, self._arrived[sender])
         if probe and not self._unread[sender]:
             self._send(sender, PROBE, pickle.dumps([wait]))
@@ -54,13 +54,6 @@ class Mailbox(ABC):
             raise CollectiveError(f"rank {self.rank} waits for {circle}; use the groups in one order on all")
         if self.rank not in ranks:
             self._send(own[1], PROBE, pickle.dumps([*chain, own]))
-
-    def take_any(self) -> tuple[int, bytes]:
-        """Wait for the next notice of whichever rank, and say whose it is."""
-        while not any(self._unread):
-            self._receive()
-        sender = next(rank for rank, notices in enumerate(self._unread) if notices)
-        return sender, self._unread[sender].popleft()
 
     def leave(self, last_words: bytes = b"") -> None:
         """Tell the others not to wait for this rank."""

@@ -156,7 +156,7 @@ def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> li
 def _part(
     mailbox: MpiMailbox, error: BaseException | None, own: Placement
 ) -> dict[int, tuple[bool, Failure]]:
-    """Exchange farewells. The failures by rank, each with whether it merely followed from another's leaving."""
+    """Exchange farewells. The failures by rank, each with whether it only followed from another's."""
     last_words = None
     if error is not None:
         failure, deadline = Failure.of(error), time.monotonic() + GRACE

@@ -7,7 +7,7 @@ from gpujobs.comm.carrier import Carrier, Transfers
 from gpujobs.devices import Device
 from gpujobs.errors import MissingExtraError
 
-_SUMMED_TYPES = {"float32": "NCCL_FLOAT32", "float64": "NCCL_FLOAT64"}
+SUMMED_TYPES = {"float32": "NCCL_FLOAT32", "float64": "NCCL_FLOAT64"}
 
 
 def library(device: Device) -> Any:
@@ -44,13 +44,13 @@ class NcclCarrier(Carrier):
         stream.synchronize()  # a tensor's memory may be reused on another stream once we return
 
     def allreduce(self, flat: Any, op: str) -> Any:
-        if op != "sum" or flat.dtype.name not in _SUMMED_TYPES:
+        if op != "sum" or flat.dtype.name not in SUMMED_TYPES:
             return super().allreduce(flat, op)
         self.sum_in_any_order(result := flat.copy())
         return result
 
     def sum_in_any_order(self, buffer: Any) -> None:
         stream = self.xp.cuda.get_current_stream()
-        address, kind = buffer.data.ptr, getattr(self._nccl, _SUMMED_TYPES[buffer.dtype.name])
+        address, kind = buffer.data.ptr, getattr(self._nccl, SUMMED_TYPES[buffer.dtype.name])
         self._ring.allReduce(address, address, buffer.size, kind, self._nccl.NCCL_SUM, stream.ptr)
         stream.synchronize()

@@ -1,4 +1,4 @@
-"""The carrier of ranks on one host. Arrays lie in shared buffers, and notices only say when they are ready."""
+"""The carrier of ranks on one host. Arrays lie in shared buffers, and notices say when they are ready."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

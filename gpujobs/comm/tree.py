@@ -1,6 +1,6 @@
 """The one order in which numbered terms are summed, so that the bits don't depend on who holds which.
 
-It is a binary tree that depends only on the number of terms. A node is the range `(start, stop)` of its terms.
+This binary tree depends only on the number of terms. A node is the range `(start, stop)` of its terms.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -56,5 +56,13 @@ def nvmlDeviceGetMemoryInfo(handle):
     return SimpleNamespace(total=_MEMORY, used=0, free=_MEMORY)
 
 
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    return []
+
+
+def nvmlDeviceGetCudaComputeCapability(handle):
+    return 9, 0
+
+
 def nvmlDeviceGetUtilizationRates(handle):
     return SimpleNamespace(gpu=0, memory=0)

@@ -1,6 +1,7 @@
-"""In every process that a test with simulated cards starts, PyTorch gets them too as soon as it is imported."""
+"""In every process that a test with simulated cards starts, PyTorch gets them too once it is imported."""
 
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
 
 
@@ -13,6 +14,8 @@ class _AfterTorch:
 
         def execute_and_simulate(module):
             execute(module)
+            if "gpujobs.training" in sys.modules:
+                import_module("torch._dynamo")  # once in the forkserver, rather than in every worker
             import torch_on_host
 
             torch_on_host.install()

@@ -31,6 +31,13 @@ random = SimpleNamespace(
 get_default_memory_pool = _memory.MemoryPool
 
 
+def _as_strided(x, shape=None, strides=None):
+    return _array.adopt(np.lib.stride_tricks.as_strided(x._values, shape, strides), x._memory)
+
+
+lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_as_strided))
+
+
 def empty(shape, dtype=float, order="C"):
     return ndarray(shape, dtype, order=order)
 
