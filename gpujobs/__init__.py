@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from gpujobs.errors import InputError as InputError
     from gpujobs.errors import JobError as JobError
     from gpujobs.grouping import groupby as groupby
+    from gpujobs.inference.api import infer as infer
+    from gpujobs.inference.api import multi_inference as multi_inference
+    from gpujobs.inference.tiling import Points as Points
+    from gpujobs.inference.tiling import Tiles as Tiles
+    from gpujobs.inference.tiling import Windows as Windows
+    from gpujobs.kernels.model import Model as Model
     from gpujobs.scheduler.parallel import task_parallel as task_parallel
     from gpujobs.scheduler.pool import DevicePool as DevicePool
     from gpujobs.training.asynchronous.parameter_server import ParameterServer as ParameterServer
@@ -34,6 +40,9 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "devices": ["Device", "current_device"],
         "errors": ["CollectiveError", "GpujobsError", "InputError", "JobError"],
         "grouping": ["groupby"],
+        "inference.api": ["infer", "multi_inference"],
+        "inference.tiling": ["Points", "Tiles", "Windows"],
+        "kernels.model": ["Model"],
         "scheduler.parallel": ["task_parallel"],
         "scheduler.pool": ["DevicePool"],
         "training.asynchronous.parameter_server": ["ParameterServer"],

@@ -1,0 +1,33 @@
+"""`gpujobs demo`."""
+
+import argparse
+from importlib.util import find_spec
+
+from gpujobs.cli import options
+from gpujobs.devices import gpu_required, parse_entries, usable_cores, visible_cards
+from gpujobs.log.progress import note
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_log_dir(parser)
+    options.add_devices(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpujobs.inference.demo import write_demo_volume
+    from gpujobs.inference.files import Command, infer_files
+    from gpujobs.inference.request import Request
+    from gpujobs.kernels.model import Model
+
+    devices = args.devices
+    if visible_cards() and not find_spec("cupy") and not gpu_required():
+        note("CuPy is missing, so the demo takes CPU workers; for the GPUs, add the extra cuda13 or cuda12")
+        devices = ["cpu"] * (len(parse_entries(devices)) if devices else usable_cores())
+    args.log_dir.mkdir(parents=True, exist_ok=True)
+    volume = args.log_dir / "demo-volume.npy"
+    write_demo_volume(volume)
+    note(f"made {volume}; this is now the same as: gpujobs infer {volume}")
+    request = Request(threads=args.threads, fresh=True)
+    infer_files([str(volume)], Command(Model("blobs"), request, None, args.log_dir, devices))
+    note("gpujobs report makes a page of this run, with a picture of the result")
+    return 0

@@ -1,0 +1,136 @@
+"""`gpujobs infer`."""
+
+import argparse
+from typing import Any
+
+from gpujobs.cli import options
+from gpujobs.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("volumes", nargs="+", metavar="VOLUME", help="files, or folders of them")
+    parser.add_argument("-o", "--out", help="the result's file; a folder for several (default: under ./log)")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, with its memory and disk")
+    options.add_run_options(parser)
+    options.add_devices(parser)
+    options.add_cluster(parser)
+    _add_model(parser.add_argument_group("model"))
+    _add_tiling(parser.add_argument_group("tiling (default: exact tiles, found by probing the model)"))
+    group = parser.add_argument_group("input and result")
+    group.add_argument("--axes", help="a letter of TCZYX for each axis, such as YXC")
+    group.add_argument("--dataset", metavar="NAME", help="the array to read, of a file with several")
+    group.add_argument("--mask", metavar="FILE", help="work only where this is not zero")
+    group.add_argument("--roi", type=_roi, metavar="A:B,...", help="only this region, such as 0:100,:,50:")
+    group.add_argument("--dtype", help="of the result, such as float16")
+
+
+def _add_model(group: Any) -> None:
+    more = {"action": "extend", "nargs": 1}
+    group.add_argument(
+        "--model",
+        metavar="SOURCE",
+        help="an ONNX, TorchScript or torch.export file, a trained folder, file.py:name, or blobs (the "
+        "default); repeat it for an ensemble",
+        **more,
+    )
+    group.add_argument(
+        "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", **more
+    )
+    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
+    group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")
+    group.add_argument("--precision", type=str.lower, default="fp32", metavar="X", help="fp32, bf16 or fp16")
+    group.add_argument("--tta", action=argparse.BooleanOptionalAction, help="average over mirror images")
+    group.add_argument("--batch-size", type=int, metavar="N", help="inputs in one call (default: by size)")
+    group.add_argument("--on-device", action="store_true", help="give a plain function CuPy arrays on a GPU")
+    group.add_argument("--output-key", metavar="KEY", help="the one to keep, of several outputs")
+    group.add_argument(
+        "--crop", nargs="+", type=int, metavar="N", help="voxels that the output loses per side"
+    )
+    group.add_argument("--downscale", type=int, default=1, metavar="N", help="how much coarser the output is")
+
+
+def _add_tiling(group: Any) -> None:
+    numbers = {"nargs": "+", "type": int, "metavar": "N"}
+    group.add_argument("--window", help="overlapping windows of this size", **numbers)
+    group.add_argument("--overlap", type=float, metavar="F", help="of windows (default: 0.5)")
+    group.add_argument("--blend", type=str.lower, metavar="B", help="gaussian (the default) or constant")
+    group.add_argument("--halo", help="real voxels around each tile", **numbers)
+    group.add_argument("--tile", help="the kept part of a tile", **numbers)
+    group.add_argument("--align", help="the model's total stride", **numbers)
+    group.add_argument("--positions", metavar="FILE", help="a table of positions, for one patch at each")
+    group.add_argument("--patch", help="the size of those patches", **numbers)
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpujobs.inference.files import Command, infer_files
+    from gpujobs.inference.request import Request
+
+    request = Request(
+        _tiling(args),
+        args.axes,
+        args.dataset,
+        args.mask,
+        args.roi,
+        args.dtype,
+        args.batch_size,
+        args.threads,
+        args.fresh,
+    )
+    command = Command(
+        _model(args),
+        request,
+        args.out,
+        args.log_dir,
+        args.devices,
+        args.cluster,
+        not args.quiet,
+        args.dry_run,
+    )
+    return 1 if infer_files(args.volumes, command) else 0
+
+
+def _model(args: argparse.Namespace) -> Any:
+    from gpujobs.kernels.model import Model
+
+    words = args.normalize and " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
+    return Model(
+        args.model or "blobs",
+        weights=args.weights,
+        normalize=words[0] if words and len(words) == 1 else words,
+        activation=args.activation,
+        precision=args.precision,
+        tta=args.tta,
+        on_device=args.on_device,
+        output=args.output_key,
+        crop=args.crop[0] if args.crop and len(args.crop) == 1 else args.crop,
+        downscale=args.downscale,
+    )
+
+
+def _tiling(args: argparse.Namespace) -> Any:
+    from gpujobs.inference.tiling import Points, Tiles, Windows
+
+    windows, tiles, points = (
+        {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+        for names in (("window", "overlap", "blend"), ("halo", "tile", "align"), ("positions", "patch"))
+    )
+    if len(kinds := [f"--{next(iter(given))}" for given in (windows, tiles, points) if given]) > 1:
+        raise InputError(f"{' and '.join(kinds)} are different ways to cut the volume; choose one")
+    for given, needed in ((windows, "window"), (points, "positions")):
+        if given and needed not in given:
+            raise InputError(f"--{next(iter(given))} needs --{needed}")
+    if windows:
+        return Windows(windows.pop("window"), **windows)
+    if points:
+        return Points(args.positions, args.patch)
+    return Tiles(args.halo, args.tile, args.align) if tiles else None
+
+
+def _roi(text: str) -> tuple[slice, ...]:
+    try:
+        parts = [part.split(":") for part in text.strip("[] ").split(",")]
+        return tuple(slice(int(a) if a.strip() else None, int(b) if b.strip() else None) for a, b in parts)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not START:STOP for each axis, as in 0:100,:,50:"
+        ) from None

@@ -1,0 +1,100 @@
+"""`infer` and `multi_inference`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpujobs.devices import DeviceList
+from gpujobs.errors import InputError
+from gpujobs.inference.request import Request, open_subject
+from gpujobs.inference.session import Session
+from gpujobs.inference.tiling import Points, Size, Tiling
+from gpujobs.inference.volume_run import open_volume_run
+from gpujobs.kernels.sources import resolve
+from gpujobs.scheduler.signals import exit_on_sigterm
+
+PathLike = str | os.PathLike[str]
+
+
+def infer(
+    volume: Any,
+    model: Any = "blobs",
+    device_list: DeviceList = None,
+    *,
+    tiling: Tiling | None = None,
+    out: PathLike | None = None,
+    axes: str | None = None,
+    mask: Any = None,
+    roi: Sequence[slice] | None = None,
+    batch_size: int | None = None,
+    threads: int | None = None,
+    run_dir: PathLike | None = None,
+    cluster: Any = None,
+    progress: bool | None = None,
+    dataset: str | None = None,
+    dtype: Any = None,
+    fresh: bool = False,
+) -> Any:
+    """Run a model over a volume on all devices. The device list changes the speed, never the answer.
+
+    Args:
+        volume: an array, or the path of a .npy, .npz, Zarr, TIFF, NIfTI or HDF5 file.
+        model: a `Model`, or anything that can be its source.
+        device_list: GPU numbers or "cpu", one for each worker. By default, every GPU.
+        tiling: `Windows`, `Tiles` or `Points`. By default `Tiles()`, or a trained model's own windows.
+        out: the file to write. It appears only when it is whole.
+        axes: a letter of TCZYX for each axis. By default the file's own, or YX, ZYX or CZYX by rank.
+        mask: an array or file of the volume's shape. Work outside it is skipped, and the result there is 0.
+        roi: a slice for each axis. The result has its shape.
+        batch_size: windows, tiles or patches in one call of the model. By default, by their size.
+        threads: for each worker. By default, an even share of the cores.
+        run_dir: keeps the run, so that the same call continues it.
+        cluster: a Dask client, scheduler address or scheduler file, whose workers do the work.
+        progress: show a progress bar and a summary on stderr.
+        dataset: the array to read, of a file that holds several.
+        dtype: of the result. Whole numbers are rounded and clipped.
+        fresh: ignore what `run_dir` holds.
+
+    Returns:
+        `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
+        position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
+    """
+    request = Request(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
+    recipe = resolve(model, fingerprint=run_dir is not None)
+    subject = open_subject(volume, request, recipe)
+    with (
+        exit_on_sigterm(),
+        Session(recipe, device_list, cluster, request.threads) as session,
+        open_volume_run(session, subject, request, _path("out", out), _path("run_dir", run_dir)) as run,
+    ):
+        run.complete(progress)
+        return run.results.value()
+
+
+def multi_inference(
+    img: Any,
+    pos: Any,
+    checkpoint: Any,
+    device_list: DeviceList = None,
+    *,
+    patch: Size | None = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """Run any model on a patch around each position, and return `(predictions, pos)` in the same order.
+
+    `patch` can be left out for a model that states its size. If `pos` is a table's path, the voxels that it
+    names are returned. Other options are those of `infer`.
+    """
+    from gpujobs.loaders.positions import read_positions
+    from gpujobs.loaders.volumes import open_volume
+
+    img = open_volume(img, axes=options.pop("axes", None), dataset=options.pop("dataset", None))
+    predictions = infer(img, checkpoint, device_list, tiling=Points(pos, patch), **options)
+    return predictions, read_positions(pos, img).voxels if isinstance(pos, str | os.PathLike) else pos
+
+
+def _path(name: str, given: Any) -> Path | None:
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise InputError(f"{name} must be a path, not a {type(given).__name__}")
+    return None if given is None else Path(given).expanduser().absolute()

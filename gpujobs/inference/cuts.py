@@ -1,0 +1,146 @@
+"""One axis cut into windows or tiles, and those gathered into blocks. All of it is computed on demand."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+class Cut(NamedTuple):
+    """The model's output covers `start:stop`, which may leave the volume. Of that, `low:high` is used."""
+
+    start: int
+    stop: int
+    low: int
+    high: int
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    length: int
+    width: int
+    step: int
+
+    @property
+    def count(self) -> int:
+        return max(0, -(-(self.length - self.width) // self.step)) + 1
+
+    def cut(self, index: int) -> Cut:
+        spare = self.length - self.width
+        start = min(index * self.step, spare) if spare >= 0 else -(-spare // 2)
+        return Cut(start, start + self.width, max(start, 0), min(start + self.width, self.length))
+
+
+@dataclass(frozen=True)
+class TileAxis:
+    """`size` and `halo` are multiples of `align`."""
+
+    length: int
+    size: int
+    halo: int
+    align: int = 1
+    crop: int = 0
+    """What the model takes from each side, beyond the halo."""
+    fixed: bool = False
+    """The model has one input size, so the tiles at the ends move inwards rather than shrink."""
+
+    @property
+    def count(self) -> int:
+        if self.fixed and self.length <= self.size + 2 * self.halo:
+            return 1
+        return -(-self.length // self.size)
+
+    def cut(self, index: int) -> Cut:
+        low = index * self.size
+        return self.around(low, low + self.size if index < self.count - 1 else self.length)
+
+    def around(self, low: int, high: int) -> Cut:
+        """The tile that gives `low:high`."""
+        padded = round_up(self.length, self.align)
+        if self.fixed:
+            width = self.size + 2 * self.halo
+            start = max(0, min(low - self.halo, round_up(self.length - width, self.align)))
+            return Cut(start, start + width, low, high)
+        start, stop = max(0, low - self.halo), min(padded, round_up(high, self.align) + self.halo)
+        return Cut(
+            start, start + round_up(stop - start + 2 * self.crop, self.align) - 2 * self.crop, low, high
+        )
+
+
+Axis = WindowAxis | TileAxis
+
+
+@dataclass(frozen=True)
+class Span:
+    """One block along one axis. Its cuts cover `start:reach`, and it finishes `start:stop`.
+
+    Earlier blocks add to `start:inner` as well, and what lies from `stop` on is left to later ones.
+    """
+
+    cuts: range
+    start: int
+    inner: int
+    stop: int
+    reach: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The blocks of an axis that touch `low:high`.
+
+    They stay where they are in the whole volume, so a region sums the same windows in the same order.
+    """
+
+    axis: Axis
+    blocks: int
+    low: int
+    high: int
+
+    @cached_property
+    def cuts(self) -> range:
+        return self.cuts_touching(self.low, self.high)
+
+    @cached_property
+    def indices(self) -> range:
+        return self.touching(self.low, self.high)
+
+    def cuts_touching(self, low: int, high: int) -> range:
+        every, cut = range(self.axis.count), self.axis.cut
+        return range(
+            bisect_right(every, low, key=lambda i: cut(i).high),
+            bisect_left(every, high, key=lambda i: cut(i).low),
+        )
+
+    def touching(self, low: int, high: int) -> range:
+        """The blocks that add to `low:high`."""
+        cuts = self.cuts_touching(low, high)
+        return range(self._block_of(cuts[0]), self._block_of(cuts[-1]) + 1)
+
+    def owners(self, low: int, high: int) -> range:
+        """The blocks that finish `low:high`."""
+        every = range(self.blocks)
+        return range(bisect_right(every, low, key=self.edge) - 1, bisect_left(every, high, key=self.edge))
+
+    def edge(self, block: int) -> int:
+        """Where a block begins in the whole volume."""
+        return self.axis.cut(self._first(block)).low if block < self.blocks else self.axis.length
+
+    def span(self, block: int) -> Span:
+        first, after = self._first(block), self._first(block + 1)
+        start, stop = self._clip(self.edge(block)), self._clip(self.edge(block + 1))
+        inner = min(self._clip(self.axis.cut(first - 1).high), stop) if block else start
+        cuts = range(max(first, self.cuts.start), min(after, self.cuts.stop))
+        return Span(cuts, start, inner, stop, self._clip(self.axis.cut(after - 1).high))
+
+    def _first(self, block: int) -> int:
+        return block * self.axis.count // self.blocks
+
+    def _block_of(self, cut: int) -> int:
+        return ((cut + 1) * self.blocks - 1) // self.axis.count
+
+    def _clip(self, place: int) -> int:
+        return min(max(place, self.low), self.high)

@@ -1,0 +1,72 @@
+"""What to hand out next. Pure: it knows nothing of workers or files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Errand:
+    """One job: units to compute, joins to make, and the joins whose shards can go."""
+
+    units: tuple[int, ...]
+    joins: range
+    sweep: range
+
+
+class _Mark:
+    """The first number that has not been added."""
+
+    def __init__(self, start: int) -> None:
+        self.value = start
+        self._beyond: set[int] = set()
+
+    def add(self, number: int) -> None:
+        self._beyond.add(number)
+        while self.value in self._beyond:
+            self._beyond.remove(self.value)
+            self.value += 1
+
+
+class Frontier:
+    """Joins go out in plan order, each once all units up to its own are computed.
+
+    `joined` joins are done already, and those after them may need units from `first` on. `present` tells
+    which of those an earlier attempt has left.
+    """
+
+    def __init__(self, count: int, joined: int, first: int, present: Callable[[int], bool]) -> None:
+        self._count, self._present = count, present
+        self._computed, self._joined = _Mark(first), _Mark(joined)
+        self._next_unit, self._next_join, self._swept = first, joined, joined
+
+    @property
+    def joined(self) -> int:
+        """All joins before this one are done."""
+        return self._joined.value
+
+    def take(self, run: int, ahead: int) -> Errand | None:
+        """Up to `run` units, none of them `ahead` or more past the joins. None if all must wait."""
+        units: list[int] = []
+        while len(units) < run and self._next_unit < min(self._count, self.joined + ahead):
+            if self._present(self._next_unit):
+                self._computed.add(self._next_unit)
+            else:
+                units.append(self._next_unit)
+            self._next_unit += 1
+        # Joins get the larger share, so that they catch up. Alone they spread over the idle workers.
+        most = 2 * len(units) or 1
+        joins = range(
+            self._next_join, max(self._next_join, min(self._computed.value, self._next_join + most))
+        )
+        if not units and not joins:
+            return None
+        # Shards stay until their join is acknowledged, since a join whose worker dies is made again.
+        sweep = range(self._swept, self.joined)
+        self._next_join, self._swept = joins.stop, sweep.stop
+        return Errand(tuple(units), joins, sweep)
+
+    def finish(self, errand: Errand) -> None:
+        for unit in errand.units:
+            self._computed.add(unit)
+        for join in errand.joins:
+            self._joined.add(join)

@@ -1,0 +1,129 @@
+"""What the caller asked for, checked against the volume's header before any worker starts."""
+
+import hashlib
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError, whole_number
+from gpujobs.inference.tiling import Points, Tiles, Tiling, Windows, stated_sizes
+from gpujobs.kernels.finishing import Finish
+from gpujobs.kernels.sources import Recipe
+from gpujobs.loaders.positions import Positions, read_positions
+from gpujobs.loaders.volumes import Volume, open_volume
+from gpujobs.loaders.volumes.boxes import Box, whole
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that all volumes of one call share."""
+
+    tiling: Tiling | None = None
+    axes: str | None = None
+    dataset: str | None = None
+    mask: Any = None
+    roi: Any = None
+    dtype: Any = None
+    batch_size: int | None = None
+    threads: int | None = None
+    fresh: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tiling, Tiling | None):
+            raise InputError(f"tiling must be Windows(...), Tiles(...) or Points(...), not {self.tiling!r}")
+        if isinstance(self.tiling, Points) and (self.mask is not None or self.roi is not None):
+            raise InputError(
+                "every position gets its row, so a mask or roi has no meaning; filter the positions"
+            )
+        for name in ("batch_size", "threads"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", _dtype(self.dtype))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One volume, and the request as it applies to it."""
+
+    volume: Volume
+    mask: Volume | None
+    region: Box
+    tiling: Tiling
+    """Without the positions."""
+    positions: Positions | None
+    finish: Finish
+
+    def fingerprint(self) -> str:
+        voxels = self.positions is not None and hashlib.sha256(self.positions.voxels.tobytes()).hexdigest()
+        mask = self.mask and self.mask.fingerprint()
+        return repr((self.volume.fingerprint(), mask, self.region, self.tiling, voxels, self.finish))
+
+
+def open_subject(source: Any, request: Request, recipe: Recipe, *, among_many: bool = False) -> Subject:
+    volume = open_volume(source, axes=request.axes, dataset=request.dataset)
+    tiling, positions = _tiling(request.tiling, recipe), None
+    for numbers in stated_sizes(tiling):
+        if len(numbers) > len(volume.shape):
+            raise InputError(f"{numbers} has three numbers, and {volume.name} is 2-D: {volume.shape}")
+    if isinstance(tiling, Points):
+        positions = read_positions(tiling.positions, volume, required=not among_many)
+        tiling = replace(tiling, positions=None)
+    labels = recipe.description.labels if recipe.description else None
+    finish = Finish(recipe.options.activation, labels, request.dtype)
+    mask = None if request.mask is None else _mask(request.mask, volume)
+    return Subject(volume, mask, _region(request.roi, volume), tiling, positions, finish)
+
+
+def _tiling(asked: Tiling | None, recipe: Recipe) -> Tiling:
+    """A trained model is applied as it was trained, unless the caller says otherwise."""
+    description = recipe.description
+    if description and isinstance(asked, Points) and asked.size is None:
+        return replace(asked, size=description.patch)
+    if description and asked is None and description.patch:
+        raise InputError(f"{recipe.name} classifies patches; give their --positions")
+    return asked or (Windows(description.window) if description and description.window else Tiles())
+
+
+def _mask(source: Any, volume: Volume) -> Volume:
+    mask = open_volume(source)
+    if mask.shape != volume.shape:
+        raise InputError(f"the mask has the shape {mask.shape}, and {volume.name} has {volume.shape}")
+    if mask.times not in (None, volume.times):
+        raise InputError(
+            f"the mask has {mask.times} time points, and {volume.name} has {volume.times or 'none'}"
+        )
+    return mask
+
+
+def _region(roi: Any, volume: Volume) -> Box:
+    """Slices as NumPy reads them, except that all steps are 1."""
+    parts = () if roi is None else tuple(roi) if isinstance(roi, tuple | list) else (roi,)
+    if len(parts) > len(volume.shape) or not all(isinstance(part, slice) for part in parts):
+        raise InputError(f"roi must be slices, at most one for each axis of {volume.name} {volume.shape}")
+    region = list(whole(volume.shape))
+    for axis, part in enumerate(parts):
+        try:
+            start, stop, step = part.indices(volume.shape[axis])
+        except (TypeError, ValueError):
+            raise InputError(f"the roi's limits must be whole numbers, not {part}") from None
+        if step != 1:
+            raise InputError(f"a roi can't skip voxels; leave out the step {step}")
+        if start >= stop:
+            raise InputError(
+                f"the roi is empty along axis {axis} of {volume.name}, whose shape is {volume.shape}"
+            )
+        region[axis] = slice(operator.index(start), operator.index(stop))
+    return tuple(region)
+
+
+def _dtype(given: Any) -> str:
+    try:
+        dtype = np.dtype(given.lower() if isinstance(given, str) and len(given) > 3 else given)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise InputError(f"dtype must be a type of number such as float16 or uint8, not {given!r}")
+    return dtype.name

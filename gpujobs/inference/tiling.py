@@ -1,0 +1,85 @@
+"""The three ways to cut a volume up, as the caller states them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from gpujobs.errors import InputError, whole_number
+from gpujobs.kernels.blending import BLENDS
+
+Size = int | Iterable[int]
+"""One number for every axis, or one for each. Two on a 3-D volume mean slice by slice."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Overlapping windows of `size`, whose outputs are blended with "gaussian" or "constant" weights."""
+
+    size: Size
+    overlap: float = 0.5
+    blend: str = "gaussian"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", _checked("the window size", self.size))
+        if not (isinstance(self.overlap, Real) and 0 <= self.overlap < 1):
+            raise InputError(f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}")
+        object.__setattr__(self, "overlap", float(self.overlap))
+        if self.blend not in BLENDS:
+            raise InputError(f"blend must be {' or '.join(BLENDS)}, not {self.blend!r}")
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Large tiles with `halo` real voxels around them, which equal one pass over the whole volume.
+
+    `size` is the part of a tile that is kept, and `align` the model's total stride. What is left out is
+    found by probing the model, and from the memory.
+    """
+
+    halo: Size | None = None
+    size: Size | None = None
+    align: Size | None = None
+
+    def __post_init__(self) -> None:
+        for name, words, least in (
+            ("halo", "the halo", 0),
+            ("size", "the tile size", 1),
+            ("align", "align", 1),
+        ):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _checked(words, getattr(self, name), least))
+
+
+@dataclass(frozen=True, eq=False)
+class Points:
+    """One patch of `size` centred on each position. `positions` is an `(N, rank)` array or a table's path.
+
+    The size can be left out for a model that states its own.
+    """
+
+    positions: Any
+    size: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            object.__setattr__(self, "size", _checked("the patch size", self.size))
+
+
+Tiling = Windows | Tiles | Points
+
+
+def stated_sizes(tiling: Tiling) -> list[tuple[int, ...]]:
+    """Those of a tiling's sizes that have a number for each axis."""
+    return [
+        value for name in ("size", "halo", "align") if isinstance(value := getattr(tiling, name, 0), tuple)
+    ]
+
+
+def _checked(name: str, size: Any, least: int = 1) -> int | tuple[int, ...]:
+    if not isinstance(size, Iterable) or isinstance(size, str) or getattr(size, "ndim", 1) == 0:
+        return whole_number(name, size, least)
+    numbers = tuple(whole_number(name, number, least) for number in size)
+    if not 1 <= len(numbers) <= 3:
+        raise InputError(f"{name} must be one number, or one for each of 2 or 3 axes, not {numbers}")
+    return numbers[0] if len(numbers) == 1 else numbers

@@ -1,0 +1,116 @@
+"""What every adapter offers."""
+
+import tracemalloc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpujobs.devices import Device
+from gpujobs.errors import InputError
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to set a model up on a device."""
+
+    device: Device
+    threads: int
+    precision: str = "fp32"
+    on_device: bool = False
+    weights: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What can be seen of a model's input without running it. None stands for "any" or "unknown"."""
+
+    rank: int | None = None
+    channels: int | None = None
+    size: tuple[int | None, ...] | None = None
+    batch: int | None = None
+    halo: int | None = None
+
+    @classmethod
+    def of_shape(cls, shape: Sequence[int | None]) -> "Signature":
+        if len(shape) not in (4, 5):
+            raise InputError(
+                f"the model takes {len(shape)} axes; it must take (N, C, Y, X) or (N, C, Z, Y, X)"
+            )
+        return cls(rank=len(shape) - 2, channels=shape[1], size=tuple(shape[2:]), batch=shape[0])
+
+
+class Adapter:
+    """A model, ready on its device."""
+
+    signature = Signature()
+    takes_device_arrays = True
+    """False for a model that is fed NumPy arrays even on a GPU worker."""
+
+    def __call__(self, batch: Any) -> Any:
+        """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`."""
+        raise NotImplementedError
+
+    def weights(self) -> Any:
+        """The values that it has learnt, where they can be seen."""
+
+    def working_bytes(self, batch: Any) -> int:
+        """An estimate of the memory that this call takes. It must not vary, since plans follow from it."""
+        if not isinstance(batch, np.ndarray):
+            return self._pool_growth(batch)
+        tracing = tracemalloc.is_tracing()
+        tracemalloc.start()
+        try:
+            tracemalloc.reset_peak()
+            before, _ = tracemalloc.get_traced_memory()
+            self(batch)
+            return tracemalloc.get_traced_memory()[1] - before
+        finally:
+            if not tracing:
+                tracemalloc.stop()
+
+    def _pool_growth(self, batch: Any) -> int:
+        import cupy
+
+        pool = cupy.get_default_memory_pool()
+        pool.free_all_blocks()
+        before = pool.total_bytes()
+        self(batch)
+        return int(pool.total_bytes() - before)
+
+    def release(self) -> None:
+        """Hand cached device memory back, after running out of it."""
+
+
+def map_outputs(convert: Callable[[Any], Any], output: Any) -> Any:
+    """Apply `convert` to a model's output, or to each of several."""
+    if hasattr(output, "_asdict"):
+        output = output._asdict()
+    if isinstance(output, Mapping):
+        return {key: convert(value) for key, value in output.items()}
+    return [convert(value) for value in output] if isinstance(output, tuple | list) else convert(output)
+
+
+def refuse_options(options: Options, what: str) -> None:
+    """For models whose weights and arithmetic are their own."""
+    if options.weights is not None:
+        raise InputError(f"{what} takes no weights; they are for PyTorch and Chainer models")
+    if options.precision != "fp32":
+        raise InputError(
+            f"{what} sets its own precision; {options.precision} is for PyTorch and Chainer models"
+        )
+
+
+def check_weights(expected: Mapping[str, tuple[int, ...] | None], weights: Mapping[str, Any]) -> None:
+    """Refuse weights that belong to another network. A shape of None is one that isn't known yet."""
+    problems = [f"{name} is missing" for name in expected if name not in weights]
+    problems += [f"{name} is not in the model" for name in weights if name not in expected]
+    problems += [
+        f"{name} has shape {tuple(weights[name].shape)}, not {shape}"
+        for name, shape in expected.items()
+        if name in weights and shape is not None and tuple(weights[name].shape) != shape
+    ]
+    if problems:
+        more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
+        raise InputError(f"the weights don't fit the model: {'; '.join(problems[:3])}{more}")

@@ -1,0 +1,81 @@
+"""`Model`: a network or function, and how to feed it and read its output."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from os import PathLike
+from typing import Any
+
+from gpujobs.errors import InputError, whole_number
+
+NORMALIZATIONS = ("zscore", "minmax")
+ACTIVATIONS = ("softmax", "sigmoid", "argmax")
+PRECISIONS = ("fp32", "bf16", "fp16")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model that maps float32 `(N, C, *size)` to `(N, K, *size)`, or to `(N, ...)` for `Points`.
+
+    Args:
+        source: a PyTorch module, a Chainer link or a function; a `.onnx`, TorchScript or `torch.export`
+            file; `"file.py:name"` or `"package.module:name"` of a function that returns one; a folder
+            written by training; or `"blobs"`. A list of sources is an ensemble, whose outputs are averaged.
+        weights: a state dict or its file, safetensors, a Chainer .npz, or a training folder. A list gives
+            each member of an ensemble its own, or makes an ensemble of one source.
+        normalize: `"zscore"` or `"minmax"`, by each channel of the whole volume; or intensities
+            `(low, high)`, which are clipped and mapped to 0..1.
+        activation: `"softmax"`, `"sigmoid"` or `"argmax"`, applied after blending.
+        precision: `"fp32"`, `"bf16"` or `"fp16"`, for the model's own arithmetic.
+        tta: average over all mirror images of the input.
+        on_device: give a plain function the device's arrays (CuPy on a GPU) rather than NumPy's.
+        output: the key or index to keep, of a model that returns a dict or a tuple.
+        crop: the voxels that the output loses at each side, where its size alone doesn't tell.
+        downscale: the factor by which the output is coarser; its values are repeated to the input's grid.
+
+    `normalize`, `activation` and `tta` default to what a trained model's folder says. `"none"` turns the
+    first two off.
+    """
+
+    source: Any
+    _: KW_ONLY
+    weights: Any = None
+    normalize: str | tuple[float, float] | None = None
+    activation: str | None = None
+    precision: str = "fp32"
+    tta: bool | None = None
+    on_device: bool = False
+    output: str | int | None = None
+    crop: int | Sequence[int] | None = None
+    downscale: int = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, Model):
+            raise InputError("a Model's source can't be another Model; give the options to one Model")
+        _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
+        _choose("precision", self.precision, PRECISIONS)
+        if isinstance(self.normalize, str):
+            _choose("normalize", self.normalize, (*NORMALIZATIONS, "none"), " or intensities (low, high)")
+        elif self.normalize is not None:
+            object.__setattr__(self, "normalize", _intensities(self.normalize))
+        whole_number("downscale", self.downscale)
+
+
+Source = Model | str | PathLike[str] | Any
+
+
+def _choose(name: str, value: object, choices: Sequence[str], more: str = "") -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}{more}, not {value!r}")
+
+
+def _intensities(value: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, value)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"normalize must be zscore, minmax or intensities (low, high), not {value!r}"
+        ) from None
+    if not (low < high and math.isfinite(high - low)):
+        raise InputError(f"normalize needs finite intensities with low below high, not ({low:g}, {high:g})")
+    return low, high
