@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     if not (runs := named_runs(args.name, args.log_dir)):
         raise InputError(f"there are no runs in {args.log_dir}: name a run's directory, or give --log-dir")
-    folder, status = runs[-1]
+    folder, status = max(runs, key=lambda run: (run[1].state != "starting", run[1].updated))
     if len(runs) > 1:
         note(f"{folder} is the latest of {len(runs)} runs; gpujobs status lists them")
     path, verdict = write_report(folder, status, args.out)

@@ -31,6 +31,10 @@ def pace(per_second: float) -> str:
     return f"{per_second * 60:.3g}/min" if per_second >= 1 / 60 else f"{per_second * 3600:.3g}/h"
 
 
+def counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def printable(text: str) -> str:
     """Text that can't break a line or steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

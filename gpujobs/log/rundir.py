@@ -2,10 +2,11 @@
 
 import fcntl
 import os
+import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,13 @@ def is_in_use(folder: Path) -> bool:
         return False
 
 
+def last_holder(folder: Path) -> str:
+    """The process id and host of whoever took the lock last, if that could be noted."""
+    with suppress(OSError):
+        return (folder / LOCK).read_text(errors="replace").partition("\n")[0]
+    return ""
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     # The kernel drops the lock with its holder, so there is no stale lock to break.
@@ -97,6 +105,8 @@ def _locked(folder: Path) -> Iterator[None]:
             fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
         except BlockingIOError:
             raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
+        with suppress(OSError):
+            os.pwrite(fd, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
         yield
     finally:
         if fd in _locks:

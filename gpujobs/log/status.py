@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import read_json, write_json
-from gpujobs.log.rundir import LOCK, is_in_use
+from gpujobs.log.rundir import LOCK, is_in_use, last_holder
 
 STATUS = "status.json"
 FORMAT = 1
@@ -52,11 +52,12 @@ def read_status(folder: Path) -> Status | None:
     """What is true of a run now, which its own last words may not say. None if no run has started there."""
     in_use = is_in_use(folder)
     status = _stored(folder)
-    if status is None:
-        return Status("starting", started=(now := time.time()), updated=now) if in_use else None
+    if in_use and status and last_holder(folder) in ("", f"{status.pid} {status.host}"):
+        return replace(status, state="running", error="")  # if only to tidy up
     if in_use:
-        # The holder is preparing another start, or tidying up after this one.
-        return replace(status, state="running", error="")
+        return Status("starting", started=(now := time.time()), updated=now)
+    if status is None:
+        return None
     if status.state != "running" or is_in_use(folder):
         return status
     elsewhere = status.host != socket.gethostname() and time.time() - status.updated < SILENCE

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from gpujobs.errors import GpujobsError, JobError
 from gpujobs.log.events import FORMAT, EventLog, shortened
-from gpujobs.log.progress import Progress, duration, note, printable
+from gpujobs.log.progress import Progress, counted, duration, note, printable
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.status import Status
 
@@ -133,12 +133,12 @@ class Tracker:
     def summary(self) -> str:
         elapsed = max(time.time() - self._started, 1e-6)
         width = max(map(len, self._counts), default=0)
-        digits = len(f"{max(self._counts.values(), default=0):,}")
+        digits = len(counted(max(self._counts.values(), default=0), self._unit))
         failed = f", {self.failed:,} failed" if self.failed else ""
         lines = [f"{printable(self._label)}: finished in {duration(elapsed)}{failed}"]
         for worker, count in self._counts.items():
             share = min(1.0, self._busy.get(worker, 0.0) / elapsed)
-            lines.append(f"  {worker:<{width}}  {count:>{digits},} {self._unit}, busy {share:.0%}")
+            lines.append(f"  {worker:<{width}}  {counted(count, self._unit):>{digits}}, busy {share:.0%}")
         return "\n".join(lines)
 
     def _beat(self) -> None:

@@ -71,6 +71,12 @@ def test_a_run_that_is_still_preparing_is_shown_and_one_that_never_began_is_not(
     assert rows(capsys) == []
 
 
+def test_a_new_start_does_not_pass_off_a_killed_ones_progress_as_its_own(capsys):
+    with open_run(RUN, "jobs"):
+        Status("running", "jobs", unit="jobs", done=5, host="elsewhere", pid=1).write(RUN)
+        assert rows(capsys) == [["log/run", "starting"]]
+
+
 def test_a_run_whose_lock_cannot_be_seen_from_this_host_lives_while_it_reports():
     RUN.mkdir(parents=True)
     status = Status("running", host="elsewhere", updated=time.time() + 3600)

@@ -79,6 +79,7 @@ def both(*args, **seconds):
         ("volume", both(0, 10, read=9, compute=10), "Computing limited this run: the workers spent 100%"),
         ("training", both(0, 10, compute=5, exchange=5), "Exchanging gradients"),
         ("training", both(0, 10, compute=5), "prefetching"),
+        ("training", both(0, 10, read=5, compute=5), "Loading batches"),
         ("jobs", both(8, 10), "Starting up"),
         ("jobs", [("a", (0, 10), {}), ("b", (0, 1), {})], "Uneven work"),
         ("jobs", [("a", (0, 10), {})], "fewer jobs than workers"),
@@ -181,7 +182,7 @@ def test_curves_pair_scores_with_their_validation_and_survive_gaps_and_length():
     (RUN / "metrics.jsonl").write_text("".join(lines) + '{"epoch": 50')
     found = curves.read_curves(RUN)
     assert list(found["loss"]) == ["training", "validation"]
-    assert found["dice by class, validation"]["class 0"][-1] == (4999, 0.5)
+    assert found["dice, validation"]["dice[0]"][-1] == (4999, 0.5)
     html = page()
     assert html.count("<figure>") == 3
     assert len(html) < 40_000

@@ -30,7 +30,7 @@ def test_a_run_leaves_its_events_its_status_and_a_summary(capsys):
     assert (status.state, status.done, status.total, status.reused) == ("done", 13, 13, 10)
     out, err = capsys.readouterr()
     assert not out
-    assert err.endswith("f: finished in 4.0 s\n  a  2 jobs, busy 100%\n  b  1 jobs, busy 25%\n")
+    assert err.endswith("f: finished in 4.0 s\n  a  2 jobs, busy 100%\n  b   1 job, busy 25%\n")
     assert not [thread for thread in threading.enumerate() if thread.name == "gpujobs-tracker"]
 
 

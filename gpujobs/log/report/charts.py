@@ -34,10 +34,10 @@ def _round_values(low: float, high: float, most: int, least_step: float = 0.0) -
     return [i * step for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def value_axis(values: Sequence[float]) -> Axis:
+def value_axis(values: Sequence[float], *, linear: bool = False) -> Axis:
     """Logarithmic for a curve, such as a loss, that would otherwise hug the floor."""
     low, high = min(values), max(values)
-    if low > 0 and high / low > 100:
+    if not linear and low > 0 and high / low > 100:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
         powers = [10.0**power for power in range(first, last + 1, -(-(last - first) // 5))]
         return Axis(10.0**first, 10.0**last, [(tick, number(tick)) for tick in powers], math.log10)

@@ -39,7 +39,7 @@ def _values(record: dict[str, Any]) -> Iterator[tuple[str, str, float]]:
         title, part = name.removeprefix("val_"), "validation" if name.startswith("val_") else "training"
         if isinstance(value, list):
             for index, item in enumerate(value[:_MAX_LINES]):
-                yield f"{title} by class, {part}", f"class {index}", _finite(item)
+                yield f"{title}, {part}", f"{title}[{index}]", _finite(item)
         else:
             yield _TITLES.get(title, title), part, _finite(value)
 
@@ -60,7 +60,8 @@ def _figure(title: str, curves: Curves) -> Markup | None:
     if not values:
         return None
     epochs = [epoch for points in curves.values() for epoch, _ in points]
-    x, y = charts.epoch_axis(min(epochs), max(epochs)), charts.value_axis(values)
+    x = charts.epoch_axis(min(epochs), max(epochs))
+    y = charts.value_axis(values, linear=title in _TITLES.values())
     styles = {name: "s1" if name == "validation" else f"s{index}" for index, name in enumerate(curves)}
     lines = [charts.line(x, y, points, styles[name]) for name, points in thinned.items()]
     keys = [key(styles[name], name, charts.number(points[-1][1])) for name, points in curves.items()]

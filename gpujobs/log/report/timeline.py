@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpujobs.log.events import Span
+from gpujobs.log.progress import counted
 from gpujobs.log.report import charts, usage
 from gpujobs.log.report.markup import Child, Markup, tag
 from gpujobs.log.report.sittings import Sitting
@@ -10,7 +11,6 @@ from gpujobs.log.report.sittings import Sitting
 # From the bottom of a lane upwards.
 _STACK = {"compute": "computing", "exchange": "exchanging", "read": "reading", "write": "writing"}
 _IDLE = {"starting": "starting", "waiting": "waiting", "tail": "out of work", "closing": "finishing"}
-_RATE_BINS = 80
 
 
 def breakdown(sitting: Sitting) -> Child:
@@ -56,7 +56,7 @@ def _row(sitting: Sitting, worker: str, bins: int) -> Child:
     return (
         tag("span", worker, cls="name"),
         tag("div", charts.stretched(bins, shapes), cls="lane idle", role="img", aria_label=worker),
-        tag("span", f"{count:,} {sitting.unit}, {_percent(busy)} busy", cls="sum"),
+        tag("span", f"{counted(count, sitting.unit)}, {_percent(busy)} busy", cls="sum"),
     )
 
 
@@ -98,11 +98,13 @@ def _marks(sitting: Sitting, worker: str, bins: int) -> Child:
 
 
 def throughput(sitting: Sitting) -> Child:
-    rates = usage.throughput(sitting, _RATE_BINS)
+    # With few units, a single quick one would dwarf the rest.
+    bins = min(80, max(10, sitting.done - sitting.reused))
+    rates = usage.throughput(sitting, bins)
     peak = max(rates)
     factor, per = (1, "second") if peak >= 1 else (60, "minute") if peak >= 1 / 60 else (3600, "hour")
     x, y = charts.time_axis(sitting.seconds), charts.value_axis([0, peak * factor])
-    outline = charts.steps([y.percent(rate * factor) for rate in rates], 100 / _RATE_BINS)
+    outline = charts.steps([y.percent(rate * factor) for rate in rates], 100 / bins)
     title = f"{sitting.unit} per {per}"
     chart = charts.plot(x, y, tag("path", d=outline, cls="area"), title=title)
     return tag("div", tag("span", title, cls="name"), chart, tag("span"), cls="lanes rate")

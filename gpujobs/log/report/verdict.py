@@ -58,6 +58,8 @@ def _explained(limit: str, sitting: Sitting) -> tuple[str, str, str]:
     count = sum(span.count for span in spans)
     if limit == "tail" and 0 < count < len(sitting.workers):
         return f"Having fewer {sitting.unit} than workers", "with nothing to do", "fewer devices would do"
+    if limit == "read" and sitting.kind == "training":
+        return "Loading batches", "getting their data", "a faster or prefetching loader would shorten it"
     if limit != "waiting":
         return _CAUSES[limit]
     if sitting.kind == "jobs" and sum(span.seconds.get("compute", 0.0) for span in spans) < _TINY_JOB * count:
