@@ -47,7 +47,7 @@ _FORMATS = {
     ".npy": Format("npy", "pending.FilePending", has_datasets=False),
     ".npz": Format("npz", "npz.NpzPending"),
     **dict.fromkeys([".nii.gz", ".nii"], _NIFTI),
-    **dict.fromkeys([".ome.tif", ".ome.tiff", ".tif", ".tiff"], _TIFF),
+    **dict.fromkeys([".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"], _TIFF),
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], _HDF5),
     **dict.fromkeys([".ome.zarr", ".zarr"], _ZARR),
 }

@@ -1,6 +1,9 @@
 """HDF5. A contiguous dataset is mapped, and a chunked one is read through h5py."""
 
+import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -93,11 +96,18 @@ def _describe(array: Any) -> tuple[Source, Header]:
     else:
         source = Hdf5Array(path, array.name, shape, dtype, array.chunks, stamp_of(path), _parts(array, path))
         _check_filters(array, path)
-    stated = array.attrs.get("axes")
-    stated = stated.decode() if isinstance(stated, bytes) else stated
-    axes = letters_of(stated, len(shape)) or letters_of([axis.label for axis in array.dims], len(shape))
+    axes = next(filter(None, (letters_of(names, len(shape)) for names in _axis_names(array))), None)
     spacing = _spacing(array, axes or "CZYX"[-len(shape) :])
     return source, Header(axes, spacing, unit="micrometer" if spacing else None, style={"hdf5": array.name})
+
+
+def _axis_names(array: Any) -> Iterator[Any]:
+    """HDF5 has no one place for them: a string or a list, ilastik's tags, or the dimensions' labels."""
+    with suppress(KeyError, TypeError, ValueError):
+        yield np.asarray(array.attrs["axes"]).astype(str).tolist()
+    with suppress(KeyError, TypeError, ValueError):
+        yield [axis["key"] for axis in json.loads(array.attrs["axistags"])["axes"]]
+    yield [axis.label for axis in array.dims]
 
 
 def _parts(array: Any, path: Path) -> tuple[Path, ...]:

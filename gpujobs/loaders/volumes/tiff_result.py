@@ -28,6 +28,7 @@ class TiffPending(FilePending):
         if self.dtype.kind == "b" or (named_ome and self.dtype.name not in _OME_TYPES):
             raise InputError(f"{out.name} can't hold {self.dtype}: choose another dtype, or write .npy")
         self.big = self.nbytes + math.prod(self.shape[:-2]) * _PAGE_HEADER_BYTES > 2**32 - 2**25
+        self.big |= out.suffix.lower() == ".btf"
         # The array keeps its order, and TIFF always calls the last two axes Y and X.
         self.letters = dict(zip(self.space, "ZYX"[-len(self.space) :], strict=True))
         # Readers of the other two kinds drop axes of length 1.

@@ -278,3 +278,19 @@ def test_real_files_read_as_their_own_libraries_read_them(tmp_path):
             assert sums.sum() == pytest.approx(expected["sum"], rel=1e-9), name
             weighted = sums @ np.arange(1, len(sums) + 1)
             assert weighted == pytest.approx(expected["first_axis_weighted_sum"], rel=1e-9), name
+
+
+@pytest.mark.parametrize(
+    ("attributes", "axes"),
+    [
+        ({"axes": "yxc"}, "YXC"),
+        ({"axes": np.bytes_("yxc")}, "YXC"),
+        ({"axes": ["y", "x", "channel"]}, "YXC"),
+        ({"axistags": json.dumps({"axes": [{"key": key} for key in "yxc"]})}, "YXC"),
+        ({"axes": 3, "axistags": "{"}, "ZYX"),
+    ],
+)
+def test_hdf5_axes_are_believed_however_they_are_written(attributes, axes):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((4, 5, 3))).attrs.update(attributes)
+    assert open_volume("a.h5").axes == axes

@@ -329,3 +329,14 @@ def test_a_result_that_cannot_be_written_is_refused_by_the_plan(out, spec, messa
     os.makedirs("photos.zarr/holiday")
     with pytest.raises(InputError, match=message):
         plan(out, ResultSpec(**{"shape": like.shape, "dtype": "f4", **spec}), like)
+
+
+def test_a_btf_name_gives_bigtiff():
+    values = np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)
+    pending = plan_result(Path("o.ome.btf"), ResultSpec((3, 4, 5), "u1"), open_volume(values[0]), Path(), "t")
+    pending.create()
+    pending.write((slice(None),) * 3, values)
+    pending.finish()
+    with tifffile.TiffFile("o.ome.btf") as file:
+        assert file.is_bigtiff
+    assert np.array_equal(open_volume("o.ome.btf").read((slice(None),) * 3), values)
