@@ -5,8 +5,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import gpujobs
 from gpujobs.cli import options
+from gpujobs.inference.api import infer
 from gpujobs.kernels.model import PRECISIONS, Model
 from gpujobs.training.auto.request import DEFAULT_EPOCHS, Request
 from gpujobs.training.auto.run import train
@@ -42,7 +42,7 @@ def _add_model(group: Any) -> None:
     )
     group.add_argument("--model", metavar="SOURCE", help="file.py:name or module:name that returns your own")
     group.add_argument("--patch", nargs="+", type=int, metavar="N", help="the size that the model sees")
-    group.add_argument("--normalize", metavar="X", help="zscore, minmax, none, or intensities LOW,HIGH")
+    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
     group.add_argument("--width", type=int, metavar="N", help="the channels of the network's first level")
 
 
@@ -51,7 +51,9 @@ def _add_training(group: Any) -> None:
     group.add_argument("--minutes", type=float, metavar="M", help="train this long, over all sittings")
     group.add_argument("--batch-size", type=int, metavar="N", help="patches in an update, over all devices")
     group.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
-    group.add_argument("--precision", choices=PRECISIONS, help="default: the devices' fastest")
+    group.add_argument(
+        "--precision", type=str.lower, choices=PRECISIONS, help="default: the devices' fastest"
+    )
     group.add_argument("--mirror", action=argparse.BooleanOptionalAction, help="along all axes, or none")
     group.add_argument(
         "--hard-negatives", type=float, metavar="F", help="the share of negatives made by shifting positives"
@@ -62,7 +64,12 @@ def _add_training(group: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = {field.name: getattr(args, field.name) for field in fields(Request)}
-    given |= {"out": args.out.expanduser(), "normalize": Model("blobs", normalize=args.normalize).normalize}
-    if outcome := train(Request(**given), lambda *a, **k: gpujobs.infer(*a, **k)):
+    given |= {"out": args.out.expanduser(), "normalize": args.normalize and _normalization(args.normalize)}
+    if outcome := train(Request(**given), infer):
         print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
     return 0
+
+
+def _normalization(typed: list[str]) -> Any:
+    words: Any = " ".join(typed).lower().replace(",", " ").replace(":", " ").split()
+    return Model("blobs", normalize=words[0] if len(words) == 1 else words).normalize

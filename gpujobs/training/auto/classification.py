@@ -17,6 +17,7 @@ from gpujobs.loaders.scans import Scan
 from gpujobs.log.progress import note
 from gpujobs.training.auto import choices
 from gpujobs.training.auto.choices import Budget, Size
+from gpujobs.training.auto.pairs import listed
 from gpujobs.training.auto.request import Request
 from gpujobs.training.auto.sites import CLASS_HEADINGS, Labelled, read_labelled
 from gpujobs.training.auto.task import (
@@ -56,11 +57,18 @@ class Classification(Task):
         self.digest = str([*map(checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
         self._held = self._split(rng)
         self._scored = _at_most(MOST_SCORED, np.flatnonzero(self._held), self._classes, rng)
-        self.summary = f"{len(rows):,} positions ({self._held.sum():,} held out)"
+        counts = [
+            f"{n:,} of {name!r}" for name, n in zip(self._names, np.bincount(self._classes), strict=True)
+        ]
+        self.summary = f"{len(rows):,} positions ({listed(counts)}; {self._held.sum():,} held out)"
 
     def _number_classes(self, names: list[str]) -> None:
         numbers = sorted({name for name in names if name.isdecimal()}, key=int)
         words = sorted(set(names) - set(numbers))
+        if words and set(numbers) - {BACKGROUND}:
+            raise InputError(
+                f"the classes mix numbers, such as {numbers[-1]}, and {words[0]!r}; use one kind"
+            )
         self._names = numbers + words
         check_classes(self._names)
         self.values = list(range(len(self._names))) if words else [int(name) for name in numbers]

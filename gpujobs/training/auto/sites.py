@@ -1,5 +1,6 @@
 """Labelled positions from the user's tables: a voxel and a class's name in each row."""
 
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -83,6 +84,6 @@ def _names(positions: Positions) -> list[str] | None:
 
 def _name(cell: str) -> str | None:
     if np.isnan(value := number(cell)):
-        word = " ".join(cell.split()).casefold()
+        word = " ".join(unicodedata.normalize("NFKC", cell).split()).casefold()
         return {"false": "0", "true": "1", "": None, "nan": None}.get(word, word)
     return str(int(value)) if 0 <= value < 2**31 and value.is_integer() else None

@@ -195,6 +195,11 @@ def test_positives_alone_get_negatives_that_keep_their_distance():
         ("image,y,x,class", [("case0", 1, 1, 0), ("case1", 1, 1, "")], "row 3: the class is empty"),
         ("image,y,x,class", [("case0", 1, 1, 0), ("case1", 1, 16, 1)], "row 3.* is outside"),
         ("image,y,x,class", [("case0", 1, 1, 0), ("case1", 1, 1, 0)], "only the value 0"),
+        (
+            "image,y,x,class",
+            [("case0", 1, 1, 1), ("case1", 1, 1, "#N/A")],
+            "mix numbers, such as 1, and '#n/a'",
+        ),
     ],
 )
 def test_unusable_tables_are_refused(header, rows, message):
