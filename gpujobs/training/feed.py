@@ -38,6 +38,12 @@ class Feed:
                 f"{self._name} is an iterator, which one epoch uses up; give it a .get(epoch) method"
             )
 
+    def likely_length(self) -> int | None:
+        """Where an epoch doesn't tell its length, the loader's own, which might count samples instead."""
+        with suppress(TypeError):
+            return self.length or len(self._loader)
+        return None
+
     def first(self) -> Batch:
         """The first batch of epoch 0, which stays in that epoch."""
         batches = self.epoch(0)

@@ -26,8 +26,8 @@ class Interrupts:
         try:
             yield
         finally:
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+            for held, handler in self._handlers.items():
+                signal.signal(held, handler)
         self._deliver()
 
     @contextmanager

@@ -148,7 +148,7 @@ def _merged(replies: list[Report | _Stranded]) -> Report:
 
 def _serve(channel: Channel, world: World) -> None:
     stranded, slots = None, SlotReader()
-    with reporting_failure(channel), joining(*channel.recv(), world.team()) as strategy:
+    with reporting_failure(channel), joining(world.team(), *channel.recv()) as strategy:
         while True:
             if (ticket := channel.recv()) == _HAND_OVER:
                 channel.send(Report(state=strategy.replica.state()))

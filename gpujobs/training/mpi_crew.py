@@ -87,7 +87,7 @@ class MpiCrew(Crew):
 
     def _join(self, recipe: PackedRecipe, state: State) -> None:
         with self._blame(None):
-            self._strategy = self._stack.enter_context(joining(recipe, state, self._team))
+            self._strategy = self._stack.enter_context(joining(self._team, recipe, state))
 
     def _obey(self, order: Order) -> list[Report]:
         with self._blame(order):

@@ -49,7 +49,7 @@ class Sitting:
         with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:
             keeper = self._keeper(Journal(run), feed)
             interrupts = Interrupts(SAVING_PATIENCE if run else GRACE)
-            with self._tracker(crew, keeper) as tracker, _closing(crew, keeper), interrupts.held_back():
+            with self._tracker(crew, keeper, feed) as tracker, _closing(crew, keeper), interrupts.held_back():
                 crew.hooks = Hooks(tracker.note, interrupts.deliver_if_overdue)
                 driver = Driver(self.recipe, self.plan, feed, validation, crew, keeper, tracker, interrupts)
                 return driver.run(), keeper
@@ -67,7 +67,7 @@ class Sitting:
         learner.size_lazy_parts(first.pieces(1, 2)[0].x)
         keeper = Keeper(learner, self.schedule, journal, fingerprint(self.recipe))
         if (checkpoint := journal.recall(keeper.fingerprint, self.fresh)) is None:
-            keeper.standing.epoch_length = feed.length
+            keeper.standing.epoch_length = feed.likely_length()
             keeper.keep()
         else:
             edited = keeper.go_back_to(checkpoint, new_sitting=True)
@@ -82,11 +82,11 @@ class Sitting:
             )
         return keeper
 
-    def _tracker(self, crew: Crew, keeper: Keeper) -> Tracker:
+    def _tracker(self, crew: Crew, keeper: Keeper, feed: Feed) -> Tracker:
         return Tracker(
             keeper.journal.run,
             "train",
-            total=self.plan.total_steps(keeper.standing),
+            total=self.plan.total_steps(keeper.standing) if feed.length or keeper.standing.epoch else None,
             unit="steps",
             workers=[placement.label for placement in crew.placements],
             done=keeper.standing.step,

@@ -76,7 +76,7 @@ class Average(Strategy):
         self._weight, self._apart = 0.0, False
         self._flat: Flat | None = None
         learner, xp = recipe.learner, self.carrier.xp if self.carrier else team.device.xp
-        self._agreed = Flat(learner, learner.statistics(), xp.zeros)
+        self._agreed = Flat(learner, learner.arrays(), xp.zeros)
 
     def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
         device = self.team.device
@@ -84,8 +84,8 @@ class Average(Strategy):
 
     def step(self, step: Step) -> Report:
         replica, outcomes, penalty = self.replica, {}, {}
-        if not self._apart:
-            self._agreed.store(replica.learner.statistics())
+        if self.carrier and not self._apart:
+            self._agreed.store(replica.learner.arrays())
         if step.pieces:
             outcomes = replica.accumulate(step.index, step.pieces, [(0, len(step.pieces))])
             penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
@@ -106,7 +106,7 @@ class Average(Strategy):
         self._even_out(updates_by_rank)
         learner.set_counters(counters[0])
         moments = [array for _, (_, held) in sorted(learner.moments().items()) for array in held]
-        arrays = [*learner.parameters(), *moments, *learner.statistics()]
+        arrays = [*moments, *learner.arrays()]
         self._average(arrays, self._weight / sum(weights) if sum(weights) else 1 / self.team.size)
         self._weight, self._apart = 0.0, False
 
@@ -128,12 +128,12 @@ class Average(Strategy):
         if self._flat is None or len(self._flat.views) != len(arrays):
             self._flat = Flat(self.replica.learner, arrays, self.allocate)
         self._flat.store(arrays)
-        # Statistics are averaged as changes since the last time, so that a constant stays exactly as it is.
-        statistics = self._flat.split(len(arrays) - len(self._agreed.views))[1]
-        as_changes(statistics, self._agreed.buffer, self.carrier.xp)
+        # The model is averaged as changes since the last time, so that what none has changed keeps its bits.
+        model = self._flat.split(len(arrays) - len(self._agreed.views))[1]
+        as_changes(model, self._agreed.buffer, self.carrier.xp)
         self._flat.buffer *= share
         self.carrier.sum_in_any_order(self._flat.buffer)
-        statistics += self._agreed.buffer
+        model += self._agreed.buffer
         self._flat.load_into(arrays)
 
 
@@ -141,7 +141,7 @@ _BY_NAME = {"sync": Sync, "average": Average}
 
 
 @contextmanager
-def joining(packed: PackedRecipe, state: State, team: Team) -> Iterator[Strategy]:
+def joining(team: Team, packed: PackedRecipe, state: State) -> Iterator[Strategy]:
     with on_device(packed, team.device) as recipe:
         strategy = _BY_NAME[recipe.strategy](recipe, team)
         strategy.replica.load(state)

@@ -68,6 +68,12 @@ class ChainerLearner(Learner):
     def has_batch_norm(self) -> bool:
         return any(isinstance(link, _BATCH_NORMS) for link in self.model.links())
 
+    def least_piece(self) -> int:
+        """BatchNorm turns a lone row into zeros. Only its size tells that it follows a dense layer."""
+        links = list(self.model.links())
+        dense = {link.out_size for link in links if isinstance(link, chainer.links.Linear)}
+        return 1 + any(np.size(getattr(link, "avg_mean", ())) in dense for link in links)
+
     def weights(self) -> dict[str, Any]:
         (serializer := chainer.serializers.DictionarySerializer()).save(self.model)
         return {

@@ -1,0 +1,43 @@
+"""What each rank of the MPI tests runs: `python -m tests.training.mpi_rank KIT`."""
+
+import pickle
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from mpi4py import MPI
+
+from gpujobs import GpujobsError
+from tests.training.cases import Interrupted, cpus, noisy_run, shuffled
+
+RANK = MPI.COMM_WORLD.rank
+kit = import_module(f"tests.training.{sys.argv[1]}_kit")
+
+
+def stop():
+    raise KeyboardInterrupt
+
+
+def fails_on_rank_two(output, target):
+    """The last piece of the first batch is the short one."""
+    return 1 / 0 if len(target) == 2 else kit.cross_entropy(output, target)
+
+
+def attempt(devices=None, **options):
+    try:
+        return noisy_run(kit, devices or cpus(3), cluster="mpi", **options)
+    except (GpujobsError, KeyboardInterrupt) as error:
+        return error
+
+
+outcomes = {
+    "whole": attempt(seed=RANK, run_dir="whole"),  # only rank 0's initial weights count
+    "continued": attempt(seed=7, run_dir="begun locally"),
+    "stopped": attempt(loader=Interrupted(shuffled(), 1, 2, stop), run_dir="begun under mpi"),
+    "average": attempt(strategy="average", sync_every=2),
+    "failure": attempt(loss=fails_on_rank_two),
+    "empty": attempt(validate=[]),
+    "devices": attempt(cpus(2)),
+    "async": attempt(strategy="async"),
+}
+Path(f"rank{RANK}").write_bytes(pickle.dumps(outcomes))

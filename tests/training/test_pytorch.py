@@ -1,0 +1,136 @@
+"""What only PyTorch has: its schedulers, DataLoader, precisions, losses and kinds of parameters."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset
+
+from gpujobs import train_multi
+from gpujobs.log.checkpoint import read_checkpoint
+from tests.training import torch_kit as kit
+from tests.training.cases import assert_close, batches, bits, cpus, samples
+
+
+def compare(model, data, make_optimizer, loss=F.cross_entropy, devices=2):
+    plain = copy.deepcopy(model)
+    optimizer, plain_optimizer = make_optimizer(model), make_optimizer(plain)
+    train_multi(data, cpus(devices), 1, model=model, optimizer=optimizer, loss=loss)
+    for batch in data:
+        kit.step(plain, plain_optimizer, *batch, loss)
+    assert_close(kit.weights(model), kit.weights(plain))
+
+
+def test_a_scheduler_steps_with_each_update_and_continues_with_its_run():
+    def build(seed):
+        optimizer = kit.adam(model := kit.net(seed))
+        return model, optimizer, lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+
+    data = batches(4, 4, 4)
+    for epochs in (1, 3):
+        model, optimizer, scheduler = build(seed=epochs)
+        train_multi(
+            data, cpus(2), epochs, model=model, optimizer=optimizer, schedule=scheduler, run_dir="run"
+        )
+    plain, optimizer, scheduler = build(seed=1)
+    for batch in data * 3:
+        kit.step(plain, optimizer, *batch)
+        scheduler.step()
+    assert_close(kit.weights(model), kit.weights(plain))
+
+
+def test_reduce_on_plateau_follows_the_monitored_score():
+    optimizer = kit.sgd(model := kit.net())
+    schedule = lr_scheduler.ReduceLROnPlateau(optimizer, "max", factor=0.5, patience=0)
+    history = train_multi(batches(8), cpus(1), 4, model=model, optimizer=optimizer, schedule=schedule)
+    assert history["lr"] == [0.1, 0.1, 0.05, 0.025]
+
+
+def test_a_shuffling_dataloader_is_replayed_after_a_stop():
+    def collate(rows):
+        if (calls.append(None), len(calls))[1] == 6:
+            raise KeyboardInterrupt
+        return torch.utils.data.default_collate(rows)
+
+    def run(seed, run_dir):
+        model = kit.net(seed)
+        loader = DataLoader(
+            TensorDataset(*map(torch.tensor, samples(14))), 4, shuffle=True, collate_fn=collate
+        )
+        train_multi(loader, cpus(2), 3, model=model, run_dir=run_dir)
+        return bits(kit.weights(model))
+
+    calls = []
+    with pytest.raises(KeyboardInterrupt):
+        run(0, "run")
+    assert run(1, "run") == run(0, None)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_computes_in_half_and_learns(precision, tmp_path):
+    def check_type(module, inputs, output):
+        assert output.dtype == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+    model = kit.net(dtype="float32")
+    model[0].register_forward_hook(check_type)
+    options = {"optimizer": kit.adam(model, 0.05), "precision": precision, "run_dir": "run"}
+    history = train_multi(batches(*[32] * 10), cpus(2), 3, model=model, **options)
+    assert history.loss[-1] < 0.3 and model[0].weight.dtype == torch.float32
+
+
+def test_an_overflow_in_fp16_skips_the_update_and_lowers_the_scale(tmp_path):
+    model = kit.net(dtype="float32")
+    before = bits(kit.weights(model))
+    options = {"loss": lambda *pair: 1e4 * F.cross_entropy(*pair), "precision": "fp16", "run_dir": "run"}
+    train_multi(batches(4, 4), cpus(2), 1, model=model, **options)
+    assert bits(kit.weights(model)) == before
+    assert read_checkpoint(tmp_path / "run/last.npz").state["replica"]["loss_scale"][0] == 2**14
+
+
+WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("loss", "target"),
+    [
+        (nn.CrossEntropyLoss(WEIGHTS, ignore_index=1, label_smoothing=0.1), lambda x, y: y),
+        (lambda output, y: F.nll_loss(output.log_softmax(1), y, WEIGHTS), lambda x, y: y),
+        (nn.CrossEntropyLoss(WEIGHTS), lambda x, y: np.eye(3)[y] * 0.7 + 0.1),
+        (nn.CrossEntropyLoss(reduction="sum"), lambda x, y: y),
+        (lambda output, y: F.mse_loss(output, y, reduction="sum"), lambda x, y: x[:, :3]),
+        (lambda output, y: F.cross_entropy(output, y) + output.pow(2).mean(), lambda x, y: y),
+    ],
+)
+def test_losses_in_any_spelling_equal_one_process(loss, target):
+    compare(kit.net(), [(x, target(x, y)) for x, y in batches(7, 7)], kit.sgd, loss)
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "RMSprop", "NAdam", "Adagrad"])
+def test_groups_and_frozen_tied_and_channels_last_parameters_equal_one_process(kind):
+    def make_optimizer(model):
+        groups = [{"params": model[0].parameters(), "lr": 0.03}, {"params": model[1:].parameters()}]
+        return getattr(torch.optim, kind)(groups, 0.01, weight_decay=0.1)
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(2, 3, 3), nn.Conv2d(3, 3, 1), nn.Tanh(), nn.Conv2d(3, 3, 1)]
+    model = nn.Sequential(*layers).double().to(memory_format=torch.channels_last)
+    model[3].weight, model[1].bias.requires_grad = model[1].weight, False
+    rng = np.random.default_rng(0)
+    data = [(rng.standard_normal((5, 2, 6, 6)), rng.integers(0, 3, (5, 4, 4))) for _ in range(3)]
+    compare(model, data, make_optimizer)
+
+
+def test_integer_inputs_and_sparse_gradients_equal_one_process():
+    model = nn.Sequential(nn.Embedding(9, 3, sparse=True)).double()
+    compare(model, [(np.arange(7), np.arange(7) % 3)] * 2, kit.sgd)
+
+
+def test_a_batch_norm_that_was_frozen_stays_frozen():
+    model = kit.net(batch_norm=True)
+    model[1].eval()
+    compare(model, batches(8, 8), kit.sgd)
+    assert not model[1].running_mean.any()
