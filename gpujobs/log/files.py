@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 # The second attempt catches a file that a dying worker was still writing.
-_JANITOR = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
+_JANITOR = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -55,15 +54,21 @@ def read_json(path: Path) -> Any:
 def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     """A scratch folder that is removed on exit, and by a small watcher process if we are killed."""
     folder = Path(tempfile.mkdtemp(prefix=".gpujobs-" if parent else "gpujobs-", dir=parent)).absolute()
+    with removed_afterwards(folder):
+        yield folder
+
+
+@contextmanager
+def removed_afterwards(*paths: Path) -> Iterator[None]:
+    """Have a small watcher process remove these files or folders on exit, even if we are killed."""
     janitor = subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, "gpujobs-janitor", folder],
+        ["/bin/sh", "-c", _JANITOR, "gpujobs-janitor", *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
     try:
-        yield folder
+        yield
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
         janitor.communicate(b"\n")
