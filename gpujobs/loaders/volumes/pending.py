@@ -103,6 +103,10 @@ class Pending(ABC):
         """Wait until what was written is on the disk."""
 
     @abstractmethod
+    def peek(self) -> Any:
+        """What was written so far, like `open_finished`. It is quick even for a format that gets packed."""
+
+    @abstractmethod
     def finish(self) -> Any:
         """Put the result under its name in one step, and return it. It can be repeated after a kill."""
 
@@ -187,6 +191,9 @@ class FilePending(Pending):
 
     def sync(self) -> None:
         sync(self.path)
+
+    def peek(self) -> Any:
+        return arrange(self._raw.map(), self.stored_axes, self.axes)
 
     def finish(self) -> Any:
         if self.path.exists() and self.packed:

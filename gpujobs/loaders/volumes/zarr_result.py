@@ -162,6 +162,9 @@ class ZarrPending(Pending):
                     sync(path)
         now.replace(mark)
 
+    def peek(self) -> Any:
+        return zarr.open_array(self._array_path(self.store), mode="r")
+
     def finish(self) -> Any:
         if self.exists():
             for path in self._files():

@@ -60,6 +60,12 @@ def _explained(limit: str, sitting: Sitting) -> tuple[str, str, str]:
         return f"Having fewer {sitting.unit} than workers", "with nothing to do", "fewer devices would do"
     if limit == "read" and sitting.kind == "training":
         return "Loading batches", "getting their data", "a faster or prefetching loader would shorten it"
+    if limit == "closing" and sitting.kind == "volume":
+        return (
+            "Putting the result away",
+            "idle meanwhile",
+            "a faster disk, or a format that isn't packed, would help",
+        )
     if limit != "waiting":
         return _CAUSES[limit]
     if sitting.kind == "jobs" and sum(span.seconds.get("compute", 0.0) for span in spans) < _TINY_JOB * count:

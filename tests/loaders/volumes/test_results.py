@@ -43,7 +43,9 @@ def store(out, values, like=None, **spec):
     for time, box in itertools.product(range(len(values)), cut(values.shape[2:])):
         copy.write(box, values[(time, slice(None), *box)], time)
     pending.sync()
-    return pending.finish()
+    so_far = np.array(pending.peek())
+    np.testing.assert_array_equal(result := pending.finish(), so_far, strict=True)
+    return result
 
 
 @pytest.mark.parametrize("out", [None, *OUTS])
