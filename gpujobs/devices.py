@@ -295,7 +295,12 @@ def usable_memory() -> int:
     """The bytes of host memory that are free for us, within any cgroup limit (as Slurm sets)."""
     import psutil
 
-    limits = [psutil.virtual_memory().available]
+    return min(psutil.virtual_memory().available, memory_limit())
+
+
+def memory_limit() -> int:
+    """The bytes of host memory that we may use when nobody else does."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):

@@ -52,7 +52,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         # Abbreviations would become part of the interface, and break when an option is added.
         command = commands.add_parser(
-            name, help=summary, description=summary.capitalize(), allow_abbrev=False
+            name, help=summary, description=summary[0].upper() + summary[1:], allow_abbrev=False
         )
         if argv[:1] == [name]:
             module = import_module(f"{__name__}.{name}")

@@ -42,7 +42,7 @@ def read_commands(data: bytes, source: str) -> list[Command]:
     for number, command in _joined_lines(text, source):
         if len(command.encode()) > LONGEST_COMMAND:
             raise InputError(f"{source}, line {number}, is over 128 kB, which Linux can't run; use a script")
-        commands.append(Command(command))
+        commands.append(Command(os.fsdecode(command.encode())))  # the same bytes in any locale
     if not commands:
         raise InputError(f"{source} holds no commands; give one on each line")
     _check_count(len(commands), source)

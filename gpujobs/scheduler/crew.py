@@ -17,7 +17,10 @@ from gpujobs.scheduler.shared import Segment
 from gpujobs.scheduler.startup import Surroundings
 
 MOST_STARTS = 3
+MOST_KILLED_STARTS = 10
+"""SIGKILL comes from outside, and says less about the next start than an error or a crash does."""
 PATIENCE = 0.02
+NOT_BEGUN = -1
 
 
 class _Seat:
@@ -32,6 +35,8 @@ class _Seat:
         self.timeout: float | None = None
         self.starts = 0
         """Since a process last became ready."""
+        self.losses = 0
+        """Since a process last reported."""
 
     def time_left(self) -> float | None:
         if not self.busy or self.timeout is None:
@@ -71,7 +76,7 @@ class LocalCrew:
     def send(self, rank: int, order: Order) -> None:
         seat = self._seats[rank]
         seat.busy, seat.timeout = True, order.timeout
-        seat.board[POSITION] = seat.board[STARTED] = 0.0
+        seat.board[POSITION], seat.board[STARTED] = NOT_BEGUN, 0.0
         if seat.process:
             seat.process.send(order)
 
@@ -113,9 +118,9 @@ class LocalCrew:
             return self._failed_to_start(seat, Failure(str(error)))
         return None
 
-    def _failed_to_start(self, seat: _Seat, failure: Failure) -> Event | None:
+    def _failed_to_start(self, seat: _Seat, failure: Failure, most: int = MOST_STARTS) -> Event | None:
         seat.vacate()
-        if seat.starts < MOST_STARTS:
+        if seat.starts < most:
             return None
         self.dismiss(seat.placement.rank)
         return Left(failure)
@@ -131,17 +136,23 @@ class LocalCrew:
         if isinstance(message, Ready):
             seat.ready, seat.starts = True, 0
         elif isinstance(message, Report) and message.last:
-            seat.busy = False
+            seat.busy, seat.losses = False, 0
             if message.spoiled:
                 seat.vacate()
         return message
 
     def _bury(self, seat: _Seat, ending: str) -> Event | None:
+        killed = ending.endswith("SIGKILL")
         if not seat.ready:
-            return self._failed_to_start(seat, Failure(f"the worker {ending} while it was starting"))
+            failure = Failure(f"the worker {ending} while it was starting")
+            return self._failed_to_start(seat, failure, MOST_KILLED_STARTS if killed else MOST_STARTS)
         seat.vacate()
-        hint = " (as happens when memory runs out)" if ending.endswith("SIGKILL") else ""
-        return Lost(int(seat.board[POSITION]), Failure(f"its worker {ending}{hint}", lost=True))
+        hint = " (as happens when memory runs out)" if killed else ""
+        seat.losses += 1
+        position = int(seat.board[POSITION])
+        # One that was dead before its order came is not the job's fault, but excusing that must end.
+        position = max(position, 0) if seat.losses > MOST_STARTS else position
+        return Lost(position, Failure(f"its worker {ending}{hint}", lost=True))
 
     def _time(self, seat: _Seat) -> Event | None:
         position = seat.board[POSITION]

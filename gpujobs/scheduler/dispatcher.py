@@ -9,6 +9,7 @@ requests in the inbox; everything else here belongs to the dispatcher's thread.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class _Member:
     """The part of its order that it has not reported on."""
     reported: int = 0
     seconds: float = 0.0
+    heard: float = 0.0
+    """When it last got an order or reported."""
     recipe: Packed | None = None
 
 
@@ -129,6 +132,7 @@ class Dispatcher:
             if series.begin():
                 recipe = None if member.recipe is series.recipe else series.recipe
                 member.batch, member.recipe, member.reported, member.seconds = batch, series.recipe, 0, 0.0
+                member.heard = time.time()
                 self._crew.send(
                     member.placement.rank, Order(recipe, batch.indices, batch.jobs, series.timeout)
                 )
@@ -177,6 +181,7 @@ class Dispatcher:
         kept = len(batch) - report.returned
         self._schedule.put_back(batch.part(kept))
         member.reported += count
+        member.heard = time.time() if count else member.heard
         member.seconds += report.end - report.start if count else 0.0
         series = batch.series
         if report.returned:
@@ -196,7 +201,7 @@ class Dispatcher:
             self._schedule.put_back(batch.part(max(place + 1, 0)))
             self._schedule.put_back(batch.part(0, max(place, 0)))
             if 0 <= place < len(batch):
-                self._settle(member, batch.part(place, place + 1), [loss.failure], 0.0, 0.0)
+                self._settle(member, batch.part(place, place + 1), [loss.failure], member.heard, time.time())
 
     def _settle(
         self, member: _Member, batch: Batch[Series], values: list[Any], start: float, end: float
@@ -205,21 +210,21 @@ class Dispatcher:
         rank, label = member.placement.rank, member.placement.label
         indices, errors, nbytes, failures = batch.indices, [], 0, 0
         if not NUMBERS.issuperset(map(type, values)):
-            nbytes = sum(value.nbytes for value in values if type(value) is Packed)
             indices, received, values = [], values, []
             for place, (index, value) in enumerate(zip(batch.indices, received, strict=True)):
+                size = value.nbytes if type(value) is Packed else 0
                 if type(value := _unpacked(value)) is Failure:
                     failures += 1
                     if self._schedule.failed(rank, batch.part(place, place + 1), value.lost):
                         continue
                     value = value.error(index, label)
                     errors.append(value)
+                nbytes += size
                 indices.append(index)
                 values.append(value)
         if failures < len(batch):
             self._retire(self._schedule.succeeded(rank, batch))
-        if indices:
-            batch.series.deliver(Outcomes(indices, values, errors, label, start, end, nbytes))
+        batch.series.deliver(Outcomes(indices, values, errors, label, start, end, nbytes))
 
     def _retire(self, ranks: list[int]) -> None:
         for rank in ranks:

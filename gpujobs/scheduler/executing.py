@@ -4,26 +4,27 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler import named_files
 from gpujobs.scheduler.commands import Command
 from gpujobs.scheduler.worker import describe_exit
 
-TAIL = 4096
+TAIL, TAIL_LINES = 4096, 12
 
 
 class CommandError(GpujobsError):
     """It quotes the end of the log, from which the pool also recognises a card's own faults."""
 
-    def __init__(self, ending: str, last_lines: str, seconds: float) -> None:
-        super().__init__(f"{ending}\n{last_lines}".strip())
-        self.seconds = seconds
+    def __init__(self, ending: str, last_words: str) -> None:
+        super().__init__(f"{ending}\n{last_words}".strip())
+        self.ending = ending
 
 
-def execute(command: Command, log: str) -> tuple[float, dict[str, str]]:
-    """Run it with its output appended to `log`. Return its seconds and the digests of its inputs."""
-    before, began = named_files.sight_all(command.text), time.monotonic()
+def execute(command: Command, log: str) -> dict[str, str]:
+    """Run it with its output appended to `log`. Return the digests of its inputs."""
+    before = named_files.sight_all(command.text)
     words = command.words or (shutil.which("bash") or "/bin/sh", "-c", command.text)
     with open(log, "a+b", buffering=0) as file:
         if file.tell():
@@ -35,9 +36,13 @@ def execute(command: Command, log: str) -> tuple[float, dict[str, str]]:
         except OSError as error:
             file.write(f"{words[0]}: {error.strerror}\n".encode())
             code = 127 if isinstance(error, FileNotFoundError) else 126
-        seconds = time.monotonic() - began
-        if code:
-            tail = os.pread(file.fileno(), TAIL, max(start, os.fstat(file.fileno()).st_size - TAIL))
-            lines = tail.decode(errors="replace").strip().splitlines()
-            raise CommandError(describe_exit(code), "\n".join(lines[-8:]), seconds)
-    return seconds, named_files.inputs(before)
+    if code:
+        raise CommandError(describe_exit(code), last_lines(log, start))
+    return named_files.inputs(before)
+
+
+def last_lines(log: str, start: int = 0) -> str:
+    with suppress(OSError), open(log, "rb") as file:
+        file.seek(max(start, file.seek(0, os.SEEK_END) - TAIL))
+        return "\n".join(file.read(TAIL).decode(errors="replace").strip().splitlines()[-TAIL_LINES:])
+    return ""

@@ -1,11 +1,9 @@
 """`task_parallel`: one function, many jobs, all the devices."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack
 from functools import partial
-from types import ModuleType
 from typing import Any, Literal
 
 from gpujobs.devices import Device, DeviceList
@@ -13,7 +11,7 @@ from gpujobs.errors import JobError
 from gpujobs.log.progress import note
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler.engine import Engine, check_function, open_engine
+from gpujobs.scheduler.engine import Engine, check_function, open_engine, worth_preloading
 from gpujobs.scheduler.series import Outcomes
 from gpujobs.scheduler.signals import exit_on_sigterm
 from gpujobs.scheduler.stream import Policy, Stream, check_jobs, collects_errors, is_fixed
@@ -57,7 +55,7 @@ def task_parallel(
         if run:
             todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
         options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
-        engine = stack.enter_context(open_engine(device_list, preload=_worth_preloading(f, setup), **options))
+        engine = stack.enter_context(open_engine(device_list, preload=worth_preloading(f, setup), **options))
         stream = Stream(engine, f, todo, policy, fixed)
         with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
             results.gather(stream, collect)
@@ -74,9 +72,9 @@ def track(
     return tracker
 
 
-def credit(tracker: Tracker, outcomes: Outcomes) -> None:
+def credit(tracker: Tracker, outcomes: Outcomes, detail: Callable[[int], str] = lambda _: "") -> None:
     for error in outcomes.errors:
-        tracker.failure(error)
+        tracker.failure(error, detail(error.index))
     if outcomes.end:
         tracker.work(outcomes.worker, len(outcomes.indices), outcomes.start, outcomes.end)
     tracker.advance(len(outcomes.indices))
@@ -132,13 +130,3 @@ class _Results:
 
 def _name(f: Any) -> str:
     return _name(f.func) if isinstance(f, partial) else str(getattr(f, "__name__", type(f).__name__))
-
-
-def _worth_preloading(*functions: Any) -> tuple[str, ...]:
-    """What the forkserver should import once, for all workers and calls: PyTorch if a function names it."""
-    for function in functions:
-        names = getattr(getattr(function, "__code__", None), "co_names", ())
-        used = [function.__globals__.get(name) for name in names]
-        if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
-            return ("torch",)
-    return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from gpujobs.devices import Device, DeviceList
 from gpujobs.scheduler.dispatcher import Dispatcher
-from gpujobs.scheduler.engine import check_function, start_engine
+from gpujobs.scheduler.engine import check_function, start_engine, worth_preloading
 from gpujobs.scheduler.messages import Recipe
 from gpujobs.scheduler.stream import Policy, Stream, check_jobs, collects_errors, is_fixed
 
@@ -42,7 +42,12 @@ class DevicePool(Executor):
     ) -> None:
         self._policy = Policy.checked(timeout, retries, seed)
         self._engine = start_engine(
-            device_list, cluster=cluster, threads=threads, per_device=per_device, setup=setup
+            device_list,
+            cluster=cluster,
+            threads=threads,
+            per_device=per_device,
+            setup=setup,
+            preload=worth_preloading(setup),
         )
         self._dispatcher = self._engine.dispatcher
         _dispatchers.add(self._dispatcher)

@@ -12,7 +12,10 @@ from gpujobs.scheduler.packing import Packed
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Jobs that one worker has ended for good. A failed one's value is its error, also in `errors`."""
+    """Jobs that one worker has ended for good: none, if its time went into an attempt that will be repeated.
+
+    A failed job's value is its error, which is also in `errors`.
+    """
 
     indices: list[int]
     values: list[Any]
@@ -87,6 +90,8 @@ class Single(Series):
         return self.future.claim()
 
     def deliver(self, outcomes: Outcomes) -> None:
+        if not outcomes.values:
+            return
         (value,) = outcomes.values
         if outcomes.errors:
             self.future.set_exception(value)

@@ -110,6 +110,7 @@ class _Runner:
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
 
     def run(self, order: Order, batch: _Batch) -> None:
+        self._board[POSITION] = 0
         if order.recipe:
             self._load(order.recipe)
         board, values, take, spoiled = self._board, batch.values, batch.jobs.popleft, False

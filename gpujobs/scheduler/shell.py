@@ -19,7 +19,7 @@ from gpujobs.log.rundir import RunDir, open_run, read_manifest
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.commands import Command
 from gpujobs.scheduler.engine import open_engine
-from gpujobs.scheduler.executing import CommandError, execute
+from gpujobs.scheduler.executing import CommandError, execute, last_lines
 from gpujobs.scheduler.ledger import Entry, append_entries, read_entries
 from gpujobs.scheduler.named_files import sight
 from gpujobs.scheduler.parallel import credit, track
@@ -103,24 +103,24 @@ def _begin(run: RunDir, label: str, waiting: list[Entry]) -> None:
 
 def _record(outcomes: Outcomes, entries: list[Entry], run: RunDir, tracker: Tracker) -> None:
     for index, value in zip(outcomes.indices, outcomes.values, strict=True):
-        entry = replace(entries[index], time=time.time(), worker=outcomes.worker)
+        seconds = round(outcomes.end - outcomes.start, 3)
+        entry = replace(entries[index], time=time.time(), worker=outcomes.worker, seconds=seconds)
         if isinstance(value, JobError):
-            entry = _failed(entry, value)
-            note(f"job {index} {entry.reason}; see {_shown(entry.log)}")
+            _reword(value, entry.log)
+            entries[index] = replace(entry, state="failed", reason=value.reason)
+            note(f"{value}; see {_shown(entry.log)}")
         else:
-            entry = replace(entry, state="done", seconds=round(value[0], 3), files=value[1])
-        entries[index] = entry
-        append_entries(run.path, [entry])
-    credit(tracker, outcomes)
+            entries[index] = replace(entry, state="done", files=value)
+        append_entries(run.path, [entries[index]])
+    credit(tracker, outcomes, lambda index: entries[index].command)
 
 
-def _failed(entry: Entry, error: JobError) -> Entry:
-    cause, seconds, reason = error.__cause__, None, error.reason
-    if isinstance(cause, CommandError):
-        seconds, (reason, _, last_lines) = round(cause.seconds, 3), str(cause).partition("\n")
-        # For the report, the command's own last words say more than our traceback.
-        error.args, error.traceback = (f"job {error.index} {reason}: {entry.command}",), last_lines
-    return replace(entry, state="failed", seconds=seconds, reason=reason)
+def _reword(error: JobError, log: str) -> None:
+    """A command's exit code and last words say more than our own traceback."""
+    if isinstance(error.__cause__, CommandError):
+        error.reason = error.__cause__.ending
+    error.args = (f"job {error.index} failed on {error.device}: {error.reason}",)
+    error.traceback = last_lines(log)
 
 
 def closing_table(entries: Sequence[Entry]) -> str:

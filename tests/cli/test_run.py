@@ -114,6 +114,25 @@ def test_retries_follow_failures_and_timeouts(capsys):
     assert logs()[0].count("try\n") == 2
     assert run(jobs("sleep 1000"), *CPUS, "--timeout", 0.1, "--retries", 1) == 1
     assert "failed: timed out after 0.1 s" in capsys.readouterr().out
+    events = [json.loads(line) for line in next(Path("log").glob("*/events.jsonl")).read_text().splitlines()]
+    assert [event["detail"] for event in events if event["event"] == "failure"] == ["sleep 1000"]
+
+
+def test_a_command_keeps_its_bytes_in_an_ascii_locale():
+    Path("jobs.txt").write_bytes("echo café".encode())
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert command("run", "jobs.txt", *CPUS, env=os.environ | plain).returncode == 0
+    assert next(Path("log").glob("*/logs/*")).read_bytes() == "café\n".encode()
+
+
+def test_a_card_whose_commands_report_hardware_faults_is_retired(monkeypatch, capsys):
+    install(monkeypatch, [Card()] * 2, "0,1")
+    Path("job.sh").write_text("""
+if [ $CUDA_VISIBLE_DEVICES = 1 ]; then echo >> faults; echo uncorrectable ECC error encountered; exit 1; fi
+until [ $(cat faults | wc -l) -ge 3 ]; do sleep 0.01; done
+""")
+    assert run(jobs(*["sh job.sh"] * 8)) == 0
+    assert "worker 1 (gpu 1) is retired" in capsys.readouterr().err
 
 
 def test_grid_values_are_plain_arguments():

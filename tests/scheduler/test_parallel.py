@@ -13,6 +13,7 @@ import pytest
 
 import gpujobs
 from gpujobs import InputError, JobError, task_parallel
+from gpujobs.scheduler.channel import Channel
 from tests.support import gone, wait_until
 
 CPUS = ["cpu", "cpu"]
@@ -300,3 +301,11 @@ def test_it_is_quiet_unless_progress_is_asked_for(capfd):
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError):
         task_parallel(**{"f": abs, "jobs": [1], "device_list": CPUS, **options})
+
+
+def test_workers_that_always_die_between_jobs_end_in_an_error_and_not_a_hang():
+    def setup(device):
+        Channel.recv = lambda _: os.abort()
+
+    with pytest.raises(JobError, match="SIGABRT"):
+        task_parallel(abs, [1], ["cpu"], setup=setup)
