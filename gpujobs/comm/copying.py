@@ -1,5 +1,6 @@
 """Copying an array to another device."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from gpujobs.comm import arrays
 from gpujobs.devices import Device, parse_entries, place
 from gpujobs.errors import DeviceError, InputError
+
+_found: set[tuple[int | str, str | None]] = set()
+"""GPUs that are known to exist under a mask. Asking the driver takes longer than most copies."""
 
 
 def copy(array: Any, device: int | str) -> Any:
@@ -32,7 +36,11 @@ def _gpu_number(device: int | str) -> int | None:
     entry, *more = parse_entries(device.removeprefix("cuda:") if isinstance(device, str) else device)
     if more:
         raise DeviceError(f"copy takes one device, not {device!r}")
-    return int(entry) if place(entry)[0].device.is_gpu else None
+    if (asked := (entry, os.environ.get("CUDA_VISIBLE_DEVICES"))) not in _found:
+        if not place(entry)[0].device.is_gpu:
+            return None
+        _found.add(asked)
+    return int(entry)
 
 
 def _to_card(cupy: Any, array: Any, gpu: int) -> Any:

@@ -130,6 +130,7 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[Job]:
     except BaseException as raised:
         error = raised
     failures = _part(mailbox, error, own)
+    world.close()
     notices.Free()
     data.Free()
     if failures:

@@ -33,6 +33,9 @@ class NcclCarrier(Carrier):
         unique_id = exchange("start NCCL", self._nccl.get_unique_id() if rank == 0 else None)[0]
         self._ring = self._nccl.NcclCommunicator(size, unique_id, rank)
 
+    def close(self) -> None:
+        self._ring.abort()  # nothing is under way, and unlike `destroy` it also suits a failed job
+
     def swap(self, outgoing: Transfers, incoming: Transfers) -> None:
         stream = self.xp.cuda.get_current_stream()
         self._nccl.groupStart()

@@ -42,6 +42,12 @@ class World:
             self._teams[members] = Team(self, members)
         return self._teams[members]
 
+    def close(self) -> None:
+        """For ranks that live on. NCCL must be ended by all together, not whenever each collects it."""
+        for members in sorted(self._teams):
+            if carrier := vars(self._teams[members]).pop("_nccl", None):
+                carrier.close()
+
 
 class Team:
     """Ranks are counted within the team, except in `members` and in messages, which use the world's."""

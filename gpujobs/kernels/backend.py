@@ -1,6 +1,5 @@
 """Where a worker's arrays live. All inference logic is written once, against this and its `xp`."""
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ class Host:
 
     def download(self, array: Any) -> np.ndarray:
         """The values on the host. Work that another thread queued on them must have been waited for."""
-        return array  # type: ignore[no-any-return]
+        return array
 
     def wait(self) -> None:
         """Wait for the work that this thread has queued."""
@@ -37,7 +36,7 @@ class Host:
 
 
 class Card(Host):
-    """CuPy arrays. Copies go through pinned memory on a stream per thread, so they overlap the model."""
+    """CuPy arrays. Copies go through pinned memory on streams of their own, to overlap the model."""
 
     is_gpu = True
 
@@ -49,12 +48,13 @@ class Card(Host):
             raise DeviceError(
                 f"CuPy can't use the GPUs ({error}); install the extra that fits the driver, cuda12 or cuda13"
             ) from None
-        self._local = threading.local()
+        # Two for all threads: the pool keeps a freed block for the stream that allocated it.
+        self._up, self._down = (self.xp.cuda.Stream(non_blocking=True) for _ in range(2))
 
     def upload(self, array: np.ndarray) -> Any:
         pinned = self._pinned(array.shape, array.dtype.newbyteorder("="))
         np.copyto(pinned, array)
-        with self._stream() as stream:
+        with self._up as stream:
             result = self.xp.empty(pinned.shape, pinned.dtype)
             result.set(pinned, stream=stream)
         stream.synchronize()
@@ -62,7 +62,7 @@ class Card(Host):
 
     def download(self, array: Any) -> np.ndarray:
         pinned = self._pinned(array.shape, array.dtype)
-        with self._stream() as stream:
+        with self._down as stream:
             array.get(stream=stream, out=pinned)
         stream.synchronize()
         return pinned
@@ -81,11 +81,6 @@ class Card(Host):
         count = int(np.prod(shape))
         memory = self.xp.cuda.alloc_pinned_memory(max(1, count * dtype.itemsize))  # from CuPy's pool
         return np.frombuffer(memory, dtype, count).reshape(shape)
-
-    def _stream(self) -> Any:
-        if not hasattr(self._local, "stream"):
-            self._local.stream = self.xp.cuda.Stream(non_blocking=True)
-        return self._local.stream
 
 
 def backend_for(device: Device) -> Host:

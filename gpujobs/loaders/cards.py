@@ -16,6 +16,16 @@ def _cupy() -> Any:
     return Device(0, is_gpu=True).xp
 
 
+def _release_with(holder: object, release: Callable[[int], None], pointer: int, *kept: object) -> None:
+    """Release on the card that is current now, whichever is current when `holder` is collected."""
+
+    def on_own_card(device: Any, *_: object) -> None:
+        with device:
+            release(pointer)
+
+    weakref.finalize(holder, on_own_card, _cupy().cuda.Device(), *kept)
+
+
 class Pinned:
     """A segment whose pages stay in place while this lives, so that the card reads them by itself."""
 
@@ -24,7 +34,7 @@ class Pinned:
         self.segment, self.pointer = segment, segment.array(segment.size, np.uint8).ctypes.data
         runtime.hostRegister(self.pointer, segment.size, 0)
         # The segment is an argument so that it is still mapped when the pages are released.
-        weakref.finalize(self, lambda pointer, _: runtime.hostUnregister(pointer), self.pointer, segment)
+        _release_with(self, runtime.hostUnregister, self.pointer, segment)
 
 
 class Opened:
@@ -33,7 +43,7 @@ class Opened:
     def __init__(self, handle: bytes) -> None:
         runtime = _cupy().cuda.runtime
         self.pointer = runtime.ipcOpenMemHandle(handle)
-        weakref.finalize(self, runtime.ipcCloseMemHandle, self.pointer)
+        _release_with(self, runtime.ipcCloseMemHandle, self.pointer)
 
 
 class Exporter:

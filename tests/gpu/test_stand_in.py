@@ -93,6 +93,19 @@ def test_memory_runs_out(xp, monkeypatch):
         xp.empty(600, "u1") + 1
 
 
+def test_a_missing_wait_in_the_package_would_be_found(xp):
+    def sabotage(batch):
+        from gpujobs.kernels.backend import Card
+
+        Card.wait = lambda _: None
+        return batch
+
+    with pytest.raises(gpujobs.JobError, match="may still be"):
+        gpujobs.infer(
+            np.ones((32, 32)), gpujobs.Model(sabotage, on_device=True), [0], tiling=gpujobs.Windows(16)
+        )
+
+
 def test_tensors_on_a_simulated_card_do_not_mix_with_the_host_s_either(xp):
     torch = pytest.importorskip("torch")
 

@@ -96,7 +96,7 @@ class Uses(ast.NodeVisitor):
 
 
 def _is_cuda_s(value):
-    """A variable is followed unless it holds PyTorch's or an array: such names are reused for other things."""
+    """Variables that hold an array or something of PyTorch are not followed: their names get reused."""
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
     return home.startswith(("cupy", "onnxruntime")) and getattr(value, "__name__", "") != "ndarray"
 

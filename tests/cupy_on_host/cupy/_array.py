@@ -41,6 +41,7 @@ class ndarray:
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None, order="C"):
         if memptr is None:
+            _memory.make_room(int(np.prod(shape)) * np.dtype(dtype).itemsize)
             self._values = _supported(np.empty(shape, dtype, order))
             self._values.ravel("K").view(np.uint8).fill(_memory.GARBAGE)
             self._memory = _memory.PooledMemory(self._values)

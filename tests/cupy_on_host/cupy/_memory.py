@@ -27,6 +27,11 @@ def capacity():
     return int(os.environ.get("SIMULATED_CARD_BYTES", 16 << 30))
 
 
+def make_room(size):
+    if (used := _used[_devices.current()]) + size > capacity():
+        raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes (allocated so far: {used:,} bytes).")
+
+
 def at(pointer, size):
     return np.frombuffer((ctypes.c_char * size).from_address(pointer), np.uint8)
 
@@ -63,10 +68,7 @@ class PooledMemory(BaseMemory):
     def __init__(self, values):
         device, size = _devices.current(), values.nbytes
         with lock:
-            if _used[device] + size > capacity():
-                raise OutOfMemoryError(
-                    f"Out of memory allocating {size:,} bytes (allocated so far: {_used[device]:,} bytes)."
-                )
+            make_room(size)
             super().__init__(np.lib.array_utils.byte_bounds(values)[0], size, values)
             _used[device] += size
             _held[device] = max(_held[device], _used[device])

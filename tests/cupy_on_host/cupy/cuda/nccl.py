@@ -81,6 +81,11 @@ class NcclCommunicator:
         # NCCL promises no order, so this one is unlike the package's own.
         self._view(recvbuf, count, datatype, stream, True)[:] = sum(reversed(terms))
 
+    def abort(self):
+        for link in self._peers.values():
+            link.close()
+        self._peers = None
+
     def _view(self, pointer, count, datatype, stream, writes):
         size = count * np.dtype(_DTYPES[datatype]).itemsize
         memory = _memory.find(pointer, size)

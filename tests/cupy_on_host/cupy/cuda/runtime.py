@@ -74,4 +74,6 @@ def ipcOpenMemHandle(handle):
 
 
 def ipcCloseMemHandle(devPtr):
+    if _opened[devPtr].device_id != _devices.current():
+        raise CUDARuntimeError("cudaErrorInvalidContext: the handle was opened on another device")
     del _opened[devPtr]

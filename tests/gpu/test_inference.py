@@ -1,0 +1,118 @@
+"""Inference's GPU path gives what CPU workers give."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpujobs import Device, JobError, Model, Points, Tiles, Windows, infer
+from gpujobs.kernels.backend import Card
+from tests.cards import need_cards
+
+VOLUME = np.random.default_rng(0).integers(0, 1000, (21, 40, 37)).astype(">u2")
+POSITIONS = np.random.default_rng(1).integers(0, VOLUME.shape, (300, 3))
+MASK = np.random.default_rng(2).random(VOLUME.shape) < 0.5
+MASK[:, :20] = False
+
+
+def _three_classes(batch):
+    """For NumPy and CuPy alike. It looks at its left neighbour, so tiles need a halo."""
+    out = batch.repeat(3, axis=1)
+    out[:, 1] = 1 - out[:, 1]
+    out[:, 2, ..., 1:] = batch[:, 0, ..., :-1] * 0.75
+    return out
+
+
+def _centre_and_sum(batch):
+    return batch[:, 0, 2, 2, 1:4] + batch.sum(axis=(1, 2, 3, 4))[:, None]
+
+
+def _on_device(source=_three_classes, **options):
+    return Model(source, on_device=True, **options)
+
+
+CASES = {
+    "blobs": ("blobs", {"tiling": Tiles(size=20)}),
+    "gaussian windows": (_on_device(normalize="zscore", activation="softmax"), {"tiling": Windows(16)}),
+    "labels within a mask": (
+        _on_device(normalize=(100, 900), activation="argmax"),
+        {"tiling": Windows(16, 0.25, "constant"), "mask": MASK},
+    ),
+    "padded slices, mirrored": (
+        _on_device(tta=True),
+        {"tiling": Windows((48, 24)), "roi": np.s_[3:9, :, 5:]},
+    ),
+    "probed tiles as integers": (_on_device(), {"tiling": Tiles(size=16), "dtype": "int16"}),
+    "dense points": (_on_device(_centre_and_sum), {"tiling": Points(POSITIONS, 5)}),
+    "sparse points": (
+        _on_device(_centre_and_sum, activation="argmax"),
+        {"tiling": Points(POSITIONS[:40], 5)},
+    ),
+    "several outputs": (_on_device(lambda x: {"a": x + 1, "b": x.repeat(2, 1)}), {"tiling": Windows(16)}),
+    "a function of host arrays": (lambda x: np.sqrt(np.asarray(x)), {"tiling": Windows(16)}),
+    "an ensemble on both sides": ([lambda x: np.asarray(x) * 2, "blobs"], {"tiling": Windows(24)}),
+}
+
+
+def _as_list(result):
+    return list(result.values()) if isinstance(result, dict) else [result]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_card_gives_the_cpu_s_result(cupy, case):
+    model, options = CASES[case]
+    found, expected = (_as_list(infer(VOLUME, model, [device], **options)) for device in (0, "cpu"))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max(), strict=True)
+
+
+def test_the_bytes_do_not_depend_on_the_cards(cupy):
+    need_cards(2)
+    one, three = (infer(VOLUME, _on_device(), devices, tiling=Windows(12)) for devices in ([0], [1, 0, 1]))
+    assert one.tobytes() == three.tobytes()
+
+
+def test_a_pytorch_module_shares_the_card_s_memory_with_cupy(cupy):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Conv3d(1, 2, 3, padding=1), torch.nn.BatchNorm3d(2)).eval()
+    expected = net(torch.tensor(VOLUME.astype("f4"))[None, None])[0].detach().numpy()
+    found = infer(VOLUME, net, [0], tiling=Tiles(halo=1, size=16))
+    assert_allclose(found, expected, atol=1e-2 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("tiling", "remedy"),
+    [(Windows(16), "batch size is now 1"), (Tiles(halo=1, size=32), "tiles are being split")],
+)
+def test_running_out_of_memory_backs_off(cupy, capsys, tiling, remedy):
+    def model(batch):
+        import cupy
+
+        if batch.size > 6000 and batch.max() > 1000:  # which spares the trial's sample
+            cupy.empty(1 << 35, "f8")
+        return batch
+
+    volume = np.tile(VOLUME, (2, 4, 4))
+    volume[:4, :4] += 2000
+    assert_allclose(infer(volume, _on_device(model), [0], tiling=tiling, batch_size=2), volume, rtol=1e-5)
+    assert remedy in capsys.readouterr().err
+
+
+def test_nan_from_the_model_is_found_on_the_card_and_placed(cupy):
+    volume = np.ones((40, 64, 64), "f4")
+    volume[1, 2, 3] = 0
+    with pytest.raises(JobError, match=r"\(1, 2, 3\)"):
+        infer(volume, _on_device(lambda x: x / x), [0], tiling=Windows(16))
+
+
+def test_copies_from_ever_new_threads_stay_on_the_same_streams(simulated_cards):
+    """CuPy keeps freed blocks for the stream that allocated them, so each new stream would strand some."""
+    card, streams = Card(Device(0, is_gpu=True)), set()
+    for _ in range(3):
+        with ThreadPoolExecutor(1) as thread:
+            block = thread.submit(card.upload, VOLUME).result()
+            assert_array_equal(thread.submit(card.download, block).result(), VOLUME)
+        streams.add(block.data.mem._stream)
+    assert len(streams) == 1
