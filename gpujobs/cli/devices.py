@@ -8,6 +8,9 @@ from gpujobs.log.progress import size, table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The numbers are those that --devices takes; --devices free takes the cards marked free."
+    parser.add_argument(
+        "--check", action="store_true", help="try inference, training and transfers on every visible GPU"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,7 +21,19 @@ def run(args: argparse.Namespace) -> int:
         print("No GPU is visible, so work runs on CPU workers, by default one for each core.")
     cores = usable_cores()
     print(f"cpu: {cores} usable core{'s' * (cores != 1)}, {size(usable_memory())} of memory available")
-    return 0
+    return _check() if args.check else 0
+
+
+def _check() -> int:
+    from gpujobs.checkup.catalogue import CHECKS
+    from gpujobs.checkup.running import run_checks
+    from gpujobs.checkup.versions import versions
+
+    print(*versions(), sep="\n", end="\n\n", flush=True)
+    verdicts = run_checks(CHECKS)
+    rows = [[v.check, v.result, f"{v.seconds:.1f} s", " ".join(v.detail.split())] for v in verdicts]
+    print(table([["check", "result", "time", "detail"], *rows]))
+    return int(any(verdict.result == "FAILED" for verdict in verdicts))
 
 
 def _row(state: CardState) -> list[str]:

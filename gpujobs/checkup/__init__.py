@@ -1,0 +1,8 @@
+"""`gpujobs devices --check`: small pieces of real work on the user's own devices, against known answers.
+
+catalogue     which checks there are
+running       runs them in processes of their own, so that a crash or a hang is only a row
+transfers     the checks of collectives and copies
+computing     the checks of inference and training, with one small network from each of `frameworks`
+versions      what a bug report needs to say of the machine
+"""

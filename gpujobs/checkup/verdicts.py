@@ -1,0 +1,43 @@
+"""What a check can find. One that passes returns a few words on what it did."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Entries = list[int] | list[str]
+"""The device list under test: every GPU's number, or CPU workers."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: str
+    result: str
+    """ok, skipped or FAILED."""
+    detail: str
+    seconds: float = 0.0
+
+
+class Skipped(Exception):
+    """The check doesn't apply to this machine."""
+
+
+class Wrong(Exception):
+    """The work ran, and its answer is wrong."""
+
+
+def cards_in(entries: Entries, least: int = 1) -> list[int]:
+    cards = [entry for entry in entries if isinstance(entry, int)]
+    if len(cards) < least:
+        raise Skipped("needs a GPU" if least == 1 else f"needs {least} GPUs")
+    return cards
+
+
+def deviation(what: str, found: Any, expected: np.ndarray, tolerance: float = 0.0) -> float:
+    """The largest difference, as a share of the largest expected value; refused above `tolerance`."""
+    if found.shape != expected.shape:
+        raise Wrong(f"{what} has the shape {found.shape}, not {expected.shape}")
+    share = float(np.abs(found - expected).max() / np.abs(expected).max())
+    if not share <= tolerance:  # NaN too
+        raise Wrong(f"{what} is off by {share:.1e} of its largest value")
+    return share

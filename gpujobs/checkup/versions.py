@@ -1,0 +1,27 @@
+"""The software under the checks, found without importing any of it."""
+
+import platform
+import re
+from importlib import metadata
+
+from gpujobs import __version__
+from gpujobs.devices import nvml
+
+_RELEVANT = re.compile(
+    r"numpy|scipy|torch|chainer|onnxruntime(-gpu)?|cupy.*|nvidia-(nccl|cudnn|cuda-nvrtc).*"
+)
+
+
+def versions() -> list[str]:
+    """Lines for a bug report. Two builds of one library, a common cause of trouble, both show."""
+    system = f"gpujobs {__version__}, Python {platform.python_version()}, {platform.platform()}"
+    found = {
+        f"{each.name} {each.version}"
+        for each in metadata.distributions()
+        if _RELEVANT.fullmatch(each.name or "")
+    }
+    with nvml() as library:
+        if library:
+            major, minor = divmod(library.nvmlSystemGetCudaDriverVersion(), 1000)
+            system += f", driver {library.nvmlSystemGetDriverVersion()} (CUDA {major}.{minor // 10})"
+    return [system, ", ".join(sorted(found))]

@@ -1,0 +1,96 @@
+import os
+import re
+import signal
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpujobs.checkup import running
+from gpujobs.checkup.catalogue import CHECKS, Check, Framework
+from gpujobs.checkup.verdicts import Wrong, deviation
+from gpujobs.cli import main
+from tests.support import command, gone
+
+WITHOUT_FRAMEWORK = [check for check in CHECKS if check.framework is None]
+
+
+def _results(output):
+    return dict(re.findall(r"^(.+?) +(ok|skipped|FAILED) +\d", output, re.MULTILINE))
+
+
+def test_without_a_gpu_it_runs_what_applies_and_says_what_it_skipped():
+    for package in ("torch", "chainer", "onnxruntime"):
+        pytest.importorskip(package)
+    finished = command("devices", "--check")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    skipped = {"peer copy": "skipped", "prefetch to a card": "skipped"}
+    assert _results(finished.stdout) == {check.name: "ok" for check in CHECKS} | skipped
+    assert "needs 2 GPUs" in finished.stdout
+    assert f"numpy {np.__version__}" in finished.stdout
+    assert os.listdir() == []
+
+
+@pytest.mark.gpu
+def test_this_machine_s_cards_pass():
+    finished = command("devices", "--check")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_sound_cards_pass(simulated_cards, monkeypatch):
+    monkeypatch.setenv("SIMULATED_CARDS", "2")
+    verdicts = running.run_checks(WITHOUT_FRAMEWORK)
+    assert [verdict.result for verdict in verdicts] == ["ok"] * len(WITHOUT_FRAMEWORK), verdicts
+    assert "2 ranks over NCCL" in verdicts[1].detail
+
+
+def test_silent_corruption_between_cards_is_found(simulated_cards, monkeypatch, capsys):
+    monkeypatch.setenv("SIMULATED_CARDS", "2")
+    monkeypatch.setenv("SIMULATED_BAD_PEERS", "1")
+    monkeypatch.setattr("gpujobs.checkup.catalogue.CHECKS", CHECKS[:2])
+    assert main(["devices", "--check"]) == 1
+    output = capsys.readouterr().out
+    assert _results(output) == {"peer copy": "FAILED", "collectives": "FAILED"}
+    assert "from GPU 0 to 1, 1 to 0" in output
+    assert "allgather is off" in output
+    assert "(CUDA 13.0)" in output
+
+
+@dataclass(frozen=True)
+class _Scripted:
+    name: str
+    framework = None
+
+    def __call__(self, entries):
+        Path(self.name).write_text(str(os.getpid()))
+        if self.name == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.name == "hang":
+            threading.Event().wait()
+        return {"fine": "done"}[self.name]
+
+
+def test_a_crash_or_an_error_is_a_row_and_the_checks_go_on():
+    absent = Check("absent", "computing.inference", Framework("pytorch", "not_installed", "some"))
+    verdicts = running.run_checks([*map(_Scripted, ["crash", "error", "fine"]), absent])
+    assert [(verdict.result, verdict.detail) for verdict in verdicts] == [
+        ("FAILED", "its process was killed by SIGKILL"),
+        ("FAILED", "KeyError: 'error'"),
+        ("ok", "done"),
+        ("skipped", "not_installed is not installed; the extra is some"),
+    ]
+
+
+def test_a_check_that_hangs_is_stopped(monkeypatch):
+    monkeypatch.setattr(running, "PATIENCE", 0.5)
+    (verdict,) = running.run_checks([_Scripted("hang")])
+    assert (verdict.result, verdict.detail) == ("FAILED", "it hung, and was stopped after 0.5 s")
+    assert all(gone(int(path.read_text())) for path in Path().glob("hang") if path.read_text())
+
+
+@pytest.mark.parametrize("found", [np.array([1, np.nan]), np.array([1, 2.1]), np.ones((2, 1))])
+def test_a_wrong_answer_never_passes(found):
+    with pytest.raises(Wrong):
+        deviation("it", found, np.array([1.0, 2.0]), tolerance=0.01)
