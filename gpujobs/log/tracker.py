@@ -93,6 +93,9 @@ class Tracker:
         `seconds` divides the time into `read`, `compute`, `exchange` and `write`. By default it is `compute`.
         """
         with self._lock:
+            if seconds and worker not in self._busy:
+                # What a first piece spent in no phase went on imports and loading, which is starting up.
+                start = max(start, end - float(sum(seconds.values())))
             self._counts[worker] += count
             self._busy[worker] = self._busy.get(worker, 0.0) + end - start
             if self._events:

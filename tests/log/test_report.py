@@ -66,6 +66,9 @@ def both(*args, **seconds):
     return [(worker, args, seconds) for worker in "ab"]
 
 
+WARM = both(0, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("kind", "pieces", "words"),
     [
@@ -78,13 +81,14 @@ def both(*args, **seconds):
         ("volume", both(0, 10, read=1, compute=6, write=3), "Writing the result"),
         ("volume", both(0, 10, read=9, compute=10), "Computing limited this run: the workers spent 100%"),
         ("training", both(0, 10, compute=5, exchange=5), "Exchanging gradients"),
-        ("training", both(0, 10, compute=5), "prefetching"),
+        ("training", WARM + both(0, 10, compute=5), "prefetching"),
+        ("volume", both(0, 10, compute=3), "Starting up limited this run: the workers spent 70%"),
         ("training", both(0, 10, read=5, compute=5), "Loading batches"),
         ("jobs", both(8, 10), "Starting up"),
         ("jobs", [("a", (0, 10), {}), ("b", (0, 1), {})], "Uneven work"),
         ("jobs", [("a", (0, 10), {})], "fewer jobs than workers"),
-        ("jobs", both(0, 10, 100_000, compute=1), "jobs that take longer"),
-        ("jobs", both(0, 10, 10, compute=1), "producing them faster"),
+        ("jobs", WARM + both(0, 10, 100_000, compute=1), "jobs that take longer"),
+        ("jobs", WARM + both(0, 10, 10, compute=1), "producing them faster"),
         ("jobs", [], "nothing left to do"),
     ],
 )
