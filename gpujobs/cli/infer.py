@@ -92,7 +92,9 @@ def run(args: argparse.Namespace) -> int:
 def _model(args: argparse.Namespace) -> Any:
     from gpujobs.kernels.model import Model
 
-    words = args.normalize and " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
+    words: Any = (
+        args.normalize and " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
+    )
     return Model(
         args.model or "blobs",
         weights=args.weights,

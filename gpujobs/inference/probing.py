@@ -45,7 +45,7 @@ def strip_size(thin: tuple[int, ...], axis: int, length: int = FIRST_LENGTH) -> 
 
 def differing(one: np.ndarray, other: np.ndarray, margin: float) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return ~((one == other) | (abs(one - other) <= margin) | (np.isnan(one) & np.isnan(other)))  # type: ignore[no-any-return]
+        return ~((one == other) | (abs(one - other) <= margin) | (np.isnan(one) & np.isnan(other)))
 
 
 def spread_of(output: np.ndarray) -> float:
@@ -97,7 +97,7 @@ class Probe:
     def _strip(self, size: tuple[int, ...]) -> np.ndarray:
         """Real values, so that the model is awake, and noise, so that no part is flat."""
         real = fill(self._sample, size)
-        return (real + self._low + self._range * self._random.random(real.shape, np.float32)) / 2  # type: ignore[no-any-return]
+        return (real + self._low + self._range * self._random.random(real.shape, np.float32)) / 2
 
     def _output(self, strip: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):
@@ -105,22 +105,23 @@ class Probe:
 
     def _halo(self, strip: np.ndarray, base: np.ndarray, axis: int) -> int | None:
         noise = self._range * (1 + self._random.random(strip.shape, np.float32))
-        raised = self._output(_with_ends(strip, axis, self._low + self._range + noise))
-        found = [self._distance(raised, base, axis, margin) for margin in (0, _ROUNDING * spread_of(base))]
-        if found == [None, None]:
+        high, low = self._low + self._range + noise, self._low - noise
+        found = [self._distance(self._output(_with_ends(strip, axis, high)), base, axis)]
+        if found == [None]:
             return None
-        # These show weights too small to matter above, and paths that a ReLU or a maximum had shut. They
+        # These show weights too small to matter above, and paths that a ReLU or a threshold had shut. They
         # count only where they stay local: a running sum, say, spreads them along a whole line.
-        signs = self._random.choice(np.float32([-1, 1]), strip.shape)
-        for extreme in (self._low - noise, noise * signs * 1e6, np.float32(np.nan)):
+        signs = self._random.choice(np.array([-1, 1], np.float32), strip.shape)
+        for middle, ends in ((strip, low), (strip, noise * signs * 1e6), (strip, np.nan), (high, low)):
             with suppress(Exception):  # a model may refuse such values
-                found.append(self._distance(self._output(_with_ends(strip, axis, extreme)), base, axis, 0))
+                before = base if middle is strip else self._output(middle)
+                found.append(self._distance(self._output(_with_ends(middle, axis, ends)), before, axis))
         return max(distance for distance in found if distance is not None)
 
-    def _distance(self, output: np.ndarray, base: np.ndarray, axis: int, margin: float) -> int | None:
+    def _distance(self, output: np.ndarray, base: np.ndarray, axis: int) -> int | None:
         """How far past the changed quarters the output differs. None if that reaches the middle."""
         others = tuple(other for other in range(base.ndim) if other != 1 + axis)
-        crop = self._crop[axis]
+        crop, margin = self._crop[axis], _ROUNDING * spread_of(base)
         places = np.flatnonzero(differing(output, base, margin).any(axis=others)) + crop
         length = base.shape[1 + axis] + 2 * crop
         depth = int(np.minimum(places, length - 1 - places).max(initial=-1)) + 1
@@ -149,7 +150,7 @@ def _from(values: np.ndarray, axis: int, start: int) -> np.ndarray:
     return values[(slice(None),) * (1 + axis) + (slice(start, None),)]
 
 
-def _with_ends(strip: np.ndarray, axis: int, values: np.ndarray | np.floating) -> np.ndarray:
+def _with_ends(strip: np.ndarray, axis: int, values: np.ndarray | float) -> np.ndarray:
     """The strip with other values in its first and last quarter."""
     length = strip.shape[1 + axis]
     places = np.arange(length).reshape(-1, *[1] * (strip.ndim - axis - 2))

@@ -34,13 +34,13 @@ class Projection:
         if (needed := sum(self.memory.values())) > (free := usable_memory()):
             advice = "write it to a file with out=" if self.memory.get("the result", 0) > free / 2 else ""
             raise InputError(
-                f"the run needs {size(needed)} of memory ({_listed(self.memory)}) and {size(free)} is free; "
+                f"this needs {size(needed)} of memory ({_listed(self.memory)}) and {size(free)} is free; "
                 + (advice or "use fewer workers, or a smaller window, tile or batch size")
             )
         for folder, parts in self.by_disk().items():
             if (needed := sum(parts.values())) > (free := shutil.disk_usage(folder).free):
                 raise InputError(
-                    f"the run needs {size(needed)} of disk at {folder} ({_listed(parts)}) and {size(free)} is "
+                    f"this needs {size(needed)} of disk at {folder} ({_listed(parts)}) and {size(free)} is "
                     "free; make room, write elsewhere, or take a smaller --dtype"
                 )
 

@@ -87,7 +87,7 @@ class Session(ExitStack):
             return self._digest
 
     def load_network(self) -> str:
-        return outcome(self._load_everywhere(len(self.engine.workers) or 1)[0]).value  # type: ignore[no-any-return]
+        return outcome(self._load_everywhere(len(self.engine.workers) or 1)[0]).value
 
     def traits(self, subject: Subject) -> tuple[trial.Traits, bool]:
         """What a trial finds for volumes of this kind, and whether this is the first of them."""

@@ -44,7 +44,7 @@ class Scan:
         return out
 
     def values(self, box: Box) -> np.ndarray:
-        return self.prepare(np, self.read(box), box)  # type: ignore[no-any-return]
+        return self.prepare(np, self.read(box), box)
 
     def _inside(self, box: Box) -> Box:
         return overlap(box, whole(self.volume.shape))
@@ -66,7 +66,7 @@ class Task:
         """Where the mask is set. None without a mask."""
         if self.mask is None:
             return None
-        return (self.mask.read(box, time if self.mask.times else 0) != 0).any(axis=0)  # type: ignore[no-any-return]
+        return (self.mask.read(box, time if self.mask.times else 0) != 0).any(axis=0)
 
     def finished(self, xp: Any, sums: Any, allowed: Any) -> list[Any]:
         """Each head's stored values, from a block's sums."""

@@ -237,7 +237,7 @@ def maps_of(network: Network, sliced: int | None, values: np.ndarray) -> np.ndar
     xp = network.backend.xp
     outputs = call(network, xp.array(values[None], order="C"), sliced)
     maps = xp.concatenate([value[0] for value in outputs.values()])
-    return maps.get() if network.backend.is_gpu else maps  # type: ignore[no-any-return]
+    return maps.get() if network.backend.is_gpu else maps
 
 
 def tolerance(network: Network) -> float:

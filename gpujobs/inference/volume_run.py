@@ -48,7 +48,8 @@ def open_volume_run(
             run = stack.enter_context(open_run(run_dir, KIND))
         if out is not None and inside:
             check_destination(out, subject)
-        session.start([subject.volume.path, subject.mask and subject.mask.path, run.path, out and out.parent])
+        inputs = [volume.path for volume in (subject.volume, subject.mask) if volume]
+        session.start([*inputs, run.path, out and out.parent])
         yield VolumeRun(session, subject, request, out, run)
 
 
@@ -154,7 +155,7 @@ class VolumeRun:
     def _work_afresh(self, hidden: list[Path], projection: Projection, show: bool | None) -> None:
         if self._earlier:
             if not self._request.fresh and self._earlier.fingerprint != self._record.fingerprint:
-                note(f"the input, model or options have changed since {self._run.path}: starting afresh")
+                note(f"{self._subject.volume.name}: the input, model or options changed; starting afresh")
             self._earlier.abandon(self._run)
         self._record.pending = list(map(str, hidden))
         self._record.write(self._run)
@@ -170,9 +171,7 @@ class VolumeRun:
         session, plan, task = self._session, self._plan, self._task()
         driver = Driver(session, self._run, self._record, plan, task)
         if driver.reused:
-            note(
-                f"continuing {task.volume.name}: {driver.reused:,} of {plan.count:,} blocks are reused; {_AGAIN}"
-            )
+            note(f"{task.volume.name}: {driver.reused:,} of {plan.count:,} blocks are reused; {_AGAIN}")
         if show:
             note(f"{task.volume.name}: {task.layout.describe()}")
         workers = [worker.label for worker in session.engine.workers]

@@ -44,7 +44,8 @@ class Network:
         passes = list(itertools.product(self._members, self._mirrors(batch.ndim)))
         if len(passes) == 1:
             return self._run(self._members[0], batch)
-        xp, total = self.backend.xp, {}
+        xp = self.backend.xp
+        total: dict[Key, Any] = {}
         for number, (member, axes) in enumerate(passes):
             outputs = self._run(member, xp.flip(batch, axes).copy() if axes else batch.copy())
             if number and _shapes(outputs) != _shapes(total):
@@ -87,7 +88,7 @@ class Network:
 
     def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
         several = isinstance(output, Mapping | list)
-        found = (
+        found: dict[Key, Any] = (
             dict(output if isinstance(output, Mapping) else enumerate(output)) if several else {None: output}
         )
         if self.options.output is not None:

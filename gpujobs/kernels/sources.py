@@ -126,12 +126,13 @@ def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
 
 
 def _with_defaults(model: Model, description: Description | None) -> Model:
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for name in ("normalize", "activation", "tta"):
         value = getattr(model, name)
         value = getattr(description, name, None) if value is None else value
         chosen[name] = None if value == "none" else value
-    return replace(model, source=None, weights=None, **chosen | {"tta": bool(chosen["tta"])})
+    chosen["tta"] = bool(chosen["tta"])
+    return replace(model, source=None, weights=None, **chosen)
 
 
 def _member(source: Any, weights: Any) -> Member:

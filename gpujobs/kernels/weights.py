@@ -25,11 +25,11 @@ def read_weights(path: Path) -> Mapping[str, Any]:
         return checkpoint.read_weights(path)
     if path.suffix.lower() == ".safetensors":
         require("safetensors", "torch", f"reading {path.name}")
-        return adapters.named("pytorch").read_safetensors(path)  # type: ignore[no-any-return]
+        return adapters.named("pytorch").read_safetensors(path)
     if _is_npz(path):
         return _read_npz(path)
     require("torch", "torch", f"reading {path.name}")
-    return adapters.named("pytorch").read_weights(path)  # type: ignore[no-any-return]
+    return adapters.named("pytorch").read_weights(path)
 
 
 def _is_npz(path: Path) -> bool:

@@ -50,9 +50,7 @@ def identity(model: Any) -> list[Any]:
         return [str(model.inlined_graph), _values(model.state_dict())]
     if isinstance(model, torch.export.ExportedProgram):
         return [model.graph_module.code, _values(model.state_dict), _values(model.constants)]
-    layers = list(model.modules())
-    scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in layers)
-    return [part for layer in model.children() for part in identity(layer)] if scripted else layers
+    return list(model.modules())
 
 
 def _values(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpujobs import InputError, JobError, Model, Points, Windows, infer
+from gpujobs.inference import projection
+from tests.inference.models import CPUS, by_place, identity, noise
+
+
+def marked():
+    volume = noise(40, 80)
+    volume[17, 43] = 1000
+    return volume
+
+
+def raising(x):
+    if x.max() > 100:
+        raise ZeroDivisionError("too bright")
+    return x
+
+
+def test_the_window_on_which_the_model_raises_is_named_and_an_older_result_stays(tmp_path):
+    np.save("result.npy", [1, 2, 3])
+    with pytest.raises(JobError, match=r"worker \d.*window \[16:24, 40:48\].*too bright") as caught:
+        infer(marked(), raising, CPUS, tiling=Windows(8, 0), out="result.npy")
+    assert isinstance(caught.value.__cause__, ZeroDivisionError) and "in raising" in caught.value.traceback
+    assert os.listdir(tmp_path) == ["result.npy"] and np.load("result.npy").tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("tiling", "place"),
+    [(Windows(8), r"voxel \(17, 43\), in the window"), (Points([[0, 0], [18, 43]], 3), r"\(18, 43\)")],
+)
+def test_nan_from_finite_input_fails_naming_the_place(tiling, place, tmp_path):
+    with pytest.raises(JobError, match=f"{place}.*finite input into NaN"):
+        infer(marked(), lambda x: np.where(x > 100, np.nan, x), CPUS, tiling=tiling, out="result.npy")
+    assert not os.listdir(tmp_path)
+
+
+def test_nan_in_the_input_passes_through():
+    volume = noise(20, 20)
+    volume[3, 4] = np.nan
+    np.testing.assert_allclose(infer(volume, identity, CPUS, tiling=Windows(8)), volume, atol=1e-6)
+
+
+def test_a_killed_worker_changes_nothing():
+    def dying(x):
+        if len(x) > 1 and not os.path.exists("died"):
+            Path("died").touch()
+            os.kill(os.getpid(), 9)
+        return by_place(x)
+
+    first, second = (infer(noise(40, 80), dying, CPUS, tiling=Windows(8)) for _ in range(2))
+    assert os.path.exists("died") and first.tobytes() == second.tobytes()
+
+
+def test_running_out_of_memory_halves_the_batch_and_says_so(capfd):
+    def greedy(x):
+        if len(x) > 2:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return x
+
+    volume = noise(100, 100)
+    np.testing.assert_allclose(
+        infer(volume, greedy, ["cpu"], tiling=Windows(8), batch_size=8), volume, atol=1e-5
+    )
+    assert "memory ran out, so the batch size is now 2; the result's last bits" in capfd.readouterr().err
+
+
+def test_shards_stay_bounded_with_an_instant_model():
+    def counting(x):
+        with open("counts", "a") as counts:
+            waiting = {
+                name.split("-")[0] for folder in Path("run").glob("*/shards") for name in os.listdir(folder)
+            }
+            print(len(waiting), file=counts)
+        return x
+
+    infer(noise(400, 8), counting, ["cpu"], tiling=Windows(8, 0), run_dir="run")
+    assert 0 < max(map(int, Path("counts").read_text().split())) <= 2 * projection.JOBS_AHEAD
+    assert not list(Path("run").glob("scratch*"))
+
+
+def test_a_result_too_large_for_the_disk_or_the_memory_is_refused_with_the_figures(tmp_path):
+    side = int((shutil.disk_usage(tmp_path).total / 100) ** 0.5)
+    np.lib.format.open_memmap("sparse.npy", "w+", np.uint8, (side, side))
+    model = Model(lambda x: x.repeat(1000, axis=1), normalize="zscore")
+    with pytest.raises(InputError, match=r"needs .*B of disk .*B for the result.* is free"):
+        infer("sparse.npy", model, ["cpu"], tiling=Windows(8), out="result.npy")
+    with pytest.raises(InputError, match=r"B of memory .*write it to a file"):
+        infer("sparse.npy", model, ["cpu"], tiling=Windows(8))
+    assert os.listdir(tmp_path) == ["sparse.npy"]

@@ -1,0 +1,121 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from gpujobs import InputError, Model, Tiles, Windows, infer
+from tests.inference.models import CPUS, blobs_by_scipy, box_filter, noise
+
+
+def layout(run_dir="run"):
+    return json.loads(Path(run_dir, "manifest.json").read_text())["layout"]
+
+
+def test_a_ramp_with_normalisation_shows_no_grid():
+    ramp = noise(30, 33, 41) + np.arange(41, dtype=np.float32) * 9
+    result = infer(ramp, Model(box_filter, normalize="zscore"), CPUS, tiling=Tiles(halo=2, size=9))
+    expected = box_filter(((ramp - ramp.mean()) / ramp.std())[None, None])[0, 0]
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(70, 90), (3, 40, 50), (50, 60, 45), (2, 20, 21, 22)])
+def test_blobs_is_scipys_laplacian_of_gaussian(shape):
+    volume = noise(*shape) * 100
+    expected = [blobs_by_scipy(each) for each in volume] if len(shape) == 4 else blobs_by_scipy(volume)
+    result = infer(volume, device_list=CPUS, tiling=Tiles(size=24))
+    np.testing.assert_allclose(result, expected, atol=1e-5 * np.ptp(expected))
+
+
+def lopsided(x):
+    return ndimage.maximum_filter(x, (1, 1, 3, 1)) + ndimage.shift(x, (0, 0, 0, 70), order=0)
+
+
+def pooled(x):
+    n, c, h, w = x.shape
+    coarse = box_filter(x.reshape(n, c, h // 4, 4, w // 2, 2).mean(axis=(3, 5)), 3)
+    return x + coarse.repeat(4, 2).repeat(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "halo", "align"),
+    [
+        (box_filter, [2, 2], [1, 1]),
+        (lopsided, [1, 70], [1, 1]),
+        (pooled, [4, 2], [4, 2]),
+        (lambda x: ndimage.minimum_filter(x, (1, 1, 7, 9)) > 0, [3, 4], [1, 1]),
+        (lambda x: ndimage.gaussian_filter(x, (0, 0, 3, 3)), [12, 12], [1, 1]),
+    ],
+)
+def test_probing_finds_halo_and_alignment_and_tiles_equal_one_pass(model, halo, align):
+    volume = noise(92, 170)
+    result = infer(volume, model, CPUS, tiling=Tiles(size=24), run_dir="run")
+    assert (layout()["halo"], layout()["align"]) == (halo, align)
+    np.testing.assert_allclose(result, model(volume[None, None])[0, 0], atol=1e-5)
+
+
+def test_the_volume_is_padded_at_its_far_end_up_to_the_alignment():
+    volume = noise(45, 51)
+    expected = pooled(np.pad(volume, [(0, 3), (0, 1)])[None, None])[0, 0, :45, :51]
+    np.testing.assert_allclose(infer(volume, pooled, CPUS, tiling=Tiles(3, 10, (4, 2))), expected, atol=1e-5)
+    np.testing.assert_allclose(infer(volume, pooled, CPUS, tiling=Tiles(4, 10)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x - x.mean(axis=(2, 3), keepdims=True),
+        lambda x: x / abs(x).max(),
+        lambda x: x + np.arange(x.shape[-1]),
+        lambda x: np.cumsum(x, axis=2),
+    ],
+)
+def test_a_model_that_is_not_local_is_asked_for_windows(model):
+    with pytest.raises(InputError, match=r"tiles can't be exact.*--window"):
+        infer(noise(64, 64), model, ["cpu"])
+
+
+def test_a_reach_that_only_real_data_shows_is_caught_at_a_seam(tmp_path):
+    def sly(x):
+        return box_filter(x, 21 if (x == 7).any() else 3)
+
+    volume = noise(96, 96)
+    volume[::4, ::4] = 7
+    with pytest.raises(InputError, match="disagree at a seam"):
+        infer(volume, sly, ["cpu"], tiling=Tiles(size=32), out="result.npy", run_dir="run")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def unpadded(x):
+    return ndimage.correlate(x, np.arange(25.0).reshape(1, 1, 5, 5))[..., 2:-2, 2:-2]
+
+
+@pytest.mark.parametrize("tiling", [Windows(32), Tiles(size=28), Tiles(halo=2, size=28), None])
+def test_unpadded_convolutions_equal_one_pass_over_the_padded_image(tiling):
+    image = noise(75, 90)
+    expected = unpadded(np.pad(image, 2)[None, None])[0, 0]
+    np.testing.assert_allclose(infer(image, unpadded, CPUS, tiling=tiling), expected, atol=1e-3)
+
+
+def test_an_output_that_may_be_a_crop_or_a_rescale_must_be_declared():
+    image, tiling = noise(40, 56), Windows(16)
+    middle, strided = (lambda x: x[..., 4:-4, 4:-4]), (lambda x: x[..., ::2, ::2])
+    with pytest.raises(InputError, match="--crop 4 or --downscale 2"):
+        infer(image, middle, ["cpu"], tiling=tiling)
+    np.testing.assert_allclose(infer(image, Model(middle, crop=4), CPUS, tiling=tiling), image, atol=1e-6)
+    for tiling in (Windows(16), Tiles(size=10)):
+        coarse = infer(image, Model(strided, downscale=2), CPUS, tiling=tiling)
+        np.testing.assert_allclose(coarse, image[::2, ::2].repeat(2, 0).repeat(2, 1), atol=1e-6)
+
+
+def test_a_tile_that_runs_out_of_memory_is_split_and_that_is_said(capfd):
+    def greedy(x):
+        if x.size > 5000:
+            raise MemoryError
+        return box_filter(x)
+
+    volume = noise(150, 170)
+    result = infer(volume, greedy, ["cpu"], tiling=Tiles(halo=2, size=128, align=1))
+    np.testing.assert_allclose(result, box_filter(volume[None, None])[0, 0], atol=1e-5)
+    assert capfd.readouterr().err.count("tiles are being split") == 1
