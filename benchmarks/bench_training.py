@@ -1,11 +1,14 @@
 """Training steps beside PyTorch's DistributedDataParallel, a slow device, and memory over a long run."""
 
+import io
 import multiprocessing
 import os
 import tempfile
 import time
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,10 +21,11 @@ import gpujobs
 from benchmarks.harness import Row, alternate, speedup
 from gpujobs.devices import thread_share, usable_cores
 from gpujobs.loaders import ArrayLoader
+from gpujobs.training.learners import pytorch_dense
 
 WORKERS = 2
 DEVICES = ["cpu"] * WORKERS
-STEPS = 30
+STEPS = 20
 """Timed, after as many to warm up."""
 
 
@@ -87,12 +91,21 @@ def torch_step(ranks, build, shape):
         return float(Path(folder, "0").read_text())
 
 
+def rerouted(build):
+    pytorch_dense.reroute(model := build())
+    return model
+
+
 def steps(workload, build, shape, target, rounds):
     contenders = {
         "gpujobs": partial(our_step, build, shape),
         "DDP": partial(torch_step, WORKERS, build, shape),
         f"one process with {usable_cores()} threads": partial(torch_step, 1, build, shape),
     }
+    if build is mlp and pytorch_dense.pays_here():  # shows how much of the gain is the exchange's
+        contenders["DDP with our dense kernels"] = partial(
+            torch_step, WORKERS, partial(rerouted, build), shape
+        )
     yield speedup(workload, alternate(contenders, rounds), "DDP", target)
 
 
@@ -142,8 +155,9 @@ def slow_device(rounds):
         ]
         return last[strategy]["samples_per_second"]
 
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the delay needs a device that computes as it is called
-    rates = alternate({name: partial(rate, name) for name in ("async", "sync")}, rounds)
+    # CPU workers that have numbers: the delay needs a device that computes as it is called.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""), redirect_stderr(io.StringIO()):
+        rates = alternate({name: partial(rate, name) for name in ("async", "sync")}, rounds)
     ratio, learnt = rates["async"] / rates["sync"], last["async"]["val_accuracy"] > 0.95
     figures = [f"{n} {rates[n]:,.0f} samples/s, accuracy {last[n]['val_accuracy']:.2f}" for n in rates]
     yield Row(

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gpujobs import train_multi
 from gpujobs.log.checkpoint import read_checkpoint
+from gpujobs.training.learners import pytorch_dense
 from tests.training import torch_kit as kit
 from tests.training.cases import assert_close, batches, bits, cpus, samples
 
@@ -134,3 +135,31 @@ def test_a_batch_norm_that_was_frozen_stays_frozen():
     model[1].eval()
     compare(model, batches(8, 8), kit.sgd)
     assert not model[1].running_mean.any()
+
+
+def wide():
+    torch.manual_seed(0)
+    layers = [nn.Linear(5, 1024), nn.Tanh(), nn.Linear(1024, 1030), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(1030, 600, bias=False))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_rerouted_dense_layers_give_the_same_outputs_and_first_and_second_derivatives():
+    def results(model):
+        output = model(x)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        (output.pow(2).mean() + slope.pow(2).mean()).backward()
+        return [output, slope, torch.vmap(model)(x[None]), *(p.grad for p in model.parameters())]
+
+    x, model = torch.randn(2, 9, 5, requires_grad=True), wide()
+    pytorch_dense.reroute(model)
+    assert "_Product" in model[:3](x).grad_fn.next_functions[0][0].name()
+    torch.testing.assert_close(results(model), results(wide()), rtol=1e-4, atol=1e-4)
+
+
+def test_wide_layers_have_the_same_bits_on_any_number_of_devices():
+    models = [wide(), wide()]
+    for devices, model in zip((1, 3), models, strict=True):
+        train_multi(batches(50, 50), cpus(devices), 1, model=model, microbatch=16)
+    assert bits(kit.weights(models[0])) == bits(kit.weights(models[1]))
+    assert "forward" not in vars(models[0][2])

@@ -15,6 +15,7 @@ import torch
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
 from gpujobs.training.batches import map_leaves
+from gpujobs.training.learners import pytorch_dense
 from gpujobs.training.learners import pytorch_optimizers as optimizers
 from gpujobs.training.learners.base import Learner, Loss, Settings
 from gpujobs.training.learners.pytorch_losses import recognise
@@ -37,6 +38,7 @@ class TorchLearner(Learner):
         self._default_dtype = torch.get_default_dtype()
         self._matmul_precision = torch.get_float32_matmul_precision()
         self._cudnn_benchmark = torch.backends.cudnn.benchmark
+        self._onednn = torch.backends.mkldnn.enabled
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
@@ -132,6 +134,9 @@ class TorchLearner(Learner):
         torch.set_float32_matmul_precision(self._matmul_precision)
         if not self.model.training:  # otherwise a layer in evaluation mode was frozen on purpose
             self.model.train()
+        torch.backends.mkldnn.enabled = self._onednn
+        if self._onednn and not device.is_gpu and pytorch_dense.pays_here():
+            pytorch_dense.reroute(self.model)
         optimizers.fuse(self.optimizer)
         self.load_optimizer_state(self.optimizer_state())  # puts each tensor where this optimizer wants it
         with _kernels(deterministic and device.is_gpu, self._cudnn_benchmark):
