@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from gpujobs import __version__
 from gpujobs.cli.options import add_log_dir
 from gpujobs.errors import InputError
 from gpujobs.log.progress import note
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     folder, status = max(runs, key=lambda run: (run[1].state != "starting", run[1].updated))
     if len(runs) > 1:
         note(f"{folder} is the latest of {len(runs)} runs; gpujobs status lists them")
-    path, verdict = write_report(folder, status, args.out)
+    path, verdict = write_report(folder, status, args.out, __version__)
     note(verdict)
     print(path)
     return 0

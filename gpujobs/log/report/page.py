@@ -8,7 +8,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from gpujobs import __version__
 from gpujobs.errors import InputError
 from gpujobs.log.events import cause_of
 from gpujobs.log.files import atomic
@@ -25,7 +24,7 @@ _SITTINGS_READ, _EARLIER_SHOWN, _NOTES_SHOWN = 50, 5, 100
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f]")
 
 
-def write_report(folder: Path, status: Status, out: Path | None = None) -> tuple[Path, str]:
+def write_report(folder: Path, status: Status, out: Path | None, version: str) -> tuple[Path, str]:
     """Write the page, by default into the run directory. Returns its path and its verdict."""
     sittings = read_sittings(folder, status, _SITTINGS_READ)
     # A command that was repeated only to find everything done says nothing about the run.
@@ -34,7 +33,7 @@ def write_report(folder: Path, status: Status, out: Path | None = None) -> tuple
     out = out / REPORT if out.is_dir() else out
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is a web page: end the name {out.name} with .html")
-    html = _page(folder, sittings[-1], sittings[-1 - _EARLIER_SHOWN : -1])
+    html = _page(folder, sittings[-1], sittings[-1 - _EARLIER_SHOWN : -1], version)
     try:
         with atomic(out) as partial:
             partial.write_text(html, encoding="utf-8", errors="backslashreplace")
@@ -43,7 +42,7 @@ def write_report(folder: Path, status: Status, out: Path | None = None) -> tuple
     return out, verdict(sittings[-1])
 
 
-def _page(folder: Path, sitting: Sitting, earlier: list[Sitting]) -> str:
+def _page(folder: Path, sitting: Sitting, earlier: list[Sitting], version: str) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -66,7 +65,7 @@ def _page(folder: Path, sitting: Sitting, earlier: list[Sitting]) -> str:
         _section("Notes", _notes(sitting)),
         _section("Run", _facts(folder, sitting)),
         _section("Earlier starts", [_earlier(each) for each in reversed(earlier)]),
-        tag("footer", f"Written by gpujobs {__version__} on {_date(time.time())}."),
+        tag("footer", f"Written by gpujobs {version} on {_date(time.time())}."),
     )
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
