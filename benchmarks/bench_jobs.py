@@ -44,9 +44,9 @@ def _ask(process, workload):
     return float(process.stdout.readline())
 
 
-def _race(workload, rounds):
+def _race(workload, rounds, names=pools.POOLS):
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(_started(name))[0] for name in pools.POOLS}
+        processes = {name: stack.enter_context(_started(name))[0] for name in names}
         return alternate({name: partial(_ask, each, workload) for name, each in processes.items()}, rounds)
 
 
@@ -59,7 +59,8 @@ def shared(rounds):
 
 
 def summed(rounds):
-    yield speedup("64 jobs each summing all of that array", _race("summed", rounds), "joblib", 1.5)
+    seconds = _race("summed", rounds, ["gpujobs", "joblib"])
+    yield speedup("64 jobs each summing all of that array", seconds, "joblib", 1.5)
 
 
 def results(rounds):
@@ -111,7 +112,7 @@ def million(rounds):
     yield Row("a million jobs through imap", seen, f"grew {growth:.1f} MB", "flat (under 5 MB)", growth < 5)
 
 
-def cluster(rounds, units=300):
+def cluster(rounds, units=150):
     """What one unit costs on Dask. The client and the scheduler each have one thread to spend on it."""
     from tests.dask_cluster import DaskCluster
 

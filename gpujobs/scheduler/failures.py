@@ -13,7 +13,8 @@ from gpujobs.errors import GpujobsError, JobError
 
 # The frameworks raise no common types for these, but all pass on CUDA's own words.
 _CARD_FAULT = re.compile(
-    r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|busy or unavailable|GPU is lost"
+    r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU is lost"
+    r"|CUDA-capable device.* busy or unavailable"
     r"|no CUDA-capable device|No CUDA GPUs are available|CUDA unknown error|CUDA error: unknown error"
 )
 _SPOILED_CONTEXT = re.compile(

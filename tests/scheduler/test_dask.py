@@ -18,6 +18,11 @@ from tests.support import ROOT, gone, wait_until
 pytest.importorskip("distributed")
 
 
+@pytest.fixture(autouse=True)
+def wait_for_every_worker(monkeypatch):
+    monkeypatch.setattr("gpujobs.scheduler.dask_crew.STRAGGLERS", 1000)
+
+
 def stall():
     Path("pid.new").write_text(str(os.getpid()))
     Path("pid.new").rename("pid")
@@ -121,7 +126,7 @@ def test_a_worker_with_another_version_is_left_out_and_named(dask_cluster, tmp_p
     dask_cluster.add_worker(PYTHONPATH=str(tmp_path / "old"))
     with open_engine(None, cluster=dask_cluster.client) as engine:
         assert engine.submit_unit(abs, -1).result().value == 1
-        assert len(engine.workers) <= 2
+        assert len(engine.workers) == 2
     assert f"has gpujobs 0.0.1, not {gpujobs.__version__}; it is left out" in capsys.readouterr().err
 
 
