@@ -54,7 +54,7 @@ class Dispatcher:
         self._members: dict[int, _Member] = {}
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
-        self._closing = self._killed = False
+        self._closing = self._killed = self._ended = False
         self._broken: BaseException | None = None
         self._warnings: list[str] = []
         for placement in crew.placements:
@@ -70,6 +70,8 @@ class Dispatcher:
 
     def withdraw(self, series: Series | None = None) -> None:
         """Cancel the waiting jobs of one series, or of all."""
+        if self._ended:  # an unfinished `imap` asks this as late as the interpreter's own end
+            return
         self._request(partial(self._schedule.remove, lambda each: series in (None, each) and each.cancel()))
 
     def close(self, *, kill: bool = False, wait: bool = True) -> None:
@@ -103,7 +105,7 @@ class Dispatcher:
             ending = error if isinstance(error, GpujobsError) else GpujobsError(f"the pool failed: {error!r}")
             ending.__cause__ = None if ending is error else error
         with self._lock:
-            self._closing = True
+            self._closing = self._ended = True
         try:
             self._crew.close()
         finally:

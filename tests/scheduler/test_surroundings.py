@@ -171,3 +171,12 @@ def test_a_pool_left_open_finishes_its_jobs_and_their_exit_handlers_at_the_end_o
         "import atexit, gpujobs; p = gpujobs.DevicePool(['cpu']); p.submit(atexit.register, print, 'bye')"
     )
     assert python("-c", script) == "bye\n"
+
+
+def test_an_endless_imap_left_unfinished_ends_quietly_with_the_program():
+    script = """
+import gpujobs, itertools
+results = gpujobs.DevicePool(["cpu"]).imap(lambda n: n + 1, itertools.count())
+print(next(results))
+"""
+    assert python("-c", script) == "1\n"
