@@ -3,6 +3,7 @@
 import math
 import signal
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from gpujobs.scheduler.forkserver import warm_up
 from gpujobs.training.orders import Export, Order, Recipe, Report, State, Step
 
 RERUNS = 2
-"""How often workers may die without the run getting any further."""
+"""How often one order is given again after it has lost a worker."""
 TICK = 0.25
 """Seconds between two looks at held-back signals while workers are waited for."""
 
@@ -40,7 +41,8 @@ class Crew(ABC):
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
         self.hooks = Hooks()
-        self._deaths, self._furthest_death, self._latest_step = 0, -1, -1
+        self._deaths: Counter[object] = Counter()
+        self._latest_step = -1
 
     @property
     def pieces_per_step(self) -> int:
@@ -82,11 +84,10 @@ class Crew(ABC):
 
     def count_death(self, label: str, ending: str, order: Order | None) -> None:
         """Give up when workers keep dying at one place."""
-        step = order.index if isinstance(order, Step) else self._latest_step
-        self._deaths = 1 if step > self._furthest_death else self._deaths + 1
-        self._furthest_death = max(self._furthest_death, step)
-        if self._deaths > RERUNS:
-            reason = f"its process {ending}, and workers have now died {self._deaths} times at this point"
+        place = order.index if isinstance(order, Step) else (self._latest_step, label)
+        self._deaths[place] += 1
+        if self._deaths[place] > RERUNS:
+            reason = f"its process {ending}, and workers have now died {RERUNS + 1} times at this point"
             raise failure_of(Failure(reason), order, label)
 
 

@@ -100,12 +100,15 @@ class LocalCrew(Crew):
                 self._replies[ready.placement.rank].append(reply)
 
     def _fail(self, who: worker.Worker, failure: Failure) -> NoReturn:
-        place = min(len(self._replies[who.placement.rank]), len(self._pending) - 1)
-        raise failure_of(failure, self._pending[place][0], who.placement.label)
+        raise failure_of(failure, self._order_of(who), who.placement.label)
+
+    def _order_of(self, who: worker.Worker) -> Order:
+        """The first that it hasn't answered, or else the last."""
+        return self._pending[min(len(self._replies[who.placement.rank]), len(self._pending) - 1)][0]
 
     def _recover(self, dead: worker.Worker) -> None:
         ending = dead.reap()
-        self.count_death(dead.placement.label, ending, self._pending[0][0])
+        self.count_death(dead.placement.label, ending, self._order_of(dead))
         # A rank that waits within NCCL can't be called back.
         on_nccl = on_separate_cards([placement.card for placement in self.placements])
         state = None if on_nccl else self._rescue([each for each in self._workers if each is not dead])
