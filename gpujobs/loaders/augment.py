@@ -74,22 +74,42 @@ class RandomAffine(_Step):
 class RandomIntensity(_Step):
     """Multiplies each channel by up to 1 ± `scale`, adds up to ± `shift`, and adds Gaussian noise.
 
-    The noise's standard deviation is drawn from 0 to `noise`. The defaults suit z-scored images.
+    The noise's standard deviation is drawn from 0 to `noise`. The defaults suit z-scored images. Before
+    that, half of the samples get a gamma curve of up to 1 + `gamma` or its inverse, and a fifth are blurred
+    by a Gaussian of up to `blur` voxels.
     """
 
     scale: float = 0.1
     shift: float = 0.1
     noise: float = 0.0
+    gamma: float = 0.0
+    blur: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_fractions(scale=self.scale)
+        _check_fractions(scale=self.scale, gamma=self.gamma)
 
     def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        x = _floats(x)
+        if self.gamma and rng.random() < 0.5:
+            x = np.stack([_curved(channel, (1 + self.gamma) ** rng.uniform(-1, 1)) for channel in x])
+        if self.blur and rng.random() < 0.2:
+            from scipy import ndimage
+
+            x = ndimage.gaussian_filter(x, self.blur * rng.uniform(0.4, 1), axes=range(1, x.ndim))
         draws = rng.uniform(-1, 1, (2, len(x), *[1] * (x.ndim - 1)))
-        x = _floats(x) * np.float32(1 + self.scale * draws[0]) + np.float32(self.shift * draws[1])
+        x = x * np.float32(1 + self.scale * draws[0]) + np.float32(self.shift * draws[1])
         if self.noise:
             x += np.float32(self.noise * rng.random()) * rng.standard_normal(x.shape, np.float32)
         return x, y
+
+
+def _curved(values: np.ndarray, exponent: float) -> np.ndarray:
+    """A gamma curve over the values' own range, which keeps their mean and spread."""
+    low, high = values.min(), values.max()
+    if low == high:
+        return values
+    curved = ((values - low) / (high - low)) ** float(exponent)
+    return (curved - curved.mean()) * (values.std() / curved.std()) + values.mean()
 
 
 def _floats(x: np.ndarray) -> np.ndarray:

@@ -57,3 +57,16 @@ def test_the_callers_own_random_streams_are_left_alone():
 def test_a_step_that_does_not_fit_is_named(step, message):
     with pytest.raises(InputError, match=message):
         ArrayLoader(np.zeros((2, 3, 4)), [0, 1], augment=step).batch(0, 0)
+
+
+def test_a_gamma_curve_keeps_order_mean_and_spread_and_a_blur_keeps_channels_apart():
+    rng = np.random.default_rng(0)
+    x = np.stack([rng.normal(size=(8, 8)), np.full((8, 8), 5)]).astype(np.float32)
+    curved = [RandomIntensity(0, 0, gamma=1)(x, rng=rng) for _ in range(20)]
+    blurred = [RandomIntensity(0, 0, blur=2)(x, rng=rng) for _ in range(20)]
+    for changed in (curved, blurred):
+        assert 0 < sum(not np.allclose(each, x) for each in changed) < 20
+        assert all(each.dtype == np.float32 and np.allclose(each[1], 5) for each in changed)
+    for each, _ in curved:
+        assert np.array_equal(each.argsort(axis=None), x[0].argsort(axis=None))
+        np.testing.assert_allclose([each.mean(), each.std()], [x[0].mean(), x[0].std()], atol=1e-5)

@@ -9,6 +9,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.kernels.model_folder import Description
 from gpujobs.loaders import scans
+from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.balanced import members
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.patches import PatchLoader
@@ -38,6 +39,10 @@ BACKGROUND = "0"
 
 class Classification(Task):
     network, metric = "classifier", "accuracy"
+    turning, shading = (
+        RandomAffine(p=0.3),
+        RandomIntensity(),
+    )  # mild: classes may differ in size or brightness
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -10,9 +10,9 @@ from typing import Any
 
 from gpujobs.comm import mpi
 from gpujobs.errors import GpujobsError, InputError, require
+from gpujobs.kernels.factories import call_factory
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.model_folder import Description
-from gpujobs.kernels.sources import call_factory
 from gpujobs.loaders.prefetching import prefetch
 from gpujobs.loaders.randomness import with_seeded_globals
 from gpujobs.log.progress import duration, note
@@ -27,7 +27,7 @@ from gpujobs.training.history import History
 from gpujobs.training.schedules import Position
 from gpujobs.training.train import train_multi
 
-BUILT_IN_RATE, USER_MODEL_RATE = 3e-3, 1e-3
+BUILT_IN_RATE, USER_MODEL_RATE = 5e-3, 1e-3
 WARM_UP = 0.03
 LARGEST_PIECE = 16
 

@@ -9,6 +9,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.kernels.model_folder import Description
 from gpujobs.loaders import scans
+from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import Stream, generator
@@ -59,6 +60,8 @@ class _Part:
 
 class Segmentation(Task):
     network, metric = "unet", "dice"
+    turning = RandomAffine(degrees=20, zoom=0.2, p=0.7)
+    shading = RandomIntensity(scale=0.25, shift=0.2, noise=0.15, gamma=0.5, blur=0.8)
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -4,7 +4,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,8 @@ class Task(ABC):
 
     network: str
     metric: str
+    turning: RandomAffine
+    shading: RandomIntensity
     volumes: list[Volume]
     marks: list[Marks]
     """Of each volume."""
@@ -131,10 +133,11 @@ class Task(ABC):
 
     def augmentation(self, size: Size, normalize: scans.Normalize, feeding: Feeding) -> list[Augment]:
         axes = choices.turning_axes(size, self.spacing(len(size)))
-        steps: list[Augment] = [RandomAffine(p=0.3, axes=axes)] if axes else []
+        steps: list[Augment] = [replace(self.turning, axes=axes)] if axes else []
         if feeding.mirror_axes:
             steps.append(RandomMirror(feeding.mirror_axes))
-        return [*steps, RandomIntensity(shift=0.1 if normalize == "zscore" else 0.02)]
+        # Without a z-score, the intensities themselves may carry the meaning.
+        return [*steps, self.shading if normalize == "zscore" else RandomIntensity(shift=0.02)]
 
 
 def epoch_batches(samples: int, batch_size: int) -> int:

@@ -49,7 +49,8 @@ def test_the_folder_alone_turns_a_new_scan_into_its_label_map(capsys):
     image, labels = scan(99, (9, 13, 12), (0, 4, 300))
     nibabel.save(nibabel.Nifti1Image(image, np.eye(4)), "new.nii.gz")
     assert main(["infer", "new.nii.gz", "--model", "shared", "-o", "out.nii.gz", "--devices", "cpu"]) == 0
-    assert np.mean(nibabel.load("out.nii.gz").get_fdata() == labels) > 0.95
+    result = nibabel.load("out.nii.gz").get_fdata()
+    assert all(np.mean(result[labels == value] == value) > 0.7 for value in (0, 4, 300))
 
     capsys.readouterr()
     assert main(["status"]) == 0

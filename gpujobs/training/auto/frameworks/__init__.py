@@ -9,7 +9,7 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.kernels import adapters
 
-WEIGHT_DECAY = 0.05
+WEIGHT_DECAY = 0.2
 SMOOTHING = 1.0
 """Voxels added to both sides of the soft Dice, so that a class that a piece lacks counts as found."""
 
