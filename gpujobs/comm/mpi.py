@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from gpujobs.comm.carrier import Carrier, Transfers
 from gpujobs.comm.mailbox import Mailbox, RankGone
 from gpujobs.comm.node import Seat, check_launcher, occupying, take_seat
-from gpujobs.comm.pipes import SPIN
 from gpujobs.comm.ranks import rank_error
 from gpujobs.comm.team import Team, World
 from gpujobs.devices import DeviceList, Placement
@@ -23,7 +22,7 @@ from gpujobs.scheduler.failures import Failure
 
 GRACE = 5.0
 """Seconds that the other ranks have to notice a failure before the whole MPI job is aborted."""
-LONGEST_NAP = 1e-3
+SPIN, LONGEST_NAP = 100e-6, 1e-3
 LARGEST_MESSAGE = 1 << 30
 """Elements in one message, since MPI counts them in 32 bits."""
 

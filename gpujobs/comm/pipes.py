@@ -17,8 +17,8 @@ _MORE = 255
 """The kind of a fragment that another follows."""
 _FRAGMENT = select.PIPE_BUF - _HEADER.size
 _PIPE_CAPACITY = 1 << 16
-SPIN = 100e-6
-"""How long to look for a notice before sleeping. Waking up takes about as long."""
+SPIN = 1e-3
+"""How long to look for a notice before sleeping: ranks within one collective are seldom further apart."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class PipeMailbox(Mailbox):
         while not self._read():
             if time.perf_counter() > patience:
                 self._sleep()
+            else:
+                os.sched_yield()  # the sender may be waiting for this core
 
     def _read(self) -> bool:
         try:

@@ -13,8 +13,8 @@ from gpujobs.scheduler.shared import Segment, attach
 
 BLOCK = 128 << 10
 """Bytes that are summed and handed on while they are still in the core's cache."""
-STAGE = 4 << 20
-"""Bytes of a caller's array that pass through shared memory at a time."""
+STAGE, STAGED_BLOCK = 8 << 20, 512 << 10
+"""Bytes of a caller's array that pass through shared memory at a time, and that are summed at a time."""
 _OUTBOX = -1
 
 Handle = tuple[int, tuple[int, int, int], int]
@@ -81,18 +81,16 @@ class SharedMemoryCarrier(Carrier):
         for part in foreign:
             stages[self.rank][part] = terms[part]
         self._exchange("terms are ready", None)
-        for block in _blocks(share, BLOCK // terms.itemsize):
-            own, total = terms[block], result[block]
+        for block in _blocks(share, STAGED_BLOCK // terms.itemsize):
+            own, sums = terms[block], {(rank, rank + 1): stage[block] for rank, stage in others.items()}
 
-            def combine(left: Any, right: Any, own: Any = own, total: Any = total) -> Any:
-                return ufunc(
-                    left, right, out=total if any(x is own or x is total for x in (left, right)) else left
-                )
+            def combine(left: Any, right: Any, own: Any = own) -> Any:
+                return ufunc(left, right, out=right if left is own else left)
 
-            sums = {(rank, rank + 1): stage[block] for rank, stage in others.items()}
-            tree.fold(sums | {(self.rank, self.rank + 1): own}, combine)
-            for stage in others.values():
-                stage[block] = total
+            total = tree.fold(sums | {(self.rank, self.rank + 1): own}, combine)
+            for target in (result[block], *sums.values()):
+                if target is not total:
+                    target[:] = total
         self._exchange("the sum is ready", None)
         for part in foreign:
             result[part] = stages[self.rank][part]

@@ -97,7 +97,7 @@ class Team:
             sent = [(r, raw) for r, raw in cargo if r != self.rank and isinstance(raw, carrier.xp.ndarray)]
             carrier.swap(sent, list(incoming.items()))
             landed |= incoming
-        return {sender: self._unwrap(*label, landed.get(sender)) for sender, label in labels.items()}
+        return {sender: self._unwrap(label, landed.get(sender)) for sender, label in labels.items()}
 
     def allreduce(self, call: str, x: Any, spec: arrays.Spec, op: str) -> Any:
         small = spec.nbytes <= INLINE or self.size == 1
@@ -149,6 +149,7 @@ class Team:
             return (spec, arrays.to_bytes(value, spec, on_gpu=False).tobytes()), None
         return (spec, None), arrays.to_bytes(value, spec, on_gpu=self._by_nccl(spec))
 
-    def _unwrap(self, spec: arrays.Spec, inline: Any, raw: Any) -> Any:
+    def _unwrap(self, label: tuple[arrays.Spec, Any], raw: Any) -> Any:
+        spec, inline = label
         raw = np.frombuffer(inline, np.uint8).copy() if raw is None else raw
         return arrays.from_bytes(raw, spec, self.device)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def convolution(filters: np.ndarray) -> Iterator[Path]:
         yield path
 
 
-def _message(fields: dict[int, object]) -> bytes:
+def _message(fields: dict[int, Any]) -> bytes:
     """A protocol buffer, in which a list is a repeated field."""
     repeated = {number: value if isinstance(value, list) else [value] for number, value in fields.items()}
     return b"".join(_field(number, value) for number, values in repeated.items() for value in values)
