@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -60,14 +61,16 @@ def _connect_timeout() -> Any:
 # Inner functions are pickled by value, so these also run where gpujobs is missing or another version.
 
 
-def inspector() -> Callable[[str, list[str]], str]:
+def inspector() -> Callable[[list[str]], str]:
     """A task that says what makes a worker unfit, if anything."""
+    version = sys.modules["gpujobs"].__version__
 
-    def inspect(version: str, paths: list[str]) -> str:
+    def inspect(paths: list[str]) -> str:
         import os
+        from importlib import import_module
 
         try:
-            import gpujobs
+            gpujobs = import_module("gpujobs")
         except ImportError:
             return "has no gpujobs installed"
         if gpujobs.__version__ != version:

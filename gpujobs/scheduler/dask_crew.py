@@ -20,7 +20,6 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpujobs import __version__
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.log.progress import note
@@ -206,7 +205,7 @@ class DaskCrew:
 
     async def _admit(self, seat: _Seat, leases: ExitStack) -> str:
         """Open the seat's station, or say why not."""
-        if problem := await self._ask(seat, inspector(), __version__, self._paths):
+        if problem := await self._ask(seat, inspector(), self._paths):
             return str(problem)
         lease = self._submit(seat, self._call, "open_station", seat.rank, self._terms)
         leases.callback(lease.release)
