@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import os
 import subprocess
 import sys
 import time
@@ -9,10 +10,10 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT.parent / "shared" / "data"
+DATA = Path(os.environ.get("GPUJOBS_DATA") or ROOT.parent / "shared" / "data").absolute()
 GPUJOBS = [sys.executable, "-m", "gpujobs"]
 
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data is not beside this checkout")
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="GPUJOBS_DATA names no folder with the real scans")
 
 
 def command(*args, **options):

@@ -33,7 +33,7 @@ def check_destination(out: Path, subject: Subject) -> None:
         if positions is not None
         else ResultSpec(subject.volume.shape, "f4")
     )
-    plan_result(probe, spec, subject.volume, out.parent, "check")
+    plan_result(probe, spec, subject.volume, "check")
     if is_table(out) and out.is_dir():
         raise InputError(f"{out} is a folder: choose another name")
     if mask and mask.path and os.path.realpath(out) == os.path.realpath(mask.path):
@@ -51,7 +51,7 @@ class Results:
         self.paths = self.arrays if out is None else self._named(out)
         """What the user is pointed to."""
         self.pending = tuple(
-            plan_result(path, spec, subject.volume, folder, token)
+            plan_result(path, spec, subject.volume, token)
             for path, spec in zip(self.arrays, self.specs, strict=True)
         )
 

@@ -1,5 +1,6 @@
 """A worker's side of inference: its loaded network, and the jobs that it is given."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -39,10 +40,22 @@ class Station:
         """`threads` is the run's, which may have begun on another device list: the last bits depend on it."""
         if self._batcher is None or threads != self._threads:
             self._batcher = None
-            self._batcher = Batcher(Network(self._recipe, self._device, threads))
+            with _collector_paused():
+                self._batcher = Batcher(Network(self._recipe, self._device, threads))
             self._threads = threads
             limit_threads(threads)
         return self._batcher
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing a framework makes a million objects that all stay, and that needn't be searched for cycles."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @dataclass(frozen=True)

@@ -191,8 +191,8 @@ class VolumeRun:
             except JobError as error:
                 tracker.failure(error)
                 raise
-            self._finish()
             self._preview(task)
+            self._finish()
         if session.overall and reporter.last_worker:  # a volume counts for the worker that ended it
             session.overall.work(reporter.last_worker, 1, now := time.time(), now)
 
@@ -240,7 +240,7 @@ class VolumeRun:
         positions, results = self._subject.positions, self.results
         voxels = None if positions is None else positions.voxels
         try:
-            result = results.pending[0].open_finished()
+            result = results.pending[0].peek()
             write_preview(self._run.path / PREVIEW, task.volume, result, results.specs[0], voxels)
         except Exception as error:  # the result is whole, and a picture is no reason to say otherwise
             note(f"no preview could be made: {error}")

@@ -155,3 +155,22 @@ def test_a_factory_that_draws_its_weights_gives_every_worker_the_same():
     Path("model.py").write_text("import torch\n\ndef make():\n    return torch.nn.Conv2d(1, 1, 1)\n")
     result = infer(np.ones((40, 40)), "model.py:make", CPUS, tiling=Windows(8, 0, "constant"))
     assert np.ptp(result) == 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_packed_convolutions_equal_pytorchs_own(seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    random = np.random.default_rng(seed)
+    kernel, stride, padding = (
+        tuple(random.integers(low, high, 3).tolist()) for low, high in ((1, 5), (1, 4), (0, 3))
+    )
+    channels = random.integers(1, 7, 2).tolist()
+    if seed % 2:
+        extra = tuple(int(random.integers(step)) for step in stride)
+        layer = nn.ConvTranspose3d(*channels, kernel, stride, padding, extra, bias=seed % 3 > 0)
+    else:
+        layer = nn.Conv3d(*channels, (*kernel[:2], 3), (*stride[:2], 1), (*padding[:2], 1), bias=seed % 3 > 0)
+    values = noise(channels[0], 6, 7, 16 - seed % 5 // 4)
+    np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)
+    values[0, 3, 3, 5] = np.nan
+    np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)

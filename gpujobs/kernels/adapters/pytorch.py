@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpujobs.errors import DeviceError, InputError
 from gpujobs.kernels.adapters.base import Adapter, Options, Signature, check_weights, map_outputs
+from gpujobs.kernels.adapters.pytorch_tuning import Tuning
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _WRAPPERS = ("module.", "_orig_mod.")  # prefixes that DDP and torch.compile put on saved weights
@@ -114,10 +115,9 @@ class Module(Adapter):
         else:
             self.signature = _layer_signature(model)
             self._net = model.eval().float().to(device)
-            if not isinstance(model, torch.jit.ScriptModule):
-                _tune(self._net, options)
         if options.weights is not None:
             _load_weights(self._net, options.weights)
+        self._tuning = None if isinstance(model, torch.export.ExportedProgram) else Tuning(self._net, options)
         half = _HALF.get(options.precision)
         self._precision = (
             partial(torch.autocast, "cuda" if device.is_gpu else "cpu", half) if half else nullcontext
@@ -126,6 +126,17 @@ class Module(Adapter):
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
 
     def __call__(self, batch: Any) -> Any:
+        if self._tuning is None:
+            return self._forward(batch)
+        self._tuning.finite = self._device.is_gpu or bool(np.isfinite(batch).all())
+        try:
+            return self._forward(batch.copy())  # the net may overwrite it, and then fail
+        except RuntimeError as error:
+            if not self._tuning.give_up_layout(error):
+                raise
+        return self._forward(batch)
+
+    def _forward(self, batch: Any) -> Any:
         # CuPy and PyTorch both work on the default stream here, so DLPack shares memory without a wait.
         tensor = torch.from_dlpack(batch) if self._device.is_gpu else torch.from_numpy(batch)
         with torch.no_grad(), torch.jit.optimized_execution(False), self._precision():
@@ -134,7 +145,8 @@ class Module(Adapter):
     def _to_array(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        tensor = value.detach().as_subclass(torch.Tensor).float()
+        tensor = value.detach().as_subclass(torch.Tensor)
+        tensor = tensor.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         return self._device.xp.from_dlpack(tensor) if tensor.is_cuda else tensor.numpy()
 
     def weights(self) -> Any:
@@ -166,28 +178,6 @@ class _LargestTensor(TorchDispatchMode):
         if isinstance(result, torch.Tensor) and not (args and isinstance(args[0], torch.nn.Parameter)):
             self.nbytes = max(self.nbytes, result.numel() * result.element_size())
         return result
-
-
-def _tune(net: Any, options: Options) -> None:
-    """Pick the faster of PyTorch's equivalent ways to convolve."""
-    if options.device.is_gpu or options.precision != "fp32" or not torch.backends.mkldnn.is_available():
-        return
-    for layer in net.modules():
-        if (
-            type(layer) is torch.nn.Conv3d
-            and layer.padding_mode == "zeros"
-            and not isinstance(layer.padding, str)
-        ):
-            layer._conv_forward = partial(_convolve_with_onednn, layer)
-
-
-def _convolve_with_onednn(layer: Any, x: Any, weight: Any, bias: Any) -> Any:
-    # Left to choose, PyTorch takes a path that is several times slower for a single 3-D window.
-    if x.ndim != 5 or x.shape[1] != layer.in_channels or x.dtype != weight.dtype:
-        return type(layer)._conv_forward(layer, x, weight, bias)  # for its error message
-    return torch.mkldnn_convolution(
-        x, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups
-    )
 
 
 def _load_weights(net: Any, weights: Mapping[str, Any]) -> None:

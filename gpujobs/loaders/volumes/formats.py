@@ -10,7 +10,7 @@ from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.limits import check_array
-from gpujobs.loaders.volumes.pending import MemoryPending, Pending, ResultSpec
+from gpujobs.loaders.volumes.pending import Pending, ResultSpec
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
 
@@ -128,10 +128,8 @@ def _readable_format(path: Path, given: str) -> Format:
     return kind
 
 
-def plan_result(out: Path | None, spec: ResultSpec, like: Volume, scratch: Path, token: str) -> Pending:
+def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Pending:
     """Check that the result can be written to `out`, and say how. Nothing is created yet."""
-    if out is None:
-        return MemoryPending(Path(scratch) / "result.npy", spec, like, token)
     out = Path(out).expanduser()
     kind = _FORMATS.get(split_name(out)[1].lower())
     if kind is None:

@@ -214,17 +214,3 @@ class FilePending(Pending):
     def discard(self) -> None:
         for path in self.paths:
             path.unlink(missing_ok=True)
-
-
-class MemoryPending(FilePending):
-    """A result that the caller gets in memory. Its scratch file stays until it is discarded."""
-
-    def create(self) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        super().create()
-
-    def finish(self) -> np.ndarray:
-        return np.load(self.path)
-
-    def open_finished(self) -> np.ndarray:
-        return self.finish()

@@ -26,7 +26,7 @@ OUTS = ["o.npy", "o.npz", "o.nii", "o.nii.gz", "o.tif", "o.ome.tif", "o.h5", "o.
 
 def plan(out, spec, like=None):
     like = like or open_volume(np.zeros((2, 2) if spec.table else (2,) * len(spec.shape)))
-    return plan_result(out and Path(out), spec, like, Path("scratch"), "token")
+    return plan_result(Path(out), spec, like, "token")
 
 
 def cut(shape, seed=0, cuts=1):
@@ -48,7 +48,7 @@ def store(out, values, like=None, **spec):
     return result
 
 
-@pytest.mark.parametrize("out", [None, *OUTS])
+@pytest.mark.parametrize("out", OUTS)
 @pytest.mark.parametrize(
     ("times", "channels", "shape", "dtype"),
     [
@@ -68,9 +68,6 @@ def test_every_format_returns_and_stores_what_was_written(out, times, channels, 
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_array_equal(result, expected)
     np.testing.assert_array_equal(result[-1, ..., ::2], expected[-1, ..., ::2])
-    if out is None:
-        assert type(result) is np.ndarray and result.flags.writeable
-        return
     assert os.listdir() == [out]
     stored = np.moveaxis(values, (0, 1), (-2, -1)) if ".nii" in out else values
     np.testing.assert_array_equal(load(out).squeeze(), stored.squeeze())
@@ -197,7 +194,7 @@ def test_random_boxes_are_written_exactly_with_and_without_memory_maps(out, one_
 
 
 @pytest.mark.parametrize("one_host", [True, False])
-@pytest.mark.parametrize("out", [None, "o.npy", "o.npz", "o.h5", "o.zarr"])
+@pytest.mark.parametrize("out", ["o.npy", "o.npz", "o.h5", "o.zarr"])
 def test_threads_fill_a_table_row_by_row(out, one_host, monkeypatch):
     monkeypatch.setattr(raw, "on_one_host", lambda folder: one_host)
     for shape in ((50,), (50, 2, 3), (0, 2)):
@@ -335,7 +332,7 @@ def test_a_result_that_cannot_be_written_is_refused_by_the_plan(out, spec, messa
 
 def test_a_btf_name_gives_bigtiff():
     values = np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)
-    pending = plan_result(Path("o.ome.btf"), ResultSpec((3, 4, 5), "u1"), open_volume(values[0]), Path(), "t")
+    pending = plan_result(Path("o.ome.btf"), ResultSpec((3, 4, 5), "u1"), open_volume(values[0]), "t")
     pending.create()
     pending.write((slice(None),) * 3, values)
     pending.finish()

@@ -1,0 +1,229 @@
+"""Volumes, beside MONAI, Dask and a hand-written loop. Commands are timed whole, from file to file."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import gpujobs
+from benchmarks import volume_models
+from benchmarks.harness import Row, alternate, figures, speedup, timed
+from gpujobs.devices import card_states, visible_cards
+from gpujobs.log.progress import size
+
+MODELS = volume_models.__file__
+CPUS = ["--devices", "cpu", "cpu"]
+UNET = ["--model", f"{MODELS}:unet"]
+WINDOWS = [*UNET, "--window", "64"]
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"}
+
+
+@contextmanager
+def volume_of(*shape: int) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        path, random = Path(folder, "volume.npy"), np.random.default_rng(0)
+        volume = np.lib.format.open_memmap(path, "w+", np.float32, shape)
+        for plane in volume:
+            plane[...] = random.standard_normal(plane.shape, np.float32)
+        volume.flush()
+        yield path
+
+
+def our_command(volume: Path, name: str, options: list[str]) -> list[str]:
+    places = ["-o", str(volume.with_name(f"{name}.npy")), "--log-dir", str(volume.with_name("log"))]
+    return [sys.executable, "-m", "gpujobs", "infer", str(volume), *places, "--fresh", "--quiet", *options]
+
+
+def contender(command: list[str], out: Path, environment: dict[str, str] | None = None):
+    def run() -> float:
+        out.unlink(missing_ok=True)
+        os.sync()  # so that nobody pays for the writes of the one before
+        return timed(
+            lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+        )()
+
+    return run
+
+
+def ours(volume: Path, name: str, options: list[str]):
+    return contender(our_command(volume, name, options), volume.with_name(f"{name}.npy"))
+
+
+def peer(volume: Path, name: str, environment: dict[str, str] | None = ON_CPU):
+    out = volume.with_name(f"{name}.npy")
+    return contender([sys.executable, MODELS, name, str(volume), str(out)], out, environment)
+
+
+def check_same(volume: Path, name: str, other: str, tolerance: float) -> None:
+    result, expected = (np.load(volume.with_name(f"{each}.npy"), "r") for each in (name, other))
+    assert abs(result - expected).max() <= tolerance * np.ptp(expected), f"{name} differs from {other}"
+
+
+def unet(rounds: int) -> Iterator[Row]:
+    has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text()
+    with volume_of(320, 320, 320) as volume:
+        contenders = {
+            "MONAI": peer(volume, "monai"),
+            "fp32": ours(volume, "fp32", [*WINDOWS, *CPUS]),
+            "tiles": ours(volume, "tiles", [*UNET, *CPUS]),
+        }
+        if has_bf16:
+            contenders["bf16"] = ours(volume, "bf16", [*WINDOWS, *CPUS, "--precision", "bf16"])
+        seconds = alternate(contenders, rounds)
+        check_same(volume, "fp32", "monai", 1e-5)
+    for name, workload, target in (
+        ("fp32", "windows, fp32", 1.5),
+        ("bf16", "windows, bf16", 2),
+        ("tiles", "exact tiles", 3),
+    ):
+        if name in seconds:
+            yield speedup(
+                f"U-Net, 320³, {workload}",
+                {"MONAI": seconds["MONAI"], "gpujobs": seconds[name]},
+                "MONAI",
+                target,
+            )
+    if not has_bf16:
+        yield Row("U-Net, 320³, windows, bf16", "", "this CPU has no bf16", "2×", None)
+
+
+def blobs(rounds: int) -> Iterator[Row]:
+    with volume_of(256, 256, 256) as volume:
+        seconds = alternate({"Dask": peer(volume, "dask"), "gpujobs": ours(volume, "blobs", CPUS)}, rounds)
+        check_same(volume, "blobs", "dask", 1e-5)
+    yield speedup("blobs, 256³", seconds, "Dask", 2)
+
+
+def points(rounds: int) -> Iterator[Row]:
+    import torch
+
+    random, net = np.random.default_rng(0), volume_models.patch_classifier()
+    image, positions = (
+        random.standard_normal((2048, 2048), np.float32),
+        random.integers(0, 2048, (100_000, 2)),
+    )
+    results = {}
+
+    def loop() -> None:
+        padded, rows = np.pad(image, 30), []
+        with torch.inference_mode():
+            for start in range(0, len(positions), 256):
+                patches = np.stack(
+                    [padded[y : y + 61, x : x + 61] for y, x in positions[start : start + 256]]
+                )
+                rows.append(net(torch.from_numpy(patches)[:, None]).numpy())
+        results["loop"] = np.concatenate(rows)
+
+    def call() -> None:
+        results["gpujobs"] = gpujobs.multi_inference(image, positions, net, ["cpu", "cpu"], patch=61)[0]
+
+    torch.set_num_threads(2)
+    gpujobs.multi_inference(image, positions[:9], net, ["cpu"], patch=61)  # the fork server imports PyTorch
+    seconds = alternate({"loop": timed(loop), "gpujobs": timed(call)}, rounds)
+    np.testing.assert_allclose(results["gpujobs"], results["loop"], atol=1e-5)
+    yield speedup("100,000 patches of 61²", seconds, "loop", 1.4)
+
+
+def peak_memory(command: list[str]) -> tuple[int, float]:
+    """Anonymous and shared memory over all of a command's processes, and its seconds."""
+    peak, start = 0, time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                root = psutil.Process(process.pid)
+                peak = max(peak, sum(map(_private_and_shared, [root, *root.children(recursive=True)])))
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return peak, time.perf_counter() - start
+
+
+def _private_and_shared(process: psutil.Process) -> int:
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
+
+
+def memory(rounds: int) -> Iterator[Row]:
+    options = [
+        "--model",
+        f"{MODELS}:many_classes",
+        "--window",
+        "64",
+        "--overlap",
+        "0.25",
+        "--activation",
+        "argmax",
+    ]
+    measured = []
+    for depth in (128, 1280):
+        with volume_of(depth, 256, 256) as volume:
+            command = our_command(volume, "labels", [*options, *CPUS])
+            measured.append(np.median([peak_memory(command) for _ in range(rounds)], axis=0))
+    (small, small_time), (large, large_time) = measured
+    yield Row(
+        "32 classes to labels, 1280×256×256",
+        f"{size(large)} in {large_time:.3g} s; at a tenth the depth {size(small)} in {small_time:.3g} s",
+        f"{size(large)}, {large / small:.2f}× the tenth",
+        "under 1 GB and 1.25×",
+        large < 1e9 and large < 1.25 * small,
+    )
+
+
+def cluster(rounds: int) -> Iterator[Row]:
+    from tests.dask_cluster import DaskCluster
+
+    with volume_of(320, 320, 320) as volume, DaskCluster(volume.parent) as dask:
+        dask.reset(2)
+        contenders = {
+            "local": ours(volume, "local", [*WINDOWS, *CPUS]),
+            "Dask": ours(volume, "dask", [*WINDOWS, "--cluster", dask.address]),
+        }
+        seconds = alternate(contenders, rounds)
+        check_same(volume, "dask", "local", 0)
+    ratio = seconds["Dask"] / seconds["local"]
+    yield Row(
+        "U-Net, 320³, through Dask",
+        figures(seconds),
+        f"{ratio:.2f}× the time",
+        "at most 1.15×",
+        ratio <= 1.15,
+    )
+
+
+def gpu(rounds: int) -> Iterator[Row]:
+    workload, target = "U-Net, 512³, windows, one GPU", "1.5×, 90% busy"
+    if not visible_cards():
+        yield Row(workload, "", "no GPU is visible", target, None)
+        return
+    with volume_of(512, 512, 512) as volume:
+        run = ours(volume, "card", [*WINDOWS, "--devices", "0"])
+        seconds = alternate({"MONAI": peer(volume, "monai", None), "gpujobs": run}, rounds)
+        check_same(volume, "card", "monai", 1e-2)
+        busy = _load_during(run, volume.with_name("log"))
+    row = speedup(workload, seconds, "MONAI", 1.5)
+    yield Row(workload, row.figures, f"{row.result}, {busy:.0%} busy", target, bool(row.met) and busy >= 0.9)
+
+
+def _load_during(run, log: Path) -> float:
+    """The card's mean load, as NVML gives it, from the run's first block to its last."""
+    samples, runner = [], threading.Thread(target=run)
+    runner.start()
+    while runner.is_alive():
+        samples.append((time.time(), card_states()[0].load))
+        time.sleep(0.05)
+    events = [json.loads(line) for line in next(log.glob("*/events.jsonl")).read_text().splitlines()]
+    begun = max(event["time"] for event in events if event["event"] == "start")
+    work = [event for event in events if event["event"] == "work" and event["start"] >= begun]
+    first, last = min(event["start"] for event in work), max(event["end"] for event in work)
+    return float(np.mean([load for moment, load in samples if first <= moment <= last])) / 100
+
+
+BENCHMARKS = {run.__name__: run for run in (unet, blobs, points, memory, cluster, gpu)}

@@ -1,0 +1,80 @@
+"""Which files a command reads, and where their results and run directories are."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpujobs.errors import InputError
+from gpujobs.inference.results import is_table
+from gpujobs.loaders.volumes import is_volume_file, split_name
+
+
+class Places:
+    """`options` tells apart the runs of one input that have no `out`. `positions` is their table's path."""
+
+    def __init__(
+        self, names: Sequence[str], out: str | None, log_dir: Path, options: str, positions: str | None
+    ) -> None:
+        self.sources = _volumes(names)
+        self.several = len(names) > 1 or _is_folder(Path(names[0]))
+        self._out = None if out is None else Path(out).expanduser().absolute()
+        self._log_dir, self._options, self._tables = log_dir.absolute(), options, positions is not None
+        self._inputs = {os.path.realpath(path) for path in [*self.sources, positions] if path}
+        self.folder = self._out if out is not None and self._is_for_a_folder(out) else None
+        """Where results go under their inputs' names, if `out` is a folder."""
+
+    def _is_for_a_folder(self, out: str) -> bool:
+        path = Path(out).expanduser()
+        names_a_file = is_volume_file(path) or is_table(path) or path.is_file()
+        if not self.several and (names_a_file or not (out.endswith("/") or path.is_dir())):
+            return False
+        if names_a_file:
+            raise InputError(f"with several volumes -o is a folder, and {out} names a file")
+        name, count = Counter(map(self._result_name, self.sources)).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"{count} results would be called {name}; give those separate folders")
+        return True
+
+    def _result_name(self, source: Path) -> str:
+        stem, suffix = split_name(source.absolute())
+        if self._tables and suffix.lower() != ".npy":
+            return f"{stem}.csv"
+        return stem + (suffix if is_volume_file(f"a{suffix}") else ".zarr")  # a store may have any name
+
+    def of(self, source: Path) -> tuple[Path, Path]:
+        """The result and the run directory. A result has one run, so two commands can't both write it."""
+        name = self._result_name(source)
+        if self._out is None:
+            run_dir = self._run_dir(name, f"{os.path.realpath(source)} {self._options}")
+            return run_dir / f"result{split_name(name)[1]}", run_dir
+        out = self.folder / name if self.folder else self._out
+        if os.path.realpath(out) in self._inputs:
+            raise InputError(f"writing {out} would overwrite an input: choose another name")
+        return out, self._run_dir(out.name, os.path.realpath(out))
+
+    def overall_run_dir(self) -> Path:
+        """That of a command with several volumes, beside each volume's own."""
+        name = (self.folder or self.sources[0].absolute().parent).name
+        return self._run_dir(f"all-{name}", f"{self._out} {sorted(self._inputs)} {self._options}")
+
+    def _run_dir(self, name: str, key: str) -> Path:
+        stem = re.sub(r"[^\w.-]", "_", split_name(name)[0])[:40]
+        return self._log_dir / f"infer-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+
+
+def _volumes(names: Sequence[str]) -> list[Path]:
+    """A folder stands for the volumes in it."""
+    sources = []
+    for path in map(Path, names):
+        inside = sorted(filter(is_volume_file, path.iterdir())) if _is_folder(path) else [path]
+        if not inside:
+            raise InputError(f"there is no volume in the folder {path}")
+        sources += inside
+    return list({os.path.realpath(path): path for path in sources}.values())
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path) and not is_volume_file(path)
