@@ -49,7 +49,7 @@ class Station:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing a framework makes a million objects that all stay, and that needn't be searched for cycles."""
+    """Importing a framework makes many objects that all stay, and needn't be searched for cycles."""
     gc.disable()
     try:
         yield
