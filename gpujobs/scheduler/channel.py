@@ -7,6 +7,7 @@ goes into a memfd that travels with it, and the receiver's arrays are views of t
 import mmap
 import os
 import pickle
+import select
 import socket
 import struct
 import threading
@@ -53,6 +54,12 @@ class Channel:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self.close()
+
+    def stays_quiet(self, seconds: float) -> bool:
+        """Wait, and say whether nothing has come meanwhile."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return not poller.poll(seconds * 1000)
 
     def send(self, message: Any) -> None:
         """Send anything that cloudpickle takes. It waits only if many earlier messages lie unread."""

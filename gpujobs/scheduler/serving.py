@@ -41,7 +41,7 @@ def serve(channel: Channel, board: Segment, setup: Packed | None, patience: floa
             watcher.watch(batch)
         runner.run(order, batch)
         del order, batch
-        sharing.forget_unused()
+        sharing.forget_unused(channel.stays_quiet)
 
 
 class _Batch:

@@ -7,11 +7,16 @@ it doesn't count against the size of /dev/shm, which containers keep small.
 import ctypes
 import mmap
 import os
+import time
 import weakref
 from typing import Any
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+HUGE_PAGE = 2 << 20
+"""Linux aligns a mapping to this if its size is a multiple of it."""
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_SLOW_HUGE_PAGE = 0.002
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 
@@ -58,17 +63,40 @@ class Segment:
 
         return np.ndarray(shape, dtype, buffer=self.memory, offset=offset)
 
+    def fill(self, data: Any) -> None:
+        """Copy flat bytes in, using huge pages for as long as the kernel has them at hand.
+
+        Getting small pages takes longer than the copying does. A huge one that has to be made by
+        compacting memory takes longer still, so the first slow one ends the attempt.
+        """
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        for offset in range(0, len(data) - HUGE_PAGE + 1, HUGE_PAGE):
+            began = time.monotonic()
+            os.pwrite(self.fd, b"\0", offset)  # an empty range can't be collapsed
+            refused = _libc.madvise(start + offset, HUGE_PAGE, _MADV_COLLAPSE)
+            if refused or time.monotonic() - began > _SLOW_HUGE_PAGE:
+                break
+        write_all(self.fd, data)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return attach, (self.address, self.size)
 
 
+def is_held(address: tuple[int, int, int]) -> bool:
+    """Whether a segment's creator still has it."""
+    pid, their_fd, inode = address
+    try:
+        return os.stat(f"/proc/{pid}/fd/{their_fd}").st_ino == inode
+    except FileNotFoundError:
+        return False
+
+
 def attach(address: tuple[int, int, int], size: int, private: bool = False) -> Segment:
     """Open another process's segment."""
-    pid, their_fd, inode = address
-    path = f"/proc/{pid}/fd/{their_fd}"
-    if os.stat(path).st_ino != inode:
+    pid, their_fd, _ = address
+    if not is_held(address):
         raise FileNotFoundError(f"process {pid} has released this shared memory")
-    fd = os.open(path, os.O_RDWR)
+    fd = os.open(f"/proc/{pid}/fd/{their_fd}", os.O_RDWR)
     try:
         segment = Segment.__new__(Segment)
         segment.size, segment.fd, segment.address = size, -1, address

@@ -2,10 +2,10 @@
 
 import ctypes
 import weakref
-from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from gpujobs.scheduler.shared import Segment, attach, write_all
+from gpujobs.scheduler.shared import HUGE_PAGE, Segment, attach, is_held
 
 SHARE_FROM = 1 << 20
 MOST_COPIES = 64
@@ -21,8 +21,8 @@ class SharedCopy:
 
     def __init__(self, array: Any) -> None:
         self._layout = (array.shape, array.dtype, "F" if array.flags.fnc else "C")
-        self._segment = Segment(array.nbytes)
-        write_all(self._segment.fd, _bytes_of(array))
+        self._segment = Segment(array.nbytes + -array.nbytes % HUGE_PAGE)
+        self._segment.fill(_bytes_of(array))
         self.source = weakref.ref(_owner(array))
         self.checked: object = None
         self._uncharged: int = array.nbytes
@@ -45,7 +45,7 @@ class Shelf:
 
     def __init__(self) -> None:
         self._copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
-        self._recent: deque[SharedCopy] = deque(maxlen=RECENT)
+        self._recent: dict[Any, tuple[SharedCopy, weakref.ref[Any]]] = {}
 
     def copy_of(self, array: Any, moment: object) -> SharedCopy | None:
         """`moment` stands for a time in which the caller's arrays don't change: one comparison serves it."""
@@ -57,10 +57,19 @@ class Shelf:
             copy = self._copies[key] = SharedCopy(array)
             _alive.add(copy)
         copy.checked = moment
-        # Kept for the next job, in case this one has ended by then.
-        others = [other for other in list(self._recent) if other is not copy and other.source() is not None]
-        self._recent = deque([*others, copy], maxlen=RECENT)
+        self._keep(key, copy, _owner(array))
         return copy
+
+    def _keep(self, key: Any, copy: SharedCopy, source: Any) -> None:
+        """For the next job, in case this one has ended by then; but no longer than the caller's array."""
+        shelf = weakref.ref(self)
+        self._recent.pop(key, None)
+        self._recent[key] = (
+            copy,
+            weakref.ref(source, lambda _: (it := shelf()) and it._recent.pop(key, None)),
+        )
+        for old in list(self._recent)[:-RECENT]:
+            self._recent.pop(old, None)
 
     @staticmethod
     def _is_current(copy: SharedCopy, array: Any, moment: object) -> bool:
@@ -102,8 +111,16 @@ def _read_only(segment: Segment) -> Any:
     return np.frombuffer(memoryview(segment.memory).toreadonly(), "u1")
 
 
-def forget_unused() -> None:
-    """In a worker, between batches: let go of the copies that the last batch didn't use."""
+def forget_unused(stays_idle: Callable[[float], bool]) -> None:
+    """In a worker, between batches: let go of the copies that the last batch didn't use.
+
+    While it `stays_idle` for some seconds, it also lets go of those that the caller has given up.
+    """
     _opened_before.clear()
     _opened_before.update(_opened)
     _opened.clear()
+    seconds = 0.002
+    while _opened_before and stays_idle(seconds):
+        for address in [address for address in _opened_before if not is_held(address)]:
+            del _opened_before[address]
+        seconds = min(1.5 * seconds, 1.0)

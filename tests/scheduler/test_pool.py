@@ -238,3 +238,13 @@ def test_closed_pools_leave_no_descriptor_or_thread():
 
     first = use()
     assert all(later <= before for _ in range(3) for later, before in zip(use(), first, strict=True))
+
+
+def test_an_idle_pool_lets_go_of_a_shared_array_when_the_caller_does():
+    array = np.arange(5_000_001.0)  # many huge pages, and part of one
+    with DevicePool(["cpu"]) as pool:
+        job = pool.submit(lambda a: (os.getpid(), backing(a), np.array_equal(a, np.arange(len(a)))), array)
+        pid, inode, equal = job.result()
+        assert equal and f" {inode} " in Path(f"/proc/{pid}/maps").read_text()
+        del array
+        assert wait_until(lambda: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
