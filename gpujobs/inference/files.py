@@ -44,6 +44,7 @@ def infer_files(names: Sequence[str], command: Command) -> int:
     options = repr((command.model, replace(request, fresh=False, threads=None, batch_size=None)))
     points = request.tiling if isinstance(request.tiling, Points) else None
     places = Places(names, command.out, command.log_dir, options, points and points.positions)
+    request = replace(request, inputs=places.inputs)
     if points:  # read once, since one table may cover many scans
         request = replace(request, tiling=replace(points, positions=read_table(points.positions)))
     recipe = resolve(command.model, fingerprint=not command.dry_run)

@@ -18,11 +18,13 @@ class Places:
     def __init__(
         self, names: Sequence[str], out: str | None, log_dir: Path, options: str, positions: str | None
     ) -> None:
+        if "" in (*names, out):  # as from a shell variable that isn't set; a Path would make it "."
+            raise InputError("a volume or -o has an empty name; for the current folder write a dot")
         self.sources = _volumes(names)
         self.several = len(names) > 1 or _is_folder(Path(names[0]))
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._log_dir, self._options, self._tables = log_dir.absolute(), options, positions is not None
-        self._inputs = {os.path.realpath(path) for path in [*self.sources, positions] if path}
+        self.inputs = frozenset(os.path.realpath(path) for path in [*self.sources, positions] if path)
         self.folder = self._out if out is not None and self._is_for_a_folder(out) else None
         """Where results go under their inputs' names, if `out` is a folder."""
 
@@ -51,14 +53,12 @@ class Places:
             run_dir = self._run_dir(name, f"{os.path.realpath(source)} {self._options}")
             return run_dir / f"result{split_name(name)[1]}", run_dir
         out = self.folder / name if self.folder else self._out
-        if os.path.realpath(out) in self._inputs:
-            raise InputError(f"writing {out} would overwrite an input: choose another name")
         return out, self._run_dir(out.name, os.path.realpath(out))
 
     def overall_run_dir(self) -> Path:
         """That of a command with several volumes, beside each volume's own."""
         name = (self.folder or self.sources[0].absolute().parent).name
-        return self._run_dir(f"all-{name}", f"{self._out} {sorted(self._inputs)} {self._options}")
+        return self._run_dir(f"all-{name}", f"{self._out} {sorted(self.inputs)} {self._options}")
 
     def _run_dir(self, name: str, key: str) -> Path:
         stem = re.sub(r"[^\w.-]", "_", split_name(name)[0])[:40]

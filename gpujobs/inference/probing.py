@@ -89,7 +89,7 @@ class Probe:
 
     def stride(self, axis: int, halo: int) -> int:
         """The alignment for a halo that the caller chose, and that may be too small to be exact."""
-        strip = self._strip(strip_size(self._thin, axis, max(FIRST_LENGTH, 4 * halo)))
+        strip = self._strip(strip_size(self._thin, axis, min(max(FIRST_LENGTH, 4 * halo), MOST_LENGTH)))
         base = self._output(strip)
         exact = self._align(strip, base, axis, strip.shape[1 + axis] // 2)
         return exact or next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis])

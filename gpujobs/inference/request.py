@@ -2,7 +2,8 @@
 
 import hashlib
 import operator
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from gpujobs.kernels.finishing import Finish
 from gpujobs.kernels.sources import Recipe
 from gpujobs.loaders.positions import Positions, read_positions
 from gpujobs.loaders.volumes import Volume, open_volume
+from gpujobs.loaders.volumes.axes import KNOWN
 from gpujobs.loaders.volumes.boxes import Box, whole
+from gpujobs.loaders.volumes.formats import open_array
+from gpujobs.log.progress import note
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Request:
     batch_size: int | None = None
     threads: int | None = None
     fresh: bool = False
+    inputs: frozenset[str] = field(default=frozenset(), repr=False)
+    """The real paths of other files that the command reads."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiling, Tiling | None):
@@ -55,6 +61,8 @@ class Subject:
     """Without the positions."""
     positions: Positions | None
     finish: Finish
+    inputs: frozenset[str] = frozenset()
+    """The real paths of the files that are read, which no result may replace."""
 
     def fingerprint(self) -> str:
         voxels = self.positions is not None and hashlib.sha256(self.positions.voxels.tobytes()).hexdigest()
@@ -74,7 +82,13 @@ def open_subject(source: Any, request: Request, recipe: Recipe, *, among_many: b
     labels = recipe.description.labels if recipe.description else None
     finish = Finish(recipe.options.activation, labels, request.dtype)
     mask = None if request.mask is None else _mask(request.mask, volume)
-    return Subject(volume, mask, _region(request.roi, volume), tiling, positions, finish)
+    files = [mask and mask.path, getattr(request.tiling, "positions", None), *recipe.files]
+    inputs = request.inputs | {_real(file) for file in files if isinstance(file, str | os.PathLike)}
+    return Subject(volume, mask, _region(request.roi, volume), tiling, positions, finish, inputs)
+
+
+def _real(path: str | os.PathLike[str]) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _tiling(asked: Tiling | None, recipe: Recipe) -> Tiling:
@@ -88,21 +102,44 @@ def _tiling(asked: Tiling | None, recipe: Recipe) -> Tiling:
 
 
 def _mask(source: Any, volume: Volume) -> Volume:
-    mask = open_volume(source)
+    try:
+        mask = open_volume(source, axes=_mask_axes(open_array(source, None, "the mask").shape, volume))
+    except InputError as error:
+        problem, chooses, _ = str(error).partition(": choose with --dataset")
+        advice = "; save the mask in a file of its own" if chooses else ""
+        raise type(error)(f"the mask can't be used: {problem}{advice}") from None
     if mask.shape != volume.shape:
         raise InputError(f"the mask has the shape {mask.shape}, and {volume.name} has {volume.shape}")
     if mask.times not in (None, volume.times):
         raise InputError(
             f"the mask has {mask.times} time points, and {volume.name} has {volume.times or 'none'}"
         )
+    if not (
+        mask.affine is None or volume.affine is None or np.allclose(mask.affine, volume.affine, atol=0.01)
+    ):
+        note(f"{mask.name} has another affine than {volume.name}; it is applied voxel by voxel all the same")
     return mask
+
+
+def _mask_axes(shape: tuple[int, ...], volume: Volume) -> str | None:
+    """A mask that is stored like the volume, with or without its channels, has the volume's axes."""
+    for letters in (KNOWN, KNOWN.replace("C", "")):
+        axes = {a: n for a, n in zip(volume.axes, volume.source.shape, strict=True) if a in letters}
+        if tuple(axes.values()) == shape:
+            return "".join(axes)
+    return None
 
 
 def _region(roi: Any, volume: Volume) -> Box:
     """Slices as NumPy reads them, except that all steps are 1."""
     parts = () if roi is None else tuple(roi) if isinstance(roi, tuple | list) else (roi,)
+    if len(dots := [place for place, part in enumerate(parts) if part is ...]) == 1:
+        between = [slice(None)] * (len(volume.shape) - len(parts) + 1)
+        parts = (*parts[: dots[0]], *between, *parts[dots[0] + 1 :])
     if len(parts) > len(volume.shape) or not all(isinstance(part, slice) for part in parts):
-        raise InputError(f"roi must be slices, at most one for each axis of {volume.name} {volume.shape}")
+        raise InputError(
+            f"roi must be slices, at most one for each axis in space: {volume.name} has {volume.shape}"
+        )
     region = list(whole(volume.shape))
     for axis, part in enumerate(parts):
         try:

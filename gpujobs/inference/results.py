@@ -23,7 +23,8 @@ def is_table(out: Path | None) -> bool:
 
 def check_destination(out: Path, subject: Subject) -> None:
     """What can be refused without knowing the model's output."""
-    positions, mask = subject.positions, subject.mask
+    positions = subject.positions
+    _spare_inputs(out, subject)
     if is_table(out) and positions is None:
         raise InputError(f"{out.name} would be a table, which needs --positions; for a map write .npy, say")
     # A table is held to the same rules of folders and permissions as the array that it is made from.
@@ -36,8 +37,14 @@ def check_destination(out: Path, subject: Subject) -> None:
     plan_result(probe, spec, subject.volume, "check")
     if is_table(out) and out.is_dir():
         raise InputError(f"{out} is a folder: choose another name")
-    if mask and mask.path and os.path.realpath(out) == os.path.realpath(mask.path):
-        raise InputError(f"writing {out} would overwrite the mask: choose another name")
+
+
+def _spare_inputs(out: Path, subject: Subject) -> None:
+    """A Zarr store is a folder, so an input may also lie within the result, or the result within it."""
+    real = Path(os.path.realpath(out))
+    inside = real.is_dir() and any(path.startswith(f"{real}/") for path in subject.inputs)
+    if inside or any(str(path) in subject.inputs for path in (real, *real.parents)):
+        raise InputError(f"writing {out} would overwrite an input: choose another name")
 
 
 class Results:
@@ -50,6 +57,8 @@ class Results:
         self.arrays = self._named(folder / f"result-{token}.npy" if out is None or self.in_memory else out)
         self.paths = self.arrays if out is None else self._named(out)
         """What the user is pointed to."""
+        for path in self.paths:
+            _spare_inputs(path, subject)
         self.pending = tuple(
             plan_result(path, spec, subject.volume, token)
             for path, spec in zip(self.arrays, self.specs, strict=True)

@@ -46,14 +46,13 @@ class Session(ExitStack):
     def start(self, paths: Iterable[Path | None]) -> None:
         """`paths` are what a cluster's workers must be able to see."""
         if not hasattr(self, "engine"):
-            files = [path for member in self.recipe.members for path in member.files]
             self.engine = self.enter_context(
                 open_engine(
                     self._devices,
                     cluster=self.cluster,
                     threads=self._threads,
                     preload=(trial.__name__, *self.recipe.preload),
-                    paths=[*filter(None, paths), *files],
+                    paths=[*filter(None, paths), *self.recipe.files],
                     setup=partial(station.Station, self.recipe),
                 )
             )

@@ -66,7 +66,11 @@ class Task:
         """Where the mask is set. None without a mask."""
         if self.mask is None:
             return None
-        return (self.mask.read(box, time if self.mask.times else 0) != 0).any(axis=0)
+        values = self.mask.read(box, time if self.mask.times else 0)
+        inside = values != 0
+        if values.dtype.kind == "f":  # resampling tools fill with NaN
+            inside &= ~np.isnan(values)
+        return inside.any(axis=0)
 
     def finished(self, xp: Any, sums: Any, allowed: Any) -> list[Any]:
         """Each head's stored values, from a block's sums."""

@@ -31,6 +31,10 @@ _THIN = {2: (16, 32, 48, 64, 96, 128, 256), 3: (16, 32, 48, 64, 96)}
 _ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
 
 
+class WrongSizeError(InputError):
+    """The model may well take an input of another size."""
+
+
 @dataclass(frozen=True)
 class Traits:
     """What is true of a model on any volume of one rank and channel count."""
@@ -115,8 +119,12 @@ class _Trial:
             thin = tuple(1 if axis == self._sliced else round_up(length, n) for axis, n in enumerate(align))
             try:
                 return thin, self._try(tiling, strip_size(thin, self._axes[-1]))
-            except (InputError, ModelFailure) as error:
+            except (WrongSizeError, ModelFailure) as error:
                 errors.append(error)
+            except InputError:  # larger strips would take long, only to say the same
+                if not errors:
+                    raise
+                break
         if isinstance(errors[0], InputError) and errors[0].__cause__:
             raise InputError(f"{errors[0]}. If it has a fixed input, {_ASK_FOR_WINDOWS}")
         raise errors[0]
@@ -169,7 +177,7 @@ class _Trial:
             return ModelFailure(Failure.of(error, f"the model failed in a trial on {given}"))
         # TorchScript puts its own traceback before the cause, and Chainer its details after it.
         lines = [line.strip() for line in words.splitlines() if line.strip()]
-        refusal = InputError(f"the model doesn't take {given}: {' '.join(lines[-2:])[-400:].rstrip('.')}")
+        refusal = WrongSizeError(f"the model doesn't take {given}: {' '.join(lines[-2:])[-400:].rstrip('.')}")
         refusal.__cause__ = error
         return refusal
 
@@ -181,14 +189,16 @@ class _Trial:
         lost = [given - got for given, got in zip(size, output, strict=True)]
         gave = f"for {self._shown(size)} the model gives {self._shown(output)}"
         if not all(output) or any(number < 0 or number % 2 for number in lost):
-            raise InputError(f"{gave}, which is no centred crop; give a size that suits its strides")
+            if any(got >= 2 * given for given, got in zip(size, output, strict=True)):
+                raise InputError(f"{gave}, and a result can't be finer than its volume")
+            raise WrongSizeError(f"{gave}, which is no centred crop; give a size that suits its strides")
         crop = tuple(number // 2 for number in lost)
         if model.crop is not None:
             if crop != self._each(model.crop, 0):
                 raise InputError(f"{gave}, which is not the crop of {model.crop} that was declared")
         elif any(lost) and all(given % got == 0 for given, got in zip(size, output, strict=True)):
             factor = max(given // got for given, got in zip(size, output, strict=True))
-            raise InputError(
+            raise (InputError if all(lost[axis] for axis in self._axes) else WrongSizeError)(
                 f"{gave}, which may be a crop or a coarser grid; declare which with --crop {max(crop)} or "
                 f"--downscale {factor} (in Python, Model(crop=...) or Model(downscale=...))"
             )

@@ -163,8 +163,10 @@ class VolumeRun:
             result.create()
         try:
             self._work(projection, show)
-        except InputError:  # the same command would only be refused again, so there is nothing to continue
-            self._record.abandon(self._run)
+        except InputError:
+            # Finished blocks stay, since the cause may pass: a file server that was away, say.
+            if not self._record.progress(self._run)[0]:
+                self._record.abandon(self._run)
             raise
 
     def _work(self, projection: Projection, show: bool | None) -> None:

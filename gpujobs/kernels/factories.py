@@ -46,6 +46,11 @@ def build(spec: str) -> tuple[Any, str]:
         model = _call(_member(module, name, spec), spec)
     except GpujobsError:
         raise
+    except SystemExit:
+        raise InputError(
+            f"the model {spec} could not be built: its code exits; "
+            "put what only a script should do under if __name__ == '__main__'"
+        ) from None
     except Exception as error:
         raise InputError(f"the model {spec} could not be built: {type(error).__name__}: {error}") from error
     file = getattr(module, "__file__", None)

@@ -59,6 +59,9 @@ class Model:
         elif self.normalize is not None:
             object.__setattr__(self, "normalize", _intensities(self.normalize))
         whole_number("downscale", self.downscale)
+        if self.crop is not None:
+            for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
+                whole_number("crop", number, 0)
 
 
 Source = Model | str | PathLike[str] | Any

@@ -5,6 +5,7 @@ Files and factories are opened by the workers only, so the caller's process impo
 
 import glob
 import hashlib
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from gpujobs.kernels.factories import call_factory as call_factory
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.model_folder import Description, read_description
 from gpujobs.kernels.weights import read_weights, weights_file
+from gpujobs.log.progress import note
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.seeding import Seeder
 
@@ -94,6 +96,10 @@ class Recipe:
         return sorted({name for member in self.members for name in adapters.PRELOADS.get(member.adapter, ())})
 
     @property
+    def files(self) -> list[Path]:
+        return [path for member in self.members for path in member.files]
+
+    @property
     def has_factory(self) -> bool:
         return any(member.kind == "factory" for member in self.members)
 
@@ -103,7 +109,7 @@ def resolve(model: Any, *, fingerprint: bool = False) -> Recipe:
     model = model if isinstance(model, Model) else Model(model)
     pairs = _pairs(model.source, model.weights)
     members = tuple(_member(source, weights) for source, weights in pairs)
-    description = next((member.description for member in members if member.description), None)
+    description = _shared_description(members, model)
     options = _with_defaults(model, description)
     digest = ""
     if fingerprint:
@@ -123,6 +129,22 @@ def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
             f"there are {len(sources)} models and {len(sets)} sets of weights: give one for each"
         )
     return [(sources[i % len(sources)], sets[i % len(sets)]) for i in range(max(len(sources), len(sets)))]
+
+
+def _shared_description(members: tuple[Member, ...], model: Model) -> Description | None:
+    """The first folder's. The others get the same input, and their classes are taken to be the same."""
+    described = [(member.name, member.description) for member in members if member.description]
+    for (name, one), (other_name, other) in itertools.pairwise(described):
+        if (one.labels, one.names) != (other.labels, other.names):
+            raise InputError(f"{name} and {other_name} were trained on different labels; run them separately")
+    first = described[0][1] if described else None
+    if (
+        first
+        and model.normalize is None
+        and any(other.normalize != first.normalize for _, other in described)
+    ):
+        note(f"the ensemble's members were normalised differently; all get the first's, {first.normalize}")
+    return first
 
 
 def _with_defaults(model: Model, description: Description | None) -> Model:

@@ -25,6 +25,9 @@ def centre():
 def fragile():
     return lambda x: x if x.max() < 100 else 1 / 0
 
+def pair():
+    return lambda x: {"a": x, "b": -x}
+
 def forward(x):
     return x
 """
@@ -124,6 +127,15 @@ def test_every_format_holds_the_same_result_and_is_read_again(name, volume):
     assert np.array_equal(infer(name, lambda x: x, ["cpu"], axes=axes), expected)
 
 
+def test_one_of_several_outputs_overwrites_no_other_input(volume, run):
+    np.save("volume_a.npy", volume + 1)
+    os.mkdir("elsewhere")
+    os.rename("volume.npy", "elsewhere/volume.npy")
+    code, _, err = run("elsewhere/volume.npy volume_a.npy --model models.py:pair --devices cpu -o .")
+    assert code == 2 and "volume_a.npy would overwrite an input" in err
+    assert np.array_equal(np.load("volume_a.npy"), volume + 1)
+
+
 def test_a_dry_run_prints_the_plan_and_writes_nothing(volume, run):
     code, lines, _ = run("volume.npy --window 8 --dry-run -o out.npy")
     assert code == 0 and sorted(os.listdir()) == ["models.py", "volume.npy"]
@@ -147,6 +159,10 @@ def test_a_failing_model_gives_code_1_and_the_place(volume, run):
         ("volume.npy --model absent.py:make", "absent.py doesn't exist"),
         ("volume.npy --model models.py:absent", "there is no absent"),
         ("volume.npy --model models.py:forward", "function without arguments"),
+        ("volume.npy --model script.py:make", "its code exits"),
+        ("volume.npy --crop -1", "crop must be"),
+        ("volume.npy --out=", "empty name"),
+        ("volume.npy --mask two.npz", "the mask can't be used: two.npz holds several arrays; save the mask"),
         ("volume.npy --weights absent.pt", "absent.pt don't exist"),
         ("volume.npy --precision bf16", "sets its own precision"),
         ("volume.npy --window 8 --overlap 1", "overlap must be"),
@@ -165,6 +181,8 @@ def test_a_failing_model_gives_code_1_and_the_place(volume, run):
 )
 def test_bad_input_gets_code_2_and_a_line_with_the_cause(line, cause, volume, run):
     np.save("line.npy", np.zeros(5))
+    np.savez("two.npz", volume, volume)
+    Path("script.py").write_text("raise SystemExit(2)")
     Path("far.csv").write_text("z,y,x\n20,0,0\n")
     before = {path: path.read_bytes() for path in Path().glob("*.*")}
     code, lines, err = run(line if "gpu" in line else f"{line} --devices cpu")

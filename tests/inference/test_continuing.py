@@ -184,3 +184,19 @@ def test_a_cluster_continues_a_local_run_and_survives_a_killed_worker(expected, 
     assert take_calls() < WINDOWS
     in_memory = infer(np.load("volume.npy"), by_place, tiling=Windows(8), cluster=dask_cluster.address)
     assert in_memory.tobytes() == expected.tobytes()
+
+
+def test_bad_input_in_mid_run_loses_no_finished_work(expected):
+    def unlucky(x):
+        if os.path.exists("away") and os.path.getsize("calls") > WINDOWS // 2:
+            raise InputError("the file server is away")
+        return logged(x)
+
+    Path("away").touch()
+    Path("calls").touch()
+    with pytest.raises(InputError, match="away"):
+        infer("volume.npy", unlucky, ["cpu"], **OPTIONS)
+    Path("away").unlink()
+    take_calls()
+    assert np.array_equal(infer("volume.npy", unlucky, CPUS, **OPTIONS), expected)
+    assert take_calls() <= WINDOWS * 0.6

@@ -6,7 +6,7 @@ import pytest
 from scipy import ndimage
 
 from gpujobs import InputError, Model, Tiles, Windows, infer
-from tests.inference.models import CPUS, blobs_by_scipy, box_filter, noise
+from tests.inference.models import CPUS, blobs_by_scipy, box_filter, logged, noise, take_calls
 
 
 def layout(run_dir="run"):
@@ -119,3 +119,21 @@ def test_a_tile_that_runs_out_of_memory_is_split_and_that_is_said(capfd):
     result = infer(volume, greedy, ["cpu"], tiling=Tiles(halo=2, size=128, align=1))
     np.testing.assert_allclose(result, box_filter(volume[None, None])[0, 0], atol=1e-5)
     assert capfd.readouterr().err.count("tiles are being split") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: x.mean(axis=(2, 3)), "no map of it"),
+        (lambda x: x[..., ::2, ::2], "--downscale 2"),
+        (lambda x: x.repeat(2, 2).repeat(2, 3), "can't be finer"),
+    ],
+)
+def test_an_output_that_no_size_would_mend_is_refused_after_one_trial(change, cause):
+    def counted(x):
+        logged(x)
+        return change(x)
+
+    with pytest.raises(InputError, match=cause):
+        infer(noise(20, 20), counted, ["cpu"])
+    assert take_calls() == 1

@@ -138,3 +138,18 @@ def test_every_way_to_store_the_same_numbers_gives_one_result():
             infer("volume.npy", Model(by_place, normalize="zscore"), ["cpu"], tiling=Windows(8)).tobytes()
         )
     assert len(results) == 1
+
+
+def test_a_roi_may_have_an_ellipsis():
+    volume = noise(4, 5, 6)
+    assert np.array_equal(infer(volume, identity, ["cpu"], roi=np.s_[..., 2:4]), volume[..., 2:4])
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "mask_shape"),
+    [("TYX", (3, 8, 9), (3, 8, 9)), ("TZYX", (2, 3, 8, 9), (2, 3, 8, 9)), ("TCYX", (3, 1, 8, 9), (3, 8, 9))],
+)
+def test_a_mask_that_is_stored_like_a_series_has_its_time_points(axes, shape, mask_shape):
+    volume, inside = noise(*shape), noise(*mask_shape, seed=1) > 0
+    result = infer(volume, identity, ["cpu"], axes=axes, mask=np.where(inside, 1, np.nan))
+    assert np.array_equal(result, np.where(inside, volume.reshape(mask_shape), 0))
