@@ -4,7 +4,6 @@ It needs the Medical Segmentation Decathlon's Task04 as `hippocampus/images` and
 folder that `GPUJOBS_DATA` names. It runs once, whatever the number of rounds.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Row, timed
+from tests.support import DATA
 
 WORKLOAD = "hippocampus: 5 minutes on the first 190 scans, scored on the last 30"
 TRAINED, SCORED, TARGET = 190, 30, 0.86
@@ -33,8 +33,8 @@ def dice(result: Path, labels: Path) -> list[float]:
 
 
 def train_and_score(rounds: int) -> Iterator[Row]:
-    data = Path(os.environ.get("GPUJOBS_DATA", ""), "hippocampus")
-    if "GPUJOBS_DATA" not in os.environ or not data.is_dir():
+    data = DATA / "hippocampus"
+    if not data.is_dir():
         yield Row(WORKLOAD, "skipped: GPUJOBS_DATA names no folder with these scans", "", f"{TARGET}", None)
         return
     images = sorted((data / "images").glob("*.nii.gz"))
