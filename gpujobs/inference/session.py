@@ -22,7 +22,6 @@ from gpujobs.inference.task import Scan
 from gpujobs.kernels.normalize import Moments, Scaling
 from gpujobs.kernels.sources import Recipe
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler import messages
 from gpujobs.scheduler.engine import Done, Engine, open_engine
 
 SAMPLE_VOXELS = 1 << 18
@@ -62,7 +61,7 @@ class Session(ExitStack):
         return self._threads or min((worker.threads for worker in self.engine.workers), default=1)
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Done]:
-        return self.engine.submit(messages.Recipe(function), args, timed=True)
+        return self.engine.submit_unit(function, *args)
 
     def in_order(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> Iterator[Done]:
         waiting: deque[Future[Done]] = deque()

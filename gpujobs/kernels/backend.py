@@ -81,7 +81,3 @@ class Card(Host):
         count = int(np.prod(shape))
         memory = self.xp.cuda.alloc_pinned_memory(max(1, count * dtype.itemsize))  # from CuPy's pool
         return np.frombuffer(memory, dtype, count).reshape(shape)
-
-
-def backend_for(device: Device) -> Host:
-    return Card(device) if device.is_gpu else Host()

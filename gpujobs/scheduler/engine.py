@@ -43,7 +43,7 @@ class Engine:
 
     def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
         """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
-        return self.submit(Recipe(f, inject=False), args, timed=True)
+        return self.submit(Recipe(f), args, timed=True)
 
     def submit(
         self,

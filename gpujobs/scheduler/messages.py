@@ -14,8 +14,6 @@ class Recipe:
     """How to run the jobs of one series."""
 
     function: Callable[..., Any]
-    inject: bool = True
-    """Whether to pass `device=` and `state=`."""
     seed: int | None = None
 
 

@@ -132,7 +132,7 @@ class _Runner:
     def _load(self, packed: Packed) -> None:
         try:
             recipe: Recipe = packed.unpack()
-            self._call = caller(recipe.function, self._extras if recipe.inject else {})
+            self._call = caller(recipe.function, self._extras)
             self._seed = recipe.seed
         except BaseException as error:
             self._call = Failure.of(error, "the function could not be loaded in the worker")
