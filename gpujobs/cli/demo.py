@@ -29,5 +29,5 @@ def run(args: argparse.Namespace) -> int:
     note(f"made {volume}; this is now the same as: gpujobs infer {volume}")
     request = Request(threads=args.threads, fresh=True)
     infer_files([str(volume)], Command(Model("blobs"), request, None, args.log_dir, devices))
-    note("gpujobs report makes a page of this run, with a picture of the result")
+    note("for a page on this run, with a picture of the result: gpujobs report")
     return 0

@@ -11,8 +11,6 @@ from pathlib import Path
 from gpujobs.cli.options import add_cluster, add_devices, add_run_options
 from gpujobs.errors import InputError
 from gpujobs.scheduler.commands import MOST_BYTES, Command, expand_grid, read_commands
-from gpujobs.scheduler.shell import closing_table, run_commands, run_folder
-from gpujobs.scheduler.stream import Policy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gpujobs.scheduler.shell import closing_table, run_commands
+    from gpujobs.scheduler.stream import Policy
+
     policy = Policy.checked(args.timeout, args.retries)
     commands, label, folder = _from_template(args) if args.grid or "--" in args.argv else _from_lines(args)
     entries = run_commands(
@@ -59,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
+    from gpujobs.scheduler.shell import run_folder
+
     template = args.argv[args.argv.index("--") + 1 :] if "--" in args.argv else []
     if not template or len(args.words) > len(template):
         raise InputError("give either a file of commands, or the command after --: --grid lr=1,2 -- cmd {lr}")
@@ -72,6 +75,8 @@ def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
 
 
 def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
+    from gpujobs.scheduler.shell import run_folder
+
     if not args.words and len(args.devices or ()) > 1 and _is_source(args.devices[-1]):
         args.words = [args.devices.pop()]  # `--devices 0 1 jobs.txt`
     if len(args.words) > 1:

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gpujobs.cli import options
-from gpujobs.inference.api import infer
 from gpujobs.kernels.model import PRECISIONS, Model
 from gpujobs.training.auto.request import DEFAULT_EPOCHS, Request
-from gpujobs.training.auto.run import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +61,9 @@ def _add_training(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gpujobs.inference.api import infer
+    from gpujobs.training.auto.run import train
+
     given = {field.name: getattr(args, field.name) for field in fields(Request)}
     given |= {"out": args.out.expanduser(), "normalize": args.normalize and _normalization(args.normalize)}
     if outcome := train(Request(**given), infer):
