@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, MissingExtraError
 from gpujobs.loaders.array_files import files_in, natural_key
 from gpujobs.loaders.volumes import is_volume_file, split_name
 
@@ -24,6 +24,11 @@ class Problems:
 
     def add(self, kind: str, item: str) -> None:
         self._found[kind].append(item)
+
+    def add_unreadable(self, error: InputError) -> None:
+        if isinstance(error, MissingExtraError):  # no fault of the file
+            raise error
+        self.add("files that can't be read", str(error))
 
     def raise_any(self) -> None:
         if self._found:

@@ -203,7 +203,7 @@ def _open_pairs(request: Request) -> list[tuple[Volume, Volume]]:
             image = scans.open_still(image_path, request.axes, request.dataset)
             labels = scans.open_still(label_path, scans.label_axes(request.axes), request.label_dataset)
         except InputError as error:
-            problems.add("files that can't be read", str(error))
+            problems.add_unreadable(error)
             continue
         if (labels.shape, labels.channels) != (image.shape, 1):
             shapes = f"{image.name} {image.source.shape} and {labels.name} {labels.source.shape}"

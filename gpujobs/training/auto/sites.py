@@ -35,7 +35,7 @@ def read_labelled(request: Request) -> list[Labelled]:
             positions = read_positions(table, volume)
             found.append(Labelled(volume, positions.voxels, _names(positions)))
         except InputError as error:
-            problems.add("files that can't be read", str(error))
+            problems.add_unreadable(error)
     check_alike([each.volume for each in found], problems)
     return found
 
