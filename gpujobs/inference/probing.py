@@ -76,23 +76,51 @@ class Probe:
 
     def reach(self, axis: int) -> Reach | None:
         """None for a model that isn't local along this axis."""
-        size = strip_size(self._thin, axis)
-        while True:
-            strip = self._strip(size)
+        for strip in self._strips(axis):
             base = self._output(strip)
             if (halo := self._halo(strip, base, axis)) is not None:
-                align = self._align(strip, base, axis, halo)
-                return None if align is None else Reach(halo, align, spread_of(base))
-            size = strip_size(self._thin, axis, 2 * size[axis])
-            if size[axis] > MOST_LENGTH or math.prod(size) > MOST_VOXELS:
-                return None
+                if (align := self._align(strip, base, axis, halo)) is None:
+                    return None
+                return Reach(*self._traced(axis, halo, align), spread_of(base))
+        return None
 
     def stride(self, axis: int, halo: int) -> int:
         """The alignment for a halo that the caller chose, and that may be too small to be exact."""
         strip = self._strip(strip_size(self._thin, axis, min(max(FIRST_LENGTH, 4 * halo), MOST_LENGTH)))
         base = self._output(strip)
         exact = self._align(strip, base, axis, strip.shape[1 + axis] // 2)
-        return exact or next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis])
+        if exact:
+            return exact if exact == 1 else self._traced(axis, halo, exact)[1]
+        return next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis])
+
+    def _traced(self, axis: int, halo: int, align: int) -> tuple[int, int]:
+        """Both again, by the path of NaN. It shows the deep levels of a U-Net however little they add."""
+        with suppress(Exception):  # a model may refuse such values
+            for strip in self._strips(axis):
+                marked = _with_ends(strip, axis, np.nan)
+                shadow = np.isnan(self._output(marked)).astype(np.float32)
+                if (distance := self._distance(shadow, np.zeros_like(shadow), axis)) is not None:
+                    # Kernels that work on blocks spread NaN in steps too, so this can't be the only sign.
+                    step = self._step(marked, shadow, axis, align) if align > 1 else align
+                    return max(halo, distance), step
+        return halo, align
+
+    def _step(self, marked: np.ndarray, shadow: np.ndarray, axis: int, align: int) -> int:
+        """The smallest multiple of `align` by which the shadow of NaN moves with its cause."""
+        quarter = marked.shape[1 + axis] // 4
+        for shift, output in self._shifted(marked, shadow, axis, align):
+            if np.array_equal(np.isnan(_from(output, axis, quarter - shift)), _from(shadow, axis, quarter)):
+                return shift
+        return align
+
+    def _strips(self, axis: int) -> Iterator[np.ndarray]:
+        """Each is twice as long as the last."""
+        size = strip_size(self._thin, axis)
+        while True:
+            yield self._strip(size)
+            size = strip_size(self._thin, axis, 2 * size[axis])
+            if size[axis] > MOST_LENGTH or math.prod(size) > MOST_VOXELS:
+                return
 
     def _strip(self, size: tuple[int, ...]) -> np.ndarray:
         """Real values, so that the model is awake, and noise, so that no part is flat."""
@@ -134,10 +162,12 @@ class Probe:
                 return shift
         return None
 
-    def _shifted(self, strip: np.ndarray, base: np.ndarray, axis: int) -> Iterator[tuple[int, np.ndarray]]:
+    def _shifted(
+        self, strip: np.ndarray, base: np.ndarray, axis: int, step: int = 1
+    ) -> Iterator[tuple[int, np.ndarray]]:
         """The output for each shift that leaves a size which the model takes."""
         quarter = strip.shape[1 + axis] // 4
-        for shift in (n for n in range(1, min(quarter, 256) + 1) if quarter % n == 0):
+        for shift in (n for n in range(step, min(quarter, 256) + 1, step) if quarter % n == 0):
             try:
                 output = self._output(_from(strip, axis, shift))
             except Exception:

@@ -131,6 +131,8 @@ def _common(signatures: Sequence[Signature]) -> Signature:
         stated = [value for value in values if value is not None]
         if name == "halo":
             known[name] = max(values) if stated == values else None
+        elif name == "size" and stated:
+            known[name] = max(stated, key=lambda size: sum(length is not None for length in size))
         elif stated:
             known[name] = stated[0]
     return Signature(**known)

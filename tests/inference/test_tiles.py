@@ -38,9 +38,19 @@ def pooled(x):
     return x + coarse.repeat(4, 2).repeat(2, 3)
 
 
+def faintly_deep(x):
+    """As an untrained U-Net, whose lowest level adds less than rounding does."""
+    n, c, h, w = x.shape
+    coarse = x.reshape(n, c, h // 2, 2, w // 2, 2).mean(axis=(3, 5)).repeat(2, 2).repeat(2, 3)
+    deep = np.add.reduceat(x, np.arange(0, w, 16), axis=3)
+    deep = ndimage.correlate1d(deep, np.ones(11), axis=3, mode="constant").repeat(16, 3)[..., :w]
+    return coarse + np.float32(1e-14) * deep
+
+
 @pytest.mark.parametrize(
     ("model", "halo", "align"),
     [
+        (faintly_deep, [0, 80], [2, 16]),
         (box_filter, [2, 2], [1, 1]),
         (lopsided, [1, 70], [1, 1]),
         (pooled, [4, 2], [4, 2]),

@@ -40,6 +40,14 @@ def test_a_fixed_input_gets_windows_of_its_size(capfd):
         infer(noise(3, 50, 60), "box.onnx", ["cpu"], axes="CYX")
 
 
+def test_an_ensemble_has_the_fixed_input_of_any_member(capfd):
+    save_box_filter(["n", 1, "h", "w"])
+    Path("box.onnx").rename("free.onnx")
+    save_box_filter([1, 1, 16, 24])
+    infer(noise(50, 60), ["free.onnx", "box.onnx"], ["cpu"])
+    assert "fixed at 16×24, so it gets windows" in capfd.readouterr().err
+
+
 def test_a_damaged_file_is_refused():
     Path("cut.onnx").write_bytes(b"\x08\x09junk")
     with pytest.raises(InputError, match=r"cut\.onnx can't be loaded"):

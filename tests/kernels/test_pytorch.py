@@ -95,7 +95,7 @@ def test_half_precision_is_close_to_full_and_not_the_same(precision, tolerance):
     assert 1e-5 < error < tolerance
 
 
-@pytest.mark.parametrize("form", ["state", "file", "wrapped", "safetensors", "npz"])
+@pytest.mark.parametrize("form", ["state", "file", "wrapped", "nested", "safetensors", "npz"])
 def test_weights_come_in_every_usual_form(form):
     trained, values = small_net(seed=1), noise(1, 6, 6, 6)
     weights = state = trained.state_dict()
@@ -105,6 +105,8 @@ def test_weights_come_in_every_usual_form(form):
         torch.save(
             {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, weights := "w.ckpt"
         )
+    elif form == "nested":  # as a Lightning module saves it
+        weights = {"loss.weight": torch.ones(3)} | {f"net.{k}": v for k, v in state.items()}
     elif form == "safetensors":
         from safetensors.torch import save_file
 

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 import zipfile
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -9,17 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.adapters import pytorch_pickling
 from gpujobs.kernels.adapters.base import Adapter, Options, Signature, check_weights, map_outputs
 from gpujobs.kernels.adapters.pytorch_tuning import Tuning
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_WRAPPERS = ("module.", "_orig_mod.")  # prefixes that DDP and torch.compile put on saved weights
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "network_weights")
 _LIVE_ACTIVATIONS = 4
 """About how many tensors of the largest size a network holds at once: input, output, a skip, a copy."""
@@ -35,7 +35,7 @@ def pack(model: Any) -> bytes:
     else:
         while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             model = model.module
-        torch.save(model, buffer, pickle_module=cloudpickle, pickle_protocol=5)
+        pytorch_pickling.save(model, buffer)
     return buffer.getvalue()
 
 
@@ -153,7 +153,9 @@ class Module(Adapter):
         return _values(self._net.state_dict())
 
     def working_bytes(self, batch: Any) -> int:
-        with _LargestTensor() as largest:
+        # The compiler, where a model uses it, would try to compile the observer too.
+        eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+        with eager, _LargestTensor() as largest:
             self(batch)
         return _LIVE_ACTIVATIONS * largest.nbytes
 
@@ -182,9 +184,8 @@ class _LargestTensor(TorchDispatchMode):
 
 def _load_weights(net: Any, weights: Mapping[str, Any]) -> None:
     state = net.state_dict()
-    for prefix in _WRAPPERS:
-        if not state.keys() & weights.keys():
-            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
+    if prefix := _wrapper(state, weights):
+        weights = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
     counters = {name: value for name, value in state.items() if name.endswith("num_batches_tracked")}
     tensors = counters | {
         name: torch.tensor(value) if isinstance(value, np.ndarray) else value
@@ -197,6 +198,15 @@ def _load_weights(net: Any, weights: Mapping[str, Any]) -> None:
     }
     check_weights({name: tuple(state[name].shape) if name in sized else None for name in state}, tensors)
     net.load_state_dict(tensors)
+
+
+def _wrapper(state: Mapping[str, Any], weights: Mapping[str, Any]) -> str:
+    """What DDP, torch.compile or a Lightning module put before every name, if there is one such prefix."""
+    first = next(iter(state), "")
+    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
+    needed = [name for name in state if not name.endswith("num_batches_tracked")]
+    whole = [prefix for prefix in prefixes if all(prefix + name in weights for name in needed)]
+    return whole[0] if len(whole) == 1 and first not in weights else ""
 
 
 def _layer_signature(net: Any) -> Signature:
