@@ -1,5 +1,6 @@
 """A pool's worker: it runs batches of jobs, and gives back those that wait behind a slow one."""
 
+import os
 import sys
 import threading
 import time
@@ -59,23 +60,26 @@ class _Batch:
         with self._lock:
             if self.over.is_set():
                 return
-            returned = self._drop_jobs() if give_back else 0
-            values = self.values[:]
+            returned = self._drop_jobs() if give_back else []
+            values, end = self.values[:], time.time()
+            try:
+                self._channel.send(Report(values, self._since, end, len(returned), last, spoiled))
+            except BaseException:
+                # The parent matches outcomes to jobs by counting, so none may go missing.
+                self.jobs.extend(reversed(returned))
+                raise
             del self.values[: len(values)]
-            start, end = self._since, time.time()
             if values:
                 self._since = end
             if last:
                 self.over.set()
-            self._channel.send(Report(values, start, end, returned, last, spoiled))
 
-    def _drop_jobs(self) -> int:
-        count = 0
+    def _drop_jobs(self) -> list[Any]:
+        dropped = []
         with suppress(IndexError):
             while True:
-                self.jobs.pop()
-                count += 1
-        return count
+                dropped.append(self.jobs.pop())
+        return dropped
 
 
 class _Watcher:
@@ -94,17 +98,17 @@ class _Watcher:
         self._waiting.release()
 
     def _run(self) -> None:
-        with suppress(EOFError, OSError):
-            while self._waiting.acquire():
-                batch = self._batches.popleft()
-                if not batch.over.wait(self._patience):
+        while self._waiting.acquire():
+            batch = self._batches.popleft()
+            if not batch.over.wait(self._patience):
+                with suppress(EOFError, OSError):  # the running job may hold every descriptor
                     batch.report(give_back=True)
 
 
 class _Runner:
     def __init__(self, board: Segment, extras: dict[str, Any]) -> None:
         self._board = memoryview(board.memory).cast("d")
-        self._extras = extras
+        self._extras, self._pid = extras, os.getpid()
         self._seeder = Seeder()
         self._seed: int | None = None
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
@@ -156,6 +160,8 @@ class _Runner:
             context = "its result could not be pickled"
             return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
         except BaseException as error:  # sys.exit() too ends only the job
+            if os.getpid() != self._pid:  # a fork of the job's own, which must not go on to other jobs
+                raise
             return Failure.of(error, context)
 
 

@@ -3,10 +3,12 @@ import gc
 import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,6 +16,8 @@ import pytest
 
 from gpujobs import DevicePool, JobError
 from gpujobs.scheduler.channel import Channel
+from gpujobs.scheduler.messages import Order
+from gpujobs.scheduler.serving import _Batch
 from tests.support import gone, wait_until
 
 
@@ -248,3 +252,27 @@ def test_an_idle_pool_lets_go_of_a_shared_array_when_the_caller_does():
         assert equal and f" {inode} " in Path(f"/proc/{pid}/maps").read_text()
         del array
         assert wait_until(lambda: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
+
+
+def test_a_report_that_cannot_be_sent_loses_and_misplaces_nothing():
+    sent = []
+
+    def send(report):
+        sent.append(report)
+        if len(sent) == 1:
+            raise OSError("too many open files")
+
+    batch = _Batch(SimpleNamespace(send=send), Order(None, [0, 1, 2, 3], [*"abcd"], None))
+    batch.values.append(batch.jobs.popleft())
+    with pytest.raises(OSError, match="too many"):
+        batch.report(give_back=True)
+    batch.values.append(batch.jobs.popleft())
+    batch.report(give_back=True, last=True)
+    assert (sent[-1].values, sent[-1].returned) == (["a", "b"], 2)
+
+
+def test_a_jobs_own_fork_exits_with_its_own_code(pool):
+    def job():
+        return os.waitstatus_to_exitcode(os.waitpid(os.fork() or sys.exit(5), 0)[1])
+
+    assert pool.submit(job).result() == 5
