@@ -1,7 +1,7 @@
 """Digests of functions and their arguments that are the same in every process, as pickles are not.
 
-A function counts by its bytecode, defaults and closure, and by the globals that it uses, followed through
-the functions and classes of its own module and of `__main__`. Comments and line numbers don't count.
+A function counts by its bytecode, defaults, closure and attributes, and by the globals that it uses, followed
+through the functions and classes of its own module and of `__main__`. Comments and line numbers don't count.
 Other modules count by name only.
 """
 
@@ -15,6 +15,8 @@ from contextlib import suppress
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import cloudpickle
 
 from gpujobs.scheduler.sharing import is_large
 from gpujobs.scheduler.tensors import reduce_tensor
@@ -93,6 +95,7 @@ class Fingerprinter:
         if self._is_ours(function):
             names = sorted(_global_names(function.__code__) & function.__globals__.keys())
             yield {name: function.__globals__[name] for name in names}
+            yield from (item for item in vars(function).items() if item[0] != "__wrapped__")
 
     def _class(self, kind: type) -> Iterator[Any]:
         yield from (kind.__module__, kind.__qualname__)
@@ -145,14 +148,22 @@ def _global_names(code: CodeType) -> set[str]:
 
 
 def _reduced(value: Any) -> list[Any]:
-    """An object's parts as pickle sees them. One that pickle refuses, such as a lock, has only its type."""
+    """An object's parts as pickle sees them. One that can't travel, such as a lock, has only its type."""
     reduction = reduce_tensor(value)
     try:
         if reduction is NotImplemented:
-            reducer = copyreg.dispatch_table.get(type(value))
-            reduction = reducer(value) if reducer else value.__reduce_ex__(4)
+            reduction = _reduction(value)
     except Exception:
         return [type(value)]
     if isinstance(reduction, str):  # a global, such as a built-in or a cached function
         return [reduction, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)]
     return [list(part) if isinstance(part, Iterator) else part for part in reduction]
+
+
+def _reduction(value: Any) -> Any:
+    with suppress(TypeError):
+        reducer = copyreg.dispatch_table.get(type(value))
+        return reducer(value) if reducer else value.__reduce_ex__(4)
+    # cloudpickle also sends a dict's views, read-only mappings and memory views. It is asked second because
+    # it gives a type variable a new number in each process.
+    return cloudpickle.Pickler.dispatch_table[type(value)](value)

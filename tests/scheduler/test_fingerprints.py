@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -63,3 +64,14 @@ def test_values_that_only_look_alike_differ():
     values = [1, 1.0, True, "1", b"1", (1,), [1], {1}, {1: None}, ((1,), 2), (1, (2,)), np.int64(1)]
     values += [zeros, zeros.view("f4"), zeros.reshape(2, 2), zeros + 1]
     assert len({digest(value) for value in values}) == len(values)
+
+
+@pytest.mark.parametrize(
+    "form", [MappingProxyType, dict.keys, dict.values, dict.items, lambda each: memoryview(bytes(each))]
+)
+def test_what_only_cloudpickle_can_send_counts_by_its_content(form):
+    assert digest(form({1: 1})) == digest(form({1: 1})) != digest(form({2: 2}))
+
+
+def test_a_functions_attributes_count():
+    assert digest_of(SOURCE + "f.scale = 1") != digest_of(SOURCE + "f.scale = 2")
