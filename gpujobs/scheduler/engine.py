@@ -102,7 +102,7 @@ def worth_preloading(*functions: Any) -> tuple[str, ...]:
     """What the forkserver should import once, for all workers and calls: PyTorch if a function names it."""
     for function in functions:
         names = getattr(getattr(function, "__code__", None), "co_names", ())
-        used = [function.__globals__.get(name) for name in names]
+        used = [getattr(function, "__globals__", {}).get(name) for name in names]
         if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
             return ("torch",)
     return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()

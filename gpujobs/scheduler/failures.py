@@ -1,5 +1,6 @@
 """Why a job failed, in a form that always reaches the caller, and what that says about its worker."""
 
+import io
 import re
 import traceback
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Self
 import cloudpickle
 
 from gpujobs.errors import GpujobsError, JobError
+from gpujobs.scheduler.packing import ResultPickler
 
 # The frameworks raise no common types for these, but all pass on CUDA's own words.
 _CARD_FAULT = re.compile(
@@ -72,8 +74,8 @@ def _pickled(error: BaseException) -> bytes:
     """Pickle an exception, also one whose constructor doesn't take its own `args` or that holds a lock."""
     for form in (error, _Bare(error, vars(error)), _Bare(error, {})):
         with suppress(Exception):
-            data: bytes = cloudpickle.dumps(form)
-            if str(cloudpickle.loads(data)) == str(error):
+            ResultPickler(file := io.BytesIO(), protocol=5).dump(form)
+            if str(cloudpickle.loads(data := file.getvalue())) == str(error):
                 return data
     return b""
 

@@ -10,11 +10,12 @@ import marshal
 import pickle
 import sys
 from collections.abc import Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
+from gpujobs.scheduler.definitions import reduce_outgoing, sparing_the_original
 from gpujobs.scheduler.mapped import reduce_mapped
 from gpujobs.scheduler.sharing import SharedCopy, Shelf, is_large
 from gpujobs.scheduler.tensors import reduce_tensor
@@ -60,6 +61,8 @@ class ResultPickler(cloudpickle.Pickler):
     """Makes every array arrive writable, and lets large ones go out of band."""
 
     def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), type):
+            return sparing_the_original(super().reducer_override(value))
         if _is_array(value):
             as_it_is = type(value).__name__ == "ndarray" and value.flags.writeable and value.flags.forc
             return (value if as_it_is else sys.modules["numpy"].array(value)).__reduce_ex__(5)
@@ -76,6 +79,8 @@ class _JobPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is FunctionType or issubclass(type(value), type):
+            return reduce_outgoing(value, super().reducer_override)
         if type(value) is _Writable:
             return self._reduce_array(value.array, writable=True)
         if _is_array(value):

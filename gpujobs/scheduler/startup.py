@@ -8,15 +8,33 @@ import select
 import signal
 import socket
 import sys
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpujobs.devices import Placement, set_current_device
+from gpujobs.errors import InputError
 from gpujobs.scheduler.channel import Channel
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP = 1 << 30
+
+_calling_modules: set[str] = set()
+"""In a worker: the modules whose top-level code started it."""
+
+
+def _modules_being_imported() -> frozenset[str]:
+    """Those that this thread is in the middle of. Nobody imports `__main__`."""
+    tops = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    specs = (names.get("__spec__") for names in tops)
+    modules = frozenset(spec.name for spec in specs if spec and getattr(spec, "_initializing", False))
+    if again := modules & _calling_modules:
+        raise InputError(
+            f"importing {min(again)} starts workers, and each would have to import it in turn; "
+            "move that call into a function"
+        )
+    return modules
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,7 @@ class Surroundings:
     directory: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    modules: frozenset[str] = field(default_factory=_modules_being_imported)
 
 
 def run(*handles: Any) -> None:
@@ -108,5 +127,6 @@ def _enter(surroundings: Surroundings) -> None:
     os.chdir(surroundings.directory)
     sys.path[:] = surroundings.path
     sys.argv[:] = surroundings.argv
+    _calling_modules.update(surroundings.modules)
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = None  # it may have cached the server's TMPDIR

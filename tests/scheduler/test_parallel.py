@@ -309,3 +309,13 @@ def test_workers_that_always_die_between_jobs_end_in_an_error_and_not_a_hang():
 
     with pytest.raises(JobError, match="SIGABRT"):
         task_parallel(abs, [1], ["cpu"], setup=setup)
+
+
+def test_a_compiled_function_with_code_but_no_globals_works():
+    class Compiled:  # as Numba's are
+        __code__ = tally.__code__
+
+        def __call__(self, x):
+            return x
+
+    assert task_parallel(Compiled(), [1], ["cpu"]) == [1]

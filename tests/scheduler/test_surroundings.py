@@ -180,3 +180,41 @@ results = gpujobs.DevicePool(["cpu"]).imap(lambda n: n + 1, itertools.count())
 print(next(results))
 """
     assert python("-c", script) == "1\n"
+
+
+def test_top_level_code_of_an_imported_module_runs_once():
+    guard = "import os\nassert not os.path.exists('ran')\nopen('ran', 'w').close()"
+    Path("experiment.py").write_text(guard + UNGUARDED)
+    assert python("-c", "import experiment") == "top\nTrue\n"
+
+
+def test_workers_that_must_import_the_module_that_starts_them_do_not_multiply():
+    Path("experiment.py").write_text("""
+import gpujobs, os
+os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "x"
+assert len(os.environ["DEPTH"]) < 3
+print(*gpujobs.task_parallel(__import__, ["experiment"], ["cpu"], on_error="collect"))
+""")
+    assert "importing experiment starts workers" in python("-c", "import experiment")
+
+
+def test_results_and_errors_leave_the_callers_own_classes_as_they_were():
+    script = """
+import gpujobs
+class Model:
+    def rate(self):
+        return RATE
+class Diverged(Exception):
+    def rate(self):
+        return RATE
+def job(fail):
+    class Local:
+        rate = Model().rate()
+    if fail:
+        raise Diverged
+    return Model(), Local
+for RATE in (1, 2):
+    (model, local), error = gpujobs.task_parallel(job, [False, True], ["cpu"], on_error="collect")
+    print(type(model) is Model, local.rate, model.rate(), error.__cause__.rate())
+"""
+    assert python("-c", script) == "True 1 1 1\nTrue 2 2 2\n"
