@@ -22,7 +22,7 @@ from gpujobs.log import progress
 from gpujobs.scheduler.failures import Failure
 from gpujobs.scheduler.messages import Crew, Event, Joined, Left, Lost, Order, Ready, Report
 from gpujobs.scheduler.packing import NUMBERS, Packed
-from gpujobs.scheduler.schedule import STRIKES, Batch, Schedule, next_batch_size
+from gpujobs.scheduler.schedule import Batch, Schedule, next_batch_size
 from gpujobs.scheduler.series import Outcomes, Series
 
 
@@ -233,7 +233,7 @@ class Dispatcher:
             member = self._members[rank]
             self._crew.dismiss(rank)
             self._remove(member)
-            self.note(f"{member.placement.label} is retired: {STRIKES} jobs in a row failed only there")
+            self.note(f"{member.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
 
 
 def _unpacked(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which worker gets which jobs, what runs again, and which card is retired. No process or clock is here."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
@@ -11,6 +11,8 @@ GROWTH = 8
 RERUNS_AFTER_LOSS = 2
 STRIKES = 3
 """A card is retired once this many jobs have failed on it in a row and then succeeded on another."""
+BAD_LUCK = 1e-9
+"""Where jobs fail now and then on the other cards too, it takes a row that is this unlikely."""
 
 
 class Paced(Protocol):
@@ -78,6 +80,9 @@ class Schedule(Generic[S]):
         self._reruns: list[Batch[S]] = []
         self._cards: dict[int, str] = {}
         self._records: dict[str, _Record] = {}
+        self._successes: Counter[str] = Counter()
+        self._flukes: Counter[str] = Counter()
+        """By card: failures after which both the job and the card went on to succeed."""
 
     def __len__(self) -> int:
         return self._fresh_jobs + len(self._reruns)
@@ -145,13 +150,22 @@ class Schedule(Generic[S]):
 
     def succeeded(self, rank: int, batch: Batch[S]) -> list[int]:
         """Record a success, and return the ranks whose card that proves to be bad."""
-        self._records[self._cards[rank]] = _Record()
+        here = self._cards[rank]
+        self._successes[here] += len(batch)
+        self._flukes[here] += self._records[here].strikes
+        self._records[here] = _Record()
         bad = set()
         for card in {setback.card for setback in batch.setbacks}:
             record = self._records[card]
             if batch.key in record.suspicions:
                 record.suspicions.remove(batch.key)
                 record.strikes += 1
-                if record.strikes >= STRIKES:
+                if record.strikes >= STRIKES and self._fluke_rate(card) ** record.strikes <= BAD_LUCK:
                     bad.add(card)
+            else:
+                self._flukes[card] += 1
         return [other for other, card in self._cards.items() if card in bad] if bad else []
+
+    def _fluke_rate(self, but: str) -> float:
+        flukes = self._flukes.total() - self._flukes[but]
+        return flukes / (flukes + self._successes.total() - self._successes[but])

@@ -132,3 +132,13 @@ def test_batches_grow_gradually_and_never_outlast_their_target():
         after = next_batch_size(size, count, count * each, 0.008)
         assert 1 <= after <= min(LARGEST_BATCH, GROWTH * size)
         assert after == 1 or after * each <= 0.008 * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.3])
+def test_jobs_that_fail_at_random_retire_the_bad_card_and_no_other(rate):
+    rng = random.Random(0)
+
+    def fate(_, card):
+        return "raises" if card == "bad" or rng.random() < rate else "ok"
+
+    assert Simulation(rng, [*"abcd", "bad"], 5000, 20, fate).run().retired == {"bad"}
