@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +19,7 @@ from gpujobs.scheduler.failures import Failure
 from gpujobs.scheduler.messages import Crew, Recipe
 from gpujobs.scheduler.packing import Packed, pack_job
 from gpujobs.scheduler.schedule import Batch
+from gpujobs.scheduler.seeding import seeded_setup
 from gpujobs.scheduler.series import Done as Done
 from gpujobs.scheduler.series import Single
 from gpujobs.scheduler.sharing import Shelf
@@ -80,11 +82,13 @@ def start_engine(
     preload: Sequence[str] = (),
     paths: Sequence[str | os.PathLike[str]] = (),
     setup: Callable[..., Any] | None = None,
+    seed: int | None = None,
 ) -> Engine:
     """An engine whose workers are starting. `paths` are what a cluster's workers must be able to see."""
     packed = None
     if setup is not None:
         check_function("setup", setup)
+        setup = setup if seed is None else partial(seeded_setup, setup, seed)
         packed = pack_function("setup", setup, Shelf() if cluster is None else None)
     if cluster is None:
         placements = place(device_list, per_device=per_device, threads=threads, gpus_per_job=gpus_per_job)

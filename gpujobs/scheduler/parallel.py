@@ -55,7 +55,8 @@ def task_parallel(
         if run:
             todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
         options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
-        engine = stack.enter_context(open_engine(device_list, preload=worth_preloading(f, setup), **options))
+        preload = worth_preloading(f, setup)
+        engine = stack.enter_context(open_engine(device_list, preload=preload, seed=policy.seed, **options))
         stream = Stream(engine, f, todo, policy, fixed)
         with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
             results.gather(stream, collect)

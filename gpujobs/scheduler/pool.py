@@ -47,6 +47,7 @@ class DevicePool(Executor):
             threads=threads,
             per_device=per_device,
             setup=setup,
+            seed=self._policy.seed,
             preload=worth_preloading(setup),
         )
         self._dispatcher = self._engine.dispatcher

@@ -31,7 +31,7 @@ class Seeder:
         self._job: str | None = None
         self._finding: set[str] = set()
 
-    def seed(self, seed: int, index: int) -> None:
+    def seed(self, seed: int, index: int | str) -> None:
         self._job = f"{seed} {index}"
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
@@ -68,3 +68,13 @@ class Seeder:
 
             loader.exec_module = execute_and_seed
         return spec
+
+
+def seeded_setup(setup: Callable[[Any], Any], seed: int, device: Any) -> Any:
+    """Every worker draws the same, or a model that `setup` initialises would make results depend on them."""
+    seeder = Seeder()
+    seeder.seed(seed, "setup")
+    try:
+        return setup(device)
+    finally:
+        sys.meta_path.remove(seeder)

@@ -319,3 +319,11 @@ def test_a_compiled_function_with_code_but_no_globals_works():
             return x
 
     assert task_parallel(Compiled(), [1], ["cpu"]) == [1]
+
+
+def test_with_a_seed_every_workers_setup_draws_the_same():
+    def weights(seed):
+        options = {"seed": seed, "setup": lambda _: (random.random(), np.random.rand())}
+        return set(task_parallel(lambda _, state: state, range(4), CPUS, **options))
+
+    assert len(first := weights(1)) == 1 and first == weights(1) != weights(2)
