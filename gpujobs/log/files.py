@@ -12,6 +12,7 @@ from typing import Any
 
 # The second attempt catches a file that a dying worker was still writing.
 _JANITOR = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
+JANITOR_NAME = "gpujobs-janitor"
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -62,7 +63,7 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
 def removed_afterwards(*paths: Path) -> Iterator[None]:
     """Have a small watcher process remove these files or folders on exit, even if we are killed."""
     janitor = subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, "gpujobs-janitor", *paths],
+        ["/bin/sh", "-c", _JANITOR, JANITOR_NAME, *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

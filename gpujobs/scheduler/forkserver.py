@@ -18,18 +18,27 @@ from typing import Any
 
 from multiprocess import context, forkserver, popen_forkserver, reduction, util
 
+from gpujobs.scheduler.strays import SERVER_MARK
+
 # Read once by the interpreter or a preloaded library, so a change needs a new server.
-_READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "OMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "TORCH", "PYTORCH")
+_READ_AT_START = (
+    *("LD_", "PYTHON", "MALLOC_", "TZ", "LANG", "LC_"),
+    *("OMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "TORCH", "PYTORCH"),
+)
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 # Slurm sends SIGTERM to every process; the server stays so that the parent can still save its work.
-# It ends when the parent and all workers are gone, however they went, and takes its socket along.
-_SERVER = """
-import os, signal, sys
-signal.signal(signal.SIGTERM, lambda *_: None)
+# It ends when the parent and all workers are gone, however they went, and takes along its socket and
+# whatever the workers left running. The path comes first, or a signal.py in the directory would be imported.
+_SERVER = f"""{SERVER_MARK}
+import sys
 address, listener, alive, preload, *sys.path[:] = sys.argv[1:]
+import os, signal
+signal.signal(signal.SIGTERM, lambda *_: None)
 try:
     from multiprocess.forkserver import main
+    from gpujobs.scheduler import strays
+    strays.adopt_orphans()
     main(int(listener), int(alive), preload.split())
 except Exception:
     sys.excepthook(*sys.exc_info())
@@ -38,7 +47,10 @@ finally:
         os.unlink(address)
         os.rmdir(os.path.dirname(address))
     finally:
-        os._exit(0)
+        try:
+            strays.kill_orphans()
+        finally:
+            os._exit(0)
 """
 
 
@@ -47,11 +59,11 @@ class _Server(forkserver.ForkServer):
         super().__init__()
         self._modules = ("gpujobs.scheduler.startup", *preload)
         self._process: subprocess.Popen[bytes] | None = None
-        self._settings: dict[str, str] = {}
+        self._settings: object = None
         self._forkserver_address = ""
 
     def ensure_running(self) -> None:
-        settings = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+        settings = _inherited()
         alive = self._process and self._process.poll() is None and os.path.exists(self._forkserver_address)
         if alive and settings == self._settings:
             return
@@ -138,6 +150,13 @@ def _server(preload: tuple[str, ...]) -> _Server:
     if preload not in _servers:
         _servers[preload] = _Server(preload)
     return _servers[preload]
+
+
+def _inherited() -> object:
+    """What workers take from the server as it was started, and not from the caller."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+    with open("/proc/thread-self/status", "rb") as status:
+        return variables, [line for line in status if line.startswith((b"Umask:", b"Cpus_allowed:"))]
 
 
 def _import_path() -> list[str]:

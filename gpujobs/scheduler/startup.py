@@ -55,6 +55,10 @@ def run(*handles: Any) -> None:
     _print_to(stdout, stderr)
     # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.
     sys.modules["multiprocess.resource_tracker"]._resource_tracker._fd = None
+    # The server waits for every holder of this, so the job's own children must not get it.
+    alive = open(sys.modules["multiprocess.forkserver"]._forkserver._forkserver_alive_fd, "wb", 0)  # noqa: SIM115
+    os.set_inheritable(alive.fileno(), False)
+    os.register_at_fork(after_in_child=alive.close)
     os.set_inheritable(connection, False)
     channel = Channel(socket.socket(fileno=connection))
     os.register_at_fork(after_in_child=channel.close)

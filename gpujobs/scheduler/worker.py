@@ -13,6 +13,7 @@ from gpujobs.errors import GpujobsError
 from gpujobs.scheduler import startup
 from gpujobs.scheduler.channel import Channel
 from gpujobs.scheduler.forkserver import Child
+from gpujobs.scheduler.strays import kill_descendants
 
 GRACE = 2.0
 KILL_WAIT = 10.0
@@ -89,7 +90,7 @@ class Worker:
         """End the worker and its children, and say how it ended: "was killed by SIGSEGV", for one."""
         if self._ending is None:
             if not _readable([self.sentinel], 0):
-                self._kill_strays()
+                kill_descendants(self.pid)
             self._cut_off()
             self._ending = describe_exit(self._process.wait(KILL_WAIT))
             self._process.close()
@@ -100,15 +101,6 @@ class Worker:
         if self._ending is None:
             _readable([self.sentinel], GRACE)
         return self.kill()
-
-    def _kill_strays(self) -> None:
-        """Kill the descendants that have left the worker's process group."""
-        import psutil
-
-        with suppress(psutil.Error):
-            for child in psutil.Process(self.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    child.kill()
 
     def _cut_off(self) -> None:
         if self._lifeline in _lifelines:

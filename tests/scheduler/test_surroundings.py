@@ -109,6 +109,7 @@ def job(array, index):
     print(index)
     if index and not os.path.exists("stalled"):
         subprocess.Popen(["sleep", "1000"])
+        subprocess.Popen(["sleep", "1000"], start_new_session=True, close_fds=False)
         open("stalled", "w")
         sum(range(10**15))
 gpujobs.task_parallel(job, [(numpy.ones(10**6), i) for i in range(2)], ["cpu"], run_dir="run")
@@ -218,3 +219,44 @@ for RATE in (1, 2):
     print(type(model) is Model, local.rate, model.rate(), error.__cause__.rate())
 """
     assert python("-c", script) == "True 1 1 1\nTrue 2 2 2\n"
+
+
+def test_a_job_that_is_killed_in_a_call_of_its_own_leaves_no_temporary_file(tmp_path):
+    script = """
+import gpujobs, os, time
+from gpujobs.log.files import temporary_folder
+def job(index):
+    if index:
+        with temporary_folder():
+            gpujobs.task_parallel(lambda _: (os.mkdir("stalled"), time.sleep(1000)), [0], ["cpu"])
+    while not os.path.exists("stalled"):
+        time.sleep(0.01)
+    raise ValueError
+try:
+    gpujobs.task_parallel(job, [0, 1], ["cpu", "cpu"])
+except gpujobs.JobError as error:
+    print(error.index)
+"""
+    (scratch := tmp_path / "scratch").mkdir()
+    assert python("-c", script, TMPDIR=str(scratch)) == "0\n"
+    assert wait_until(lambda: not list(scratch.iterdir()))
+
+
+def test_later_calls_follow_a_change_of_umask_time_zone_and_affinity():
+    script = """
+import gpujobs, os, time
+def look():
+    return os.umask(0o077), time.strftime("%z"), len(os.sched_getaffinity(0))
+gpujobs.task_parallel(look, [()], ["cpu"])
+os.umask(0o077), os.environ.update(TZ="JST-9"), os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+print(*gpujobs.task_parallel(look, [()], ["cpu"]))
+"""
+    assert python("-c", script) == f"({0o077}, '+0900', 1)\n"
+
+
+def test_a_file_in_the_directory_does_not_stand_in_for_a_standard_module():
+    Path("signal.py").write_text("raise SystemExit('imported')")
+    script = "import gpujobs; print(*gpujobs.task_parallel(abs, [-1], ['cpu']))"
+    Path("elsewhere").mkdir()
+    Path("elsewhere/script.py").write_text(script)
+    assert python("elsewhere/script.py") == "1\n"
