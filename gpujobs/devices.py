@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +169,9 @@ def _say(text: str) -> None:
     print(f"gpujobs: {text}", file=sys.stderr, flush=True)
 
 
+_say_once = cache(_say)
+
+
 def _fall_back(workers: int) -> None:
     if gpu_required():
         raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
@@ -199,13 +203,21 @@ def visible_cards() -> list[str]:
         count = library.nvmlDeviceGetCount() if library else 0
         if mask is None or not count:
             # By UUID, because CUDA may number the cards in another order than nvidia-smi does.
-            return [library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(i)) for i in range(count)]
+            return [uuid for index in range(count) if (uuid := _uuid(library, index))]
     cards = []
     for word in map(str.strip, mask.split(",")):
         if not (word.startswith(("GPU-", "MIG-")) or (word.isdecimal() and int(word) < count)):
             break  # CUDA too stops at the first entry that names no card
         cards.append(word)
     return cards
+
+
+def _uuid(library: Any, index: int) -> str | None:
+    try:
+        return str(library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(index)))
+    except library.NVMLError as error:  # as when a card has fallen off the bus
+        _say_once(f"nvidia-smi's GPU {index} is left out ({error}), and those after it move down one number")
+        return None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pynvml
 import pytest
 
 from gpujobs import Device, InputError, current_device, devices
@@ -139,3 +140,15 @@ def test_importing_the_package_and_the_pool_loads_no_array_library():
     script = "import gpujobs, sys; gpujobs.task_parallel, gpujobs.DevicePool; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "torch", "cupy", "chainer", "pynvml", "distributed"} & set(loaded)
+
+
+def test_a_card_that_the_driver_has_lost_is_named_once_and_the_others_are_used(monkeypatch, capsys):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return index
+
+    install(monkeypatch, [Card()] * 3)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    assert cards(place(None)) == ["GPU-0", "GPU-2"] and main(["devices"]) == 0
+    assert capsys.readouterr().err.count("GPU 1 is left out") == 1
