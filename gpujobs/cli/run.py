@@ -77,13 +77,14 @@ def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
 def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     from gpujobs.scheduler.shell import run_folder
 
-    if not args.words and len(args.devices or ()) > 1 and _is_source(args.devices[-1]):
+    if not args.words and len(args.devices or ()) > 1 and not _names_devices(args.devices[-1]):
         args.words = [args.devices.pop()]  # `--devices 0 1 jobs.txt`
     if len(args.words) > 1:
         raise InputError(f"give one file of commands, not {len(args.words)}; a command itself goes after --")
-    if not args.words and sys.stdin.isatty():
+    piped = args.words in ([], ["-"])
+    if piped and (sys.stdin is None or (not args.words and sys.stdin.isatty())):
         raise InputError("give a file of commands, pipe them in, or use --grid (see gpujobs run --help)")
-    if args.words in ([], ["-"]):
+    if piped:
         commands = read_commands(sys.stdin.buffer.read(MOST_BYTES + 1), "stdin")
         return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
     path = Path(args.words[0])
@@ -97,5 +98,5 @@ def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     return commands, path.name, run_folder(args.log_dir, path.stem, os.path.realpath(path))
 
 
-def _is_source(word: str) -> bool:
-    return not re.fullmatch(r"(\d+|cpu|free|[, ])+", word.lower()) and (word == "-" or os.path.exists(word))
+def _names_devices(word: str) -> bool:
+    return bool(re.fullmatch(r"(\d|cpu|free|[, ])+", word.lower()))

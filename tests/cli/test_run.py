@@ -207,6 +207,7 @@ def test_a_file_that_cannot_be_run_is_refused_with_the_cause(data, words):
     ("args", "words"),
     [
         (["missing.txt"], "can't read missing.txt"),
+        (["--devices", "0", "1", "missing.txt"], "can't read missing.txt"),
         (["jobs.txt", "jobs.txt"], "one file"),
         (["jobs.txt", "--timeout", "0"], "timeout"),
         (["jobs.txt", "--retries", "-1"], "retries"),
