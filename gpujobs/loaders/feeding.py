@@ -3,19 +3,21 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpujobs.loaders.base import Loader
 from gpujobs.loaders.cards import Exporter
 from gpujobs.loaders.parcels import Parcel, pack
-from gpujobs.loaders.randomness import take_over_globals
+from gpujobs.loaders.randomness import host_seeded, take_over_globals
 from gpujobs.scheduler.channel import Channel
 from gpujobs.scheduler.failures import Failure
 from gpujobs.scheduler.shared import Segment, attach
 from gpujobs.scheduler.startup import keep_heap
+
+SeedKey = tuple[int, str]
+"""A run's seed, and the loader's part in that run."""
 
 
 class Request(NamedTuple):
@@ -52,7 +54,7 @@ def serve(channel: Channel, packed: Parcel, address: tuple[int, int, int], size:
 
 class _Feeder:
     def __init__(self, loader: Any, ipc: bool) -> None:
-        self._loader = loader if isinstance(loader, Loader) else _InOrder(loader)
+        self._loader = loader
         self._segments: dict[int, Segment] = {}
         self._exporter = Exporter() if ipc else None
 
@@ -70,26 +72,40 @@ class _Feeder:
 _END = object()
 
 
-class _InOrder:
-    """Batches by number from a loader that can only be iterated."""
+@dataclass
+class InOrder:
+    """Batches by number from a loader that can only be iterated.
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-        self._next = (-1, 0)
-        self._batches: Iterator[Any] = iter(())
+    The global generators are seeded from `seed_key` as training seeds them, so an epoch can be replayed.
+    """
+
+    loader: Any
+    seed_key: SeedKey
+    _next = (-1, 0)
 
     def batch(self, epoch: int, index: int) -> Any:
         if (epoch, index) != self._next:
-            self._batches = batches_of(self._loader, epoch, index)
+            self._batches = self.epoch(epoch, index)
         self._next = (epoch, index + 1)
         return next(self._batches, _END)
 
+    def epoch(self, epoch: int, start: int) -> Iterator[Any]:
+        with host_seeded(*self.seed_key, epoch):
+            first, source = _opened(self.loader, epoch, start)
+        for index in count(first):
+            with host_seeded(*self.seed_key, epoch, index):
+                batch = next(source, _END)
+            if batch is _END:
+                return
+            if index >= start:
+                yield batch
 
-def batches_of(loader: Any, epoch: int, start: int) -> Iterator[Any]:
-    """An epoch of any loader: one with `get(epoch, start)`, `get(epoch)` or `get()`, or a re-iterable."""
+
+def _opened(loader: Any, epoch: int, start: int) -> tuple[int, Iterator[Any]]:
+    """An epoch from as near to `start` as the loader can skip to, after the number of its first batch."""
     if not hasattr(loader, "get"):
-        return islice(loader, start, None)
+        return 0, iter(loader)
     parameters = inspect.signature(loader.get).parameters
     if "start" in parameters:
-        return iter(loader.get(epoch, start=start))
-    return islice(loader.get(epoch) if parameters else loader.get(), start, None)
+        return start, iter(loader.get(epoch, start=start))
+    return 0, iter(loader.get(epoch) if parameters else loader.get())

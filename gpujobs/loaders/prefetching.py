@@ -10,7 +10,7 @@ from gpujobs.devices import Device, Placement, place
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
 from gpujobs.loaders.cards import Card
-from gpujobs.loaders.feeding import batches_of
+from gpujobs.loaders.feeding import InOrder, SeedKey
 from gpujobs.loaders.ring import Key, Ring
 
 
@@ -63,6 +63,9 @@ class Prefetcher:
     def __init__(self, loader: Any, settings: _Settings) -> None:
         self._loader, self._settings = loader, settings
         self._ring: Ring | None = None
+        self._served: Loader | InOrder = (
+            loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
+        )
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,17 +90,20 @@ class Prefetcher:
                 self._ring.close()
                 self._ring = None
 
+    def _seed_as(self, key: SeedKey) -> None:
+        """Training's way to have a foreign loader draw what it would draw without `prefetch`."""
+        with self._lock:
+            if isinstance(self._served, InOrder) and self._served.seed_key != key:
+                self.close()
+                self._served = InOrder(self._loader, key)
+
     def get(self, epoch: int = 0, start: int = 0) -> Iterable[Any]:
         """The batches of an epoch, from number `start` on."""
-        if isinstance(self._loader, Loader):
+        if not isinstance(self._served, InOrder):
             make = self._take if self._settings.workers else self._loader.batch
             return Epoch(make, *epoch_range(epoch, start, len(self._loader)))
         epoch_range(epoch, start, 0)
-        return (
-            self._until_end(epoch, start)
-            if self._settings.workers
-            else batches_of(self._loader, epoch, start)
-        )
+        return (self._until_end if self._settings.workers else self._served.epoch)(epoch, start)
 
     def _until_end(self, epoch: int, start: int) -> Iterator[Any]:
         for index in count(start):
@@ -110,7 +116,7 @@ class Prefetcher:
     def _take(self, epoch: int, index: int) -> Any:
         with self._lock:
             try:
-                self._ring = self._ring or _start(self._loader, self._settings)
+                self._ring = self._ring or _start(self._served, self._settings)
                 return self._ring.take((epoch, index), self._following(epoch, index))
             except StopIteration:
                 raise

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: i
     """Call `action` with the global generators of `random`, NumPy and PyTorch seeded, then restore them."""
     words = struct.unpack("<QIIQ", hashlib.sha256(f"loader {seed} {epoch} {index}".encode()).digest()[:24])
     torch = sys.modules.get("torch")
-    with _globals_in_use, _restored(torch) if _restore else nullcontext():
+    with _globals_in_use, generators_restored() if _restore else nullcontext():
         random.seed(words[0])
         np.random.seed(words[1:3])
         if torch:
@@ -69,6 +69,24 @@ def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: i
     return result
 
 
+def seed_host(*key: int | str) -> int:
+    """Seed `random`, NumPy and PyTorch's CPU generator, and return a further seed for a GPU."""
+    python, numpy, framework, gpu = np.frombuffer(hashlib.sha256(repr(key).encode()).digest(), "<u8").tolist()
+    random.seed(python)
+    np.random.seed(divmod(numpy, 1 << 32))
+    if torch := sys.modules.get("torch"):  # a loader may draw from it whichever framework trains
+        torch.default_generator.manual_seed(framework)
+    return int(gpu >> 1)
+
+
+@contextmanager
+def host_seeded(*key: int | str) -> Iterator[None]:
+    """`seed_host`, for this block alone."""
+    with _globals_in_use, generators_restored() if _restore else nullcontext():
+        seed_host(*key)
+        yield
+
+
 def take_over_globals() -> None:
     """For a process that only makes batches, and so can spare itself restoring the generators."""
     global _restore
@@ -76,7 +94,9 @@ def take_over_globals() -> None:
 
 
 @contextmanager
-def _restored(torch: Any) -> Iterator[None]:
+def generators_restored() -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:
         yield

@@ -146,7 +146,10 @@ def _arrays(part: Any, to_host: Callable[[Any], Any]) -> Any:
         return {key: _arrays(value, to_host) for key, value in part.items()}
     if isinstance(part, tuple | list) and part and not np.isscalar(part[0]) and not isinstance(part[0], list):
         return tuple(_arrays(value, to_host) for value in part)
-    array = to_host(part)
+    try:
+        array = to_host(part)
+    except ValueError:
+        raise InputError("the samples of a batch must have one shape; crop or pad them") from None
     if isinstance(array, np.ndarray) and (array.dtype.kind not in "biufc" or not array.ndim):
         found = f"{array.dtype} values" if array.ndim else f"a single {type(part).__name__}"
         raise InputError(f"a batch must hold arrays of numbers with one row per sample, not {found}")

@@ -44,11 +44,11 @@ class Driver:
                 return self._run_from_checkpoint()
             except Setback as setback:
                 self.tracker.note(f"{setback}; going back to the checkpoint of step {self.keeper.kept_step}")
-                self.keeper.go_back_to(self.keeper.last, new_sitting=False)
+                self.keeper.go_back()
                 self.tracker.advance(self.standing.step - self.tracker.done)
 
     def _run_from_checkpoint(self) -> History:
-        self._unanswered, self._state_step, self._rate_factor = 0, self.standing.step, 1.0
+        self._unanswered, self._state_step = 0, self.standing.step
         self._validation_scores: scores.Scores = {}
         self._watch, self._sitting = Watch(self.plan.maximize), (self.keeper.seconds, 0)
         for record in self.standing.records:
@@ -86,12 +86,10 @@ class Driver:
         for batch, loading in self._read(self.feed, standing.epoch, standing.batch):
             standing.epoch_length = self.feed.length or standing.epoch_length
             pieces = batch.pieces(self.crew.pieces_per_step, self.recipe.microbatch, least)
-            self._rate_factor = self.keeper.schedule.factor(self.plan.position(standing, self.keeper.seconds))
-            self._send(
-                Step(standing.step, pieces, len(pieces), learner.settings(), self._rate_factor, loading)
-            )
+            factor = self.keeper.schedule.factor(self.plan.position(standing, self.keeper.seconds))
+            self._send(Step(standing.step, pieces, len(pieces), learner.settings(), factor, loading))
             self.keeper.schedule.after_step()
-            standing.step, standing.batch = standing.step + 1, batch.number + 1
+            standing.step, standing.batch, standing.rate_factor = standing.step + 1, batch.number + 1, factor
             if self.plan.out_of_time(self.keeper.seconds):
                 break
             if self._checkpoint_due():
@@ -129,7 +127,7 @@ class Driver:
         self.tracker.event("epoch", epoch=record["epoch"], step=record["step"])
         try:
             with self.interrupts.welcome():
-                return bool(plan.on_epoch and plan.on_epoch(copy.deepcopy(record)) is True)
+                return bool(plan.on_epoch and _is_true(plan.on_epoch(copy.deepcopy(record))))
         finally:
             if kept:
                 self.keeper.keep(*self._names_to_keep())
@@ -143,7 +141,7 @@ class Driver:
         standing, learner = self.standing, self.recipe.learner
         record = {"epoch": standing.epoch, "step": standing.step, **scores.means(standing.epoch_scores)}
         if learner.rate_name and (rate := learner.settings()[0].get(learner.rate_name)) is not None:
-            record["lr"] = rate * self._rate_factor
+            record["lr"] = rate * standing.rate_factor
         if "staleness" in record:
             record["max_staleness"] = standing.max_staleness
         return record | {
@@ -229,3 +227,8 @@ class Driver:
         total, count = standing.epoch_scores.get("loss", (0.0, 0))
         loss, rate = total / (count or math.nan), seen / (self.keeper.seconds - since)
         self.tracker.advance(1, f"epoch {standing.epoch}, loss {loss:.4g}, {rate:,.0f} samples/s")
+
+
+def _is_true(answer: Any) -> bool:
+    """Also NumPy's and a tensor's True, but not whatever else a callback's last expression happens to be."""
+    return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True

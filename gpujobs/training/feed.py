@@ -8,8 +8,9 @@ from itertools import chain, count, islice
 from typing import Any
 
 from gpujobs.errors import InputError
+from gpujobs.loaders.prefetching import Prefetcher
+from gpujobs.loaders.randomness import seed_host
 from gpujobs.training.batches import Batch, parse
-from gpujobs.training.randomness import seed_host
 
 _END = object()
 
@@ -54,10 +55,11 @@ class Feed:
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """The epoch's batches from number `start` on."""
         opened, self._opened = self._opened, None
-        if opened and (epoch, start) == (0, 0):
-            return opened
+        can_skip = "start" in (self._parameters or ())
+        if opened and epoch == 0 and not (start and can_skip):  # a stream can't be opened twice
+            return (batch for batch in opened if batch.number >= start)
         seed_host(self._seed, self._name, epoch)
-        skipped = start if "start" in (self._parameters or ()) else 0
+        skipped = start if can_skip else 0
         source = self._open(epoch, skipped)
         self.length = None
         with suppress(TypeError):  # a DataLoader over a stream has a __len__ that raises
@@ -69,6 +71,8 @@ class Feed:
     def _open(self, epoch: int, start: int) -> Any:
         if self._parameters is None:
             return self._loader
+        if isinstance(self._loader, Prefetcher):
+            self._loader._seed_as((self._seed, self._name))
         source = self._loader.get(*[epoch][: len(self._parameters)], **({"start": start} if start else {}))
         if not _iterable(source) or _is_pair_of_arrays(source):
             raise InputError(

@@ -61,6 +61,8 @@ class Standing:
     epoch_samples: int = 0
     epoch_scores: Scores = field(default_factory=dict)
     max_staleness: int = 0
+    rate_factor: float = 1.0
+    """The schedule's, at the latest step."""
     records: list[dict[str, Any]] = field(default_factory=list)
 
 

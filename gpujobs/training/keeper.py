@@ -13,6 +13,7 @@ from gpujobs.training.journal import Journal
 from gpujobs.training.learners.base import Learner
 from gpujobs.training.orders import State
 from gpujobs.training.schedules import Schedule
+from gpujobs.training.scores import overall
 
 
 class Keeper:
@@ -24,6 +25,7 @@ class Keeper:
         self.learner, self.schedule, self.journal, self.fingerprint = learner, schedule, journal, fingerprint
         self.standing = Standing()
         self._given_settings = learner.settings()
+        self._given_schedule = repr((schedule.kind, schedule.state()))
         self._origin = self._kept_at = time.monotonic()
         self.state: State = {"weights": learner.weights(), "optimizer": learner.optimizer_state()}
         """The replicas' state when they were last asked for it."""
@@ -75,30 +77,48 @@ class Keeper:
                 "replica": self.state | {"weights": extra},
                 "settings": self.learner.settings(),
                 "given_settings": self._given_settings,
+                "given_schedule": self._given_schedule,
                 "schedule": (self.schedule.kind, copy.deepcopy(self.schedule.state())),
             },
         )
 
-    def go_back_to(self, checkpoint: Checkpoint, *, new_sitting: bool) -> list[str]:
-        """Returns the names of the settings that the caller has changed since, and which therefore stand."""
+    def go_back(self) -> None:
+        """Put the standing, the schedule and the caller's objects as they were at the last checkpoint."""
+        self._load(self.last)
+        self.schedule.load(copy.deepcopy(self.last.state["schedule"][1]))
+
+    def resume(self, checkpoint: Checkpoint, monitor: str) -> list[str]:
+        """Take up an earlier sitting's run. Returns what the caller has edited since, which stands."""
         stored = checkpoint.state
-        self.last, self.standing = checkpoint, Standing(**copy.deepcopy(stored["standing"]))
-        self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
-        self.learner.load_state(self.state)
-        if stored["schedule"][0] == self.schedule.kind:
-            self.schedule.load(copy.deepcopy(stored["schedule"][1]))
         edits = [
             {name: value for name, value in now.items() if then.get(name, value) != value != last.get(name)}
             for now, then, last in zip(
                 self._given_settings, stored["given_settings"], stored["settings"], strict=True
             )
         ]
-        self.learner.change_settings(
-            [last | edit for last, edit in zip(stored["settings"], edits, strict=True)]
-        )
-        if new_sitting:
-            self._origin -= self.standing.seconds
-        return sorted({name for edit in edits for name in edit})
+        edited = sorted({name for edit in edits for name in edit} - {"initial_lr"})
+        if stored["given_schedule"] != self._given_schedule and self._catch_up(stored["standing"], monitor):
+            for edit, before, now in zip(edits, self._given_settings, self.learner.settings(), strict=True):
+                edit |= {n: v for n, v in now.items() if v != before.get(n) or n == self.learner.rate_name}
+            edited.append("schedule")
+        elif stored["schedule"][0] == self.schedule.kind:
+            self.schedule.load(copy.deepcopy(stored["schedule"][1]))
+        self._load(checkpoint)
+        self.learner.change_settings(edits)
+        self._origin -= self.standing.seconds
+        self.last = self.checkpoint()
+        return edited
+
+    def _catch_up(self, standing: dict[str, Any], monitor: str) -> bool:
+        scores = [overall(record[monitor]) for record in standing["records"] if monitor in record]
+        return self.schedule.catch_up(standing["step"], scores)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        stored = checkpoint.state
+        self.standing = Standing(**copy.deepcopy(stored["standing"]))
+        self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
+        self.learner.load_state(self.state)
+        self.learner.change_settings(stored["settings"])
 
 
 def _has_nan(value: Any) -> bool:

@@ -11,13 +11,13 @@ import numpy as np
 from gpujobs.comm import tree
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.loaders.randomness import seed_host
 from gpujobs.scheduler.startup import keep_heap
 from gpujobs.training.batches import Piece, map_leaves
 from gpujobs.training.flat import Allocate, Flat, as_changes, float_type
 from gpujobs.training.learners.base import Settings
 from gpujobs.training.loss_scale import LossScale
 from gpujobs.training.orders import PackedRecipe, Recipe, Report, State, Step, Work
-from gpujobs.training.randomness import seed_host
 from gpujobs.training.scores import Scores
 
 

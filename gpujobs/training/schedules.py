@@ -1,7 +1,7 @@
 """Learning-rate schedules. They run in the caller's process, and the rate travels with each step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,10 @@ class Schedule:
 
     def load(self, state: Any) -> None:
         """Take what `state` returned on a schedule of the same `kind`."""
+
+    def catch_up(self, steps: int, scores: Sequence[float]) -> bool:
+        """In place of `load`, for an edited schedule: go through the run so far. Returns whether it did."""
+        return False
 
     @property
     def kind(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import GpujobsError
+from gpujobs.loaders.randomness import seed_host
 from gpujobs.log.progress import note
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
@@ -21,7 +22,6 @@ from gpujobs.training.journal import Journal, fingerprint
 from gpujobs.training.keeper import Keeper
 from gpujobs.training.orders import Recipe
 from gpujobs.training.plan import Plan
-from gpujobs.training.randomness import seed_host
 from gpujobs.training.schedules import Schedule
 
 SAVING_PATIENCE = 20.0
@@ -70,7 +70,7 @@ class Sitting:
             keeper.standing.epoch_length = feed.likely_length()
             keeper.keep()
         else:
-            edited = keeper.go_back_to(checkpoint, new_sitting=True)
+            edited = keeper.resume(checkpoint, self.plan.monitor)
             standing, changes = keeper.standing, f", with the new {', '.join(edited)}" if edited else ""
             note(
                 f"continuing the run in {self.run_dir} after {standing.step:,} steps, in epoch "
@@ -100,6 +100,8 @@ def _closing(crew: Crew, keeper: Keeper) -> Iterator[None]:
         yield
     except BaseException as error:
         crew.close(grace=0)
+        if keeper.journal.run:  # or a second try with the same objects would find their scheduler ahead
+            keeper.go_back()
         if isinstance(error, GpujobsError) and keeper.kept_step == 0:
             keeper.journal.clear()  # initial weights mustn't pass for a trained model
         raise

@@ -8,6 +8,7 @@ from typing import Any
 from gpujobs.comm.ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import InputError, whole_number
+from gpujobs.loaders.randomness import generators_restored
 from gpujobs.scheduler.signals import exit_on_sigterm
 from gpujobs.training.asynchronous.crew import AsyncCrew
 from gpujobs.training.crew import Crew
@@ -16,7 +17,6 @@ from gpujobs.training.learners import learner_for
 from gpujobs.training.local_crew import LocalCrew
 from gpujobs.training.orders import Recipe
 from gpujobs.training.plan import Plan, monitored
-from gpujobs.training.randomness import generators_restored
 from gpujobs.training.sitting import Sitting
 
 

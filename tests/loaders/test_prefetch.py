@@ -158,6 +158,21 @@ def test_any_other_loader_runs_in_one_worker():
     assert firsts == [[0, 1, 2], [0, 1, 2], [11, 12], []]
 
 
+def test_any_other_loaders_draws_follow_from_the_epoch_and_leave_the_callers_generators_alone():
+    class Drawing:
+        def get(self):
+            first = random.random()
+            return (first + np.random.rand() for _ in range(3))
+
+    before = random.getstate()
+    with prefetch(Drawing()) as loader:
+        draws = [list(loader.get(epoch)) for epoch in range(2)]
+        assert list(loader.get(1, start=2)) == draws[1][2:]
+    assert len(np.unique(draws)) == 6
+    assert [list(prefetch(Drawing(), 0).get(epoch)) for epoch in range(2)] == draws
+    assert random.getstate() == before
+
+
 def test_mapped_and_hdf5_arrays_stay_on_the_disk():
     h5py = pytest.importorskip("h5py")
     np.save("x.npy", np.arange(12.0))

@@ -218,3 +218,24 @@ def test_inference_takes_a_run_directory_as_weights(kit):
     untrained = gpujobs.Model(kit.convolutional(seed=1), weights="run")
     result = gpujobs.infer(image[0, 0], untrained, cpus(1), tiling=gpujobs.Tiles(halo=1))
     np.testing.assert_allclose(result, kit.predict(model, image[:1])[0], atol=1e-5)
+
+
+def test_a_stream_of_batches_continues_with_its_next_one(any_kit):
+    def run(run_dir, fault=lambda: None):
+        stream = Interrupted(shuffled(), 0, 2, fault).get(0)
+        return noisy_run(any_kit, cpus(1), epochs=1, loader=stream, schedule=None, run_dir=run_dir)
+
+    with pytest.raises(ZeroDivisionError):
+        run("run", lambda: 1 / 0)
+    assert run("run") == run(None)
+
+
+def test_a_run_stopped_in_validation_records_the_scheduled_rate(any_kit):
+    def run(fault):
+        validate = Interrupted(shuffled(), 0, 1, fault)
+        options = {"validate": validate, "schedule": lambda at: 0.5, "run_dir": "run"}
+        return train_multi(batches(4), cpus(1), 1, model=any_kit.net(), **options)
+
+    with pytest.raises(ZeroDivisionError):
+        run(lambda: 1 / 0)
+    assert run(lambda: None)["lr"] == [0.0005]

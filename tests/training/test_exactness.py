@@ -46,6 +46,26 @@ def test_class_weights_and_a_piece_of_ignored_labels_give_the_whole_batch_gradie
     assert history.loss == pytest.approx(losses, abs=1e-12)
 
 
+def test_a_weighted_sum_of_cross_entropies_counts_their_labels(kit):
+    def loss(output, target):
+        return sum(weight * kit.cross_entropy(output * weight, target) for weight in (1.0, 0.4)) / 2
+
+    x, y = samples(9)
+    y[4:] = kit.IGNORED
+    _, history, losses = compare(kit, [(x, y)], 3, kit.sgd, loss=loss)
+    assert history.loss == pytest.approx(losses, abs=1e-12)
+
+
+def test_a_chainer_hook_on_the_whole_model_sees_the_frozen_layers_gradients(any_kit):
+    def make_optimizer(model):
+        optimizer = any_kit.sgd(model)
+        optimizer.add_hook(any_kit.chainer.optimizer_hooks.GradientClipping(0.1))
+        model[0].disable_update()
+        return optimizer
+
+    compare(any_kit, batches(7, 7), 2, make_optimizer)
+
+
 def test_uneven_pieces_with_the_last_all_ignored(kit):
     x, y = samples(8)
     y[[1, 6, 7]] = kit.IGNORED

@@ -230,3 +230,14 @@ def test_an_optimizer_of_another_model_is_refused(kit):
 def test_a_loss_for_each_sample_is_refused(kit):
     with pytest.raises(InputError, match=r"one number or \(sum, count\), not shape \(4,\)"):
         train_multi(batches(4), ONE, 1, model=kit.net(), loss=lambda output, target: output[:, 0])
+
+
+@pytest.mark.parametrize(("answer", "epochs"), [(np.True_, 1), (np.False_, 2), (17, 2)])
+def test_numpys_true_stops_a_run_and_a_stray_number_does_not(any_kit, answer, epochs):
+    history = train_multi(batches(4), ONE, 2, model=any_kit.net(), on_epoch=lambda record: answer)
+    assert len(history.loss) == epochs
+
+
+def test_samples_of_unequal_shapes_are_refused(any_kit):
+    with pytest.raises(InputError, match="one shape"):
+        train_multi([([[1, 2], [3]], [0, 1])], ONE, model=any_kit.net())

@@ -8,17 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpujobs import train_multi
+from gpujobs import JobError, Model, Windows, infer, train_multi
+from gpujobs.loaders import prefetch
 from gpujobs.log.checkpoint import read_checkpoint
 from gpujobs.training.learners import pytorch_dense
 from tests.training import torch_kit as kit
-from tests.training.cases import assert_close, batches, bits, cpus, samples
+from tests.training.cases import assert_close, batches, bits, cpus, first_time, samples
 
 
-def compare(model, data, make_optimizer, loss=F.cross_entropy, devices=2):
-    plain = copy.deepcopy(model)
+def compare(model, data, make_optimizer, loss=F.cross_entropy, devices=2, plain=None):
+    plain = plain or copy.deepcopy(model)
     optimizer, plain_optimizer = make_optimizer(model), make_optimizer(plain)
     train_multi(data, cpus(devices), 1, model=model, optimizer=optimizer, loss=loss)
     for batch in data:
@@ -42,6 +44,43 @@ def test_a_scheduler_steps_with_each_update_and_continues_with_its_run():
         kit.step(plain, optimizer, *batch)
         scheduler.step()
     assert_close(kit.weights(model), kit.weights(plain))
+
+
+def rates(make_scheduler, epochs, rate=0.1, run_dir=None):
+    optimizer = kit.sgd(model := kit.net(), rate)
+    options = {"optimizer": optimizer, "schedule": make_scheduler(optimizer, 2 * epochs), "run_dir": run_dir}
+    return train_multi(batches(4, 4), cpus(1), epochs, model=model, **options)["lr"]
+
+
+def warm_up_then_milestones(optimizer, steps):
+    parts = [lr_scheduler.LinearLR(optimizer, total_iters=3), lr_scheduler.MultiStepLR(optimizer, [2])]
+    return lr_scheduler.SequentialLR(optimizer, parts, [3])
+
+
+@pytest.mark.parametrize(
+    ("make_scheduler", "rate"),
+    [
+        (lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps), 0.1),
+        (lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step), 0.001),
+        (warm_up_then_milestones, 0.1),
+    ],
+)
+def test_an_extended_run_follows_the_scheduler_as_it_is_now_written(make_scheduler, rate):
+    rates(make_scheduler, 1, run_dir="run")
+    assert rates(make_scheduler, 3, rate, "run")[1:] == pytest.approx(rates(make_scheduler, 3, rate)[1:])
+
+
+def test_a_second_try_with_the_same_objects_goes_on_from_the_checkpoints_rate():
+    def fails_once(output, target):
+        assert len(target) == 4 or not first_time("failed")
+        return F.cross_entropy(output, target)
+
+    optimizer = kit.sgd(model := kit.net())
+    options = {"optimizer": optimizer, "schedule": lr_scheduler.ExponentialLR(optimizer, 0.5)}
+    options |= {"model": model, "loss": fails_once, "run_dir": "run", "checkpoint_every": 1}
+    with pytest.raises(JobError):
+        train_multi(batches(4, 3, 4), cpus(1), 1, **options)
+    assert train_multi(batches(4, 3, 4), cpus(1), 1, **options)["lr"] == [0.1 / 8]
 
 
 def test_reduce_on_plateau_follows_the_monitored_score():
@@ -69,6 +108,15 @@ def test_a_shuffling_dataloader_is_replayed_after_a_stop():
     with pytest.raises(KeyboardInterrupt):
         run(0, "run")
     assert run(1, "run") == run(0, None)
+
+
+def test_prefetch_leaves_a_shuffling_dataloaders_order_to_the_runs_seed():
+    def losses(loader):
+        return train_multi(loader, cpus(1), 2, model=kit.net(), seed=3).loss
+
+    plain = DataLoader(TensorDataset(*map(torch.tensor, samples(14))), 4, shuffle=True)
+    with prefetch(plain) as ahead:
+        assert losses(ahead) == losses(plain)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -104,6 +152,9 @@ WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
         (nn.CrossEntropyLoss(reduction="sum"), lambda x, y: y),
         (lambda output, y: F.mse_loss(output, y, reduction="sum"), lambda x, y: x[:, :3]),
         (lambda output, y: F.cross_entropy(output, y) + output.pow(2).mean(), lambda x, y: y),
+        (lambda output, y: F.cross_entropy(output, y).__iadd__(output.pow(2).mean()), lambda x, y: y),
+        (lambda output, y: F.cross_entropy(output, y, WEIGHTS).__imul__(3), lambda x, y: y),
+        (lambda output, y: F.cross_entropy(output, y, reduction="sum").__itruediv__(len(y)), lambda x, y: y),
     ],
 )
 def test_losses_in_any_spelling_equal_one_process(loss, target):
@@ -123,6 +174,29 @@ def test_groups_and_frozen_tied_and_channels_last_parameters_equal_one_process(k
     rng = np.random.default_rng(0)
     data = [(rng.standard_normal((5, 2, 6, 6)), rng.integers(0, 3, (5, 4, 4))) for _ in range(3)]
     compare(model, data, make_optimizer)
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[2], self[1](self[0](x)), use_reentrant=True)
+
+
+def test_gradient_hooks_parametrizations_and_recomputed_layers_equal_one_process():
+    def build():
+        model = Recomputed(*kit.net())
+        model[0].weight.register_hook(lambda gradient: gradient.tril())
+        nn.utils.parametrizations.weight_norm(model[2])
+        return model
+
+    compare(build(), batches(7, 7), kit.sgd, plain=build())
+
+
+def test_a_parametrized_model_runs_with_its_trained_weights():
+    model, fresh = (nn.utils.parametrizations.weight_norm(nn.Conv2d(1, 1, 1)) for _ in range(2))
+    x = np.random.default_rng(0).random((2, 1, 4, 4), np.float32)
+    train_multi([x], cpus(1), 1, model=model, loss=F.mse_loss, run_dir="run")
+    result = infer(x[0, 0], Model(fresh, weights="run"), cpus(1), tiling=Windows(4))
+    np.testing.assert_allclose(result, kit.predict(model, x)[0, 0], atol=1e-6)
 
 
 def test_integer_inputs_and_sparse_gradients_equal_one_process():

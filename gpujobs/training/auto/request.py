@@ -77,6 +77,11 @@ class Request:
             self._refuse("goes with --positions, not with --labels", "hard_negatives", "jitter")
         if not self.labels:
             self._refuse("goes with --labels, not with --positions", "label_dataset", "ignore_label")
+        given = [*self.images, *(self.labels or ()), *(self.positions or ())]
+        if self.out.resolve() in {path.expanduser().resolve() for path in given}:
+            raise InputError(
+                f"{self.out} holds the data, and checkpoints would pass for scans; choose another -o"
+            )
         if self.model:
             self._refuse("sizes the built-in network, not a --model", "width")
 

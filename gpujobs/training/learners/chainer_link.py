@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 from chainer.functions.loss.sigmoid_cross_entropy import SigmoidCrossEntropy
 from chainer.functions.loss.softmax_cross_entropy import SoftmaxCrossEntropy
+from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
@@ -52,7 +53,11 @@ class ChainerLearner(Learner):
         distinct = {
             id(p): (name, p) for name, p in sorted(self.model.namedparams(), key=lambda item: item[0])
         }
-        return {name: p for name, p in distinct.values() if p.update_rule and p.update_rule.enabled}
+        # A hook on the whole model, such as GradientClipping, reads the frozen parameters' gradients too.
+        hookable = self.optimizer._hookable
+        hooks = [*hookable._pre_update_hooks.values(), *hookable._post_update_hooks.values()]
+        frozen_too = not all(getattr(hook, "call_for_each_param", False) for hook in hooks)
+        return {n: p for n, p in distinct.values() if p.update_rule and (p.update_rule.enabled or frozen_too)}
 
     @cached_property
     def _persistent(self) -> list[tuple[Any, str]]:
@@ -127,6 +132,7 @@ class ChainerLearner(Learner):
 
     @contextmanager
     def occupying(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
+        self.model.cleargrads()  # they begin as NaN
         self.model.to_device(int(device))
         self.load_optimizer_state(self.optimizer_state())
         with (
@@ -187,7 +193,8 @@ class ChainerLearner(Learner):
 
     def update(self) -> None:
         # Chainer takes a missing gradient for zero, so that weight decay would eat a part that is never used.
-        idle = [p.update_rule for p in self._trained.values() if p.grad is None and not p.update_rule.state]
+        unused = [p.update_rule for p in self._trained.values() if p.grad is None]
+        idle = [rule for rule in unused if rule.enabled and not rule.state]
         for rule in idle:
             rule.enabled = False
         self.optimizer.update()
@@ -251,20 +258,32 @@ def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: 
 
 
 class _Listener(chainer.FunctionHook):
-    """It hears the last function that a loss applies, so one within a lambda is recognised too."""
+    """It hears the cross-entropies that a loss applies, so one within a lambda is recognised too."""
 
-    function: Any = None
+    def __init__(self) -> None:
+        self.labels: dict[Any, Any] = {}
 
     def forward_postprocess(self, function: Any, in_data: Any) -> None:
-        self.function, self.labels = function, in_data[-1] if in_data else None
+        if isinstance(function, _CROSS_ENTROPIES) and function.reduce == "mean":
+            self.labels[function] = in_data[-1]
 
 
 def _counted(loss: Loss, output: Any, target: Any) -> Any:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
-    with _Listener() as heard:
+    with _Listener() as heard, chainer.force_backprop_mode():  # the graph tells what the result is made of
         result = loss(output, target)
-    function = heard.function
-    if isinstance(result, tuple) or not isinstance(function, _CROSS_ENTROPIES) or function.reduce != "mean":
+    terms = _terms(getattr(result, "creator_node", None)) if heard.labels else [None]
+    if not all(term in heard.labels for term in terms):
         return result
-    count = int((heard.labels != function.ignore_label).sum()) if function.normalize else len(heard.labels)
+    if len({(id(heard.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
+        return result
+    labels = heard.labels[term := terms[0]]
+    count = int((labels != term.ignore_label).sum()) if term.normalize else len(labels)
     return result * count, count
+
+
+def _terms(node: Any) -> list[Any]:
+    """The functions of whose results this one's is a weighted sum."""
+    if isinstance(node, Add | MulConstant) or (isinstance(node, AddConstant) and not np.any(node.value)):
+        return [term for operand in node.inputs for term in _terms(operand.creator_node)]
+    return [node]

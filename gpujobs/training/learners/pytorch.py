@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.adapters import pytorch_pickling
 from gpujobs.training.batches import map_leaves
 from gpujobs.training.learners import pytorch_dense
 from gpujobs.training.learners import pytorch_optimizers as optimizers
@@ -34,6 +34,8 @@ class TorchLearner(Learner):
         self.model, self.optimizer = model, optimizers.checked(optimizer, model)
         self._device = next(model.parameters()).device
         self._half: Any = None
+        # A parameter's own pickle drops its hooks, such as one that masks its gradient.
+        self._hooks = [(p, hook) for p in model.parameters() for hook in (p._backward_hooks or {}).values()]
         # Workers are new processes, which would otherwise miss what the script has set.
         self._default_dtype = torch.get_default_dtype()
         self._matmul_precision = torch.get_float32_matmul_precision()
@@ -117,7 +119,7 @@ class TorchLearner(Learner):
 
     @staticmethod
     def dumps(value: Any) -> bytes:
-        torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle, pickle_protocol=5)
+        pytorch_pickling.save(value, buffer := io.BytesIO())
         return buffer.getvalue()
 
     @staticmethod
@@ -137,6 +139,9 @@ class TorchLearner(Learner):
         torch.backends.mkldnn.enabled = self._onednn
         if self._onednn and not device.is_gpu and pytorch_dense.pays_here():
             pytorch_dense.reroute(self.model)
+        for parameter, hook in self._hooks:
+            if parameter.requires_grad:
+                parameter.register_hook(hook)
         optimizers.fuse(self.optimizer)
         self.load_optimizer_state(self.optimizer_state())  # puts each tensor where this optimizer wants it
         with _kernels(deterministic and device.is_gpu, self._cudnn_benchmark):
@@ -192,7 +197,7 @@ class TorchLearner(Learner):
         if not torch.is_tensor(value):
             raise InputError(f"a loss or penalty must give a tensor, not a {type(value).__name__}")
         if value.requires_grad:  # a piece may have nothing to learn from
-            torch.autograd.backward(value * factor, inputs=list(self._trained.values()))
+            (value * factor).backward()
 
     def clip(self, norm: float) -> None:
         torch.nn.utils.clip_grad_norm_(self._trained.values(), norm)

@@ -1,6 +1,8 @@
 """PyTorch's optimizers and schedulers: checking them, and moving their state."""
 
 import inspect
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -161,7 +163,22 @@ class _Scheduler(Schedule):
 
     def load(self, state: Any) -> None:
         self._scheduler.load_state_dict(imported(state))
+        for part in _parts(self._scheduler):
+            if isinstance(getattr(part, "milestones", None), dict):
+                part.milestones = Counter(part.milestones)
+
+    def catch_up(self, steps: int, scores: Sequence[float]) -> bool:
+        if any(getattr(part, "last_epoch", 0) > 0 for part in _parts(self._scheduler)):
+            return False
+        for arguments in [(score,) for score in scores] if self._by_score else [()] * steps:
+            self._scheduler.step(*arguments)
+        return True
 
     @property
     def kind(self) -> str:
         return type(self._scheduler).__name__
+
+
+def _parts(scheduler: Any) -> list[Any]:
+    """The scheduler, and those that it is composed of."""
+    return [scheduler, *(part for inner in getattr(scheduler, "_schedulers", ()) for part in _parts(inner))]

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,16 @@ def test_the_folder_alone_turns_a_new_scan_into_its_label_map(capsys):
     capsys.readouterr()
     assert main(["status"]) == 0
     assert "train-model" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--labels", "--positions"])
+def test_a_missing_extra_is_not_blamed_on_the_scans(flag, monkeypatch, capsys):
+    nibabel = pytest.importorskip("nibabel")
+    nibabel.save(nibabel.Nifti1Image(np.zeros((8, 8, 8), np.uint8), np.eye(4)), "scan.nii")
+    np.save("targets.npy", np.ones((2, 3), int))
+    monkeypatch.setitem(sys.modules, "nibabel", None)
+    assert train("--images", "scan.nii", flag, "targets.npy") == 2
+    assert "error: scan.nii needs nibabel: pip install 'gpujobs[nifti]'\n" in capsys.readouterr().err
 
 
 def test_positions_train_a_classifier_that_needs_no_patch_size():
@@ -177,3 +188,9 @@ def test_on_gpus_the_network_is_wide_and_loader_processes_feed_it(cupy, capsys):
     assert main([*arguments, "--require-gpu"]) == 0
     assert "widths 32-64" in capsys.readouterr().err
     assert scores()["mean"] > 0.8
+
+
+def test_the_datas_folder_is_refused_as_the_models(capsys):
+    save_scans()
+    assert main(["train", *DATA, "-o", "labels/../images"]) == 2
+    assert "choose another -o" in capsys.readouterr().err
