@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpujobs.errors import InputError
+from gpujobs.log.progress import note
 
 MOST_COMMANDS = 100_000
 MOST_BYTES = 64 << 20
@@ -38,14 +39,21 @@ def read_commands(data: bytes, source: str) -> list[Command]:
         raise InputError(f"{source}, line {line}, is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise InputError(f"{source} is not UTF-8 text: it holds NUL bytes; save the file as UTF-8")
-    commands = []
+    commands, in_background = [], []
     for number, command in _joined_lines(text, source):
+        if command.endswith("&") and not command.endswith(("\\&", "&&")):
+            in_background.append(number)
         if len(command.encode()) > LONGEST_COMMAND:
             raise InputError(f"{source}, line {number}, is over 128 kB, which Linux can't run; use a script")
         commands.append(Command(os.fsdecode(command.encode())))  # the same bytes in any locale
     if not commands:
         raise InputError(f"{source} holds no commands; give one on each line")
     _check_count(len(commands), source)
+    if in_background:
+        note(
+            f"{source}, line {in_background[0]}, ends in &: such a job counts as done at once, "
+            "and is killed when the run ends; remove the &"
+        )
     return commands
 
 

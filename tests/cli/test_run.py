@@ -248,3 +248,8 @@ def test_bad_input_gets_exit_code_2_and_runs_nothing(args, words, capsys):
 def test_files_are_found_wherever_a_command_names_them(text, path):
     assert path in candidates(text)
     assert "out.txt" not in candidates(f"true >out.txt; {text}".partition("#")[0])
+
+
+def test_a_line_that_would_leave_its_work_in_the_background_is_pointed_out(capsys):
+    read_commands(b"a 2>&1\nb \\&\nc &\nd &", "f")
+    assert capsys.readouterr().err.startswith("gpujobs: f, line 3, ends in &")
