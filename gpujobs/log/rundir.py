@@ -60,6 +60,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 @contextmanager
 def open_run(path: str | os.PathLike[str] | None, kind: str) -> Iterator[RunDir]:
     """Create or reopen a run directory and hold its lock. Without a path it is temporary."""
+    if not isinstance(path, str | os.PathLike | None):
+        raise InputError(f"the run directory must be a path, not {path!r}")
     with ExitStack() as stack:
         folder = stack.enter_context(temporary_folder()) if path is None else Path(path).absolute()
         try:

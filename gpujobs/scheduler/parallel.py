@@ -1,7 +1,7 @@
 """`task_parallel`: one function, many jobs, all the devices."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Sized
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
@@ -98,14 +98,18 @@ class _Results:
 
         kept = KeptResults(stack.enter_context(open_records(run)), f, setup, seed, is_fixed(jobs))
         self._keep = kept.keep
+        remaining = kept.sift(jobs, self._take_kept)
+        if not is_fixed(jobs):  # the count is known only at the end, which a failure may bring early
+            stack.callback(self._note_reuse, run)
+            return remaining
+        todo = list(remaining)
+        self._note_reuse(run)
+        return todo
 
-        def remaining() -> Iterator[tuple[int, Any]]:
-            yield from kept.sift(jobs, self._take_kept)
-            if self._reused:
-                count = f"{self._reused:,} finished job{'s' * (self._reused != 1)}"
-                note(f"reusing {count} from {run.path}; delete that folder to run them again")
-
-        return list(remaining()) if is_fixed(jobs) else remaining()
+    def _note_reuse(self, run: RunDir) -> None:
+        if self._reused:
+            count = f"{self._reused:,} finished job{'s' * (self._reused != 1)}"
+            note(f"reusing {count} from {run.path}; delete that folder to run them again")
 
     def _take_kept(self, index: int, value: Any) -> None:
         self.values[index] = value

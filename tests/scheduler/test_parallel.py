@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -296,6 +297,7 @@ def test_it_is_quiet_unless_progress_is_asked_for(capfd):
         {"on_error": "ignore"},
         {"per_device": 0},
         {"seed": 1.5},
+        {"run_dir": True},
     ],
 )
 def test_bad_options_are_refused(options):
@@ -327,3 +329,10 @@ def test_with_a_seed_every_workers_setup_draws_the_same():
         return set(task_parallel(lambda _, state: state, range(4), CPUS, **options))
 
     assert len(first := weights(1)) == 1 and first == weights(1) != weights(2)
+
+
+def test_reuse_is_told_of_also_when_a_failure_ends_the_reading_of_the_jobs(capsys):
+    task_parallel(int, ["1"], ["cpu"], run_dir="run")
+    with pytest.raises(JobError) as caught:
+        task_parallel(int, itertools.chain(["1"], itertools.repeat("x")), ["cpu"], run_dir="run")
+    assert caught.value.results == {0: 1} and "reusing 1 finished job " in capsys.readouterr().err
