@@ -7,8 +7,6 @@ import warnings
 from collections import defaultdict
 from contextlib import suppress
 
-from gpujobs.log.files import JANITOR_NAME
-
 SERVER_MARK = "# gpujobs-forkserver"
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_SWEEP = 5.0
@@ -17,6 +15,8 @@ _LONGEST_SWEEP = 5.0
 def kill_descendants(pid: int) -> bool:
     """Say whether any was alive. Our own helpers are spared: they are about to remove their files and end."""
     import psutil
+
+    from gpujobs.log.files import JANITOR_NAME
 
     children = defaultdict(list)
     with suppress(psutil.Error):
