@@ -96,19 +96,21 @@ class Progress:
         from rich.live import Live
 
         bar = Live(
-            console=Console(stderr=True),
+            console=Console(stderr=True, soft_wrap=True),
             get_renderable=self._draw,
-            redirect_stdout=False,
+            redirect_stdout=sys.stdout.isatty(),  # results go above the bar, and not into its line
             refresh_per_second=4,
         )
         bar.start(refresh=True)
         return bar
 
     def _draw(self) -> Any:
+        from rich import get_console
+        from rich.constrain import Constrain
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         row = Table.grid(padding=(0, 1))
         row.add_row(Text(self._label), ProgressBar(self._total, self._done, width=24), Text(self._status()))
-        return row
+        return Constrain(row, get_console().width - 3)  # an echoed ^C must not start a new line

@@ -40,18 +40,23 @@ def test_without_a_total_no_time_left_is_claimed(clock, capsys):
     assert capsys.readouterr().err == "f: 3,000 jobs, 1,500/s\n"
 
 
-def on_a_terminal(script):
+def on_a_terminal(script, stdout_too=False):
     ours, theirs = os.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100", "PYTHONUTF8": "1"}
     command = [sys.executable, "-c", script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
+    stdout = theirs if stdout_too else subprocess.PIPE
+    with subprocess.Popen(command, stdout=stdout, stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
         with suppress(OSError):
             while more := os.read(ours, 4096):
                 shown += more
         os.close(ours)
-        return process.stdout.read().decode(), shown.decode()
+        return process.stdout and process.stdout.read().decode(), shown.decode()
+
+
+def lines_left(shown):
+    return [line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[\d;?]*\w", "", shown).split("\r\n")]
 
 
 @pytest.mark.parametrize(("total", "count"), [(50_000, "50,000/50,000"), (None, "50,000")])
@@ -67,7 +72,7 @@ display.close()
 """)
     assert stdout == "result\n"
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
-    screen = [line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[\d;?]*\w", "", shown).split("\r\n")]
+    screen = lines_left(shown)
     assert screen[0] == "gpujobs: a [b]note"
     assert re.match(rf"\[red\]scan\[/\] \S+ {count} tiles", screen[1])
 
@@ -79,3 +84,17 @@ def test_times_rates_and_sizes_read_naturally():
     )
     assert [*map(pace, [12345.6, 2.5, 0.05, 0.001])] == ["12,346/s", "2.5/s", "3/min", "3.6/h"]
     assert [*map(size, [12, 999.6, 1.5e9, 2e15])] == ["12 bytes", "1 kB", "1.5 GB", "2,000.0 TB"]
+
+
+def test_results_on_the_same_terminal_stand_whole_above_a_bar_that_leaves_room_for_ctrl_c():
+    path = "[b]folder /" * 20 + "scan.nii"
+    script = f"""
+from gpujobs.log.progress import Progress
+display = Progress("infer", 3, "volumes")
+print({path!r}, flush=True)
+display.update(1, "word " * 40)
+display.close()
+"""
+    first, *bar = lines_left(on_a_terminal(script, stdout_too=True)[1])
+    assert first == path
+    assert "1/3 volumes" in bar[0] and max(map(len, bar)) <= 100 - len("^C")
