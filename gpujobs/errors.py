@@ -46,7 +46,10 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != module.partition(".")[0]:
             raise
-        raise MissingExtraError(f"{purpose} needs {error.name}: pip install 'gpujobs[{extra}]'") from None
+        how = f"pip install 'gpujobs[{extra}]'"
+        if extra == "chainer":  # that command alone fails, deep in Chainer's setup.py
+            how += " with the build constraint setuptools<81 (see Chainer in docs/install.md)"
+        raise MissingExtraError(f"{purpose} needs {error.name}: {how}") from None
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
