@@ -59,7 +59,9 @@ class Tuning:
         if packed and weight is layer.weight and self._can_pack(layer, x):
             count = len(packed[0]) // layer.out_channels
             if (x.shape[4] + 2 * layer.padding[2] - layer.kernel_size[2] + 1) % count == 0:
-                y = _convolution(x, *packed, layer.padding, (*layer.stride[:2], count), layer.dilation)
+                y = _convolution(
+                    x, packed[0], packed[1], layer.padding, (*layer.stride[:2], count), layer.dilation
+                )
                 rows = y.permute(0, 2, 3, 4, 1)
                 return rows.reshape(*rows.shape[:3], -1, layer.out_channels).permute(0, 4, 1, 2, 3)
         return _convolution(x, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups)
