@@ -124,13 +124,15 @@ def _as_map(network: Network, value: Any, ndim: int, sliced: int | None) -> Any:
 
 
 def check_finite(network: Network, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]) -> None:
-    """Refuse NaN, and in half precision an overflow, unless the input had such values itself."""
+    """Refuse NaN, and an overflow in half precision or before softmax, unless the input had such values."""
     xp, half = network.backend.xp, network.options.precision != "fp32"
     largest = float(values.max())  # NaN if any is
-    if largest == largest and (not half or (abs(largest) != xp.inf and float(values.min()) != -xp.inf)):
+    overflow = largest == xp.inf and (half or network.options.activation == "softmax")
+    if largest == largest and not overflow and not (half and float(values.min()) == -xp.inf):
         return
     if bool(xp.isfinite(inputs).all()):
-        bad = ~xp.isfinite(values) if half else xp.isnan(values)
+        bad = ~xp.isfinite(values) if half else values == xp.inf if overflow else xp.isnan(values)
         place = name(tuple(int(index[0]) for index in xp.nonzero(bad)))
         advice = f" or infinity; {network.options.precision} may be too narrow for it" if half else ""
-        raise ModelFailure(Failure(f"at {place} the model turned finite input into NaN{advice}"))
+        what = "infinity, whose softmax is NaN" if overflow and not half else f"NaN{advice}"
+        raise ModelFailure(Failure(f"at {place} the model turned finite input into {what}"))

@@ -43,7 +43,7 @@ def infer_files(names: Sequence[str], command: Command) -> int:
     request = command.request
     options = repr((command.model, replace(request, fresh=False, threads=None, batch_size=None)))
     points = request.tiling if isinstance(request.tiling, Points) else None
-    places = Places(names, command.out, command.log_dir, options, points and points.positions)
+    places = Places(names, command.out, command.log_dir, options, points.positions if points else None)
     request = replace(request, inputs=places.inputs)
     if points:  # read once, since one table may cover many scans
         request = replace(request, tiling=replace(points, positions=read_table(points.positions)))
@@ -89,7 +89,9 @@ class _Runner:
     def run_all(self) -> int:
         session, places, command = self._session, self._places, self._command
         with nullcontext() if command.dry_run else open_run(places.overall_run_dir(), "volumes") as run:
-            session.start([run and run.path, *(source for source in places.sources if source.exists())])
+            session.start(
+                [run.path if run else None, *(source for source in places.sources if source.exists())]
+            )
             session.load_network()  # a model that can't be loaded is one error, and not one for each volume
             if run:
                 run.write_manifest()

@@ -110,7 +110,7 @@ def _mask(source: Any, volume: Volume) -> Volume:
         raise type(error)(f"the mask can't be used: {problem}{advice}") from None
     if mask.shape != volume.shape:
         raise InputError(f"the mask has the shape {mask.shape}, and {volume.name} has {volume.shape}")
-    if mask.times not in (None, volume.times):
+    if mask.times not in (None, 1, volume.times):
         raise InputError(
             f"the mask has {mask.times} time points, and {volume.name} has {volume.times or 'none'}"
         )

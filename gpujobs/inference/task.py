@@ -66,7 +66,7 @@ class Task:
         """Where the mask is set. None without a mask."""
         if self.mask is None:
             return None
-        values = self.mask.read(box, time if self.mask.times else 0)
+        values = self.mask.read(box, time if (self.mask.times or 1) > 1 else 0)
         inside = values != 0
         if values.dtype.kind == "f":  # resampling tools fill with NaN
             inside &= ~np.isnan(values)

@@ -24,14 +24,14 @@ from gpujobs.scheduler.failures import Failure
 # The frameworks raise no common type for an input that doesn't suit a model.
 _UNSUITED = re.compile(
     r"shape|size|dimension|\bdims?\b|ndim|channel|broadcast|ax[ie]s|rank|to unpack|too many indices"
-    r"|InvalidType|INVALID_ARGUMENT|Guard failed",
+    r"|InvalidType|INVALID_ARGUMENT|Guard failed|AssertionError",
     re.IGNORECASE,
 )
 _THIN = {2: (16, 32, 48, 64, 96, 128, 256), 3: (16, 32, 48, 64, 96)}
 _ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
 
 
-class WrongSizeError(InputError):
+class _WrongSize(InputError):
     """The model may well take an input of another size."""
 
 
@@ -57,7 +57,10 @@ class Traits:
 
 def examine(sample: np.ndarray, depth_axis: int, tiling: Tiling, threads: int, state: Station) -> Traits:
     """`sample` is `(C, *size)`, normalised and finite."""
-    return _Trial(state.batcher(threads).network, sample, depth_axis, tiling).traits()
+    try:
+        return _Trial(state.batcher(threads).network, sample, depth_axis, tiling).traits()
+    except _WrongSize as error:
+        raise InputError(str(error)) from error.__cause__
 
 
 class _Trial:
@@ -119,15 +122,16 @@ class _Trial:
             thin = tuple(1 if axis == self._sliced else round_up(length, n) for axis, n in enumerate(align))
             try:
                 return thin, self._try(tiling, strip_size(thin, self._axes[-1]))
-            except (WrongSizeError, ModelFailure) as error:
+            except (_WrongSize, ModelFailure) as error:
                 errors.append(error)
             except InputError:  # larger strips would take long, only to say the same
                 if not errors:
                     raise
                 break
-        if isinstance(errors[0], InputError) and errors[0].__cause__:
-            raise InputError(f"{errors[0]}. If it has a fixed input, {_ASK_FOR_WINDOWS}")
-        raise errors[0]
+        first, hint = errors[0], f". If it has a fixed input, {_ASK_FOR_WINDOWS}"
+        if isinstance(first, ModelFailure):
+            raise ModelFailure(replace(first.failure, reason=first.failure.reason.rstrip(".") + hint))
+        raise InputError(f"{first}{hint if first.__cause__ else ''}")
 
     def _try(self, tiling: Tiling, size: tuple[int, ...]) -> Traits:
         network, maps = self._network, not isinstance(tiling, Points)
@@ -177,7 +181,7 @@ class _Trial:
             return ModelFailure(Failure.of(error, f"the model failed in a trial on {given}"))
         # TorchScript puts its own traceback before the cause, and Chainer its details after it.
         lines = [line.strip() for line in words.splitlines() if line.strip()]
-        refusal = WrongSizeError(f"the model doesn't take {given}: {' '.join(lines[-2:])[-400:].rstrip('.')}")
+        refusal = _WrongSize(f"the model doesn't take {given}: {' '.join(lines[-2:])[-400:].rstrip('.:')}")
         refusal.__cause__ = error
         return refusal
 
@@ -191,14 +195,14 @@ class _Trial:
         if not all(output) or any(number < 0 or number % 2 for number in lost):
             if any(got >= 2 * given for given, got in zip(size, output, strict=True)):
                 raise InputError(f"{gave}, and a result can't be finer than its volume")
-            raise WrongSizeError(f"{gave}, which is no centred crop; give a size that suits its strides")
+            raise _WrongSize(f"{gave}, which is no centred crop; give a size that suits its strides")
         crop = tuple(number // 2 for number in lost)
         if model.crop is not None:
             if crop != self._each(model.crop, 0):
                 raise InputError(f"{gave}, which is not the crop of {model.crop} that was declared")
         elif any(lost) and all(given % got == 0 for given, got in zip(size, output, strict=True)):
             factor = max(given // got for given, got in zip(size, output, strict=True))
-            raise (InputError if all(lost[axis] for axis in self._axes) else WrongSizeError)(
+            raise (InputError if all(lost[axis] for axis in self._axes) else _WrongSize)(
                 f"{gave}, which may be a crop or a coarser grid; declare which with --crop {max(crop)} or "
                 f"--downscale {factor} (in Python, Model(crop=...) or Model(downscale=...))"
             )

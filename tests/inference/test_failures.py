@@ -40,6 +40,15 @@ def test_nan_from_finite_input_fails_naming_the_place(tiling, place, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_infinity_fails_only_where_softmax_would_make_it_nan():
+    def overflowing(x):
+        return np.concatenate([np.where(x > 100, np.inf, x), np.where(x < 0, -np.inf, x)], axis=1)
+
+    assert infer(marked(), overflowing, ["cpu"], tiling=Windows(8))[0, 17, 43] == np.inf
+    with pytest.raises(JobError, match=r"voxel \(17, 43\).*infinity"):
+        infer(marked(), Model(overflowing, activation="softmax"), ["cpu"], tiling=Windows(8))
+
+
 def test_nan_in_the_input_passes_through():
     volume = noise(20, 20)
     volume[3, 4] = np.nan

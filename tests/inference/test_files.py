@@ -130,3 +130,13 @@ def test_an_ensemble_of_folders_needs_the_same_labels_and_says_whose_range_it_ta
     assert "normalised differently" in capfd.readouterr().err
     with pytest.raises(InputError, match="different labels"):
         resolve(Model(identity, weights=["a", "c"]))
+
+
+def test_a_mask_of_one_time_point_serves_for_all():
+    import h5py
+
+    volume, inside = noise(3, 8, 9), noise(8, 9, seed=1) > 0
+    with h5py.File("mask.h5", "w") as file:
+        file.create_dataset("mask", data=inside[None].astype(np.uint8)).attrs["axes"] = "tyx"
+    result = infer(volume, identity, ONE, tiling=WHOLE, axes="TYX", mask="mask.h5")
+    assert np.array_equal(result, volume * inside)

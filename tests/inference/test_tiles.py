@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from gpujobs import InputError, Model, Tiles, Windows, infer
+from gpujobs import InputError, JobError, Model, Tiles, Windows, infer
 from tests.inference.models import CPUS, blobs_by_scipy, box_filter, logged, noise, take_calls
 
 
@@ -147,3 +147,16 @@ def test_an_output_that_no_size_would_mend_is_refused_after_one_trial(change, ca
     with pytest.raises(InputError, match=cause):
         infer(noise(20, 20), counted, ["cpu"])
     assert take_calls() == 1
+
+
+@pytest.mark.parametrize(
+    ("raised", "error"), [(AssertionError(), InputError), (ValueError("64 only"), JobError)]
+)
+def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, error):
+    def insisting(x):
+        if x.shape[2:] != (64, 64):
+            raise raised
+        return x
+
+    with pytest.raises(error, match="--window"):
+        infer(noise(70, 70), insisting, ["cpu"])
