@@ -72,7 +72,11 @@ class Tracker:
                 command=_command(),
             )
             self._write("running")
-            self._writer.start()
+            try:
+                self._writer.start()
+            except BaseException:  # Ctrl-C while this waits for the thread, which nobody could stop later
+                self._over.set()
+                raise
         return self
 
     def __exit__(

@@ -60,7 +60,11 @@ class Dispatcher:
         for placement in crew.placements:
             self._join(placement)
         self._thread = threading.Thread(target=self._run, name="gpujobs-dispatcher", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:  # Ctrl-C while this waits for the thread, which nobody could stop later
+            self.close(kill=True, wait=False)
+            raise
 
     def add(self, batch: Batch[Series]) -> None:
         with self._lock:

@@ -336,3 +336,19 @@ def test_reuse_is_told_of_also_when_a_failure_ends_the_reading_of_the_jobs(capsy
     with pytest.raises(JobError) as caught:
         task_parallel(int, itertools.chain(["1"], itertools.repeat("x")), ["cpu"], run_dir="run")
     assert caught.value.results == {0: 1} and "reusing 1 finished job " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gpujobs-dispatcher", "gpujobs-tracker"])
+def test_an_interrupt_just_as_a_thread_starts_leaves_it_not_running(name, monkeypatch):
+    start, interrupted = threading.Thread.start, []
+
+    def start_and_interrupt(thread):
+        start(thread)
+        if thread.name == name:
+            interrupted.append(thread)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        task_parallel(abs, [1], ["cpu"], run_dir="run")
+    assert wait_until(lambda: not interrupted[0].is_alive())
