@@ -131,6 +131,8 @@ def _spatial_axes(axes: Sequence[int] | int | None, x: np.ndarray) -> list[int]:
 
 
 def _moved(y: Any, x: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+    if isinstance(y, tuple):
+        return tuple(_moved(part, x, move) for part in y)
     is_map = isinstance(y, np.ndarray) and y.shape[1 - x.ndim :] == x.shape[1:]
     return move(y) if is_map else y
 

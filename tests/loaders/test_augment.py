@@ -70,3 +70,11 @@ def test_a_gamma_curve_keeps_order_mean_and_spread_and_a_blur_keeps_channels_apa
     for each, _ in curved:
         assert np.array_equal(each.argsort(axis=None), x[0].argsort(axis=None))
         np.testing.assert_allclose([each.mean(), each.std()], [x[0].mean(), x[0].std()], atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [RandomMirror(), RandomAffine(p=1)])
+def test_each_map_among_several_targets_moves_with_the_image(step):
+    image = np.arange(20.0).reshape(1, 4, 5)
+    x, (weights, label) = step(image, (image[0], 7), rng=np.random.default_rng(2))
+    assert not np.array_equal(x, image)
+    assert np.array_equal(weights, x[0]) and label == 7

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from gpujobs.comm import mpi
+from gpujobs.devices import memory_limit
 from gpujobs.errors import GpujobsError, InputError, require
 from gpujobs.kernels.factories import call_factory
 from gpujobs.kernels.model import Model
@@ -24,6 +25,7 @@ from gpujobs.training.auto.request import Request
 from gpujobs.training.auto.segmentation import Segmentation
 from gpujobs.training.auto.task import Feeding, Scores, Task
 from gpujobs.training.history import History
+from gpujobs.training.learners import learner_for
 from gpujobs.training.schedules import Position
 from gpujobs.training.train import train_multi
 
@@ -58,6 +60,8 @@ def train(request: Request, infer: Callable[..., Any]) -> Outcome | None:
             require("torch", "torch", "training a built-in network")
         own_model = _seeded(request, partial(call_factory, request.model)) if request.model else None
         framework = frameworks.framework_of(own_model, request.model)
+        if own_model is not None and request.precision:
+            _check_precision(request, own_model)
         if leading:
             task = (Segmentation if request.labels else Classification)(request)
             brief, loaders = _prepare(request, task, hardware)
@@ -90,6 +94,12 @@ def _seeded(request: Request, build: Callable[[], Any]) -> Any:
     return with_seeded_globals(build, request.seed, epoch=-1, index=0)
 
 
+def _check_precision(request: Request, model: Any) -> None:
+    """Training would find this only after the data is read, and after --fresh has deleted the checkpoints."""
+    if request.precision not in learner_for(model, None).PRECISIONS:
+        raise InputError(f"--precision {request.precision} needs a PyTorch model; leave it out")
+
+
 def _prepare(request: Request, task: Task, hardware: Hardware) -> tuple[_Brief, tuple[Any, Any]]:
     earlier = folder.recall(request, task.digest)
     chosen = earlier or _choose(request, task, hardware)
@@ -111,6 +121,11 @@ def _choose(request: Request, task: Task, hardware: Hardware) -> Chosen:
     size = _size(description)
     piece = min(max(hardware.budget.piece_voxels // math.prod(size), 2), LARGEST_PIECE)
     batch = request.batch_size or piece * max(2, hardware.workers)
+    if (needed := batch * math.prod(size) * (task.volumes[0].channels + 2) * 4) > memory_limit():
+        raise InputError(
+            f"a batch of {batch:,} patches of {'×'.join(map(str, size))} takes {needed / 1e9:,.0f} GB, "
+            "more than the memory; give a smaller --patch or --batch-size"
+        )
     feeding = Feeding(batch, min(piece, max(2, batch // 2)), task.mirror_axes(size))
     return Chosen(description, feeding, hardware.threads)
 

@@ -194,3 +194,22 @@ def test_the_datas_folder_is_refused_as_the_models(capsys):
     save_scans()
     assert main(["train", *DATA, "-o", "labels/../images"]) == 2
     assert "choose another -o" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--patch", 10**6], "more than the memory"),
+        (["--batch-size", 10**12], "more than the memory"),
+        (["--model", "net.py:build", "--precision", "bf16"], "needs a PyTorch model"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_fresh_deletes_anything(options, message, capsys):
+    pytest.importorskip("chainer")
+    save_scans()
+    Path("net.py").write_text(OWN_MODELS["chainer"].format(3))
+    Path("model").mkdir()
+    Path("model/last.npz").touch()
+    assert train(*DATA, "--fresh", *options) == 2
+    assert message in capsys.readouterr().err
+    assert Path("model/last.npz").exists()
