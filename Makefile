@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak bytecode
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/gpujobs demo
 
-test: .venv/.ready
+test: bytecode
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/.ready
@@ -15,11 +15,15 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.ready
+bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# As an installed package has. Where Python may not write it, every worker would compile the source anew.
+bytecode: .venv/.ready
+	$(BIN)/python -m compileall -q gpujobs benchmarks tests
 
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

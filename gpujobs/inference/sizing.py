@@ -17,6 +17,8 @@ MOST_ITEMS = 2048
 """In a batch, however small they are."""
 TILES_WANTED, TILE_OVERHEAD, LEAST_TILE = 16, 1.55, 1 << 18
 """Tiles that fit in memory are split further for more devices, while halos add no more work than this."""
+WASTEFUL = 8
+"""From this overhead on, tiles are more work than windows that overlap by half in 3-D."""
 SEAM_BYTES = 4 << 30
 LEAST_PANEL = 4
 """Blocks along a panel's side. Panels compute their border windows twice, which this keeps cheap."""
@@ -102,10 +104,10 @@ def _split_tiles(layout: Layout, shape: tuple[int, ...], most_voxels: int) -> La
     """From one tile for everything, always splitting the axis on which that adds the least work."""
     while options := [split for axis in range(len(shape)) if (split := _split(layout, shape, axis))]:
         voxels = _input_voxels(layout.axes(shape), layout.crop)
-        best = min(options, key=lambda option: (_overhead(option, shape), max(option.size)))
+        best = min(options, key=lambda option: (overhead(option, shape), max(option.size)))
         few = math.prod(axis.count for axis in layout.axes(shape)) < TILES_WANTED
         if voxels <= most_voxels and not (
-            few and voxels >= 2 * LEAST_TILE and _overhead(best, shape) <= TILE_OVERHEAD
+            few and voxels >= 2 * LEAST_TILE and overhead(best, shape) <= TILE_OVERHEAD
         ):
             break
         layout = best
@@ -121,7 +123,7 @@ def _split(layout: Layout, shape: tuple[int, ...], axis: int) -> Layout | None:
     return replace(layout, size=(*layout.size[:axis], size, *layout.size[axis + 1 :]))
 
 
-def _overhead(layout: Layout, shape: tuple[int, ...]) -> float:
+def overhead(layout: Layout, shape: tuple[int, ...]) -> float:
     """The voxels that are computed for each that is kept."""
     margins = (2 * (halo + crop) for halo, crop in zip(layout.halo, layout.crop, strict=True))
     return math.prod(

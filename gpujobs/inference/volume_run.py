@@ -105,6 +105,9 @@ class VolumeRun:
             batch=self._request.batch_size,
             threads=self._session.threads,
         )
+        work = sizing.overhead(layout, subject.volume.shape) if layout.method == "tiles" else 1
+        if first and work > sizing.WASTEFUL and traits.spread is not None:
+            note(f"halos make {work:.0f} times the work; a larger --tile, or --window, is quicker")
         return Record(fingerprint, layout, traits.spread)
 
     def projection(self) -> Projection:

@@ -160,3 +160,8 @@ def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, error)
 
     with pytest.raises(error, match="--window"):
         infer(noise(70, 70), insisting, ["cpu"])
+
+
+def test_tiles_that_are_mostly_halo_get_a_note(capfd):
+    infer(noise(40, 40), lambda x: box_filter(x, 21), ["cpu"], tiling=Tiles(size=8))
+    assert "halos make 9 times the work" in capfd.readouterr().err
