@@ -62,7 +62,10 @@ def weights_file(run_dir: Path) -> Path:
 
 def read_weights(run_dir: Path) -> dict[str, np.ndarray]:
     """The model's arrays from `weights_file(run_dir)`."""
-    with _opened(weights_file(run_dir)) as (archive, _):
+    with _opened(weights_file(run_dir)) as (archive, index):
+        standing = dict(index["state"]["dict"]).get("standing")
+        if standing and dict(standing["dict"])["step"] == 0:
+            raise InputError(f"the run in {run_dir} has saved no trained weights yet; let it go on")
         return _weights(archive)
 
 

@@ -239,3 +239,9 @@ def test_a_run_stopped_in_validation_records_the_scheduled_rate(any_kit):
     with pytest.raises(ZeroDivisionError):
         run(lambda: 1 / 0)
     assert run(lambda: None)["lr"] == [0.0005]
+
+
+def test_initial_weights_do_not_pass_for_a_trained_model(any_kit):
+    train_multi(batches(4), cpus(1), 0, model=any_kit.net(), run_dir="run")
+    with pytest.raises(InputError, match="no trained weights"):
+        read_weights(Path("run"))

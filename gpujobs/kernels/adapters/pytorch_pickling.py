@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # A layer with weight or spectral norm has a class of its own, which cloudpickle sends by value.
         if isinstance(value, torch.nn.Module) and is_parametrized(value):

@@ -272,7 +272,7 @@ def _counted(loss: Loss, output: Any, target: Any) -> Any:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
     with _Listener() as heard, chainer.force_backprop_mode():  # the graph tells what the result is made of
         result = loss(output, target)
-    terms = _terms(getattr(result, "creator_node", None)) if heard.labels else [None]
+    terms = _terms(getattr(result, "creator_node", None) if heard.labels else None)
     if not all(term in heard.labels for term in terms):
         return result
     if len({(id(heard.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
