@@ -60,7 +60,9 @@ def _open(path: Path, options: Options) -> Any:
     settings.intra_op_num_threads = options.threads
     settings.log_severity_level = 4  # failures are raised, so printing them would say it twice
     settings.use_deterministic_compute = True
-    no_cuda = DeviceError("this ONNX Runtime can't use the GPUs; replace it: pip install 'gpujobs[onnx-gpu]'")
+    no_cuda = DeviceError(
+        "this ONNX Runtime can't use the GPUs; uninstall it, and then: pip install 'gpujobs[onnx-gpu]'"
+    )
     providers: list[Any] = ["CPUExecutionProvider"]
     if options.device.is_gpu:
         if _CUDA not in onnxruntime.get_available_providers():
