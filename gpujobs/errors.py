@@ -1,6 +1,7 @@
 """Every error that gpujobs raises."""
 
 from importlib import import_module
+from numbers import Real
 from typing import Any
 
 
@@ -57,3 +58,8 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
+
+
+def check_positive(name: str, value: Any) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
+        raise InputError(f"{name} must be a number above 0, not {value!r}")

@@ -21,12 +21,7 @@ def run(*words, **options):
 
 
 def test_importing_it_or_asking_for_help_loads_no_framework():
-    script = f"import sys, gpujobs.cli.infer; print([n for n in {HEAVY} if n in sys.modules])"
-    assert run(sys.executable, "-c", script).strip() == "[]"
-
-
-def test_no_command_loads_its_engine_to_show_its_help():
-    slow = {*HEAVY, "multiprocess"} - {"numpy"}
+    slow = (*HEAVY, "multiprocess")
     modules = ", ".join(f"gpujobs.cli.{name}" for name in COMMANDS)
     script = f"import sys, {modules}; print([n for n in {slow} if n in sys.modules])"
     assert run(sys.executable, "-c", script).strip() == "[]"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpujobs.devices import Device
-from gpujobs.errors import InputError, whole_number
+from gpujobs.errors import InputError, check_positive, whole_number
 from gpujobs.training.batches import Piece
 from gpujobs.training.learners.base import Learner, Loss, Settings
-from gpujobs.training.plan import check_function, check_positive
+from gpujobs.training.plan import check_function
 from gpujobs.training.scores import Scores
 
 STRATEGIES = ("sync", "average", "async")

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
-from gpujobs.errors import InputError, whole_number
+from gpujobs.errors import InputError, check_positive, whole_number
 from gpujobs.training.history import RESERVED, Standing
 from gpujobs.training.schedules import Position
 
@@ -75,11 +74,6 @@ def monitored(monitor: str | None, metrics: Mapping[str, Any], validated: bool) 
     if name.startswith("val_") and not validated:
         raise InputError(f"monitor={name!r} needs a loader to validate on; pass validate=")
     return f"val_{name.removeprefix('val_')}" if validated else name
-
-
-def check_positive(name: str, value: Any) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
-        raise InputError(f"{name} must be a number above 0, not {value!r}")
 
 
 def check_function(name: str, value: Any, optional: bool = True) -> None:

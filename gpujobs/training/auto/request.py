@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpujobs.devices import DeviceList
-from gpujobs.errors import InputError, whole_number
-from gpujobs.training.plan import check_positive
+from gpujobs.errors import InputError, check_positive, whole_number
 
 DEFAULT_EPOCHS = 100
 LASTING = (
