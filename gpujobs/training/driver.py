@@ -226,7 +226,8 @@ class Driver:
         since, seen = self._sitting = self._sitting[0], self._sitting[1] + samples
         total, count = standing.epoch_scores.get("loss", (0.0, 0))
         loss, rate = total / (count or math.nan), seen / (self.keeper.seconds - since)
-        self.tracker.advance(1, f"epoch {standing.epoch}, loss {loss:.4g}, {rate:,.0f} samples/s")
+        speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        self.tracker.advance(1, f"epoch {standing.epoch}, loss {loss:.4g}, {speed} samples/s")
 
 
 def _is_true(answer: Any) -> bool:

@@ -143,7 +143,7 @@ def _told(chosen: Chosen, source: str | None) -> str:
             f"patch {'×'.join(map(str, _size(description)))}",
             f"batch {chosen.feeding.batch_size}",
             f"normalize {description.normalize or 'none'}",
-            f"mirrored axes {' '.join(map(str, axes)) or 'none'}",
+            f"mirrored along axes {' '.join(map(str, axes))}" if axes else "not mirrored",
         ]
     )
 
@@ -199,7 +199,7 @@ def _score(
     folder.write_scores(request.out, scores)
     if not request.quiet:
         note(
-            f"kept the weights of epoch {record['epoch']} (of 0 to {len(history.records) - 1}), "
+            f"kept the weights of epoch {record['epoch']} ({len(history.records)} run, counted from 0), "
             f"and scored them in {duration(time.monotonic() - started)}"
         )
     return scores
