@@ -180,7 +180,11 @@ def memory(rounds: int) -> Iterator[Row]:
 def cluster(rounds: int) -> Iterator[Row]:
     from tests.dask_cluster import DaskCluster
 
-    with volume_of(320, 320, 320) as volume, DaskCluster(volume.parent) as dask:
+    with (
+        volume_of(320, 320, 320) as volume,
+        tempfile.TemporaryDirectory() as folder,
+        DaskCluster(Path(folder)) as dask,
+    ):
         dask.reset(2)
         contenders = {
             "local": ours(volume, "local", [*WINDOWS, *CPUS]),

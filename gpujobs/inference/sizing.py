@@ -30,11 +30,13 @@ class Appetite:
     units: int
     """Wanted at least, so that many devices finish together. Each more adds seams."""
     batch_voxels: int
+    patch_voxels: int
+    """In a batch of patches. Theirs are small enough for a CPU to keep every layer in its cache."""
     batch_bytes: int
 
 
-CPU = Appetite(128 << 20, 24, 1 << 20, 256 << 20)
-GPU = Appetite(512 << 20, 16, 8 << 20, 16 << 30)
+CPU = Appetite(128 << 20, 24, 1 << 20, 1 << 18, 256 << 20)
+GPU = Appetite(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
 
 
 def choose(
@@ -69,7 +71,8 @@ def choose(
         block_bytes = most * row_bytes
     if batch is None:
         room = min(appetite.batch_bytes, traits.budget // 2) // item_bytes
-        fitting = max(1, min(appetite.batch_voxels // voxels, room, MOST_ITEMS))
+        wanted = appetite.patch_voxels if layout.method == "points" else appetite.batch_voxels
+        fitting = max(1, min(wanted // voxels, room, MOST_ITEMS))
         batch = traits.batch or min(1 << (fitting.bit_length() - 1), most)
     if layout.method == "points":
         layout = replace(layout, blocks=(most // batch * batch or most,))
