@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -104,32 +105,29 @@ def blobs(rounds: int) -> Iterator[Row]:
 
 
 def points(rounds: int) -> Iterator[Row]:
-    import torch
-
-    random, net = np.random.default_rng(0), volume_models.patch_classifier()
-    image, positions = (
-        random.standard_normal((2048, 2048), np.float32),
-        random.integers(0, 2048, (100_000, 2)),
-    )
+    """The loop's time depends on its allocator's past, so it gets a new process, and both settings."""
+    net, (image, positions) = volume_models.patch_classifier(), volume_models.patch_inputs()
     results = {}
 
-    def loop() -> None:
-        padded, rows = np.pad(image, 30), []
-        with torch.inference_mode():
-            for start in range(0, len(positions), 256):
-                patches = np.stack(
-                    [padded[y : y + 61, x : x + 61] for y, x in positions[start : start + 256]]
-                )
-                rows.append(net(torch.from_numpy(patches)[:, None]).numpy())
-        results["loop"] = np.concatenate(rows)
+    def loop(folder: str, **settings: str) -> float:
+        command = [sys.executable, MODELS, "loop", f"{folder}/loop.npy"]
+        return float(
+            subprocess.run(command, check=True, stdout=subprocess.PIPE, env=ON_CPU | settings).stdout
+        )
 
     def call() -> None:
         results["gpujobs"] = gpujobs.multi_inference(image, positions, net, ["cpu", "cpu"], patch=61)[0]
 
-    torch.set_num_threads(2)
     gpujobs.multi_inference(image, positions[:9], net, ["cpu"], patch=61)  # the fork server imports PyTorch
-    seconds = alternate({"loop": timed(loop), "gpujobs": timed(call)}, rounds)
-    np.testing.assert_allclose(results["gpujobs"], results["loop"], atol=1e-5)
+    kept = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(1 << 30))
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = {
+            "loop": partial(loop, folder),
+            "loop with our heap settings": partial(loop, folder, **kept),
+            "gpujobs": timed(call),
+        }
+        seconds = alternate(contenders, rounds)
+        np.testing.assert_allclose(results["gpujobs"], np.load(f"{folder}/loop.npy"), atol=1e-5)
     yield speedup("100,000 patches of 61²", seconds, "loop", 1.4)
 
 

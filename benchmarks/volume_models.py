@@ -1,9 +1,11 @@
 """The models of the volume benchmarks, and the peers' whole commands.
 
-`python -m benchmarks.volume_models monai|dask IN OUT` goes from one .npy file to another.
+`python -m benchmarks.volume_models monai|dask IN OUT` goes from one .npy file to another. `loop OUT` prints
+the seconds that its loop took.
 """
 
 import sys
+import time
 
 import numpy as np
 
@@ -51,6 +53,24 @@ def dask(volume):
     return chunks.map_overlap(blobs, depth=16, boundary="none", meta=volume[:0, :0, :0]).compute()
 
 
+def patch_inputs():
+    random = np.random.default_rng(0)
+    return random.standard_normal((2048, 2048), np.float32), random.integers(0, 2048, (100_000, 2))
+
+
+def loop():
+    import torch
+
+    net, (image, positions), began = patch_classifier(), patch_inputs(), time.perf_counter()
+    padded, rows = np.pad(image, 30), []
+    with torch.inference_mode():
+        for start in range(0, len(positions), 256):
+            patches = np.stack([padded[y : y + 61, x : x + 61] for y, x in positions[start : start + 256]])
+            rows.append(net(torch.from_numpy(patches)[:, None]).numpy())
+    print(time.perf_counter() - began)
+    return np.concatenate(rows)
+
+
 if __name__ == "__main__":
-    peer, source, out = sys.argv[1:]
-    np.save(out, {"monai": monai, "dask": dask}[peer](np.load(source)))
+    peer, *sources, out = sys.argv[1:]
+    np.save(out, {"monai": monai, "dask": dask, "loop": loop}[peer](*map(np.load, sources)))
