@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,11 @@ from gpujobs.devices import visible_cards
 from tests.dask_cluster import DaskCluster
 
 pytest_plugins = ["tests.cards"]
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

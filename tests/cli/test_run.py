@@ -92,7 +92,6 @@ def test_a_stopped_run_ends_its_commands_and_continues(number, code):
     jobs("echo a >> ran", f"test -e pid || {{ {STALL}; }}; echo b >> ran")
     with subprocess.Popen(
         [*GPUJOBS, "run", "--devices", "cpu", "jobs.txt"],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         wait_until(Path("pid").exists)
         wait_until(lambda: '"done"' in next(Path("log").glob("*/commands.jsonl")).read_text())

@@ -104,7 +104,6 @@ def job(index, device):
 def test_a_signal_to_the_parent_leaves_nothing_behind_and_the_run_continues(tmp_path, number, code):
     Path("script.py").write_text("""
 import os, signal, subprocess, numpy, gpujobs
-signal.signal(signal.SIGINT, signal.default_int_handler)
 def job(array, index):
     print(index)
     if index and not os.path.exists("stalled"):
