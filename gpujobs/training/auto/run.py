@@ -164,7 +164,7 @@ def _fit(
             hardware.device_list,
             request.num_epoch,
             model=model,
-            optimizer=framework.optimizer(model, rate),
+            optimizer=(framework.optimizer if request.model else framework.built_in_optimizer)(model, rate),
             loss=partial(loss, brief.classes),
             validate=(validation or []) if brief.validated else None,
             metrics={brief.metric: partial(getattr(frameworks, brief.metric), framework.counts)},

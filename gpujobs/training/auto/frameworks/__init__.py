@@ -1,6 +1,7 @@
 """The optimizer, loss and metric of `gpujobs train`, in each framework.
 
-A module has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`.
+A module has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`. PyTorch's also has
+`built_in_optimizer`.
 """
 
 from importlib import import_module
@@ -9,7 +10,7 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.kernels import adapters
 
-WEIGHT_DECAY = 0.2
+BETAS, WEIGHT_DECAY = (0.9, 0.99), 0.2
 SMOOTHING = 1.0
 """Voxels added to both sides of the soft Dice, so that a class that a piece lacks counts as found."""
 

@@ -5,12 +5,12 @@ from typing import Any
 import chainer
 import chainer.functions as F
 
-from gpujobs.training.auto.frameworks import SMOOTHING, check_output
+from gpujobs.training.auto.frameworks import BETAS, SMOOTHING, check_output
 
 
 def optimizer(model: Any, rate: float) -> Any:
     """Without weight decay, which in Chainer doesn't follow the learning rate as that falls."""
-    return chainer.optimizers.Adam(rate, beta2=0.99).setup(model)
+    return chainer.optimizers.Adam(rate, *BETAS).setup(model)
 
 
 def segmentation_loss(classes: int, output: Any, target: Any) -> Any:

@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 
-from gpujobs.training.auto.frameworks import SMOOTHING, WEIGHT_DECAY, check_output
+from gpujobs.training.auto.frameworks import BETAS, SMOOTHING, WEIGHT_DECAY, check_output
+from gpujobs.training.auto.frameworks.muon import Muon
 
 
 def optimizer(model: Any, rate: float) -> Any:
-    return torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
+    return torch.optim.AdamW(model.parameters(), rate, betas=BETAS, weight_decay=WEIGHT_DECAY)
+
+
+built_in_optimizer = Muon
 
 
 def segmentation_loss(classes: int, output: Any, target: Any) -> Any:
