@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak bytecode
+.PHONY: demo test lint bench soak
+
+# Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv-demo/.ready
 	.venv-demo/bin/gpujobs demo
 
-test: bytecode
+test: .venv/.ready
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/.ready
@@ -15,15 +18,11 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bytecode
+bench: .venv/.ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)
-
-# As an installed package has. Where Python may not write it, every worker would compile the source anew.
-bytecode: .venv/.ready
-	$(BIN)/python -m compileall -q gpujobs benchmarks tests
 
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
@@ -33,6 +32,6 @@ bytecode: .venv/.ready
 .venv/.ready: pyproject.toml requirements-dev.txt build-constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=26"
-	$(BIN)/pip install --quiet --build-constraint build-constraints.txt \
+	$(BIN)/pip install --quiet --no-compile --build-constraint build-constraints.txt \
 		--requirement requirements-dev.txt --editable .
 	touch $@

@@ -185,7 +185,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, capsys):
 def test_on_gpus_the_network_is_wide_and_loader_processes_feed_it(cupy, capsys):
     save_scans(shape=(8, 8))
     arguments = ["train", *DATA, "-o", "model", "--epochs", "1", "--batch-size", "4", "--devices", "0"]
-    assert main([*arguments, "--require-gpu"]) == 0
+    assert main([*arguments, "--require-gpu", "--threads", "1"]) == 0
     assert "widths 32-64" in capsys.readouterr().err
     assert scores()["mean"] > 0.8
 
