@@ -121,8 +121,8 @@ def test_many_volumes_load_the_model_once_and_a_bad_one_stops_no_other(volume, r
     "name", ["out.zarr", "out.ome.zarr", "out.h5", "out.npz", "out.ome.tif", "out.nii.gz"]
 )
 def test_every_format_holds_the_same_result_and_is_read_again(name, volume):
-    expected = infer(volume, by_place, ["cpu"], tiling=Windows(14))
-    assert np.array_equal(infer(volume, by_place, ["cpu"] * 4, tiling=Windows(14), out=name), expected)
+    expected = infer(volume, by_place, ["cpu"], tiling=Windows(10))
+    assert np.array_equal(infer(volume, by_place, ["cpu"] * 4, tiling=Windows(10), out=name), expected)
     axes = None if "nii" in name or "ome" in name else "CZYX"
     assert np.array_equal(infer(name, lambda x: x, ["cpu"], axes=axes), expected)
 

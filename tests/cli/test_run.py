@@ -90,9 +90,7 @@ def test_piped_lists_and_grids_reuse_what_shorter_ones_finished(monkeypatch):
 )
 def test_a_stopped_run_ends_its_commands_and_continues(number, code):
     jobs("echo a >> ran", f"test -e pid || {{ {STALL}; }}; echo b >> ran")
-    with subprocess.Popen(
-        [*GPUJOBS, "run", "--devices", "cpu", "jobs.txt"],
-    ) as process:
+    with subprocess.Popen([*GPUJOBS, "run", "--devices", "cpu", "jobs.txt"]) as process:
         wait_until(Path("pid").exists)
         wait_until(lambda: '"done"' in next(Path("log").glob("*/commands.jsonl")).read_text())
         process.send_signal(number)

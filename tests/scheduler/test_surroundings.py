@@ -103,7 +103,7 @@ def job(index, device):
 )
 def test_a_signal_to_the_parent_leaves_nothing_behind_and_the_run_continues(tmp_path, number, code):
     Path("script.py").write_text("""
-import os, signal, subprocess, numpy, gpujobs
+import os, subprocess, numpy, gpujobs
 def job(array, index):
     print(index)
     if index and not os.path.exists("stalled"):
