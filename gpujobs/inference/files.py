@@ -20,6 +20,7 @@ from gpujobs.loaders.positions import read_table
 from gpujobs.loaders.volumes import split_name
 from gpujobs.log.progress import note
 from gpujobs.log.rundir import open_run
+from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
 
 MOST_AT_ONCE = 16
@@ -41,7 +42,7 @@ class Command:
 def infer_files(names: Sequence[str], command: Command) -> int:
     """Run a command's volumes, print where each result is, and return how many failed."""
     request = command.request
-    options = repr((command.model, replace(request, fresh=False, threads=None, batch_size=None)))
+    options = key_of((command.model, replace(request, fresh=False, threads=None, batch_size=None)))
     points = request.tiling if isinstance(request.tiling, Points) else None
     places = Places(names, command.out, command.log_dir, options, points.positions if points else None)
     request = replace(request, inputs=places.inputs)

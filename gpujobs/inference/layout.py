@@ -1,8 +1,7 @@
 """Every choice that shapes a run's units. It is kept in the manifest, so a continued run makes none anew."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from dataclasses import dataclass
 
 from gpujobs.inference.cuts import Axis, TileAxis, WindowAxis
 from gpujobs.kernels.network import Key
@@ -64,12 +63,3 @@ class Layout:
     def _brief(self, numbers: tuple[int, ...]) -> str:
         parts = self._shown(numbers).split("×")
         return parts[0] if len(set(parts)) == 1 else "×".join(parts)
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**{field.name: frozen(stored[field.name]) for field in fields(cls)})
-
-
-def frozen(value: Any) -> Any:
-    """A JSON value with tuples for its lists."""
-    return tuple(map(frozen, value)) if isinstance(value, list) else value

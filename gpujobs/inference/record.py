@@ -4,20 +4,19 @@
 believed only if the host has not restarted since.
 """
 
-import os
 import re
 import secrets
 import shutil
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from gpujobs.errors import InputError
-from gpujobs.inference.layout import Layout, frozen
+from gpujobs.inference.layout import Layout
 from gpujobs.kernels.normalize import Scaling
 from gpujobs.log.files import PARTIAL_SUFFIX, read_json, write_json
 from gpujobs.log.rundir import RunDir
+from gpujobs.log.stored import check_format, read_record
 
 KIND = "volume"
 FORMAT = 1
@@ -49,16 +48,12 @@ class Record:
         manifest = run.manifest()
         if manifest is None:
             return None
-        if manifest.get("volume_format", 0) > FORMAT:
-            raise InputError(
-                f"{run.path} was written by a newer gpujobs; upgrade, or choose another directory"
-            )
+        check_format(manifest.get("volume_format", 0), FORMAT, run.path)
         try:
-            stored = {each.name: manifest[each.name] for each in fields(cls)}
-            stored["layout"] = Layout.from_json(stored["layout"])
-            if stored["scalings"] is not None:
-                stored["scalings"] = [Scaling(frozen(s["channels"]), s["clip"]) for s in stored["scalings"]]
-            return cls(**stored) if re.fullmatch("[0-9a-f]{12}", stored["token"]) else None
+            layout = read_record(Layout, manifest["layout"])
+            scalings = manifest["scalings"] and [read_record(Scaling, each) for each in manifest["scalings"]]
+            record = read_record(cls, manifest, layout=layout, scalings=scalings)
+            return record if re.fullmatch("[0-9a-f]{12}", record.token) else None
         except (KeyError, TypeError):
             return None
 
@@ -93,11 +88,3 @@ class Record:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-
-
-def stamp(path: Path) -> list[int] | None:
-    """Changes when a result is replaced or edited."""
-    with suppress(FileNotFoundError):
-        status = os.stat(path)
-        return [status.st_ino, status.st_size, status.st_mtime_ns]
-    return None

@@ -18,11 +18,14 @@ from gpujobs.loaders.volumes.axes import KNOWN
 from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.formats import open_array
 from gpujobs.log.progress import note
+from gpujobs.log.stored import Keyed, key_of
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Keyed):
     """The options that all volumes of one call share."""
+
+    KEY = "Request(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)"
 
     tiling: Tiling | None = None
     axes: str | None = None
@@ -67,7 +70,7 @@ class Subject:
     def fingerprint(self) -> str:
         voxels = self.positions is not None and hashlib.sha256(self.positions.voxels.tobytes()).hexdigest()
         mask = self.mask and self.mask.fingerprint()
-        return repr((self.volume.fingerprint(), mask, self.region, self.tiling, voxels, self.finish))
+        return key_of((self.volume.fingerprint(), mask, self.region, self.tiling, voxels, self.finish))
 
 
 def open_subject(source: Any, request: Request, recipe: Recipe, *, among_many: bool = False) -> Subject:

@@ -7,14 +7,17 @@ from typing import Any
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.kernels.blending import BLENDS
+from gpujobs.log.stored import Keyed
 
 Size = int | Iterable[int]
 """One number for every axis, or one for each. Two on a 3-D volume mean slice by slice."""
 
 
 @dataclass(frozen=True)
-class Windows:
+class Windows(Keyed):
     """Overlapping windows of `size`, whose outputs are blended with "gaussian" or "constant" weights."""
+
+    KEY = "Windows(size, overlap, blend)"
 
     size: Size
     overlap: float = 0.5
@@ -30,12 +33,14 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Tiles(Keyed):
     """Large tiles with `halo` real voxels around them, which equal one pass over the whole volume.
 
     `size` is the part of a tile that is kept, and `align` the model's total stride. What is left out is
     found by probing the model, and from the memory.
     """
+
+    KEY = "Tiles(halo, size, align)"
 
     halo: Size | None = None
     size: Size | None = None
@@ -52,11 +57,13 @@ class Tiles:
 
 
 @dataclass(frozen=True, eq=False)
-class Points:
+class Points(Keyed):
     """One patch of `size` centred on each position. `positions` is an `(N, rank)` array or a table's path.
 
     The size can be left out for a model that states its own.
     """
+
+    KEY = "Points(positions, size)"
 
     positions: Any
     size: Size | None = None

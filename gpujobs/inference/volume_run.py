@@ -13,7 +13,7 @@ from gpujobs.inference import sizing, trial
 from gpujobs.inference.driver import Driver
 from gpujobs.inference.plan import GridPlan, Plan, PointPlan
 from gpujobs.inference.projection import Projection, project
-from gpujobs.inference.record import KIND, Record, stamp
+from gpujobs.inference.record import KIND, Record
 from gpujobs.inference.request import Request, Subject
 from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.session import Session, outcome
@@ -25,6 +25,7 @@ from gpujobs.loaders.preview import write_preview
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.progress import note
 from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.stored import result_stamp
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.engine import Done
 
@@ -86,7 +87,7 @@ class VolumeRun:
         return same and record.fingerprint == fingerprint and not request.fresh
 
     def _has_its_files(self, record: Record) -> bool:
-        stamps = [stamp(path) for path in self.results.arrays]
+        stamps = [result_stamp(path) for path in self.results.arrays]
         if record.finished is not None:
             return stamps == record.finished
         # An attempt that was killed while it renamed its results may have renamed some.
@@ -232,11 +233,11 @@ class VolumeRun:
             # A result's name must not reach the disk before its values do.
             for result in () if self._run.temporary and results.in_memory else results.pending:
                 result.sync()
-            record.replaced = [stamp(path) for path in results.arrays]
+            record.replaced = [result_stamp(path) for path in results.arrays]
             record.write(self._run)
         for result in results.pending:
             result.finish()
-        record.finished = [stamp(path) for path in results.arrays]
+        record.finished = [result_stamp(path) for path in results.arrays]
         record.write(self._run)
 
     def _preview(self, task: Task) -> None:

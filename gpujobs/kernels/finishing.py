@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.log.stored import Keyed
 
 
 @dataclass(frozen=True)
-class Finish:
+class Finish(Keyed):
+    KEY = "Finish(activation, labels, stored)"
+
     activation: str | None = None
     labels: tuple[int, ...] | None = None
     """The value of each class under argmax, where they aren't 0, 1, 2 and so on."""

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from os import PathLike
 from typing import Any
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.log.stored import Keyed
 
 NORMALIZATIONS = ("zscore", "minmax")
 ACTIVATIONS = ("softmax", "sigmoid", "argmax")
@@ -14,7 +14,7 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class Model(Keyed):
     """A model that maps float32 `(N, C, *size)` to `(N, K, *size)`, or to `(N, ...)` for `Points`.
 
     Args:
@@ -36,6 +36,8 @@ class Model:
     `normalize`, `activation` and `tta` default to what a trained model's folder says. `"none"` turns the
     first two off.
     """
+
+    KEY = "Model(source, weights, normalize, activation, precision, tta, on_device, output, crop, downscale)"
 
     source: Any
     _: KW_ONLY
@@ -62,9 +64,6 @@ class Model:
         if self.crop is not None:
             for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
                 whole_number("crop", number, 0)
-
-
-Source = Model | str | PathLike[str] | Any
 
 
 def _choose(name: str, value: object, choices: Sequence[str], more: str = "") -> None:

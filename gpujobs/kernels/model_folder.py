@@ -9,6 +9,7 @@ from typing import Any
 
 from gpujobs.errors import InputError, require
 from gpujobs.log.files import read_json, write_json
+from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
 FORMAT = 1
 FILE = "model.json"
@@ -16,8 +17,10 @@ NETWORKS = ("unet", "classifier")
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Keyed):
     """A built-in network's shape. It has one level for each width."""
+
+    KEY = "Architecture(name, channels, classes, widths, kernels, strides)"
 
     name: str
     channels: int
@@ -30,8 +33,10 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(Keyed):
     """How to build a trained model, and how to apply it as it was trained."""
+
+    KEY = "Description(architecture, normalize, activation, window, patch, labels, tta, names)"
 
     architecture: Architecture | None
     """None for the user's own model."""
@@ -70,25 +75,17 @@ def read_description(folder: Path) -> Description | None:
     """A folder's description, or None if it has none."""
     path = folder / FILE
     try:
-        stored = read_json(path)
-        newer = stored is not None and stored["format"] > FORMAT
-        description = None if stored is None or newer else _parse(stored)
-    except (ValueError, KeyError, TypeError, AttributeError):
+        if (stored := read_json(path)) is None:
+            return None
+        check_format(stored["format"], FORMAT, folder)
+        architecture = None if (shape := stored["architecture"]) is None else read_record(Architecture, shape)
+        description = read_record(Description, stored, architecture=architecture)
+    except NewerFormatError:
+        raise
+    except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged, or was not written by gpujobs train; copy it again") from None
-    if newer:
-        raise InputError(f"{folder} was written by a newer gpujobs (format {stored['format']}); upgrade")
-    if description and description.architecture and description.architecture.name not in NETWORKS:
-        name = description.architecture.name
-        raise InputError(f"{path} names the network {name!r}, which isn't built in; upgrade gpujobs")
+    if architecture and architecture.name not in NETWORKS:
+        raise InputError(
+            f"{path} names the network {architecture.name!r}, which isn't built in; upgrade gpujobs"
+        )
     return description
-
-
-def _parse(stored: dict[str, Any]) -> Description:
-    fields = {name: _frozen(value) for name, value in stored.items() if name != "format"}
-    if (shape := fields["architecture"]) is not None:
-        fields["architecture"] = Architecture(**{name: _frozen(value) for name, value in shape.items()})
-    return Description(**fields)
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -16,11 +16,11 @@ from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels import adapters, factories
 from gpujobs.kernels.adapters.base import Adapter, Options
 from gpujobs.kernels.blobs import Blobs
-from gpujobs.kernels.factories import call_factory as call_factory
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.model_folder import Description, read_description
 from gpujobs.kernels.weights import read_weights, weights_file
 from gpujobs.log.progress import note
+from gpujobs.log.stored import Stamp, key_of, stamp_of
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.seeding import Seeder
 
@@ -37,13 +37,13 @@ class Member:
     adapter: str = ""
     weights: Path | Mapping[str, Any] | None = None
     description: Description | None = None
-    files: dict[Path, tuple[int, int]] = field(default_factory=dict)
+    files: dict[Path, Stamp] = field(default_factory=dict)
     """The size and time of change of each file that it is read from."""
 
     def load(self, options: Options) -> tuple[Adapter, str]:
         """The network on its device and, for a factory, a digest of what it built."""
         for path, stamp in self.files.items():
-            if not path.exists() or _stamp(path) != stamp:
+            if not path.exists() or stamp_of(path) != stamp:
                 raise InputError(f"{path} changed during the run: run again when it is complete")
         try:
             return self._load(options)
@@ -114,7 +114,7 @@ def resolve(model: Any, *, fingerprint: bool = False) -> Recipe:
     digest = ""
     if fingerprint:
         parts = [_digest(member, source) for member, (source, _) in zip(members, pairs, strict=True)]
-        digest = hashlib.sha256(repr((parts, options, description)).encode()).hexdigest()
+        digest = hashlib.sha256(key_of((parts, options, description)).encode()).hexdigest()
     return Recipe(members, options, description, digest)
 
 
@@ -167,7 +167,7 @@ def _member(source: Any, weights: Any) -> Member:
         file = weights_file(path)
         description = member.description or (read_description(path) if path.is_dir() else None)
         return replace(
-            member, weights=path, description=description, files=member.files | {file: _stamp(file)}
+            member, weights=path, description=description, files=member.files | {file: stamp_of(file)}
         )
     if weights is not None and not isinstance(weights, Mapping):
         raise InputError(f"weights must be a state dict, a file or a folder, not a {type(weights).__name__}")
@@ -189,7 +189,7 @@ def _named(name: str) -> Member:
     if os.path.isfile(path) and path.suffix.lower() in adapters.FILE_KINDS:
         beside = sorted(path.parent.glob(f"{glob.escape(path.name)}?data"))  # a large ONNX file's weights
         return Member(
-            name, "file", path, adapters.name_for(path), files={p: _stamp(p) for p in (path, *beside)}
+            name, "file", path, adapters.name_for(path), files={p: stamp_of(p) for p in (path, *beside)}
         )
     if located := factories.locate(name):
         return Member(name, "factory", located)
@@ -217,7 +217,7 @@ def _digest(member: Member, source: Any) -> str:
     if member.kind == "object":
         identity = adapters.named(member.adapter).identity(source)
     else:
-        identity = [None if member.kind == "file" else repr(member.source)]
+        identity = [None if member.kind == "file" else key_of(member.source)]
     return Fingerprinter(identity, fixed=True)((identity, weights)).hex() + _digest_files(member)
 
 
@@ -227,8 +227,3 @@ def _digest_files(member: Member) -> str:
         with open(path, "rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return "".join(digests)
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -16,6 +16,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import atomic
+from gpujobs.log.stored import check_format
 
 FORMAT = 1
 LAST, BEST = "last.npz", "best.npz"
@@ -74,8 +75,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             index = json.loads(archive["index"].tobytes())
-            if index["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer gpujobs (format {index['format']}); upgrade")
+            check_format(index["format"], FORMAT, path)
             yield archive, index
     except InputError:
         raise

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpujobs.log.stored import append_lines
+
 EVENTS = "events.jsonl"
 FORMAT = 1
 MAX_TEXT = 4000
@@ -62,8 +64,10 @@ class EventLog:
         self._causes: set[str] = set()
         self._next_progress = 0.0
         self._grain = _MIN_GRAIN
-        # An earlier run may have been killed in mid-line.
-        self._lines = [""] if self._keep_earlier() else []
+        self._lines: list[str] = []
+        with suppress(OSError):
+            if self._path.stat().st_size > MAX_EARLIER_BYTES:  # the events of earlier attempts have piled up
+                self._path.write_bytes(b"")
 
     def add(self, kind: str, time: float, fields: dict[str, Any]) -> None:
         self._kinds[kind] += 1
@@ -103,9 +107,9 @@ class EventLog:
 
     def write(self, lines: list[str]) -> None:
         if lines:
-            # A full disk must be reported by the work that it stops, not by the diary of that work.
-            with suppress(OSError), open(self._path, "a", encoding="utf-8") as file:
-                file.write("\n".join(lines) + "\n")
+            # A full disk must be reported by the work that it stops, not by the log of that work.
+            with suppress(OSError):
+                append_lines(self._path, lines)
 
     def _close_span(self, worker: str) -> None:
         if span := self._spans.pop(worker, None):
@@ -116,13 +120,3 @@ class EventLog:
 
     def _append(self, kind: str, /, **fields: Any) -> None:
         self._lines.append(json.dumps({"event": kind, **fields}, separators=(",", ":"), default=str))
-
-    def _keep_earlier(self) -> bool:
-        """Drop the events of earlier starts if they have piled up. Returns whether a torn line is left."""
-        with suppress(OSError), open(self._path, "r+b") as file:
-            if file.seek(0, 2) > MAX_EARLIER_BYTES:
-                file.truncate(0)
-            else:
-                file.seek(-1, 2)
-                return file.read() != b"\n"
-        return False

@@ -13,6 +13,7 @@ from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import PARTIAL_SUFFIX, read_json, temporary_folder, write_json
+from gpujobs.log.stored import check_format
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -52,8 +53,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int) and "kind" in manifest):
         raise foreign
-    if manifest["format"] > FORMAT:
-        raise InputError(f"{folder} was written by a newer gpujobs (format {manifest['format']}); upgrade")
+    check_format(manifest["format"], FORMAT, folder)
     return manifest
 
 

@@ -4,12 +4,13 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.rundir import LOCK, is_in_use, last_holder
+from gpujobs.log.stored import NewerFormatError, check_format, read_record
 
 STATUS = "status.json"
 FORMAT = 1
@@ -68,9 +69,10 @@ def _stored(folder: Path) -> Status | None:
     try:
         if (stored := read_json(folder / STATUS)) is None:
             return None
-        if stored["format"] > FORMAT:
-            return Status("unreadable", error="written by a newer gpujobs: upgrade")
-        return Status(**{field.name: stored[field.name] for field in fields(Status)})
+        check_format(stored["format"], FORMAT, f"its {STATUS}")
+        return read_record(Status, stored)
+    except NewerFormatError as error:
+        return Status("unreadable", error=str(error))
     except (OSError, ValueError, KeyError, TypeError):
         return Status("unreadable", error=f"its {STATUS} is damaged, or not ours to read")
 

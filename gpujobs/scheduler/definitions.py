@@ -1,4 +1,7 @@
-"""Functions and classes that a worker can't import, and that so travel by value."""
+"""Functions and classes that a worker can't import, and that so travel by value.
+
+Stored results name this module and `_fill_unless_ours`, so neither may be moved or renamed.
+"""
 
 import sys
 import threading

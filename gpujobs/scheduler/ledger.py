@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from gpujobs.log.stored import append_lines, read_lines, read_record
+
 LEDGER = "commands.jsonl"
 
 
@@ -30,18 +32,13 @@ class Entry:
 def read_entries(folders: Iterable[Path]) -> dict[str, Entry]:
     latest: dict[str, Entry] = {}
     for folder in folders:
-        with suppress(FileNotFoundError), open(folder / LEDGER, "rb") as file:
-            for line in file:
-                with suppress(ValueError, TypeError):  # cut short by a crash: that job runs again
-                    entry = Entry(**json.loads(line))
-                    if entry.time >= latest.get(entry.key, entry).time:
-                        latest[entry.key] = entry
+        for line in read_lines(folder / LEDGER):
+            with suppress(TypeError):  # damaged: that job runs again
+                entry = read_record(Entry, line)
+                if entry.time >= latest.get(entry.key, entry).time:
+                    latest[entry.key] = entry
     return latest
 
 
 def append_entries(folder: Path, entries: Iterable[Entry]) -> None:
-    with open(folder / LEDGER, "a+b") as file:
-        if file.tell():
-            file.seek(-1, 1)
-            file.write(b"" if file.read(1) == b"\n" else b"\n")
-        file.writelines(json.dumps(vars(entry)).encode() + b"\n" for entry in entries)
+    append_lines(folder / LEDGER, (json.dumps(vars(entry)) for entry in entries))

@@ -2,6 +2,9 @@
 
 What was on a GPU arrives on the receiver's current GPU, whatever its number was for the sender. Where no
 GPU can be used, it arrives as a CPU tensor or a NumPy array.
+
+Stored results name this module, `_tensor` and `_cupy_array`, and stored fingerprints cover the bytecode of
+those two. So none of them may be moved, renamed or edited; add a new function instead.
 """
 
 import sys

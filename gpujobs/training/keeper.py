@@ -8,6 +8,7 @@ import numpy as np
 
 from gpujobs.errors import JobError
 from gpujobs.log.checkpoint import LAST, Checkpoint
+from gpujobs.log.stored import read_record
 from gpujobs.training.history import Standing
 from gpujobs.training.journal import Journal
 from gpujobs.training.learners.base import Learner
@@ -115,7 +116,7 @@ class Keeper:
 
     def _load(self, checkpoint: Checkpoint) -> None:
         stored = checkpoint.state
-        self.standing = Standing(**copy.deepcopy(stored["standing"]))
+        self.standing = read_record(Standing, copy.deepcopy(stored["standing"]))
         self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
         self.learner.load_state(self.state)
         self.learner.change_settings(stored["settings"])

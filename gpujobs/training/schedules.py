@@ -34,6 +34,9 @@ class Plateau:
 class Schedule:
     """A constant rate, and the base of the others."""
 
+    kind = "Schedule"
+    """The name under which checkpoints keep its state. It must never change."""
+
     def factor(self, position: Position) -> float:
         return 1.0
 
@@ -53,12 +56,10 @@ class Schedule:
         """In place of `load`, for an edited schedule: go through the run so far. Returns whether it did."""
         return False
 
-    @property
-    def kind(self) -> str:
-        return type(self).__name__
-
 
 class _ByPosition(Schedule):
+    kind = "_ByPosition"
+
     def __init__(self, function: Callable[[Position], float]) -> None:
         self._function = function
 
@@ -70,6 +71,8 @@ class _ByPosition(Schedule):
 
 
 class _OnPlateau(Schedule):
+    kind = "_OnPlateau"
+
     def __init__(self, plateau: Plateau) -> None:
         self._plateau, self._factor = plateau, 1.0
 

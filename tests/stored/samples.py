@@ -1,12 +1,14 @@
 """The calls behind the stored samples. `python -m tests.stored.samples FOLDER` writes a new version's.
 
+`format-N` has a sample of each format. `fingerprints-N` has runs that continue only if their fingerprints do.
 A folder that is there has been released: never write it again.
 """
 
 import json
 import os
+import shutil
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -40,12 +42,57 @@ def segment():
     return gpujobs.infer(IMAGE, gpujobs.Model("model", activation="softmax"), ["cpu"])
 
 
-def write():
-    jobs([-1, -2.5])
-    training(2, run_dir="training")
-    # Stopped by Ctrl-C, a third of the way through.
+def tensors():
+    import torch
+
+    return gpujobs.task_parallel(torch.arange, [3, 4.5], ["cpu"], run_dir="tensors")
+
+
+def torch_module(**options):
+    import torch
+
+    net = torch.nn.Conv2d(1, 1, 3, padding=1, bias=False)
+    net.load_state_dict({"weight": torch.arange(9.0).reshape(1, 1, 3, 3)})
+    return gpujobs.infer(IMAGE, net, ["cpu"], tiling=gpujobs.Tiles(size=6), threads=1, **options)
+
+
+def command(*more):
+    """Its run directory is named after real paths, so those are made the same in every folder."""
+    np.save("image.npy", IMAGE)
+    realpath, here = os.path.realpath, os.getcwd()
+    options = "--tile 6 --normalize 0 100 --roi 0:24,: --dtype float16 --threads 1 --devices cpu"
+    with mock.patch("os.path.realpath", lambda *a, **k: realpath(*a, **k).replace(here, "/proc/self/cwd")):
+        return main(["infer", "image.npy", *options.split(), *more])
+
+
+def libraries():
+    """A module's fingerprint covers its layers' bytecode, which differs between these."""
+    import torch
+
+    return f"Python 3.{sys.version_info.minor}, torch {torch.__version__.partition('+')[0]}\n"
+
+
+@contextmanager
+def interrupted():
+    """As by Ctrl-C, after nine jobs."""
     stop = mock.patch("gpujobs.log.tracker.Tracker.advance", side_effect=[None] * 9 + [KeyboardInterrupt])
     with stop, suppress(KeyboardInterrupt):
+        yield
+
+
+def write_fingerprints():
+    tensors()
+    with interrupted():
+        torch_module(run_dir="module")
+    with interrupted():
+        command()
+    Path("libraries.txt").write_text(libraries())
+
+
+def write_formats():
+    jobs([-1, -2.5])
+    training(2, run_dir="training")
+    with interrupted():
         volume(run_dir="volume")
     Path("commands.txt").write_text("true\nfalse\n")
     main(["run", "commands.txt", "--devices", "cpu", "--log-dir", "commands"])
@@ -60,11 +107,10 @@ def write():
 
 def anonymise():
     """Drop what names this machine."""
-    for name in ("image.npy", "labels.npy", "volume/progress.json"):
-        Path(name).unlink()
-    for path in [*Path("unused").iterdir(), *Path().rglob(".gpujobs.lock")]:
-        path.unlink()
-    Path("unused").rmdir()
+    for name in ("image.npy", "labels.npy", "progress.json", ".gpujobs.lock"):
+        for path in Path().rglob(name):
+            path.unlink()
+    shutil.rmtree("unused", ignore_errors=True)
     for path in Path().rglob("*.json*"):
         text = path.read_text().replace(os.getcwd(), ".").replace(sys.argv[0], "samples.py")
         path.write_text(text.replace(json.dumps(os.uname().nodename), '"host"'))
@@ -73,5 +119,5 @@ def anonymise():
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
-    write()
+    write_formats() if Path.cwd().name.startswith("format") else write_fingerprints()
     anonymise()

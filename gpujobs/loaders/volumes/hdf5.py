@@ -21,15 +21,13 @@ from gpujobs.loaders.volumes.source import (
     METRES,
     Header,
     Source,
-    Stamp,
-    check_unchanged,
     choose_dataset,
     file_fingerprint,
     lengths,
     reading,
-    stamp_of,
 )
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
 
 # What Fiji's and ilastik's readers take for the spacing of the spatial axes.
 _SPACING = "element_size_um"

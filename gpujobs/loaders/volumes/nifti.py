@@ -15,9 +15,10 @@ from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths, stamp_of
+from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths
 from gpujobs.loaders.volumes.stream import StreamArray, write_gzip
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.log.stored import stamp_of
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
 _QOFFSET = ("qoffset_x", "qoffset_y", "qoffset_z")

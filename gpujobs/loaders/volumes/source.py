@@ -14,16 +14,18 @@ import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks
+from gpujobs.log.stored import Keyed, version_of
 
 _HASHED_WHOLE = 8 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-Stamp = tuple[int, int]
 METRES = {"nanometer": 1e-9, "micrometer": 1e-6, "millimeter": 1e-3, "centimeter": 1e-2, "meter": 1.0}
 
 
 @dataclass(frozen=True)
-class Header:
+class Header(Keyed):
     """`axes`, `spacing` and `offset` have one entry for each stored axis."""
+
+    KEY = "Header(axes, spacing, offset, unit, scaling, affine, style)"
 
     axes: str | None = None
     spacing: tuple[float, ...] | None = None
@@ -76,20 +78,6 @@ def lengths(values: Iterable[Any]) -> tuple[float, ...] | None:
     return sizes if sizes and all(0 < size < math.inf for size in sizes) else None
 
 
-def stamp_of(path: Path) -> Stamp:
-    """A file's size and time of change, which all hosts of a shared file system agree on."""
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def check_unchanged(path: Path, stamp: Stamp) -> int:
-    """Refuse to mix two versions of a file in one result. Returns the inode, for keying open handles."""
-    status = os.stat(path)
-    if (status.st_size, status.st_mtime_ns) != stamp:
-        raise InputError(f"{path} changed while it was being read: run again when it is complete")
-    return status.st_ino
-
-
 def file_fingerprint(path: Path) -> str:
     """A small file's content; a large file's identity, times of change and samples."""
     with open(path, "rb") as file:
@@ -101,11 +89,6 @@ def file_fingerprint(path: Path) -> str:
             start = (status.st_size - _SAMPLE_BYTES) * i // (_SAMPLES - 1)
             digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
         return digest.hexdigest()
-
-
-def version_of(status: os.stat_result) -> tuple[int, ...]:
-    """Tools such as `cp -p` set the modification time back, but none can set ctime."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def choose_dataset(name: str, shapes: dict[str, tuple[int, ...]], dataset: str | None) -> str:

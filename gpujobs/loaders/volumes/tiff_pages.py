@@ -11,7 +11,8 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, cells, extent, share
 from gpujobs.loaders.volumes.limits import ANY_RATIO, check_chunk, check_expansion, check_length
-from gpujobs.loaders.volumes.source import Source, check_unchanged, file_fingerprint, reading, stamp_of
+from gpujobs.loaders.volumes.source import Source, file_fingerprint, reading
+from gpujobs.log.stored import check_unchanged, stamp_of
 
 
 @dataclass(frozen=True)

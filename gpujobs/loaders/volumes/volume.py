@@ -13,6 +13,7 @@ from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
 from gpujobs.loaders.volumes.boxes import Box, explicit
 from gpujobs.loaders.volumes.source import Header, Source
 from gpujobs.log.files import atomic
+from gpujobs.log.stored import key_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ class Volume:
             return self.copy_of
         source = self.source
         parts = source.fingerprint(), source.shape, source.dtype.str, self.axes, self.header
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+        return hashlib.sha256(key_of(parts).encode()).hexdigest()[:32]
 
     def staging_bytes(self, *, local: bool = True) -> int:
         """The disk that `staged` will need."""

@@ -14,17 +14,8 @@ import zarr
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
-from gpujobs.loaders.volumes.source import (
-    Header,
-    Source,
-    Stamp,
-    check_unchanged,
-    choose_dataset,
-    lengths,
-    reading,
-    stamp_of,
-    version_of,
-)
+from gpujobs.loaders.volumes.source import Header, Source, choose_dataset, lengths, reading
+from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
 
 OWN_KEY, OWN_VERSION = "gpujobs", 1
 

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,8 +10,8 @@ from typing import Any
 from gpujobs.log.report import charts
 from gpujobs.log.report.charts import Point
 from gpujobs.log.report.markup import Markup, tag
-from gpujobs.log.report.sittings import json_lines
 from gpujobs.log.report.timeline import key
+from gpujobs.log.stored import read_lines
 
 METRICS = "metrics.jsonl"
 _NOT_CURVES = {"epoch", "step", "seconds", "max_staleness"}
@@ -24,11 +23,10 @@ Curves = dict[str, list[Point]]
 def read_curves(folder: Path) -> dict[str, Curves]:
     """The curves of each chart. A score and its validation share one."""
     found: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
-    with suppress(FileNotFoundError), open(folder / METRICS, "rb") as file:
-        for record in json_lines(file):
-            if isinstance(epoch := record.get("epoch"), int):
-                for title, name, value in _values(record):
-                    found[title][name].append((epoch, value))
+    for record in read_lines(folder / METRICS):
+        if isinstance(epoch := record.get("epoch"), int):
+            for title, name, value in _values(record):
+                found[title][name].append((epoch, value))
     return found
 
 

@@ -1,8 +1,6 @@
 """Reading `events.jsonl`. Each start of a run, up to its end or its death, is a sitting."""
 
-import json
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.log.events import EVENTS, FORMAT, Span
 from gpujobs.log.status import Status
+from gpujobs.log.stored import check_format, read_lines
 
 PHASES = ("read", "compute", "exchange", "write")
 _FAILURE_TEXTS = ("error", "reason", "device", "detail", "traceback")
@@ -81,7 +80,9 @@ class Sitting:
 def read_sittings(folder: Path, status: Status, most: int) -> list[Sitting]:
     """The last few sittings, oldest first. One that left no last words is as `status` finds it."""
     sittings: deque[Sitting] = deque(maxlen=most)
-    for event in _events(folder):
+    for event in read_lines(folder / EVENTS):
+        if isinstance(version := event.get("format"), int):
+            check_format(version, FORMAT, folder)
         with suppress(KeyError, TypeError, ValueError):
             if event["event"] == "start":
                 sittings.append(_start(event, sittings[-1].ended if sittings else 0.0))
@@ -93,22 +94,6 @@ def read_sittings(folder: Path, status: Status, most: int) -> list[Sitting]:
         last.state, last.done, last.failed = status.state, status.done, max(last.failed, status.failed)
         last.ended = max(last.ended, status.updated)
     return list(sittings)
-
-
-def _events(folder: Path) -> Iterator[dict[str, Any]]:
-    with suppress(FileNotFoundError), open(folder / EVENTS, "rb") as file:
-        for event in json_lines(file):
-            if isinstance(version := event.get("format"), int) and version > FORMAT:
-                raise InputError(f"{folder} was written by a newer gpujobs (event format {version}); upgrade")
-            yield event
-
-
-def json_lines(lines: Any) -> Iterator[dict[str, Any]]:
-    """A kill or a full disk can tear a line, which is passed over."""
-    for line in lines:
-        with suppress(ValueError):
-            if isinstance(record := json.loads(line), dict):
-                yield record
 
 
 def _start(event: dict[str, Any], earliest: float) -> Sitting:

@@ -13,6 +13,7 @@ from gpujobs.kernels.model_folder import Description, read_description, write_de
 from gpujobs.log.checkpoint import checkpoint_files
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.rundir import open_run
+from gpujobs.log.stored import NewerFormatError, check_format, read_record
 from gpujobs.training.auto.request import Request, flag
 from gpujobs.training.auto.task import Feeding, Scores
 from gpujobs.training.journal import Journal
@@ -82,11 +83,13 @@ def _read_choices(folder: Path) -> tuple[str, dict[str, Any], Feeding, int] | No
     try:
         if (stored := read_json(folder / CHOICES)) is None:
             return None
-        if stored["format"] <= FORMAT:
-            return stored["data"], dict(stored["options"]), Feeding(**stored["feeding"]), stored["threads"]
+        check_format(stored["format"], FORMAT, folder)
+        feeding = read_record(Feeding, stored["feeding"])
+        return stored["data"], dict(stored["options"]), feeding, stored["threads"]
+    except NewerFormatError:
+        raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / CHOICES} is damaged; restore it, {_WAYS_OUT}") from None
-    raise InputError(f"{folder} was written by a newer gpujobs (format {stored['format']}); upgrade")
 
 
 def _short(digest: str) -> str:

@@ -147,7 +147,7 @@ class _Scheduler(Schedule):
     """It changes the caller's optimizer, whose settings travel with every step."""
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self.kind = scheduler, type(scheduler).__name__
         self._by_score = "metrics" in inspect.signature(scheduler.step).parameters
 
     def after_step(self) -> None:
@@ -173,10 +173,6 @@ class _Scheduler(Schedule):
         for arguments in [(score,) for score in scores] if self._by_score else [()] * steps:
             self._scheduler.step(*arguments)
         return True
-
-    @property
-    def kind(self) -> str:
-        return type(self._scheduler).__name__
 
 
 def _parts(scheduler: Any) -> list[Any]:
