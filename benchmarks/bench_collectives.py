@@ -20,7 +20,7 @@ import numpy as np
 
 import gpujobs
 from benchmarks.harness import Row, alternate, speedup
-from gpujobs.scheduler.startup import keep_heap
+from gpujobs.scheduler.workers.startup import keep_heap
 
 RANKS = 2
 

@@ -16,7 +16,7 @@ import psutil
 from benchmarks import pools
 from benchmarks.harness import Row, alternate, figures, speedup, timed
 from gpujobs import DevicePool
-from gpujobs.scheduler.engine import open_engine
+from gpujobs.scheduler.jobs.engine import open_engine
 
 HANG = 10.0
 PEERS = [name for name in pools.POOLS if name != "gpujobs"]

@@ -19,9 +19,10 @@ from torch import nn
 
 import gpujobs
 from benchmarks.harness import Row, alternate, speedup
-from gpujobs.devices import thread_share, usable_cores
+from gpujobs.devices import thread_share
+from gpujobs.devices.limits import usable_cores
+from gpujobs.kernels.frameworks.pytorch import cpu_linear
 from gpujobs.loaders import ArrayLoader
-from gpujobs.training.learners import pytorch_dense
 
 WORKERS = 2
 DEVICES = ["cpu"] * WORKERS
@@ -92,7 +93,7 @@ def torch_step(ranks, build, shape):
 
 
 def rerouted(build):
-    pytorch_dense.reroute(model := build())
+    cpu_linear.reroute(model := build())
     return model
 
 
@@ -102,7 +103,7 @@ def steps(workload, build, shape, target, rounds):
         "DDP": partial(torch_step, WORKERS, build, shape),
         f"one process with {usable_cores()} threads": partial(torch_step, 1, build, shape),
     }
-    if build is mlp and pytorch_dense.pays_here():  # shows how much of the gain is the exchange's
+    if build is mlp and cpu_linear.pays_here():  # shows how much of the gain is the exchange's
         contenders["DDP with our dense kernels"] = partial(
             torch_step, WORKERS, partial(rerouted, build), shape
         )

@@ -18,8 +18,8 @@ import psutil
 import gpujobs
 from benchmarks import volume_models
 from benchmarks.harness import Row, alternate, figures, speedup, timed
-from gpujobs.devices import card_states, visible_cards
-from gpujobs.log.progress import size
+from gpujobs.devices.gpus import card_states, visible_cards
+from gpujobs.text import size
 
 MODELS = volume_models.__file__
 CPUS = ["--devices", "cpu", "cpu"]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gpujobs._lazy import lazy_exports
-from gpujobs.kernels import chainer_repairs
+from gpujobs.kernels.frameworks.chainer import repairs
 
 if TYPE_CHECKING:
     from gpujobs.comm.communicator import Communicator as Communicator
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from gpujobs.inference.tiling import Tiles as Tiles
     from gpujobs.inference.tiling import Windows as Windows
     from gpujobs.kernels.model import Model as Model
-    from gpujobs.scheduler.parallel import task_parallel as task_parallel
-    from gpujobs.scheduler.pool import DevicePool as DevicePool
+    from gpujobs.scheduler.jobs.parallel import task_parallel as task_parallel
+    from gpujobs.scheduler.jobs.pool import DevicePool as DevicePool
     from gpujobs.training.asynchronous.parameter_server import ParameterServer as ParameterServer
     from gpujobs.training.history import History as History
     from gpujobs.training.schedules import Plateau as Plateau
@@ -43,8 +43,8 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "inference.api": ["infer", "multi_inference"],
         "inference.tiling": ["Points", "Tiles", "Windows"],
         "kernels.model": ["Model"],
-        "scheduler.parallel": ["task_parallel"],
-        "scheduler.pool": ["DevicePool"],
+        "scheduler.jobs.parallel": ["task_parallel"],
+        "scheduler.jobs.pool": ["DevicePool"],
         "training.asynchronous.parameter_server": ["ParameterServer"],
         "training.history": ["History"],
         "training.schedules": ["Plateau"],
@@ -54,4 +54,4 @@ __all__, __getattr__, __dir__ = lazy_exports(
 )
 
 # Every worker imports this package before it unpickles anything, so a Link finds Chainer repaired.
-chainer_repairs.apply_on_import()
+repairs.apply_on_import()

@@ -3,10 +3,10 @@ import signal
 
 import pytest
 
-from gpujobs.devices import visible_cards
+from gpujobs.devices.gpus import visible_cards
 from tests.dask_cluster import DaskCluster
 
-pytest_plugins = ["tests.cards"]
+pytest_plugins = ["tests.gpus"]
 
 
 def pytest_configure():

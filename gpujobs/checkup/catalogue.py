@@ -29,13 +29,13 @@ class Check:
         if framework := self.framework:
             if not find_spec(framework.package):
                 raise Skipped(f"{framework.package} is not installed; the extra is {framework.extra}")
-            adapters = [import_module(f"{__package__}.frameworks.{framework.adapter}")]
+            adapters = [import_module(f"gpujobs.kernels.frameworks.{framework.adapter}.self_test")]
         return str(getattr(import_module(f"{__package__}.{module}"), name)(entries, *adapters))
 
 
 _TORCH = Framework("pytorch", "torch", "torch")
-_CHAINER = Framework("chainer_link", "chainer", "chainer")
-_ONNX = Framework("onnx_file", "onnxruntime", "onnx, or onnx-gpu")
+_CHAINER = Framework("chainer", "chainer", "chainer")
+_ONNX = Framework("onnx", "onnxruntime", "onnx, or onnx-gpu")
 
 CHECKS = (
     Check("peer copy", "transfers.peer_copy"),

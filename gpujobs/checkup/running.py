@@ -9,12 +9,13 @@ from itertools import groupby
 
 from gpujobs.checkup.catalogue import Check
 from gpujobs.checkup.verdicts import Entries, Skipped, Verdict, Wrong
-from gpujobs.devices import Device, Placement, place, visible_cards
+from gpujobs.devices import Device, Placement, place
+from gpujobs.devices.gpus import visible_cards
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler import worker
-from gpujobs.scheduler.channel import Channel
-from gpujobs.scheduler.failures import Failure
-from gpujobs.scheduler.startup import Surroundings
+from gpujobs.scheduler.workers import process
+from gpujobs.scheduler.workers.channel import Channel
+from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.startup import Surroundings
 
 PATIENCE = 120.0
 """Seconds after which a check counts as hung, which is how a faulty link between cards often shows."""
@@ -32,7 +33,7 @@ def run_checks(checks: Sequence[Check]) -> list[Verdict]:
         try:
             _drive(lanes)
         finally:
-            worker.stop([lane.worker for lane in lanes if lane.worker])
+            process.stop([lane.worker for lane in lanes if lane.worker])
     return [verdict for lane in lanes for verdict in lane.verdicts]
 
 
@@ -41,7 +42,7 @@ def _drive(lanes: list["_Lane"]) -> None:
         lane.begin()
     while busy := {lane.worker: lane for lane in lanes if lane.checks and lane.worker}:
         first = min(lane.began for lane in busy.values())
-        ready = worker.wait(busy, first + PATIENCE - time.monotonic())
+        ready = process.wait(busy, first + PATIENCE - time.monotonic())
         for each, lane in busy.items():
             if each in ready:
                 lane.conclude(*_answer(each))
@@ -49,7 +50,7 @@ def _drive(lanes: list["_Lane"]) -> None:
                 lane.conclude("FAILED", f"it hung, and was stopped after {PATIENCE:g} s")
 
 
-def _answer(checker: worker.Worker) -> tuple[str, str]:
+def _answer(checker: process.Worker) -> tuple[str, str]:
     try:
         result, detail = checker.recv()
     except EOFError:
@@ -63,12 +64,12 @@ class _Lane:
     ) -> None:
         self.checks, self._entries = checks, entries
         self._placement, self._surroundings = placement, surroundings
-        self.worker: worker.Worker | None = None
+        self.worker: process.Worker | None = None
         self.verdicts: list[Verdict] = []
 
     def begin(self) -> None:
         self.began = time.monotonic()
-        self.worker = self.worker or worker.Worker(
+        self.worker = self.worker or process.Worker(
             self._placement, _serve, (self._entries,), surroundings=self._surroundings
         )
         self.worker.send(self.checks[0])

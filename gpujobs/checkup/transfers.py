@@ -7,8 +7,8 @@ import numpy as np
 from gpujobs.checkup.verdicts import Entries, Wrong, cards_in, deviation
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.copying import copy
+from gpujobs.comm.group import on_separate_cards
 from gpujobs.comm.launching import launch
-from gpujobs.comm.team import on_separate_cards
 from gpujobs.devices import place
 from gpujobs.loaders import ArrayLoader, prefetch
 

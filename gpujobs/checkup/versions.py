@@ -5,7 +5,7 @@ import re
 from importlib import metadata
 
 from gpujobs import __version__
-from gpujobs.devices import nvml
+from gpujobs.devices.gpus import nvml
 
 _RELEVANT = re.compile(
     r"numpy|scipy|torch|chainer|onnxruntime(-gpu)?|cupy.*|nvidia-(nccl|cudnn|cuda-nvrtc).*"

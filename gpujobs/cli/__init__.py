@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from gpujobs import __version__
 from gpujobs.errors import GpujobsError, InputError, JobError
-from gpujobs.scheduler.signals import exit_on_sigterm
+from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 COMMANDS = {
     "infer": "run a model over volumes",

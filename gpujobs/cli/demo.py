@@ -4,8 +4,10 @@ import argparse
 from importlib.util import find_spec
 
 from gpujobs.cli import options
-from gpujobs.devices import gpu_required, parse_entries, usable_cores, visible_cards
-from gpujobs.log.progress import note
+from gpujobs.devices import gpu_required, parse_entries
+from gpujobs.devices.gpus import visible_cards
+from gpujobs.devices.limits import usable_cores
+from gpujobs.text import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gpujobs.inference.command import Command, infer_files
     from gpujobs.inference.demo import write_demo_volume
-    from gpujobs.inference.files import Command, infer_files
     from gpujobs.inference.request import Request
     from gpujobs.kernels.model import Model
 

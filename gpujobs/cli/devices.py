@@ -2,8 +2,9 @@
 
 import argparse
 
-from gpujobs.devices import CardState, card_states, usable_cores, usable_memory
-from gpujobs.log.progress import size, table
+from gpujobs.devices.gpus import CardState, card_states
+from gpujobs.devices.limits import usable_cores, usable_memory
+from gpujobs.text import size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -62,7 +62,7 @@ def _add_tiling(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.inference.files import Command, infer_files
+    from gpujobs.inference.command import Command, infer_files
     from gpujobs.inference.request import Request
 
     request = Request(

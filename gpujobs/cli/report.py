@@ -6,8 +6,8 @@ from pathlib import Path
 from gpujobs import __version__
 from gpujobs.cli.options import add_log_dir
 from gpujobs.errors import InputError
-from gpujobs.log.progress import note
 from gpujobs.log.status import named_runs
+from gpujobs.text import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpujobs.cli.options import add_cluster, add_devices, add_run_options
 from gpujobs.errors import InputError
-from gpujobs.scheduler.commands import MOST_BYTES, Command, expand_grid, read_commands
+from gpujobs.scheduler.shell.commands import MOST_BYTES, Command, expand_grid, read_commands
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.scheduler.shell import closing_table, run_commands
-    from gpujobs.scheduler.stream import Policy
+    from gpujobs.scheduler.jobs.job_reader import Policy
+    from gpujobs.scheduler.shell.run import closing_table, run_commands
 
     policy = Policy.checked(args.timeout, args.retries)
     commands, label, folder = _from_template(args) if args.grid or "--" in args.argv else _from_lines(args)
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
-    from gpujobs.scheduler.shell import run_folder
+    from gpujobs.scheduler.shell.run import run_folder
 
     template = args.argv[args.argv.index("--") + 1 :] if "--" in args.argv else []
     if not template or len(args.words) > len(template):
@@ -75,7 +75,7 @@ def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
 
 
 def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
-    from gpujobs.scheduler.shell import run_folder
+    from gpujobs.scheduler.shell.run import run_folder
 
     if not args.words and len(args.devices or ()) > 1 and not _names_devices(args.devices[-1]):
         args.words = [args.devices.pop()]  # `--devices 0 1 jobs.txt`

@@ -5,9 +5,9 @@ import json
 from dataclasses import asdict
 
 from gpujobs.cli.options import add_log_dir
-from gpujobs.log.progress import note
 from gpujobs.log.status import named_runs
 from gpujobs.log.status_table import status_table
+from gpujobs.text import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

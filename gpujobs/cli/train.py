@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from gpujobs.autotrain.options import DEFAULT_EPOCHS, Request
 from gpujobs.cli import options
 from gpujobs.kernels.model import PRECISIONS, Model
-from gpujobs.training.auto.request import DEFAULT_EPOCHS, Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,12 +61,11 @@ def _add_training(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.inference.api import infer
-    from gpujobs.training.auto.run import train
+    from gpujobs.autotrain.train import train
 
     given = {field.name: getattr(args, field.name) for field in fields(Request)}
     given |= {"out": args.out.expanduser(), "normalize": args.normalize and _normalization(args.normalize)}
-    if outcome := train(Request(**given), infer):
+    if outcome := train(Request(**given)):
         print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
     return 0
 

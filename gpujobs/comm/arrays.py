@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpujobs.devices import Device
-from gpujobs.scheduler.packing import ResultPickler
+from gpujobs.scheduler.pickling import ResultPickler
 
 _GPU = Device(0, is_gpu=True)
 # NumPy works a dtype's name out anew each time, which shows in a small collective.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpujobs.comm import arrays
-from gpujobs.comm.carrier import UFUNCS
-from gpujobs.comm.team import Team
+from gpujobs.comm.group import Team
+from gpujobs.comm.transport import UFUNCS
 from gpujobs.errors import InputError, whole_number
 
 OPS = (*UFUNCS, "mean")

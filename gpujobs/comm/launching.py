@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpujobs.comm.communicator import Communicator
-from gpujobs.comm.ranks import Ranks, rank_error, uses_mpi
-from gpujobs.comm.team import World
+from gpujobs.comm.group import World
+from gpujobs.comm.local_ranks import Ranks, rank_error, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
-from gpujobs.scheduler import worker
-from gpujobs.scheduler.channel import Channel
-from gpujobs.scheduler.failures import Failure
-from gpujobs.scheduler.packing import Packed, pack_job, pack_result
-from gpujobs.scheduler.signals import exit_on_sigterm
-from gpujobs.scheduler.startup import keep_heap
+from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
+from gpujobs.scheduler.workers import process
+from gpujobs.scheduler.workers.channel import Channel
+from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.signals import exit_on_sigterm
+from gpujobs.scheduler.workers.startup import keep_heap
 
 
 def launch(
@@ -70,10 +70,10 @@ def _pack(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Packed, Packed]:
         raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
 
 
-def _collect(workers: list[worker.Worker]) -> list[Any]:
+def _collect(workers: list[process.Worker]) -> list[Any]:
     results: dict[int, Any] = {}
     while waiting := [each for each in workers if each.placement.rank not in results]:
-        for ready in worker.wait(waiting):
+        for ready in process.wait(waiting):
             rank = ready.placement.rank
             try:
                 failure, result = ready.recv()

@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from gpujobs.comm.carrier import Carrier, Transfers
+from gpujobs.comm.group import Team, World
+from gpujobs.comm.local_ranks import rank_error
 from gpujobs.comm.mailbox import Mailbox, RankGone
-from gpujobs.comm.node import Seat, check_launcher, occupying, take_seat
-from gpujobs.comm.ranks import rank_error
-from gpujobs.comm.team import Team, World
+from gpujobs.comm.mpi_device import Seat, check_launcher, occupying, take_seat
+from gpujobs.comm.transport import Carrier, Transfers
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError, MissingExtraError, require
 from gpujobs.grouping import groupby
-from gpujobs.scheduler.failures import Failure
+from gpujobs.scheduler.workers.failures import Failure
 
 GRACE = 5.0
 """Seconds that the other ranks have to notice a failure before the whole MPI job is aborted."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpujobs.comm.carrier import Carrier, Transfers
+from gpujobs.comm.transport import Carrier, Transfers
 from gpujobs.devices import Device
 from gpujobs.errors import MissingExtraError
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.comm import tree
-from gpujobs.comm.carrier import UFUNCS, Carrier, Transfers
+from gpujobs.comm import sum_order
 from gpujobs.comm.mailbox import RankGone
+from gpujobs.comm.transport import UFUNCS, Carrier, Transfers
 from gpujobs.grouping import groupby
-from gpujobs.scheduler.shared import Segment, attach
+from gpujobs.scheduler.shared_memory import Segment, attach
 
 BLOCK = 128 << 10
 """Bytes that are summed and handed on while they are still in the core's cache."""
@@ -50,7 +50,7 @@ class SharedMemoryCarrier(Carrier):
             )
         self._exchange("arrays are taken", None)
 
-    def reduce_in_place(self, buffers: Sequence[Any], layout: tree.Layout, op: str = "sum") -> None:
+    def reduce_in_place(self, buffers: Sequence[Any], layout: sum_order.Layout, op: str = "sum") -> None:
         """Each rank sums its slice where the buffers lie, and writes it into every rank's first one."""
         count, dtype = buffers[0].size, buffers[0].dtype
         posted = self._exchange("terms are ready", [self._handle(buffer.ctypes.data) for buffer in buffers])
@@ -58,7 +58,7 @@ class SharedMemoryCarrier(Carrier):
         sums = {node: views[rank][i] for rank, nodes in enumerate(layout) for i, node in enumerate(nodes)}
         leftmost, combine = sums[min(sums)], self.combiner(op)
         for block in _blocks(groupby(range(count), self.size)[self.rank], BLOCK // dtype.itemsize):
-            total = tree.fold({node: view[block] for node, view in sums.items()}, combine)
+            total = sum_order.fold({node: view[block] for node, view in sums.items()}, combine)
             for first, *_ in views:
                 if first is not leftmost:
                     first[block] = total
@@ -87,7 +87,7 @@ class SharedMemoryCarrier(Carrier):
             def combine(left: Any, right: Any, own: Any = own) -> Any:
                 return ufunc(left, right, out=right if left is own else left)
 
-            total = tree.fold(sums | {(self.rank, self.rank + 1): own}, combine)
+            total = sum_order.fold(sums | {(self.rank, self.rank + 1): own}, combine)
             for target in (result[block], *sums.values()):
                 if target is not total:
                     target[:] = total

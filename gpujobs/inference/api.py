@@ -11,8 +11,8 @@ from gpujobs.inference.request import Request, open_subject
 from gpujobs.inference.session import Session
 from gpujobs.inference.tiling import Points, Size, Tiling
 from gpujobs.inference.volume_run import open_volume_run
-from gpujobs.kernels.sources import resolve
-from gpujobs.scheduler.signals import exit_on_sigterm
+from gpujobs.kernels.sources.resolve import resolve
+from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 PathLike = str | os.PathLike[str]
 

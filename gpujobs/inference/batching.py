@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from gpujobs.errors import GpujobsError, InputError
-from gpujobs.inference.layout import Layout
-from gpujobs.kernels.network import Key, Network, is_out_of_memory
-from gpujobs.scheduler.failures import Failure
+from gpujobs.inference.planning.layout import Layout
+from gpujobs.kernels.ensemble import Key, Network, is_out_of_memory
+from gpujobs.scheduler.workers.failures import Failure
 
 Item = TypeVar("Item")
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.inference.tiling import Points, Tiles, Tiling, Windows, stated_sizes
-from gpujobs.kernels.finishing import Finish
-from gpujobs.kernels.sources import Recipe
+from gpujobs.kernels.postprocess import Finish
+from gpujobs.kernels.sources.resolve import Recipe
 from gpujobs.loaders.positions import Positions, read_positions
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.axes import KNOWN
 from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.formats import open_array
-from gpujobs.log.progress import note
 from gpujobs.log.stored import Keyed, key_of
+from gpujobs.text import note
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.inference.layout import Head, Layout
+from gpujobs.inference.planning.layout import Head, Layout
 from gpujobs.inference.request import Subject
 from gpujobs.loaders.positions import write_predictions
 from gpujobs.loaders.volumes import ResultSpec, plan_result, split_name

@@ -15,14 +15,14 @@ import numpy as np
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference import station, trial
 from gpujobs.inference.batching import ModelFailure
 from gpujobs.inference.request import Subject
-from gpujobs.inference.task import Scan
-from gpujobs.kernels.normalize import Moments, Scaling
-from gpujobs.kernels.sources import Recipe
+from gpujobs.inference.worker import inspect_model
+from gpujobs.inference.worker import jobs as station
+from gpujobs.kernels.sources.resolve import Recipe
+from gpujobs.loaders.volumes.normalize import Moments, Scaling, Scan
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler.engine import Done, Engine, open_engine
+from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 
 SAMPLE_VOXELS = 1 << 18
 
@@ -39,7 +39,7 @@ class Session(ExitStack):
         """Follows all volumes, where there are several."""
         self._devices, self._threads = device_list, threads
         self._lock = threading.RLock()
-        self._traits: dict[tuple[int, ...], trial.Traits] = {}
+        self._traits: dict[tuple[int, ...], inspect_model.Traits] = {}
         self._digest: str | None = None if recipe.has_factory else ""
 
     def start(self, paths: Iterable[Path | None]) -> None:
@@ -50,7 +50,7 @@ class Session(ExitStack):
                     self._devices,
                     cluster=self.cluster,
                     threads=self._threads,
-                    preload=(trial.__name__, *self.recipe.preload),
+                    preload=(inspect_model.__name__, *self.recipe.preload),
                     paths=[*filter(None, paths), *self.recipe.files],
                     setup=partial(station.Station, self.recipe),
                 )
@@ -87,7 +87,7 @@ class Session(ExitStack):
     def load_network(self) -> str:
         return outcome(self._load_everywhere(len(self.engine.workers) or 1)[0]).value
 
-    def traits(self, subject: Subject) -> tuple[trial.Traits, bool]:
+    def traits(self, subject: Subject) -> tuple[inspect_model.Traits, bool]:
         """What a trial finds for volumes of this kind, and whether this is the first of them."""
         volume = subject.volume
         kind = (volume.channels, len(volume.shape), volume.depth_axis)
@@ -95,7 +95,9 @@ class Session(ExitStack):
             first = kind not in self._traits
             if first:
                 sample = _sample(subject, self.recipe.options.normalize)
-                future = self.submit(trial.examine, sample, volume.depth_axis, subject.tiling, self.threads)
+                future = self.submit(
+                    inspect_model.examine, sample, volume.depth_axis, subject.tiling, self.threads
+                )
                 self._load_everywhere(len(self.engine.workers) - 1)
                 self._traits[kind] = outcome(future).value
             return self._traits[kind], first

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gpujobs.inference.session import Session, scaling_for
-from gpujobs.inference.station import measure
-from gpujobs.kernels.normalize import Moments, Scaling
+from gpujobs.inference.worker.jobs import measure
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import cells, overlap, whole
-from gpujobs.scheduler.engine import Done
+from gpujobs.loaders.volumes.normalize import Moments, Scaling
+from gpujobs.scheduler.jobs.engine import Done
 
 # The same boxes for every format and device list, so that the sums round alike.
 _SIDE = {2: 1024, 3: 128}

@@ -9,25 +9,26 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference import sizing, trial
-from gpujobs.inference.driver import Driver
-from gpujobs.inference.plan import GridPlan, Plan, PointPlan
-from gpujobs.inference.projection import Projection, project
-from gpujobs.inference.record import KIND, Record
+from gpujobs.inference.dispatch import Driver
+from gpujobs.inference.manifest import KIND, Record
+from gpujobs.inference.planning import choose_layout
+from gpujobs.inference.planning.plan import GridPlan, Plan, PointPlan
+from gpujobs.inference.planning.resource_estimate import Projection, project
+from gpujobs.inference.preview import write_preview
 from gpujobs.inference.request import Request, Subject
 from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.session import Session, outcome
-from gpujobs.inference.shards import ShardFolder
 from gpujobs.inference.statistics import find_scalings
-from gpujobs.inference.task import Scan, Task
-from gpujobs.kernels.normalize import Scaling
-from gpujobs.loaders.preview import write_preview
+from gpujobs.inference.worker import inspect_model
+from gpujobs.inference.worker.context import Task
+from gpujobs.inference.worker.shards import ShardFolder
+from gpujobs.loaders.volumes.normalize import Scaling, Scan
 from gpujobs.log.files import removed_afterwards, temporary_folder
-from gpujobs.log.progress import note
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.stored import result_stamp
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler.engine import Done
+from gpujobs.scheduler.jobs.engine import Done
+from gpujobs.text import note
 
 PREVIEW = "preview.png"
 _AGAIN = "--fresh (fresh=True) starts over"
@@ -98,7 +99,7 @@ class VolumeRun:
         subject, (traits, first) = self._subject, self._session.traits(self._subject)
         if first and traits.note:
             note(traits.note)
-        layout = sizing.choose(
+        layout = choose_layout.choose(
             traits,
             subject.volume.shape,
             subject.volume.channels,
@@ -106,8 +107,8 @@ class VolumeRun:
             batch=self._request.batch_size,
             threads=self._session.threads,
         )
-        work = sizing.overhead(layout, subject.volume.shape) if layout.method == "tiles" else 1
-        if first and work > sizing.WASTEFUL and traits.spread is not None:
+        work = choose_layout.overhead(layout, subject.volume.shape) if layout.method == "tiles" else 1
+        if first and work > choose_layout.WASTEFUL and traits.spread is not None:
             note(f"halos make {work:.0f} times the work; a larger --tile, or --window, is quicker")
         return Record(fingerprint, layout, traits.spread)
 
@@ -222,7 +223,7 @@ class VolumeRun:
             scalings = find_scalings(self._session, task.volume, reporter.reading)
             if record.spread is not None:
                 scan = Scan(task.volume, 0, scalings[0])
-                outcome(self._session.submit(trial.check_seam, scan, task.layout, record.spread))
+                outcome(self._session.submit(inspect_model.check_seam, scan, task.layout, record.spread))
             record.scalings = scalings
             record.write(self._run)
         return record.scalings

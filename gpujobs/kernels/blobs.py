@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.kernels.adapters.base import Adapter, Options, Signature, refuse_options
+from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, refuse_options
 
 SCALES = (1, 2, 4)
 TRUNCATE = 4

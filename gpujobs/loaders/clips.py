@@ -9,7 +9,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.arrays import ArrayLoader
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.framing import Framing
+from gpujobs.loaders.crop_and_mirror import Framing
 
 
 class ClipLoader(Loader):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders import scans
+from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, stack
 from gpujobs.loaders.randomness import Deck, Stream, generator
-from gpujobs.loaders.scans import LabelMap, Scan
+from gpujobs.loaders.training_volumes import LabelMap, Scan
 
 
 class CropLoader(Loader):
@@ -31,7 +31,7 @@ class CropLoader(Loader):
         minibatch: int = 2,
         *,
         foreground: float = 1 / 3,
-        normalize: scans.Normalize = None,
+        normalize: training_volumes.Normalize = None,
         axes: str | None = None,
         batches: int | None = None,
         seed: int = 0,
@@ -41,10 +41,10 @@ class CropLoader(Loader):
         if not 0 <= foreground <= 1:
             raise InputError(f"foreground is a share of the crops, between 0 and 1, not {foreground!r}")
         self._minibatch, self._foreground = whole_number("minibatch", minibatch), foreground
-        self._scratch = scans.Scratch()
-        self._scans = scans.open_scans(images, normalize, axes, self._scratch)
-        self._size = scans.crop_size(size, [scan.volume for scan in self._scans])
-        self._maps = [] if labels is None else self._open_labels(scans.as_list(labels), axes)
+        self._scratch = training_volumes.Scratch()
+        self._scans = training_volumes.open_scans(images, normalize, axes, self._scratch)
+        self._size = training_volumes.crop_size(size, [scan.volume for scan in self._scans])
+        self._maps = [] if labels is None else self._open_labels(training_volumes.as_list(labels), axes)
         self._classes = [[value for value in labelled.voxels if value > 0] for labelled in self._maps]
         self._labelled = [number for number, classes in enumerate(self._classes) if classes]
         self._deck = Deck(len(self._scans), self.seed)
@@ -67,7 +67,7 @@ class CropLoader(Loader):
             flat = rng.choice(labels.voxels[rng.choice(self._classes[number])])
             voxel = np.array(np.unravel_index(flat, labels.volume.shape))
         scan = self._scans[number]
-        extent = scans.extent_in(scan.volume, self._size)
+        extent = training_volumes.extent_in(scan.volume, self._size)
         start = crop_start(np.array(scan.volume.shape), extent, voxel, rng)
         x = scan.crop(start, extent).reshape(-1, *self._size)
         return (x, self._maps[number].crop(start, extent).reshape(self._size)) if self._maps else x
@@ -82,7 +82,7 @@ class CropLoader(Loader):
     def _label_map(self, given: Any, scan: Scan, axes: str | None) -> LabelMap:
         if isinstance(given, LabelMap):
             return given
-        image, volume = scan.volume, scans.open_still(given, scans.label_axes(axes))
+        image, volume = scan.volume, training_volumes.open_still(given, training_volumes.label_axes(axes))
         if volume.shape != image.shape:
             raise InputError(
                 f"the labels ({volume.name}) have the shape {volume.shape}, "

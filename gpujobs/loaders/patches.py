@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders import scans
+from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import Balance, class_numbers, epoch_length, members
 from gpujobs.loaders.base import Augment, Loader
 from gpujobs.loaders.volumes import Volume
@@ -39,7 +39,7 @@ class PatchLoader(Loader):
         shift: tuple[Lengths, Lengths] = (5, 14),
         avoid: Any = None,
         jitter: Lengths = 0,
-        normalize: scans.Normalize = None,
+        normalize: training_volumes.Normalize = None,
         axes: str | None = None,
         batches: int | None = None,
         seed: int = 0,
@@ -47,11 +47,11 @@ class PatchLoader(Loader):
     ) -> None:
         super().__init__(seed=seed, augment=augment)
         self._minibatch = whole_number("minibatch", minibatch)
-        self._scratch = scans.Scratch()
-        self._scans = scans.open_scans(volume, normalize, axes, self._scratch)
+        self._scratch = training_volumes.Scratch()
+        self._scans = training_volumes.open_scans(volume, normalize, axes, self._scratch)
         volumes = [scan.volume for scan in self._scans]
-        self._size = scans.crop_size(size, volumes)
-        if not isinstance(volume, scans.SEVERAL):
+        self._size = training_volumes.crop_size(size, volumes)
+        if not isinstance(volume, training_volumes.SEVERAL):
             positions, labels, avoid = [positions], [labels], None if avoid is None else [avoid]
         avoid = [()] * len(volumes) if avoid is None else list(avoid)
         self._sites = Sites(volumes, list(positions), list(labels), avoid)
@@ -180,4 +180,4 @@ def _per_axis(name: str, value: Any, volumes: list[Volume], size: tuple[int, ...
     if len(lengths) not in (1, len(size)):
         raise InputError(f"{name} takes one number, or one for each of the patch's {len(size)} axes")
     per_axis = tuple(lengths * (len(size) // len(lengths)))
-    return np.array([scans.extent_in(volume, per_axis, across=0) for volume in volumes])
+    return np.array([training_volumes.extent_in(volume, per_axis, across=0) for volume in volumes])

@@ -9,9 +9,9 @@ from typing import Any, Self
 from gpujobs.devices import Device, Placement, place
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
-from gpujobs.loaders.cards import Card
-from gpujobs.loaders.feeding import InOrder, SeedKey
-from gpujobs.loaders.ring import Key, Ring
+from gpujobs.loaders.foreign import InOrder, SeedKey
+from gpujobs.loaders.prefetch_pool.gpu_upload import Card
+from gpujobs.loaders.prefetch_pool.slots import Key, Ring
 
 
 def prefetch(

@@ -9,7 +9,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.framing import Framing
+from gpujobs.loaders.crop_and_mirror import Framing
 from gpujobs.loaders.randomness import Deck
 
 

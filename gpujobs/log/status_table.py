@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpujobs.log.progress import duration, printable, table
 from gpujobs.log.status import Status
+from gpujobs.text import duration, printable, table
 
 _HEADINGS = ("RUN", "KIND", "STATE", "PROGRESS", "STARTED", "TIME", "")
 _NOTE_LENGTH = 120

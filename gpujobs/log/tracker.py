@@ -16,9 +16,10 @@ from typing import Any, Self
 
 from gpujobs.errors import GpujobsError, JobError
 from gpujobs.log.events import FORMAT, EventLog, shortened
-from gpujobs.log.progress import Progress, counted, duration, note, printable
+from gpujobs.log.progress import Progress
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.status import Status
+from gpujobs.text import counted, duration, note, printable
 
 BEAT = 1.0
 QUIET_BEAT = 10.0

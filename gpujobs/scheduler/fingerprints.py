@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpujobs.scheduler.sharing import is_large
+from gpujobs.scheduler.large_arguments import is_large
 from gpujobs.scheduler.tensors import reduce_tensor
 
 SIZE = 16

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
+from gpujobs.nested import leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -108,23 +109,6 @@ def _described(part: Any) -> str:
     if isinstance(part, np.ndarray):
         return f"{part.dtype} samples of shape {part.shape[1:]}"
     return f"the keys {list(part)}" if isinstance(part, dict) else f"{len(part)} arrays"
-
-
-def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, Mapping | tuple | list):
-        return [
-            leaf for part in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(part)
-        ]
-    return [tree]
-
-
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return type(tree)(**{key: map_leaves(change, part) for key, part in tree.items()})
-    if isinstance(tree, tuple | list):
-        parts = [map_leaves(change, part) for part in tree]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
-    return change(tree)
 
 
 def _inputs_and_targets(batch: Any) -> tuple[Any, Any]:

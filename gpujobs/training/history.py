@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpujobs.training.scores import Scores
+from gpujobs.training.metrics import Scores
 
 RESERVED = (
     "epoch",

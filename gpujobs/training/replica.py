@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.comm import tree
+from gpujobs.comm import sum_order
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.learner import Settings
 from gpujobs.loaders.randomness import seed_host
-from gpujobs.scheduler.startup import keep_heap
-from gpujobs.training.batches import Piece, map_leaves
-from gpujobs.training.flat import Allocate, Flat, as_changes, float_type
-from gpujobs.training.learners.base import Settings
+from gpujobs.nested import map_leaves
+from gpujobs.scheduler.workers.startup import keep_heap
+from gpujobs.training.batches import Piece
+from gpujobs.training.flat_buffer import Allocate, Flat, as_changes, float_type
 from gpujobs.training.loss_scale import LossScale
-from gpujobs.training.orders import PackedRecipe, Recipe, Report, State, Step, Work
-from gpujobs.training.scores import Scores
+from gpujobs.training.messages import PackedRecipe, Recipe, Report, State, Step, Work
+from gpujobs.training.metrics import Scores
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,19 @@ class Replica:
         return self.sums[slot]
 
     def accumulate(
-        self, step: int, pieces: Sequence[Piece], nodes: Sequence[tree.Node]
+        self, step: int, pieces: Sequence[Piece], nodes: Sequence[sum_order.Node]
     ) -> dict[int, Outcome]:
         """Leave the sum for `nodes[i]` in `self.sum(i)`. The pieces are the nodes' terms, in order."""
         self.statistics.store(self.learner.statistics())
         counters, waiting, outcomes = self.learner.counters(), iter(pieces), {}
 
-        def add_up(node: tree.Node, slot: int) -> None:
+        def add_up(node: sum_order.Node, slot: int) -> None:
             if node[1] - node[0] == 1:
                 piece = next(waiting)
                 outcomes[piece.index] = self._differentiate(step, piece, self.sum(slot))
                 self.learner.set_counters(counters)
                 return
-            left, right = tree.children(node)
+            left, right = sum_order.children(node)
             add_up(left, slot)
             add_up(right, slot + 1)
             self.sum(slot).buffer += self.sum(slot + 1).buffer

@@ -1,11 +1,12 @@
 """Learning-rate schedules. They run in the caller's process, and the rate travels with each step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.kernels.frameworks.learner import Schedule
 
 
 @dataclass(frozen=True)
@@ -29,32 +30,6 @@ class Plateau:
         whole_number("patience", self.patience)
         if not 0 < self.factor < 1:
             raise InputError(f"a plateau's factor must lie between 0 and 1, not {self.factor!r}")
-
-
-class Schedule:
-    """A constant rate, and the base of the others."""
-
-    kind = "Schedule"
-    """The name under which checkpoints keep its state. It must never change."""
-
-    def factor(self, position: Position) -> float:
-        return 1.0
-
-    def after_step(self) -> None:
-        """Called once a step has been given its rate."""
-
-    def after_epoch(self, score: float, stale: int) -> None:
-        """`score` is the monitored one, and `stale` the number of epochs since its best."""
-
-    def state(self) -> Any:
-        return None
-
-    def load(self, state: Any) -> None:
-        """Take what `state` returned on a schedule of the same `kind`."""
-
-    def catch_up(self, steps: int, scores: Sequence[float]) -> bool:
-        """In place of `load`, for an edited schedule: go through the run so far. Returns whether it did."""
-        return False
 
 
 class _ByPosition(Schedule):

@@ -4,8 +4,8 @@ import pickle
 from itertools import count
 from typing import Any, NamedTuple
 
-from gpujobs.scheduler.channel import ALIGNMENT
-from gpujobs.scheduler.shared import Segment, attach
+from gpujobs.scheduler.shared_memory import Segment, attach
+from gpujobs.scheduler.workers.channel import ALIGNMENT
 
 _names = count()
 

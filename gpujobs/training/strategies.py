@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gpujobs.comm import tree
-from gpujobs.comm.team import Team
-from gpujobs.training.flat import Flat, as_changes
-from gpujobs.training.orders import Order, PackedRecipe, Recipe, Report, Score, State, Step
+from gpujobs.comm import sum_order
+from gpujobs.comm.group import Team
+from gpujobs.training.flat_buffer import Flat, as_changes
+from gpujobs.training.messages import Order, PackedRecipe, Recipe, Report, Score, State, Step
 from gpujobs.training.replica import Replica, on_device, report_of
-from gpujobs.training.stopwatch import Stopwatch
+from gpujobs.training.step_timer import Stopwatch
 
 
 class Strategy(ABC):
@@ -46,7 +46,7 @@ class Sync(Strategy):
     """All ranks make the same update, from the sum of all their pieces' gradients."""
 
     def step(self, step: Step) -> Report:
-        replica, layout = self.replica, tree.share_out(step.piece_count, self.team.size)
+        replica, layout = self.replica, sum_order.share_out(step.piece_count, self.team.size)
         own = replica.accumulate(step.index, step.pieces, layout[self.team.rank])
         with self.watch.exchanging():
             heard = self.team.exchange("a step", own)
@@ -55,7 +55,7 @@ class Sync(Strategy):
         penalty = replica.apply(step, replica.sum(0), list(outcomes.values()), replica.statistics.buffer)
         return report_of(step.index, outcomes, penalty, self.watch.stop(step))
 
-    def _sum(self, layout: tree.Layout) -> None:
+    def _sum(self, layout: sum_order.Layout) -> None:
         if self.carrier is None:
             return
         nodes = layout[self.team.rank]

@@ -5,19 +5,20 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpujobs.comm.ranks import uses_mpi
+from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import InputError, whole_number
+from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.loaders.randomness import generators_restored
-from gpujobs.scheduler.signals import exit_on_sigterm
-from gpujobs.training.asynchronous.crew import AsyncCrew
-from gpujobs.training.crew import Crew
+from gpujobs.scheduler.workers.signals import exit_on_sigterm
+from gpujobs.training.asynchronous.launcher import AsyncCrew
 from gpujobs.training.history import History
-from gpujobs.training.learners import learner_for
-from gpujobs.training.local_crew import LocalCrew
-from gpujobs.training.orders import Recipe
-from gpujobs.training.plan import Plan, monitored
-from gpujobs.training.sitting import Sitting
+from gpujobs.training.launchers.base import Crew
+from gpujobs.training.launchers.local import LocalCrew
+from gpujobs.training.messages import Recipe
+from gpujobs.training.run_options import Plan, monitored
+from gpujobs.training.schedules import schedule_for
+from gpujobs.training.start_run import Sitting
 
 
 def train_multi(
@@ -82,13 +83,14 @@ def train_multi(
     max_staleness = _own_option("max_staleness", max_staleness, strategy, "async", least=0)
     if schedule is not None and learner.rate_name is None:
         raise InputError(f"{type(learner.optimizer).__name__} has no learning rate to schedule")
-    sitting = Sitting(recipe, plan, learner.schedule(schedule), loader, validate, run_dir, fresh, progress)
+    rates = learner.schedule(schedule) or schedule_for(schedule)
+    sitting = Sitting(recipe, plan, rates, loader, validate, run_dir, fresh, progress)
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
         threads = thread_share(sys.maxsize)
     with exit_on_sigterm(), generators_restored():
         if uses_mpi(cluster):
-            from gpujobs.training.mpi_crew import train_on_mpi
+            from gpujobs.training.launchers.mpi import train_on_mpi
 
             return train_on_mpi(sitting, device_list, threads)
         return sitting.run(_local_crew(strategy, device_list, threads, max_staleness))[0]

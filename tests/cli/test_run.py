@@ -10,8 +10,8 @@ import pytest
 
 from gpujobs.cli import main
 from gpujobs.errors import InputError
-from gpujobs.scheduler.commands import expand_grid, read_commands
-from gpujobs.scheduler.named_files import candidates
+from gpujobs.scheduler.shell.commands import expand_grid, read_commands
+from gpujobs.scheduler.shell.input_files import candidates
 from tests.fake_nvml import Card, install
 from tests.support import GPUJOBS, command, gone, wait_until
 

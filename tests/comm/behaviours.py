@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from gpujobs import CollectiveError, InputError
-from gpujobs.comm import tree
+from gpujobs.comm import sum_order
+from gpujobs.comm.group import INLINE
 from gpujobs.comm.shared_memory import STAGE
-from gpujobs.comm.team import INLINE
 
 LENGTHS = (0, 1, INLINE // 8, INLINE // 8 + 1, 70_001)
 """Of float64: around the limit of a notice, and past the cache-sized blocks."""
@@ -211,7 +211,7 @@ def sums_in_place_follow_the_tree_whoever_holds_the_terms(comm):
     carrier = comm._team.carrier(on_gpu=comm._team.has_nccl)
     for count, length in ((1, 5), (2, 1), (7, 40_003)):
         terms = np.random.default_rng(count).standard_normal((count, length), "f4")
-        layout = tree.share_out(count, comm.size)
+        layout = sum_order.share_out(count, comm.size)
         buffers = [carrier.buffer(length, "f4") for _ in layout[comm.rank] or [None]]
         for buffer, (start, stop) in zip(buffers, layout[comm.rank], strict=False):
             buffer[:] = carrier.xp.asarray(_tree_sum(terms[start:stop]))
@@ -221,4 +221,4 @@ def sums_in_place_follow_the_tree_whoever_holds_the_terms(comm):
 
 
 def _tree_sum(terms):
-    return tree.fold({(i, i + 1): term for i, term in enumerate(terms)}, np.add)
+    return sum_order.fold({(i, i + 1): term for i, term in enumerate(terms)}, np.add)

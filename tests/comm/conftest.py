@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cards import need_cards
 from tests.comm.transports import HOST, REAL, SIMULATED
+from tests.gpus import need_cards
 
 
 @pytest.fixture(params=[*HOST, *SIMULATED, *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)])

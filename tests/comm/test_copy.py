@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpujobs import InputError, copy, launch
-from tests.cards import need_cards
+from tests.gpus import need_cards
 
 VALUES = np.arange(24, dtype="f4").reshape(2, 3, 4)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gpujobs import InputError, JobError, launch
-from gpujobs.comm.team import on_separate_cards
+from gpujobs.comm.group import on_separate_cards
 from tests.support import wait_until
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpujobs.comm.node import check_launcher, node_entries
+from gpujobs.comm.mpi_device import check_launcher, node_entries
 from gpujobs.errors import DeviceError
 from tests.comm.transports import mpiexec
 

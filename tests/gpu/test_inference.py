@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpujobs import Device, JobError, Model, Points, Tiles, Windows, infer
-from gpujobs.kernels.backend import Card
-from tests.cards import need_cards
+from gpujobs.kernels.device_arrays import Card
+from tests.gpus import need_cards
 
 VOLUME = np.random.default_rng(0).integers(0, 1000, (21, 40, 37)).astype(">u2")
 POSITIONS = np.random.default_rng(1).integers(0, VOLUME.shape, (300, 3))

@@ -6,8 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from gpujobs.comm.carrier import UFUNCS
 from gpujobs.comm.nccl import SUMMED_TYPES
+from gpujobs.comm.transport import UFUNCS
 from tests.gpu.uses import LIBRARIES, Uses, parameters
 from tests.support import ROOT
 

@@ -95,7 +95,7 @@ def test_memory_runs_out(xp, monkeypatch):
 
 def test_a_missing_wait_in_the_package_would_be_found(xp):
     def sabotage(batch):
-        from gpujobs.kernels.backend import Card
+        from gpujobs.kernels.device_arrays import Card
 
         Card.wait = lambda _: None
         return batch

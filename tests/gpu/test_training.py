@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpujobs import train_multi
-from tests.cards import need_cards
+from tests.gpus import need_cards
 
 torch = pytest.importorskip("torch")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpujobs import InputError, Model, Windows, infer
-from gpujobs.inference import sizing
+from gpujobs.inference.planning import choose_layout
 from tests.inference.models import CPUS, by_place, identity, logged, noise, take_calls, unique
 
 
@@ -70,8 +70,8 @@ def test_the_device_list_does_not_change_a_bit():
 def test_panels_give_the_same_bytes_as_one_sweep(monkeypatch):
     volume, tiling = noise(60, 64), Windows(8)
     expected = infer(volume, by_place, CPUS, tiling=tiling)
-    monkeypatch.setattr(sizing, "SEAM_BYTES", 1)
-    monkeypatch.setattr(sizing, "LEAST_PANEL", 2)
+    monkeypatch.setattr(choose_layout, "SEAM_BYTES", 1)
+    monkeypatch.setattr(choose_layout, "LEAST_PANEL", 2)
     assert np.array_equal(infer(volume, by_place, CPUS, tiling=tiling), expected)
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 from gpujobs.errors import JobError
 from gpujobs.log import tracker as tracker_module
-from gpujobs.log.report.sittings import read_sittings
+from gpujobs.log.report.read_events import read_sittings
 from gpujobs.log.rundir import open_run
 from gpujobs.log.status import read_status
 from gpujobs.log.tracker import Tracker

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpujobs.log import progress
-from gpujobs.log.progress import Progress, duration, pace, size
+from gpujobs.log.progress import Progress
+from gpujobs.text import duration, pace, size
 
 
 @pytest.fixture

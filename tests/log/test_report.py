@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpujobs.cli import main
-from gpujobs.log.report import charts, curves, usage
-from gpujobs.log.report.verdict import verdict
+from gpujobs.log.report import charts, curves, time_shares
+from gpujobs.log.report.bottleneck import verdict
 from tests.log.runs import RUN, failed, sittings, tracked
 
 
@@ -24,7 +24,7 @@ def test_every_second_of_every_worker_is_accounted_for():
         tracker.piece("b", 2, 5)
         tracker.clock.now += 1
     (sitting,) = sittings()
-    seconds = {name: round(share * 20, 3) for name, share in usage.shares(sitting).items() if share}
+    seconds = {name: round(share * 20, 3) for name, share in time_shares.shares(sitting).items() if share}
     assert seconds == {
         "read": 1,
         "compute": 8,
@@ -34,7 +34,7 @@ def test_every_second_of_every_worker_is_accounted_for():
         "tail": 4,
         "closing": 2,
     }
-    lane = usage.lane(sitting, sitting.workers["b"], 5)
+    lane = time_shares.lane(sitting, sitting.workers["b"], 5)
     assert [stretch["compute"] for stretch in lane] == pytest.approx([0, 1, 0.5, 0, 0])
 
 
@@ -47,10 +47,10 @@ def test_shares_lanes_and_rates_add_up_even_where_work_overlaps(seed):
             phases = {"read": length * rng.random(), "compute": length * rng.random()}
             tracker.piece(rng.choice("abd"), start, start + length, rng.randint(1, 9), **phases)
     (sitting,) = sittings()
-    assert sum(usage.shares(sitting).values()) == pytest.approx(1)
-    assert sum(usage.throughput(sitting, 37)) * sitting.seconds / 37 == pytest.approx(tracker.done)
+    assert sum(time_shares.shares(sitting).values()) == pytest.approx(1)
+    assert sum(time_shares.throughput(sitting, 37)) * sitting.seconds / 37 == pytest.approx(tracker.done)
     for spans in sitting.workers.values():
-        assert all(0 <= sum(stretch.values()) < 1.0001 for stretch in usage.lane(sitting, spans, 37))
+        assert all(0 <= sum(stretch.values()) < 1.0001 for stretch in time_shares.lane(sitting, spans, 37))
     assert "limited this run" in page()
 
 
@@ -59,7 +59,7 @@ def test_a_step_that_all_workers_share_counts_once():
         for worker in "ab":
             tracker.piece(worker, 0, 10, count=50)
         tracker.advance(-50)
-    assert usage.throughput(sittings()[0], 2) == pytest.approx([5, 5])
+    assert time_shares.throughput(sittings()[0], 2) == pytest.approx([5, 5])
 
 
 def both(*args, **seconds):

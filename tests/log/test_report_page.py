@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gpujobs.cli import main
-from gpujobs.loaders.preview import write_preview
+from gpujobs.inference.preview import write_preview
 from gpujobs.loaders.volumes import ResultSpec, open_volume
 from tests.log.runs import failed, tracked
 

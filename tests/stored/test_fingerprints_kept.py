@@ -11,8 +11,8 @@ import pytest
 
 from gpujobs import Model, Points, Tiles, Windows
 from gpujobs.inference.request import Request
-from gpujobs.kernels.finishing import Finish
-from gpujobs.kernels.model_folder import Architecture, Description
+from gpujobs.kernels.postprocess import Finish
+from gpujobs.kernels.sources.trained_folder import Architecture, Description
 from gpujobs.loaders.volumes.source import Header
 from gpujobs.log.stored import key_of, read_record
 from tests.stored import samples

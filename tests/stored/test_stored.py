@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpujobs.cli import main
-from gpujobs.scheduler.ledger import read_entries
+from gpujobs.scheduler.shell.command_log import read_entries
 from tests.stored import samples
 
 

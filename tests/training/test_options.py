@@ -10,7 +10,7 @@ import pytest
 from gpujobs import InputError, JobError, Plateau, train_multi
 from gpujobs.loaders import ArrayLoader
 from gpujobs.training.history import Standing
-from gpujobs.training.plan import Plan
+from gpujobs.training.run_options import Plan
 from tests.training.cases import assert_close, batches, bits, cpus, samples
 
 ONE = cpus(1)

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpujobs import JobError, Model, Windows, infer, train_multi
+from gpujobs.kernels.frameworks.pytorch import cpu_linear
 from gpujobs.loaders import prefetch
 from gpujobs.log.checkpoint import read_checkpoint
-from gpujobs.training.learners import pytorch_dense
 from tests.training import torch_kit as kit
 from tests.training.cases import assert_close, batches, bits, cpus, first_time, samples
 
@@ -226,7 +226,7 @@ def test_rerouted_dense_layers_give_the_same_outputs_and_first_and_second_deriva
         return [output, slope, torch.vmap(model)(x[None]), *(p.grad for p in model.parameters())]
 
     x, model = torch.randn(2, 9, 5, requires_grad=True), wide()
-    pytorch_dense.reroute(model)
+    cpu_linear.reroute(model)
     assert "_Product" in model[:3](x).grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(results(model), results(wide()), rtol=1e-4, atol=1e-4)
 

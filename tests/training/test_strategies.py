@@ -10,7 +10,7 @@ import pytest
 import gpujobs
 from gpujobs import train_multi
 from gpujobs.loaders import ArrayLoader
-from gpujobs.training.asynchronous.ledger import Ledger
+from gpujobs.training.asynchronous.staleness import Ledger
 from tests.training.cases import assert_close, batches, cpus, die, first_time, mean_cross_entropy, samples
 
 

@@ -5,7 +5,7 @@ plan_result -> FORMAT.plan        -> Pending.create  -> Pending.write -> Pending
 """
 
 from gpujobs.loaders.volumes.formats import is_volume_file, open_volume, plan_result, split_name
-from gpujobs.loaders.volumes.pending import Pending, ResultSpec
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.loaders.volumes.writer import Pending, ResultSpec
 
 __all__ = ["Pending", "ResultSpec", "Volume", "is_volume_file", "open_volume", "plan_result", "split_name"]

@@ -12,7 +12,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Source
-from gpujobs.scheduler.shared import Segment
+from gpujobs.scheduler.shared_memory import Segment
 
 
 class HeldArray(Source):

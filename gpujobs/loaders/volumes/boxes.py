@@ -61,3 +61,8 @@ def blocks(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = N
     """Cut an array into blocks that are small enough to hold."""
     for _, cell in cells(whole(shape), block_size(shape, itemsize, chunks)):
         yield overlap(cell, whole(shape))
+
+
+def within(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))

@@ -10,9 +10,9 @@ from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.limits import check_array
-from gpujobs.loaders.volumes.pending import Pending, ResultSpec
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.loaders.volumes.writer import Pending, ResultSpec
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Format:
 
 
 _NIFTI = Format("nifti", "nifti.NiftiPending", "nibabel", "nifti", has_datasets=False)
-_TIFF = Format("tiff", "tiff_result.TiffPending", "tifffile", "tiff")
+_TIFF = Format("tiff", "tiff_writer.TiffPending", "tifffile", "tiff")
 _HDF5 = Format("hdf5", "hdf5.Hdf5Pending", "h5py", "hdf5")
-_ZARR = Format("zarr", "zarr_result.ZarrPending", "zarr", "zarr")
+_ZARR = Format("zarr", "zarr_writer.ZarrPending", "zarr", "zarr")
 _FORMATS = {
-    ".npy": Format("npy", "pending.FilePending", has_datasets=False),
+    ".npy": Format("npy", "writer.FilePending", has_datasets=False),
     ".npz": Format("npz", "npz.NpzPending"),
     **dict.fromkeys([".nii.gz", ".nii"], _NIFTI),
     **dict.fromkeys([".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"], _TIFF),

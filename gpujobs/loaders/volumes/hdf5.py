@@ -15,7 +15,6 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
-from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import (
     METRES,
@@ -27,6 +26,7 @@ from gpujobs.loaders.volumes.source import (
     reading,
 )
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.loaders.volumes.writer import FilePending, ResultSpec
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
 
 # What Fiji's and ilastik's readers take for the spacing of the spatial axes.

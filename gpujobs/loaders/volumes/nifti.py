@@ -11,13 +11,13 @@ import nibabel
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.compressed import StreamArray, write_gzip
 from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
-from gpujobs.loaders.volumes.pending import FilePending, ResultSpec
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths
-from gpujobs.loaders.volumes.stream import StreamArray, write_gzip
 from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.loaders.volumes.writer import FilePending, ResultSpec
 from gpujobs.log.stored import stamp_of
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}

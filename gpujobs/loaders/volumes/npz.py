@@ -8,11 +8,11 @@ from typing import Any
 
 from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.boxes import BLOCK_BYTES
+from gpujobs.loaders.volumes.compressed import StreamArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
-from gpujobs.loaders.volumes.pending import FilePending
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source, choose_dataset
-from gpujobs.loaders.volumes.stream import StreamArray
+from gpujobs.loaders.volumes.writer import FilePending
 from gpujobs.log.stored import stamp_of
 
 _ENTRY_HEADER = struct.Struct("<26xHH")

@@ -20,7 +20,7 @@ from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.limits import check_array, check_length
 from gpujobs.loaders.volumes.source import Source, file_fingerprint
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
-from gpujobs.scheduler.shared import write_all
+from gpujobs.scheduler.shared_memory import write_all
 
 _ONE_HOST = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 # From this length on, a system call for each run costs less than a fault for each page.

@@ -11,12 +11,12 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.log.events import cause_of
 from gpujobs.log.files import atomic
-from gpujobs.log.progress import duration, pace
 from gpujobs.log.report import curves, timeline
+from gpujobs.log.report.bottleneck import verdict
 from gpujobs.log.report.markup import Child, Markup, tag
-from gpujobs.log.report.sittings import Sitting, read_sittings
-from gpujobs.log.report.verdict import verdict
+from gpujobs.log.report.read_events import Sitting, read_sittings
 from gpujobs.log.status import Status
+from gpujobs.text import duration, pace
 
 REPORT, PREVIEW = "report.html", "preview.png"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"

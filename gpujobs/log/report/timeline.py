@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from gpujobs.log.events import Span
-from gpujobs.log.progress import counted
-from gpujobs.log.report import charts, usage
+from gpujobs.log.report import charts, time_shares
 from gpujobs.log.report.markup import Child, Markup, tag
-from gpujobs.log.report.sittings import Sitting
+from gpujobs.log.report.read_events import Sitting
+from gpujobs.text import counted
 
 # From the bottom of a lane upwards.
 _STACK = {"compute": "computing", "exchange": "exchanging", "read": "reading", "write": "writing"}
@@ -15,7 +15,7 @@ _IDLE = {"starting": "starting", "waiting": "waiting", "tail": "out of work", "c
 
 def breakdown(sitting: Sitting) -> Child:
     """One bar for all the workers' time, whose legend also serves the lanes."""
-    parts = usage.shares(sitting)
+    parts = time_shares.shares(sitting)
     shown = {name: word for name, word in (_STACK | _IDLE).items() if parts.get(name, 0) >= 0.0005}
     bar = [
         tag("i", cls=name, style=f"flex:{parts[name] * 1000:.0f}", title=word) for name, word in shown.items()
@@ -51,7 +51,7 @@ def lanes(sitting: Sitting) -> Child:
 def _row(sitting: Sitting, worker: str, bins: int) -> Child:
     spans = sitting.workers[worker]
     shapes = [_unknown(sitting, spans, bins), _phases(sitting, spans, bins), _marks(sitting, worker, bins)]
-    busy = sum(usage.phase_seconds(spans).values()) / sitting.seconds
+    busy = sum(time_shares.phase_seconds(spans).values()) / sitting.seconds
     count = sum(span.count for span in spans)
     return (
         tag("span", worker, cls="name"),
@@ -65,13 +65,13 @@ def _place(sitting: Sitting, time: float, bins: int) -> float:
 
 
 def _unknown(sitting: Sitting, spans: Sequence[Span], bins: int) -> Child:
-    start = _place(sitting, usage.last_end(spans, sitting.began), bins)
+    start = _place(sitting, time_shares.last_end(spans, sitting.began), bins)
     return None if sitting.is_whole else tag("path", d=f"M{start} 0H{bins}V100H{start}Z", cls="unknown")
 
 
 def _phases(sitting: Sitting, spans: Sequence[Span], bins: int) -> Child:
     """Each phase is drawn up to the top of its part of the stack, the highest first."""
-    stretches = usage.lane(sitting, spans, bins)
+    stretches = time_shares.lane(sitting, spans, bins)
     heights, paths = [0.0] * bins, []
     for phase in _STACK:
         if any(own := [stretch.get(phase, 0.0) for stretch in stretches]):
@@ -100,7 +100,7 @@ def _marks(sitting: Sitting, worker: str, bins: int) -> Child:
 def throughput(sitting: Sitting) -> Child:
     # With few units, a single quick one would dwarf the rest.
     bins = min(80, max(10, sitting.done - sitting.reused))
-    rates = usage.throughput(sitting, bins)
+    rates = time_shares.throughput(sitting, bins)
     peak = max(rates)
     factor, per = (1, "second") if peak >= 1 else (60, "minute") if peak >= 1 / 60 else (3600, "hour")
     x, y = charts.time_axis(sitting.seconds), charts.value_axis([0, peak * factor])

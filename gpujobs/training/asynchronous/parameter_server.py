@@ -11,13 +11,13 @@ from typing import Any, Self
 
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import GpujobsError, InputError, JobError, whole_number
-from gpujobs.scheduler.worker import GRACE
-from gpujobs.training import scores
-from gpujobs.training.asynchronous.crew import AsyncCrew
+from gpujobs.kernels.frameworks.learner import learner_for
+from gpujobs.scheduler.workers.process import GRACE
+from gpujobs.training import metrics
+from gpujobs.training.asynchronous.launcher import AsyncCrew
 from gpujobs.training.batches import Batch, conformed, parse, parse_whole
-from gpujobs.training.crew import TICK, Setback, check_loss
-from gpujobs.training.learners import learner_for
-from gpujobs.training.orders import Export, Recipe, Report, Step
+from gpujobs.training.launchers.base import TICK, Setback, check_loss
+from gpujobs.training.messages import Export, Recipe, Report, Step
 
 
 @dataclass(frozen=True)
@@ -196,13 +196,13 @@ class ParameterServer:
     def _book(self, report: Report) -> None:
         assert report.staleness is not None
         check_loss(report, self._crew.placements)
-        stats, totals = self._stats, scores.Scores()
-        scores.add(totals, report.in_order())
+        stats, totals = self._stats, metrics.Scores()
+        metrics.add(totals, report.in_order())
         self._stats = replace(
             stats,
             updates=stats.updates + 1,
             samples=stats.samples + report.samples,
-            loss=scores.means(totals)["loss"],
+            loss=metrics.means(totals)["loss"],
             mean_staleness=(stats.mean_staleness * stats.updates + report.staleness) / (stats.updates + 1),
             max_staleness=max(stats.max_staleness, report.staleness),
         )

@@ -5,11 +5,11 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.scheduler.channel import Channel
-from gpujobs.scheduler.shared import Segment
-from gpujobs.training.flat import Flat
-from gpujobs.training.learners.base import Learner
-from gpujobs.training.orders import Step, Work
+from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.scheduler.shared_memory import Segment
+from gpujobs.scheduler.workers.channel import Channel
+from gpujobs.training.flat_buffer import Flat
+from gpujobs.training.messages import Step, Work
 from gpujobs.training.replica import Outcome
 
 

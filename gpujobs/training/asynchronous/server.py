@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpujobs.devices import current_device
-from gpujobs.scheduler.channel import Channel
-from gpujobs.training.asynchronous.ledger import Ledger
+from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.training.asynchronous.protocol import Link, Pull, Pulled, Push, Shelf, receive_connection
-from gpujobs.training.crew import reporting_failure
-from gpujobs.training.orders import Report
+from gpujobs.training.asynchronous.staleness import Ledger
+from gpujobs.training.launchers.base import reporting_failure
+from gpujobs.training.messages import Report
 from gpujobs.training.replica import Replica, on_device, report_of
 
 CALLER = -1

@@ -9,7 +9,7 @@ import numpy as np
 
 from cupy import _devices, _streams
 from cupy._streams import Fault, History, lock
-from gpujobs.scheduler.shared import Segment
+from gpujobs.scheduler.shared_memory import Segment
 
 GARBAGE = 0xFF
 """What fresh memory holds: NaN in every floating-point type."""

@@ -1,0 +1,191 @@
+"""Training on images and labelled positions in them."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpujobs.autotrain import configure
+from gpujobs.autotrain.configure import Budget, Size
+from gpujobs.autotrain.dataset import (
+    Feeding,
+    Scores,
+    Segmenter,
+    Task,
+    check_classes,
+    checksum,
+    epoch_batches,
+)
+from gpujobs.autotrain.file_pairs import listed
+from gpujobs.autotrain.labelled_positions import CLASS_HEADINGS, Labelled, read_labelled
+from gpujobs.autotrain.options import Request
+from gpujobs.errors import InputError
+from gpujobs.kernels.sources.trained_folder import Description
+from gpujobs.loaders import training_volumes
+from gpujobs.loaders.augment import RandomAffine, RandomIntensity
+from gpujobs.loaders.balanced import members
+from gpujobs.loaders.base import Loader
+from gpujobs.loaders.patches import PatchLoader
+from gpujobs.loaders.randomness import Stream, generator
+from gpujobs.loaders.training_volumes import Scan
+from gpujobs.text import note
+
+MOST_SCORED = 2000
+"""Held-out positions of each class that are scored after every epoch."""
+NEGATIVES_EACH, NEAREST_NEGATIVE = 4, 5
+BACKGROUND = "0"
+
+
+class Classification(Task):
+    network, metric = "classifier", "accuracy"
+    turning, shading = (
+        RandomAffine(p=0.3),
+        RandomIntensity(),
+    )  # mild: classes may differ in size or brightness
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        rng = generator(request.seed, Stream.SURVEY)
+        tables = read_labelled(request)
+        self._only_positives = _only_positives(tables)
+        if self._only_positives:
+            tables = [_with_negatives(table, rng) for table in tables]
+        self.volumes = [self.scratch.mapped(table.volume) for table in tables]
+        self._voxels = np.concatenate([table.voxels for table in tables])
+        self._scans = np.repeat(np.arange(len(tables)), [len(table.voxels) for table in tables])
+        self._number_classes([name for table in tables for name in table.names or ()])
+        if request.hard_negatives and self._names[0] != BACKGROUND:
+            raise InputError("--hard-negatives adds to the class 0; give the negatives that class")
+        self.marks = [self._marks(rows) for rows in map(self._rows_of, range(len(tables)))]
+        rows = np.column_stack([self._scans, self._voxels, self._classes])
+        self.digest = str([*map(checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
+        self._held = self._split(rng)
+        self._scored = _at_most(MOST_SCORED, np.flatnonzero(self._held), self._classes, rng)
+        counts = [
+            f"{n:,} of {name!r}" for name, n in zip(self._names, np.bincount(self._classes), strict=True)
+        ]
+        self.summary = f"{len(rows):,} positions ({listed(counts)}; {self._held.sum():,} held out)"
+
+    def _number_classes(self, names: list[str]) -> None:
+        numbers = sorted({name for name in names if name.isdecimal()}, key=int)
+        words = sorted(set(names) - set(numbers))
+        if words and set(numbers) - {BACKGROUND}:
+            raise InputError(
+                f"the classes mix numbers, such as {numbers[-1]}, and {words[0]!r}; use one kind"
+            )
+        self._names = numbers + words
+        check_classes(self._names)
+        self.values = list(range(len(self._names))) if words else [int(name) for name in numbers]
+        order = {name: number for number, name in enumerate(self._names)}
+        self._classes = np.array([order[name] for name in names])
+
+    def _rows_of(self, scan: int) -> np.ndarray:
+        return np.arange(*np.searchsorted(self._scans, [scan, scan + 1]))
+
+    def _marks(self, rows: np.ndarray) -> configure.Marks:
+        classes = self._classes[rows]
+        return {int(number): self._voxels[rows[classes == number]] for number in np.unique(classes)}
+
+    def _split(self, rng: np.random.Generator) -> np.ndarray:
+        """Whole scans if each side then has every class; else each class's last positions along the depth."""
+        share = self.request.validation
+        held = configure.held_out(len(self.volumes), share, rng)[self._scans]
+        if not share or all(
+            len(np.unique(self._classes[side])) == len(self.values) for side in (held, ~held)
+        ):
+            return held
+        # Not at random: neighbouring patches overlap, and would flatter the score.
+        order = np.lexsort((self._voxels[:, self.volumes[0].depth_axis], self._scans))
+        for group in members(self._classes[order]):
+            held[order[group]] = np.sort(configure.held_out(len(group), share, rng))
+        return held
+
+    def describe(self, budget: Budget) -> Description:
+        size = (
+            training_volumes.crop_size(self.request.patch, self.volumes)
+            if self.request.patch
+            else configure.patch_for(*self.typical([volume.shape for volume in self.volumes]))
+        )
+        names = None if all(map(str.isdecimal, self._names)) else tuple(self._names)
+        return self.description(size, budget, activation="softmax", patch=size, names=names)
+
+    def loaders(self, description: Description, feeding: Feeding) -> tuple[Loader, Loader | None]:
+        request, size = self.request, description.patch
+        assert size
+        surveyed = [Scan.survey(volume, description.normalize) for volume in self.volumes]
+        by_scan = list(map(self._rows_of, range(len(surveyed))))
+        rows = [some[~self._held[some]] for some in by_scan]
+        hard = 0.5 * self._only_positives if request.hard_negatives is None else request.hard_negatives
+        training = PatchLoader(
+            surveyed,
+            [self._voxels[some] for some in rows],
+            [self._classes[some] for some in rows],
+            size,
+            feeding.batch_size,
+            hard_negatives=hard,
+            avoid=[self._voxels[some[self._held[some] & (self._classes[some] > 0)]] for some in by_scan],
+            jitter=int(self._only_positives) if request.jitter is None else request.jitter,
+            batches=epoch_batches(sum(map(len, rows)), feeding.batch_size),
+            seed=request.seed,
+            augment=self.augmentation(size, description.normalize, feeding),
+        )
+        scored = (self._scans[self._scored], self._voxels[self._scored], self._classes[self._scored])
+        return training, _EachOnce(surveyed, *scored, size, feeding.batch_size) if len(self._scored) else None
+
+    def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
+        by_class = dict(zip(self._names, best[f"val_{self.metric}"], strict=True))
+        numbers, counts = np.unique(self._scans[self._scored], return_counts=True)
+        held = [
+            f"{n} positions in {self.volumes[scan].name}" for scan, n in zip(numbers, counts, strict=True)
+        ]
+        return Scores(self.metric, by_class, held)
+
+
+@dataclass
+class _EachOnce(Loader):
+    scans: list[Scan]
+    numbers: np.ndarray
+    voxels: np.ndarray
+    classes: np.ndarray
+    size: Size
+    minibatch: int
+
+    def __len__(self) -> int:
+        return -(-len(self.classes) // self.minibatch)
+
+    def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
+        rows = slice(index * self.minibatch, (index + 1) * self.minibatch)
+        sites = zip(self.numbers[rows], self.voxels[rows], strict=True)
+        return np.stack([self.scans[n].patch(voxel, self.size) for n, voxel in sites]), self.classes[rows]
+
+
+def _only_positives(tables: list[Labelled]) -> bool:
+    """Whether the tables just mark where one kind of thing is."""
+    filled = [table for table in tables if len(table.voxels)]
+    if not filled:
+        raise InputError("the tables hold no positions; give some of each class")
+    bare = [table.volume.name for table in filled if table.names is None]
+    if 0 < len(bare) < len(filled):
+        raise InputError(f"the table of {bare[0]} has no column {CLASS_HEADINGS[0]!r} as others do; add it")
+    names = {name for table in filled for name in table.names or ["1"]}
+    if only := len(names) == 1 and BACKGROUND not in names:
+        reason = f"no column is called {' or '.join(CLASS_HEADINGS)}" if bare else "there is one class"
+        note(f"{reason}, so all positions count as positives, and other places as the class 0")
+    return only
+
+
+def _with_negatives(table: Labelled, rng: np.random.Generator) -> Labelled:
+    """Add random voxels that lie apart from the marked ones."""
+    from scipy.spatial import KDTree
+
+    shape, count = table.volume.shape, len(table.voxels)
+    places = rng.integers(shape, size=(NEGATIVES_EACH * max(count, 16), len(shape)))
+    places = places[KDTree(table.voxels).query(places, p=np.inf)[0] >= NEAREST_NEGATIVE]
+    names = (table.names or ["1"] * count) + [BACKGROUND] * len(places)
+    return Labelled(table.volume, np.concatenate([table.voxels, places]), names)
+
+
+def _at_most(limit: int, rows: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    kept = [rng.permutation(rows[group])[:limit] for group in members(classes[rows])]
+    return np.sort(np.concatenate(kept))

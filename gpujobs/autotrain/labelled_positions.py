@@ -1,0 +1,89 @@
+"""Labelled positions from the user's tables: a voxel and a class's name in each row."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gpujobs.autotrain import file_pairs
+from gpujobs.autotrain.dataset import check_alike
+from gpujobs.autotrain.options import Request
+from gpujobs.errors import InputError
+from gpujobs.loaders import training_volumes
+from gpujobs.loaders.positions import Positions, Table, read_positions, read_table
+from gpujobs.loaders.positions.table import number, scan_name
+from gpujobs.loaders.volumes import Volume
+
+CLASS_HEADINGS = ("class", "label", "category", "type")
+_SUFFIXES = (".csv", ".tsv", ".txt", ".npy")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    volume: Volume
+    voxels: np.ndarray
+    names: list[str] | None
+    """None if the table has no column of classes. Numbers are spelt plainly, and words in lower case."""
+
+
+def read_labelled(request: Request) -> list[Labelled]:
+    problems, found = file_pairs.Problems(), []
+    for path, table in _tables(request, problems):
+        try:
+            volume = training_volumes.open_still(path, request.axes, request.dataset)
+            positions = read_positions(table, volume)
+            found.append(Labelled(volume, positions.voxels, _names(positions)))
+        except InputError as error:
+            problems.add_unreadable(error)
+    check_alike([each.volume for each in found], problems)
+    return found
+
+
+def _tables(request: Request, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
+    """Each image's table: its own, or one that names the scan in every row."""
+    assert request.positions
+    images, files = file_pairs.expand(request.images), file_pairs.expand(request.positions, _tables_in)
+    if len(files) > 1 or len(images) == 1 or file_pairs.is_folder(request.positions[0].expanduser()):
+        return [*file_pairs.pair_given(request.images, images, files, problems)]
+    table = read_table(files[0])
+    if not table.scans:
+        raise InputError(
+            f"{table.name} doesn't say which of the {len(images)} images each row belongs to; "
+            "add a column 'image' with their names, or give a folder with a table for each"
+        )
+    named = {scan_name(image.name): image for image in images}
+    for name, image in named.items():
+        if name not in table.scans:
+            problems.add(f"images without a row in {table.name}", image.name)
+    if any(file_pairs.is_folder(path.expanduser()) for path in request.images):
+        for name in (name for name in table.scans if name not in named):
+            problems.add(f"scans in {table.name} without an image", name)
+    return [(image, table) for image in images if scan_name(image.name) in table.scans]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    files = [p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and not p.name.startswith(".")]
+    if not files:
+        raise InputError(f"{folder} holds no table ({', '.join(_SUFFIXES)}); check the path")
+    return files
+
+
+def _names(positions: Positions) -> list[str] | None:
+    if (cells := positions.column(*CLASS_HEADINGS)) is None:
+        return None
+    names = {cell: _name(cell) for cell in set(cells)}
+    for row, cell in zip(positions.table.rows, cells, strict=True):
+        if names[cell] is None:
+            found = f"is {cell[:40]!r}" if cell.strip() else "is empty"
+            raise InputError(
+                f"{positions.table.name}, row {row}: the class {found}: give a word, or a whole number from 0"
+            )
+    return [names[cell] or "" for cell in cells]
+
+
+def _name(cell: str) -> str | None:
+    if np.isnan(value := number(cell)):
+        word = " ".join(unicodedata.normalize("NFKC", cell).split()).casefold()
+        return {"false": "0", "true": "1", "": None, "nan": None}.get(word, word)
+    return str(int(value)) if 0 <= value < 2**31 and value.is_integer() else None

@@ -1,0 +1,188 @@
+"""From the user's device list to one placement per worker. Nothing here starts CUDA."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gpujobs.devices.gpus import card_states, visible_cards
+from gpujobs.devices.limits import (
+    usable_cores,
+)
+from gpujobs.errors import DeviceError, require, whole_number
+from gpujobs.text import note
+
+DeviceList = Iterable[int | str] | int | str | None
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+FREE_INTERVAL = 2.0
+MOST_WORKERS = 4096
+
+
+class Device(str):
+    """A worker's device as its frameworks name it: `"cuda:0"` or `"cpu"`."""
+
+    id: int | str
+    """The entry in the device list."""
+    is_gpu: bool
+
+    def __new__(cls, id: int | str = "cpu", is_gpu: bool = False) -> "Device":
+        device = super().__new__(cls, "cuda:0" if is_gpu else "cpu")
+        device.id = id
+        device.is_gpu = is_gpu
+        return device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.id, self.is_gpu)
+
+    def __int__(self) -> int:
+        return 0 if self.is_gpu else -1
+
+    @property
+    def xp(self) -> Any:
+        """The device's array library: `cupy` or `numpy`."""
+        if self.is_gpu:
+            return require("cupy", "cuda13", "using a GPU (take the extra cuda12 for CUDA 12)")
+        import numpy
+
+        return numpy
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one worker runs."""
+
+    rank: int
+    device: Device
+    card: str
+    """The worker's `CUDA_VISIBLE_DEVICES`: empty on a CPU, equal for workers that share a card."""
+    threads: int
+    host: str = ""
+    """Its machine, on a cluster."""
+
+    @property
+    def label(self) -> str:
+        """How messages and summaries name the worker."""
+        kind = f"gpu {self.device.id}" if self.device.is_gpu else "cpu"
+        return f"worker {self.rank} ({kind}{self.host and f' on {self.host}'})"
+
+    def environment(self) -> dict[str, str]:
+        """The variables that confine a process to this placement."""
+        threads = dict.fromkeys((*THREAD_VARIABLES, "GPUJOBS_CORES"), str(self.threads))
+        return {"CUDA_VISIBLE_DEVICES": self.card, **threads}
+
+
+_current: Device | None = None
+
+
+def current_device() -> Device:
+    """The device of the worker in which this is called."""
+    if _current is None:
+        raise DeviceError("current_device() was called outside a gpujobs worker")
+    return _current
+
+
+def set_current_device(device: Device) -> None:
+    global _current
+    _current = device
+
+
+def place(
+    device_list: DeviceList, *, per_device: int = 1, threads: int | None = None, gpus_per_job: int = 1
+) -> list[Placement]:
+    """Resolve a device list, saying so on stderr if CPU workers stand in for GPUs."""
+    per_device = whole_number("per_device", per_device)
+    gpus_per_job = whole_number("gpus_per_job", gpus_per_job)
+    words = None if device_list is None else _words(device_list)
+    entries = None if words is None or words == ["free"] else parse_entries(words)
+    wants_gpu = entries is None or any(entry != "cpu" for entry in entries)
+    cards = visible_cards() if wants_gpu else []
+    if entries is None and words and len(cards) >= gpus_per_job:
+        entries = [*_await_free(gpus_per_job)]
+    elif entries is None:
+        entries = list(range(len(cards) or max(usable_cores(), gpus_per_job)))
+    if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
+        raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
+    seats = [_seat(team, cards) for team in _teams(entries, gpus_per_job)] * per_device
+    share = thread_share(len(seats)) if threads is None else whole_number("threads", threads)
+    if wants_gpu and not cards:
+        _fall_back(len(seats))
+    return [Placement(rank, device, card, share) for rank, (device, card) in enumerate(seats)]
+
+
+def _teams(entries: list[int | str], size: int) -> list[list[int | str]]:
+    """The entries that each worker gets."""
+    teams = [entries[start : start + size] for start in range(0, len(entries) - size + 1, size)]
+    if not teams:
+        raise DeviceError(f"each job needs {size} GPUs, and the device list has {len(entries)}")
+    if spare := entries[len(teams) * size :]:
+        note(f"jobs take {size} devices each, which leaves {' '.join(map(str, spare))} unused")
+    return teams
+
+
+def _seat(team: list[int | str], cards: list[str]) -> tuple[Device, str]:
+    chosen = [_card(entry, cards) for entry in team]
+    name = team[0] if len(team) == 1 else ",".join(map(str, team))
+    if any(chosen) and len(set(filter(None, chosen))) < len(team):
+        raise DeviceError(f"a job would get the devices {name}, which are not {len(team)} different GPUs")
+    return Device(name, all(chosen)), ",".join(filter(None, chosen))
+
+
+def _words(device_list: Iterable[int | str] | int | str) -> list[str]:
+    listed = isinstance(device_list, Iterable) and not isinstance(device_list, str)
+    items: Any = device_list if listed else [device_list]
+    return [word for item in items for word in str(item).replace(",", " ").lower().split()]
+
+
+def parse_entries(device_list: Iterable[int | str] | int | str) -> list[int | str]:
+    """Check a device list; digits typed as text become integers."""
+    words = _words(device_list)
+    if not words:
+        raise DeviceError("the device list is empty; leave it out to use every device")
+    for word in words:
+        if word != "cpu" and not word.isdecimal():
+            raise DeviceError(f"{word!r} is not a device; give GPU numbers such as 0 1, or 'cpu'")
+    return [word if word == "cpu" else int(word) for word in words]
+
+
+def _card(entry: int | str, cards: list[str]) -> str:
+    if isinstance(entry, str) or not cards:
+        return ""
+    if entry >= len(cards):
+        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        within = f" (counted within CUDA_VISIBLE_DEVICES={mask})" if mask else ""
+        existing = " ".join(map(str, range(len(cards))))
+        raise DeviceError(f"there is no GPU {entry}; the visible ones are {existing}{within}")
+    return cards[entry]
+
+
+def gpu_required() -> bool:
+    return os.environ.get("GPUJOBS_REQUIRE_GPU", "0") not in ("", "0")
+
+
+def _fall_back(workers: int) -> None:
+    if gpu_required():
+        raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    note(f"no GPU is visible; using {workers} CPU worker{'s' * (workers != 1)}")
+
+
+def _await_free(least: int) -> list[int]:
+    """The GPUs that nobody else is using, once there are `least` of them."""
+    waiting = False
+    while len(free := [state.index for state in card_states() if state.free]) < least:
+        if not waiting:
+            note(f"waiting for {'a GPU' if least == 1 else f'{least} GPUs'} to become free")
+        waiting = True
+        time.sleep(FREE_INTERVAL)
+    note(f"using the free GPU{'s' * (len(free) != 1)} {' '.join(map(str, free))}")
+    return free
+
+
+def thread_share(workers: int) -> int:
+    """Threads for each of `workers`: the user's `OMP_NUM_THREADS`, else an even share of the cores."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    set_by_us = asked == os.environ.get("GPUJOBS_CORES")
+    if asked.isdecimal() and int(asked) > 0 and not set_by_us:
+        return int(asked)
+    return max(1, usable_cores() // workers)

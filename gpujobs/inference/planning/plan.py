@@ -1,0 +1,193 @@
+"""A volume as numbered units. A plan is lazy, and never looks at the devices.
+
+Unit n computes a block of windows. What no other block adds to, it finishes. The rest it leaves as sums for
+the join of the unit that owns those voxels, whose number is never below n.
+"""
+
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpujobs.inference.planning.axis_grid import Cut, Span, Stretch
+from gpujobs.inference.planning.layout import Layout
+from gpujobs.loaders.volumes.boxes import Box, extent, overlap
+
+FINISHED = -1
+_CELL = {2: 256, 3: 64}
+"""Positions are taken cell by cell, so that those of a unit lie close together."""
+
+
+class Shard(NamedTuple):
+    """What unit `source` gives to the join of `target`: `FINISHED` values, or sums for an axis's seam."""
+
+    target: int
+    part: int
+    source: int
+    box: Box
+
+
+@dataclass(frozen=True)
+class Block:
+    index: int
+    time: int
+    cuts: tuple[tuple[Cut, ...], ...]
+    """Along each axis. The block's windows are all their combinations."""
+    reach: Box
+    shards: tuple[Shard, ...]
+
+
+@dataclass(frozen=True)
+class Patches:
+    index: int
+    corners: np.ndarray
+    shards: tuple[Shard, ...]
+
+
+@dataclass(frozen=True)
+class Join:
+    index: int
+    time: int
+    place: Box | np.ndarray
+    """The voxels that it finishes, or the rows."""
+    seams: dict[int, Box]
+    shards: tuple[Shard, ...]
+
+
+class _Panel:
+    """A region whose blocks are numbered from 0, with the axes of `order` from slowest to fastest."""
+
+    def __init__(self, stretches: Sequence[Stretch], order: Sequence[int]) -> None:
+        self.stretches = stretches
+        self.strides, self.count = [0] * len(order), 1
+        for axis in reversed(order):
+            self.strides[axis] = self.count
+            self.count *= len(stretches[axis].indices)
+
+    def blocks(self, number: int) -> list[int]:
+        pairs = zip(self.stretches, self.strides, strict=True)
+        return [each.indices[number // stride % len(each.indices)] for each, stride in pairs]
+
+    def number(self, blocks: Sequence[int]) -> int:
+        parts = zip(blocks, self.stretches, self.strides, strict=True)
+        return sum((block - each.indices.start) * stride for block, each, stride in parts)
+
+    def spans(self, blocks: Sequence[int]) -> list[Span]:
+        return [each.span(block) for each, block in zip(self.stretches, blocks, strict=True)]
+
+
+class GridPlan:
+    """Windows or tiles over `region` of a volume, for each of its time points."""
+
+    def __init__(self, layout: Layout, shape: tuple[int, ...], region: Box, times: int = 1) -> None:
+        parts = zip(layout.axes(shape), layout.blocks, region, strict=True)
+        whole = [Stretch(axis, blocks, part.start, part.stop) for axis, blocks, part in parts]
+        # With the axis of the most blocks slowest, the seams that wait are those of the smallest section.
+        order = sorted(range(len(shape)), key=lambda axis: -layout.blocks[axis])
+        by_axis = [_panels(each, size) for each, size in zip(whole, layout.panel, strict=True)]
+        self._panels = [_Panel(stretches, order) for stretches in itertools.product(*by_axis)]
+        self._firsts = [0, *itertools.accumulate(panel.count for panel in self._panels)]
+        self.count = self._firsts[-1] * times
+        self.items = times * sum(math.prod(len(each.cuts) for each in p.stretches) for p in self._panels)
+        """Windows or tiles."""
+        self.lag = max(map(_lag, self._panels)) if layout.blend else 0
+        """No unit leaves a shard for one further ahead than this."""
+
+    def unit(self, index: int) -> Block:
+        time, first, panel = self._find(index)
+        spans = panel.spans(panel.blocks(index - first))
+        pairs = list(zip(panel.stretches, spans, strict=True))
+        reach = _reach(spans)
+        shards = _finished(index, spans)
+        for blocks in itertools.product(*(each.owners(span.start, span.reach) for each, span in pairs)):
+            shards += _sums(first + panel.number(blocks), _seams(panel.spans(blocks)), index, reach)
+        cuts = tuple(tuple(map(each.axis.cut, span.cuts)) for each, span in pairs)
+        return Block(index, time, cuts, reach, tuple(shards))
+
+    def join(self, index: int) -> Join:
+        time, first, panel = self._find(index)
+        spans = panel.spans(panel.blocks(index - first))
+        seams, shards = _seams(spans), _finished(index, spans)
+        if seams:
+            pairs = zip(panel.stretches, spans, strict=True)
+            for blocks in itertools.product(*(each.touching(span.start, span.stop) for each, span in pairs)):
+                shards += _sums(index, seams, first + panel.number(blocks), _reach(panel.spans(blocks)))
+        return Join(index, time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
+
+    def _find(self, index: int) -> tuple[int, int, _Panel]:
+        """A unit's time point, the number of its panel's first unit, and that panel."""
+        time, number = divmod(index, self._firsts[-1])
+        place = bisect_right(self._firsts, number) - 1
+        return time, index - number + self._firsts[place], self._panels[place]
+
+
+def _panels(whole: Stretch, size: int) -> list[Stretch]:
+    owners = whole.owners(whole.low, whole.high)
+    edges = [whole.low, *(whole.edge(block) for block in owners[size::size]), whole.high]
+    return [Stretch(whole.axis, whole.blocks, low, high) for low, high in itertools.pairwise(edges)]
+
+
+def _lag(panel: _Panel) -> int:
+    lag = 0
+    for each, stride in zip(panel.stretches, panel.strides, strict=True):
+        first = each.axis.cut(0)
+        step = max(1, each.axis.cut(1).low - first.low) if each.axis.count > 1 else first.high
+        # A window overlaps this many later ones, the last of which may have moved back.
+        later = -(-(first.high - first.low) // step)
+        lag += stride * min(len(each.indices) - 1, -(-later // (each.axis.count // each.blocks)))
+    return lag
+
+
+def _reach(spans: Sequence[Span]) -> Box:
+    return tuple(slice(span.start, span.reach) for span in spans)
+
+
+def _finished(index: int, spans: Sequence[Span]) -> list[Shard]:
+    box = tuple(slice(span.inner, span.stop) for span in spans)
+    return [Shard(index, FINISHED, index, box)] if all(extent(box)) else []
+
+
+def _seams(spans: Sequence[Span]) -> dict[int, Box]:
+    """The voxels that a block owns and earlier ones add to, as one slab for each axis."""
+    slabs = {
+        axis: (
+            *(slice(span.inner, span.stop) for span in spans[:axis]),
+            slice(spans[axis].start, spans[axis].inner),
+            *(slice(span.start, span.stop) for span in spans[axis + 1 :]),
+        )
+        for axis in range(len(spans))
+    }
+    return {axis: box for axis, box in slabs.items() if all(extent(box))}
+
+
+def _sums(target: int, seams: dict[int, Box], source: int, reach: Box) -> Iterator[Shard]:
+    for part, seam in seams.items():
+        if all(extent(box := overlap(seam, reach))):
+            yield Shard(target, part, source, box)
+
+
+class PointPlan:
+    """A patch at each of `voxels`. A unit has whole rows of the result, with all their time points."""
+
+    lag = 0
+
+    def __init__(self, layout: Layout, voxels: np.ndarray) -> None:
+        self._voxels, self._half, (self._each,) = voxels, np.array(layout.size) // 2, layout.blocks
+        cells = voxels // _CELL[voxels.shape[1]]
+        self._order = np.lexsort(cells.T[::-1])
+        self.count, self.items = -(-len(voxels) // self._each), len(voxels)
+
+    def unit(self, index: int) -> Patches:
+        join = self.join(index)
+        return Patches(index, self._voxels[join.place] - self._half, join.shards)
+
+    def join(self, index: int) -> Join:
+        rows = self._order[index * self._each : (index + 1) * self._each]
+        return Join(index, 0, rows, {}, (Shard(index, FINISHED, index, ()),))
+
+
+Plan = GridPlan | PointPlan

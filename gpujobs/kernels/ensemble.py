@@ -1,0 +1,138 @@
+"""A recipe's networks, loaded on one device and called as one."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from gpujobs.devices import Device
+from gpujobs.errors import InputError
+from gpujobs.kernels.device_arrays import Card, Host
+from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature
+from gpujobs.kernels.sources.resolve import Recipe
+
+Key = str | int | None
+"""Names one of a model's outputs. None is that of a model with only one."""
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|ALLOC_FAILED", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The frameworks raise no common type for it."""
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+class Network:
+    """Averages over an ensemble and over mirror images, and gives float32 arrays of its backend."""
+
+    def __init__(self, recipe: Recipe, device: Device, threads: int) -> None:
+        self.options = model = recipe.options
+        options = Options(device, threads, model.precision, model.on_device)
+        loaded = [member.load(options) for member in recipe.members]
+        self._members = [adapter for adapter, _ in loaded]
+        self.digest = "".join(digest for _, digest in loaded)
+        """Of what factories built."""
+        self.signature = _common([member.signature for member in self._members])
+        on_card = device.is_gpu and any(member.takes_device_arrays for member in self._members)
+        self.backend = Card(device) if on_card else Host()
+
+    def __call__(self, batch: Any) -> dict[Key, Any]:
+        """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
+        passes = list(itertools.product(self._members, self._mirrors(batch.ndim)))
+        if len(passes) == 1:
+            return self._run(self._members[0], batch)
+        xp = self.backend.xp
+        total: dict[Key, Any] = {}
+        for number, (member, axes) in enumerate(passes):
+            outputs = self._run(member, xp.flip(batch, axes).copy() if axes else batch.copy())
+            if number and _shapes(outputs) != _shapes(total):
+                raise InputError(f"the ensemble's outputs differ: {_shapes(total)} and {_shapes(outputs)}")
+            for key, value in outputs.items():
+                value = xp.flip(value, axes) if axes and value.ndim == batch.ndim else value
+                total[key] = total[key] + value if number else value.copy()
+        return {key: value / np.float32(len(passes)) for key, value in total.items()}
+
+    def working_bytes(self, batch: Any) -> int:
+        return max(member.working_bytes(self._fed(member, batch.copy())) for member in self._members)
+
+    def release(self) -> None:
+        """Hand cached memory back, after running out of it."""
+        for member in self._members:
+            member.release()
+        self.backend.release()
+
+    def _mirrors(self, ndim: int) -> Iterator[tuple[int, ...]]:
+        axes = range(2, ndim) if self.options.tta else ()
+        for count in range(len(axes) + 1):
+            yield from itertools.combinations(axes, count)
+
+    def _run(self, member: Adapter, batch: Any) -> dict[Key, Any]:
+        fixed, count = member.signature.batch or len(batch), len(batch)
+        if fixed == count:
+            return self._outputs(member(self._fed(member, batch)), count)
+        parts = []
+        for start in range(0, count, fixed):
+            outputs = self._outputs(member(self._fed(member, batch[start : start + fixed])), fixed)
+            parts.append({key: value.copy() for key, value in outputs.items()})
+        return {key: self.backend.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
+
+    def _fed(self, member: Adapter, batch: Any) -> Any:
+        """The batch on the member's side of the bus, filled up to its batch size if that is fixed."""
+        missing = (member.signature.batch or 0) - len(batch)
+        if missing > 0:
+            batch = self.backend.xp.concatenate([batch, *[batch[-1:]] * missing])
+        return batch.get() if self.backend.is_gpu and not member.takes_device_arrays else batch
+
+    def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
+        several = isinstance(output, Mapping | list)
+        found: dict[Key, Any] = (
+            dict(output if isinstance(output, Mapping) else enumerate(output)) if several else {None: output}
+        )
+        if self.options.output is not None:
+            found = {None: _chosen(found, self.options.output)}
+        if not found:
+            raise InputError("the model returned no output")
+        return {key: self._as_floats(value, key, count) for key, value in found.items()}
+
+    def _as_floats(self, value: Any, key: Key, count: int) -> Any:
+        what = "the model's output" + ("" if key is None else f" {key!r}")
+        advice = "" if key is None else "; choose one output (--output-key, or Model(output=...))"
+        if not hasattr(value, "shape") or getattr(getattr(value, "dtype", None), "kind", "O") not in "buif":
+            raise InputError(f"{what} is a {type(value).__name__}, not an array of real numbers{advice}")
+        if tuple(value.shape[:1]) != (count,):
+            raise InputError(f"{what} has the shape {value.shape} for a batch of {count}{advice}")
+        if not self.backend.is_gpu and hasattr(value, "__cuda_array_interface__"):
+            value = value.get()
+        return self.backend.xp.asarray(value, dtype=np.float32)
+
+
+def _chosen(found: dict[Key, Any], wanted: str | int) -> Any:
+    """By key or by place. From the command line both come as text."""
+    by_name = {str(place): value for place, value in enumerate(found.values())}
+    by_name |= {str(key): value for key, value in found.items()}
+    if str(wanted) not in by_name:
+        has = "only one" if None in found else ", ".join(map(str, found))
+        raise InputError(f"the model has no output {wanted!r}; it has {has}")
+    return by_name[str(wanted)]
+
+
+def _shapes(outputs: dict[Key, Any]) -> dict[Key, tuple[int, ...]]:
+    return {key: tuple(value.shape[1:]) for key, value in outputs.items()}
+
+
+def _common(signatures: Sequence[Signature]) -> Signature:
+    """What an ensemble's input has to be."""
+    known: dict[str, Any] = {}
+    for name in (field.name for field in fields(Signature)):
+        values = [getattr(signature, name) for signature in signatures]
+        stated = [value for value in values if value is not None]
+        if name == "halo":
+            known[name] = max(values) if stated == values else None
+        elif name == "size" and stated:
+            known[name] = max(stated, key=lambda size: sum(length is not None for length in size))
+        elif stated:
+            known[name] = stated[0]
+    return Signature(**known)

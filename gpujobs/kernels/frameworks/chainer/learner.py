@@ -1,0 +1,289 @@
+"""Training Chainer links."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import chainer
+import chainer.functions as F
+import cloudpickle
+import numpy as np
+from chainer.functions.loss.sigmoid_cross_entropy import SigmoidCrossEntropy
+from chainer.functions.loss.softmax_cross_entropy import SoftmaxCrossEntropy
+from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
+
+from gpujobs.devices import Device
+from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
+
+_BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
+_CROSS_ENTROPIES = (SoftmaxCrossEntropy, SigmoidCrossEntropy)
+_UPDATES = "t"
+_OPTIMIZER = ""
+"""The name under which the optimizer's own state stands beside the parameters'."""
+
+
+class ChainerLearner(Learner):
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        if isinstance(model, chainer.links.Classifier):
+            raise InputError("a Classifier computes its own loss; train its .predictor, and pass loss=")
+        if not list(model.params()):
+            raise InputError("the model has no parameters to train")
+        self.model, self.optimizer = (
+            model,
+            chainer.optimizers.Adam().setup(model) if optimizer is None else optimizer,
+        )
+        if not isinstance(self.optimizer, chainer.optimizer.GradientMethod):
+            raise InputError(f"a Chainer model needs one of chainer.optimizers, not {optimizer!r}")
+        if self.optimizer.target is not model:
+            which = "not set up" if self.optimizer.target is None else "set up on another model"
+            raise InputError(f"the optimizer was {which}; call optimizer.setup(model)")
+        self.rate_name = next((name for name in ("lr", "alpha") if name in self.settings()[0]), None)
+        self._default_dtype = chainer.get_dtype()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)} | {
+            "rate_name": self.rate_name
+        }
+
+    @cached_property
+    def _trained(self) -> dict[str, Any]:
+        distinct = {
+            id(p): (name, p) for name, p in sorted(self.model.namedparams(), key=lambda item: item[0])
+        }
+        # A hook on the whole model, such as GradientClipping, reads the frozen parameters' gradients too.
+        hookable = self.optimizer._hookable
+        hooks = [*hookable._pre_update_hooks.values(), *hookable._post_update_hooks.values()]
+        frozen_too = not all(getattr(hook, "call_for_each_param", False) for hook in hooks)
+        return {n: p for n, p in distinct.values() if p.update_rule and (p.update_rule.enabled or frozen_too)}
+
+    @cached_property
+    def _persistent(self) -> list[tuple[Any, str]]:
+        links = sorted(self.model.namedlinks(), key=lambda item: item[0])  # sets differ in order by process
+        return [(link, name) for _, link in links for name in sorted(link._persistent)]
+
+    def layers(self) -> list[tuple[str, str]]:
+        return sorted((name, type(link).__name__) for name, link in self.model.namedlinks())
+
+    def unsized(self) -> list[str]:
+        return sorted(name for name, p in self.model.namedparams() if p.array is None)
+
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(link, _BATCH_NORMS) for link in self.model.links())
+
+    def least_piece(self) -> int:
+        """BatchNorm turns a lone row into zeros. Only its size tells that it follows a dense layer."""
+        links = list(self.model.links())
+        dense = {link.out_size for link in links if isinstance(link, chainer.links.Linear)}
+        return 1 + any(np.size(getattr(link, "avg_mean", ())) in dense for link in links)
+
+    def weights(self) -> dict[str, Any]:
+        (serializer := chainer.serializers.DictionarySerializer()).save(self.model)
+        return {
+            key: np.array(value) for key, value in sorted(serializer.target.items()) if value.dtype != object
+        }
+
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        copies = {key: np.array(value) for key, value in weights.items()}
+        chainer.serializers.NpzDeserializer(copies, strict=False).load(self.model)
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        rules = {name: p.update_rule for name, p in self._trained.items() if p.update_rule.t}
+        return {_OPTIMIZER: {_UPDATES: self.optimizer.t}} | {
+            name: {_UPDATES: rule.t}
+            | {key: np.array(self.to_host(v)) for key, v in (rule.state or {}).items()}
+            for name, rule in rules.items()
+        }
+
+    def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
+        self.optimizer.t = state.get(_OPTIMIZER, {}).get(_UPDATES, self.optimizer.t)
+        for name in state.keys() & self._trained.keys():
+            p = self._trained[name]
+            arrays = {
+                key: p.device.send(value.copy()) for key, value in state[name].items() if key != _UPDATES
+            }
+            p.update_rule.t, p.update_rule._state = state[name].get(_UPDATES, 0), arrays or None
+
+    def settings(self) -> Settings:
+        values = self.optimizer.hyperparam.get_dict()
+        return [{name: v.item() if isinstance(v, np.generic) else v for name, v in values.items()}]
+
+    def change_settings(self, changes: Settings) -> None:
+        vars(self.optimizer.hyperparam).update(changes[0])
+
+    def preload(self, on_gpu: bool) -> tuple[str, ...]:
+        return () if on_gpu else (__name__,)  # Chainer imports CuPy, which may ask CUDA for its cards
+
+    def to_host(self, value: Any) -> Any:
+        array = self.detach(value)
+        return array.get() if isinstance(array, chainer.cuda.ndarray) else np.asarray(array)
+
+    @staticmethod
+    def dumps(value: Any) -> bytes:
+        return bytes(cloudpickle.dumps(value, protocol=4))  # arrays from protocol 5 can come back read-only
+
+    @staticmethod
+    def loads(data: bytes, device: Device) -> Any:
+        if device.is_gpu and not chainer.cuda.available:
+            raise DeviceError("Chainer needs CuPy for the GPUs: pip install 'gpujobs[cuda13]' (or cuda12)")
+        return pickle.loads(data)
+
+    @contextmanager
+    def occupying(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
+        self.model.cleargrads()  # they begin as NaN
+        self.model.to_device(int(device))
+        self.load_optimizer_state(self.optimizer_state())
+        with (
+            chainer.using_config("dtype", self._default_dtype),
+            chainer.using_config("cudnn_deterministic", deterministic),
+        ):
+            yield
+
+    def recognise(self, loss: Loss | None) -> Loss:
+        function: Any = loss or F.softmax_cross_entropy
+        options: dict[str, Any] = {}
+        if isinstance(function, partial) and not function.args:
+            function, options = function.func, dict(function.keywords)
+        if function in (F.softmax_cross_entropy, F.sigmoid_cross_entropy):
+            if options.get("class_weight") is not None:
+                options["class_weight"] = self.to_device(self.to_host(options["class_weight"]))
+            loss = partial(_on_any_labels, function, options)
+        return partial(_counted, loss or function)
+
+    def seed_gpu(self, seed: int) -> None:
+        self.model.xp.random.seed(seed)
+
+    @contextmanager
+    def mode(self, training: bool) -> Iterator[None]:
+        with chainer.using_config("train", training), chainer.using_config("enable_backprop", training):
+            yield
+
+    def to_device(self, array: np.ndarray) -> Any:
+        dtype = self._float if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
+        return self.model.device.send(np.array(array, dtype, order="C"))
+
+    @cached_property
+    def _float(self) -> Any:
+        """The narrowest, since BatchNorm keeps float32 in a float16 model."""
+        sized = [p.dtype for p in self._trained.values() if p.array is not None]
+        return min(sized, key=lambda dtype: dtype.itemsize, default=self._default_dtype)
+
+    def forward(self, x: Any) -> Any:
+        return self.model(*(x if isinstance(x, tuple) else (x,)))
+
+    def without_graph(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = chainer.no_backprop_mode()
+        return context
+
+    def detach(self, value: Any) -> Any:
+        return value.array if isinstance(value, chainer.Variable) else value
+
+    def backward(self, value: Any, factor: float) -> None:
+        if not isinstance(value, chainer.Variable):
+            raise InputError(f"a loss or penalty must give a Variable, not a {type(value).__name__}")
+        (value * factor).backward()
+
+    def clip(self, norm: float) -> None:
+        gradients = [gradient for gradient in self.gradients() if gradient is not None]
+        found = float(sum((gradient.astype(np.float64) ** 2).sum() for gradient in gradients)) ** 0.5
+        for gradient in gradients if found > norm else ():
+            gradient *= norm / found
+
+    def update(self) -> None:
+        # Chainer takes a missing gradient for zero, so that weight decay would eat a part that is never used.
+        unused = [p.update_rule for p in self._trained.values() if p.grad is None]
+        idle = [rule for rule in unused if rule.enabled and not rule.state]
+        for rule in idle:
+            rule.enabled = False
+        self.optimizer.update()
+        for rule in idle:
+            rule.enabled, rule.t = True, rule.t + 1
+        self.model.cleargrads()
+
+    def parameters(self) -> list[Any]:
+        return [p.array for p in self._trained.values()]
+
+    def gradients(self) -> list[Any]:
+        return [p.grad for p in self._trained.values()]
+
+    def set_gradients(self, gradients: Sequence[Any]) -> None:
+        for p, gradient in zip(self._trained.values(), gradients, strict=True):
+            p.grad = None if gradient is None else p.device.send(gradient).astype(p.dtype, copy=False)
+
+    def statistics(self) -> list[Any]:
+        values = (getattr(link, name) for link, name in self._persistent)
+        return [v for v in values if isinstance(v, chainer.get_array_types()) and v.dtype.kind == "f"]
+
+    def _counters(self) -> list[tuple[Any, str]]:
+        return [(link, name) for link, name in self._persistent if np.isscalar(getattr(link, name))]
+
+    def counters(self) -> list[Any]:
+        return [getattr(link, name) for link, name in self._counters()]
+
+    def set_counters(self, values: Sequence[Any]) -> None:
+        for (link, name), value in zip(self._counters(), values, strict=True):
+            setattr(link, name, value)
+
+    def moments(self) -> dict[str, tuple[float, list[Any]]]:
+        rules = {name: p.update_rule for name, p in self._trained.items() if p.update_rule.state}
+        return {
+            name: (rule.t, [rule.state[key] for key in sorted(rule.state)]) for name, rule in rules.items()
+        }
+
+    def set_updates(self, updates: dict[str, float]) -> None:
+        for name, count in updates.items():
+            self._trained[name].update_rule.t = int(count)
+
+    def extent(self, array: Any) -> tuple[int, bool]:
+        return array.size, array.dtype == np.float64
+
+    def view(self, flat: Any, like: Any) -> Any:
+        return flat.reshape(like.shape)
+
+    def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            chainer.backend.copyto(target, source.astype(target.dtype, copy=False))
+
+
+adapt = ChainerLearner
+
+
+def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: Any) -> Any:
+    """Labels as loaders give them: of any type, and perhaps with a channel axis."""
+    by_class = function is F.softmax_cross_entropy
+    labels = target[:, 0] if by_class and target.shape[1:2] == (1,) and target.ndim == output.ndim else target
+    return function(output, labels.astype(np.int32), **options)
+
+
+class _Listener(chainer.FunctionHook):
+    """It hears the cross-entropies that a loss applies, so one within a lambda is recognised too."""
+
+    def __init__(self) -> None:
+        self.labels: dict[Any, Any] = {}
+
+    def forward_postprocess(self, function: Any, in_data: Any) -> None:
+        if isinstance(function, _CROSS_ENTROPIES) and function.reduce == "mean":
+            self.labels[function] = in_data[-1]
+
+
+def _counted(loss: Loss, output: Any, target: Any) -> Any:
+    """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
+    with _Listener() as heard, chainer.force_backprop_mode():  # the graph tells what the result is made of
+        result = loss(output, target)
+    terms = _terms(getattr(result, "creator_node", None) if heard.labels else None)
+    if not all(term in heard.labels for term in terms):
+        return result
+    if len({(id(heard.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
+        return result
+    labels = heard.labels[term := terms[0]]
+    count = int((labels != term.ignore_label).sum()) if term.normalize else len(labels)
+    return result * count, count
+
+
+def _terms(node: Any) -> list[Any]:
+    """The functions of whose results this one's is a weighted sum."""
+    if isinstance(node, Add | MulConstant) or (isinstance(node, AddConstant) and not np.any(node.value)):
+        return [term for operand in node.inputs for term in _terms(operand.creator_node)]
+    return [node]

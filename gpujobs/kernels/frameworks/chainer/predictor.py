@@ -1,0 +1,91 @@
+"""Chainer links."""
+
+import copy
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import chainer
+import cloudpickle
+import numpy as np
+
+from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, check_weights, map_outputs
+
+unpack = pickle.loads
+_SNAPSHOT_PREFIXES = ("updater/model:main/", "predictor/")  # of a Trainer's snapshot, and of a Classifier
+
+
+def pack(link: Any) -> bytes:
+    return bytes(cloudpickle.dumps(link if link.xp is np else copy.deepcopy(link).to_cpu()))
+
+
+def identity(link: Any) -> list[Any]:
+    """What a fingerprint has to cover. Each link is listed, so that the code of its class counts."""
+    return list(link.links())
+
+
+class Link(Adapter):
+    def __init__(self, link: Any, options: Options) -> None:
+        if options.precision == "bf16":
+            raise InputError("Chainer has no bf16; use fp16 or fp32")
+        if options.device.is_gpu and not chainer.cuda.available:
+            raise DeviceError("Chainer needs CuPy for the GPUs: pip install 'gpujobs[cuda13]' (or cuda12)")
+        # A Classifier wants labels as well and returns a loss; the network is its predictor.
+        self._link = link = link.predictor if isinstance(link, chainer.links.Classifier) else link
+        if options.weights is not None:
+            _load_weights(link, options.weights)
+        unset = [name for name, parameter in link.namedparams() if parameter.array is None]
+        if unset:
+            raise InputError(
+                f"the link's parameter {unset[0]} has no values yet; give weights, or call it once"
+            )
+        self._dtype = np.dtype(np.float16 if options.precision == "fp16" else np.float32)
+        _cast(link, self._dtype)
+        if options.device.is_gpu:
+            link.to_gpu(int(options.device))
+        ranks = {p.ndim - 2 for name, p in link.namedparams() if name.endswith("/W")} & {2, 3}
+        self.signature = Signature(rank=ranks.pop() if len(ranks) == 1 else None)
+
+    def __call__(self, batch: Any) -> Any:
+        with chainer.using_config("train", False), chainer.no_backprop_mode():
+            output = self._link(batch.astype(self._dtype, copy=False))
+        return map_outputs(
+            lambda value: value.array if isinstance(value, chainer.Variable) else value, output
+        )
+
+    def weights(self) -> Any:
+        return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}
+
+
+adapt = Link
+
+
+def _load_weights(link: Any, weights: Mapping[str, Any]) -> None:
+    serializer = chainer.serializers.DictionarySerializer()
+    serializer.save(link)
+    own = serializer.target
+    for prefix in _SNAPSHOT_PREFIXES:
+        if not own.keys() & weights.keys() and any(name.startswith(prefix) for name in weights):
+            weights = {
+                name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)
+            }
+    # What a link sizes on its first batch is saved as None.
+    check_weights(
+        {name: None if value.dtype == object else value.shape for name, value in own.items()}, weights
+    )
+    chainer.serializers.NpzDeserializer({name: np.asarray(weights[name]) for name in own}).load(link)
+
+
+def _cast(root: Any, dtype: np.dtype[Any]) -> None:
+    for link in root.links():
+        if isinstance(link, chainer.links.BatchNormalization) and dtype == np.float16:
+            continue  # it takes half-precision input, and keeps its statistics in float32
+        for name in link._params:
+            parameter = getattr(link, name)
+            parameter.cleargrad()
+            parameter.array = parameter.array.astype(dtype, copy=False)
+        for name in link._persistent:
+            value = getattr(link, name)
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                setattr(link, name, value.astype(dtype, copy=False))

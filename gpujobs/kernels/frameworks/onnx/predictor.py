@@ -1,0 +1,83 @@
+"""ONNX files, on ONNX Runtime."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, refuse_options
+
+_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_CUDA = "CUDAExecutionProvider"
+_ASSUMED_BYTES_PER_VOXEL = 512
+"""The runtime doesn't tell what it needs; this is four tensors of 32 channels."""
+
+
+class Session(Adapter):
+    def __init__(self, path: Path, options: Options) -> None:
+        refuse_options(options, "an ONNX file")
+        self._device = options.device
+        self._session = _open(path, options)
+        inputs = self._session.get_inputs()
+        if len(inputs) != 1 or inputs[0].type not in _DTYPES:
+            found = ", ".join(f"{item.name}: {item.type}" for item in inputs)
+            raise InputError(f"{path} must take one floating-point input, but takes {found}")
+        self._input, self._dtype = inputs[0].name, _DTYPES[inputs[0].type]
+        self._outputs = [item.name for item in self._session.get_outputs()]
+        if inputs[0].shape:
+            self.signature = Signature.of_shape([n if isinstance(n, int) else None for n in inputs[0].shape])
+
+    def __call__(self, batch: Any) -> Any:
+        batch = batch.astype(self._dtype, order="C", copy=False)
+        outputs = (
+            self._run_on_card(batch) if self._device.is_gpu else self._session.run(None, {self._input: batch})
+        )
+        return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
+
+    def _run_on_card(self, batch: Any) -> list[Any]:
+        cupy = self._device.xp
+        binding = self._session.io_binding()
+        binding.bind_input(self._input, "cuda", 0, self._dtype, batch.shape, batch.data.ptr)
+        for name in self._outputs:
+            binding.bind_output(name, "cuda", 0)
+        # The runtime has a stream of its own, and may reuse the memory of the last call's outputs.
+        cupy.cuda.get_current_stream().synchronize()
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        return [_view(cupy, value) for value in binding.get_outputs()]
+
+    def working_bytes(self, batch: Any) -> int:
+        return int(batch[:, 0].size) * _ASSUMED_BYTES_PER_VOXEL
+
+
+adapt = Session
+
+
+def _open(path: Path, options: Options) -> Any:
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = options.threads
+    settings.log_severity_level = 4  # failures are raised, so printing them would say it twice
+    settings.use_deterministic_compute = True
+    no_cuda = DeviceError(
+        "this ONNX Runtime can't use the GPUs; uninstall it, and then: pip install 'gpujobs[onnx-gpu]'"
+    )
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if options.device.is_gpu:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise no_cuda
+        onnxruntime.preload_dlls()
+        providers.insert(0, (_CUDA, {"cudnn_conv_algo_search": "HEURISTIC"}))
+    session = onnxruntime.InferenceSession(path, settings, providers=providers)
+    if options.device.is_gpu and _CUDA not in session.get_providers():
+        raise no_cuda
+    session.disable_fallback()
+    return session
+
+
+def _view(cupy: Any, value: Any) -> Any:
+    """A CuPy array on the runtime's memory, which it keeps alive."""
+    dtype = np.dtype(_DTYPES.get(value.data_type()) or value.data_type().removeprefix("tensor(")[:-1])
+    memory = cupy.cuda.UnownedMemory(value.data_ptr(), int(np.prod(value.shape())) * dtype.itemsize, value)
+    return cupy.ndarray(tuple(value.shape()), dtype, cupy.cuda.MemoryPointer(memory, 0))

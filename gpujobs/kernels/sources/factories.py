@@ -1,0 +1,95 @@
+"""Models named as `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from gpujobs.errors import GpujobsError, InputError
+from gpujobs.kernels import frameworks
+
+_SPEC = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+
+
+def locate(spec: str) -> str | None:
+    """The same factory with its file's path made absolute. None if `spec` names no factory."""
+    if not (match := _SPEC.fullmatch(spec)):
+        return None
+    if not match[1].endswith(".py"):
+        return spec
+    path = Path(match[1]).expanduser()
+    if not path.is_file():
+        raise InputError(f"the model's file {match[1]} doesn't exist: check the path")
+    return f"{path.absolute()}:{match[2]}"
+
+
+def call_factory(spec: str) -> Any:
+    """Import a factory and call it."""
+    return build(spec)[0]
+
+
+def build(spec: str) -> tuple[Any, str]:
+    """What a factory returns, and a digest of the file that defines it."""
+    located = locate(spec)
+    if located is None:
+        raise InputError(f"{spec!r} is not of the form file.py:name or package.module:name")
+    home, _, name = located.rpartition(":")
+    try:
+        module = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
+        model = _call(_member(module, name, spec), spec)
+    except GpujobsError:
+        raise
+    except SystemExit:
+        raise InputError(
+            f"the model {spec} could not be built: its code exits; "
+            "put what only a script should do under if __name__ == '__main__'"
+        ) from None
+    except Exception as error:
+        raise InputError(f"the model {spec} could not be built: {type(error).__name__}: {error}") from error
+    file = getattr(module, "__file__", None)
+    return model, hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
+
+
+def _import_file(path: Path) -> ModuleType:
+    # A name of its own, since the file may well be called model.py or test.py.
+    name = f"_gpujobs_model_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
+    # Not through cached bytecode, which misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as under `python -m gpujobs`
+    return importlib.import_module(name)
+
+
+def _member(module: ModuleType, name: str, spec: str) -> Any:
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise InputError(f"the model {spec} could not be built: there is no {name} in that module")
+        found = getattr(found, part)
+    return found
+
+
+def _call(factory: Any, spec: str) -> Any:
+    if frameworks.framework_of(factory):
+        return factory
+    try:
+        inspect.signature(factory).bind()
+    except (TypeError, ValueError):
+        raise InputError(f"{spec} must be a function without arguments that returns the model") from None
+    return factory()

@@ -1,0 +1,91 @@
+"""`model.json`: what a folder written by `gpujobs train` says about its model.
+
+It can name only built-in networks, so that opening a folder runs no foreign code.
+"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gpujobs.errors import InputError, require
+from gpujobs.log.files import read_json, write_json
+from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
+
+FORMAT = 1
+FILE = "model.json"
+NETWORKS = ("unet", "classifier")
+
+
+@dataclass(frozen=True)
+class Architecture(Keyed):
+    """A built-in network's shape. It has one level for each width."""
+
+    KEY = "Architecture(name, channels, classes, widths, kernels, strides)"
+
+    name: str
+    channels: int
+    classes: int
+    widths: tuple[int, ...]
+    kernels: tuple[tuple[int, ...], ...]
+    """For each level, the size of its convolutions along each axis."""
+    strides: tuple[tuple[int, ...], ...]
+    """For each level, how much smaller it is than the one above."""
+
+
+@dataclass(frozen=True)
+class Description(Keyed):
+    """How to build a trained model, and how to apply it as it was trained."""
+
+    KEY = "Description(architecture, normalize, activation, window, patch, labels, tta, names)"
+
+    architecture: Architecture | None
+    """None for the user's own model."""
+    normalize: str | tuple[float, float] | None
+    activation: str
+    window: tuple[int, ...] | None = None
+    """The size of a segmentation's training crops."""
+    patch: tuple[int, ...] | None = None
+    """The size of a classifier's patches."""
+    labels: tuple[int, ...] | None = None
+    """The label value of each class, where they aren't 0, 1, 2 and so on."""
+    tta: bool = False
+    """Whether to average over mirrored copies, unless the caller says otherwise."""
+    names: tuple[str, ...] | None = None
+    """The name of each class, where the labels were words."""
+
+    @property
+    def builtin(self) -> bool:
+        return self.architecture is not None
+
+    def build(self) -> Any:
+        """The network, as an untrained `torch.nn.Module`."""
+        if self.architecture is None:
+            raise InputError("this folder holds the weights of your own model; give that model with them")
+        require("torch", "torch", "a built-in network")
+        from gpujobs.kernels.frameworks.pytorch import builtin_networks
+
+        return builtin_networks.build(self.architecture)
+
+
+def write_description(folder: Path, description: Description) -> None:
+    write_json(folder / FILE, {"format": FORMAT, **asdict(description)}, durable=True)
+
+
+def read_description(folder: Path) -> Description | None:
+    """A folder's description, or None if it has none."""
+    path = folder / FILE
+    try:
+        if (stored := read_json(path)) is None:
+            return None
+        check_format(stored["format"], FORMAT, folder)
+        architecture = None if (shape := stored["architecture"]) is None else read_record(Architecture, shape)
+        description = read_record(Description, stored, architecture=architecture)
+    except NewerFormatError:
+        raise
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by gpujobs train; copy it again") from None
+    if architecture and architecture.name not in NETWORKS:
+        raise InputError(
+            f"{path} names the network {architecture.name!r}, which isn't built in; upgrade gpujobs"
+        )
+    return description

@@ -1,0 +1,49 @@
+"""Weights from a file or a training folder, by name. No foreign code runs while they are read."""
+
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError, require
+from gpujobs.kernels import frameworks
+from gpujobs.log import checkpoint
+
+
+def weights_file(path: Path) -> Path:
+    """The file that `read_weights` would read."""
+    if not path.exists():
+        raise InputError(f"the weights {path} don't exist")
+    return checkpoint.weights_file(path) if path.is_dir() else path
+
+
+def read_weights(path: Path) -> Mapping[str, Any]:
+    if path.is_dir():
+        return checkpoint.read_weights(path)
+    if path.suffix.lower() == ".safetensors":
+        require("safetensors", "torch", f"reading {path.name}")
+        return frameworks.named("pytorch").read_safetensors(path)
+    if _is_npz(path):
+        return _read_npz(path)
+    require("torch", "torch", f"reading {path.name}")
+    return frameworks.named("pytorch").read_weights(path)
+
+
+def _is_npz(path: Path) -> bool:
+    """By content, since Chainer saves under any name: `model.npz`, `mlp.model`, `snapshot_iter_100`."""
+    if not zipfile.is_zipfile(path):
+        return path.suffix.lower() == ".npz"
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    weights = {}
+    with np.load(path, allow_pickle=False) as archive:
+        for name in archive.files:
+            with suppress(ValueError):  # a pickled entry; if the model needs it, it is reported as missing
+                weights[name] = archive[name]
+    return weights

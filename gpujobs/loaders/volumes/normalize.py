@@ -1,0 +1,109 @@
+"""Intensities as the model should see them: by the whole volume's statistics, never by a block's."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from gpujobs.loaders.volumes.boxes import Box, extent, overlap, whole, within
+from gpujobs.loaders.volumes.volume import Volume
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of one channel's finite values. Those of parts add up to those of the whole."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of squared distances from the mean, which unlike that of squares doesn't cancel."""
+    low: float = np.inf
+    high: float = -np.inf
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        flat = values.astype(np.float64, order="C").ravel()
+        if values.dtype.kind == "f" and not np.isfinite(flat.sum()):
+            flat = flat[np.isfinite(flat)]
+        if not flat.size:
+            return cls()
+        mean, low, high = float(flat.mean()), float(flat.min()), float(flat.max())
+        flat -= mean
+        return cls(flat.size, mean, float(np.square(flat, out=flat).sum()), low, high)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not (self.count and other.count):
+            return self if self.count else other
+        count, gap = self.count + other.count, other.mean - self.mean
+        return Moments(
+            count,
+            self.mean + gap * other.count / count,
+            self.squares + other.squares + gap**2 * self.count * other.count / count,
+            min(self.low, other.low),
+            max(self.high, other.high),
+        )
+
+    def shift_and_scale(self, method: str) -> tuple[float, float]:
+        """A channel that is constant becomes zero."""
+        if not self.count or self.low == self.high:
+            return (self.low if self.count else 0.0), 1.0
+        if method == "zscore":
+            return self.mean, (self.squares / self.count) ** 0.5
+        return self.low, self.high - self.low
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(x - shift) / scale` for each channel, clipped to 0..1 if asked. Without channels, no change."""
+
+    channels: tuple[tuple[float, float], ...] = ()
+    clip: bool = False
+
+    def apply(self, xp: Any, values: Any, out: Any) -> None:
+        """Fill the float32 `out` from `values` of any dtype; both are (C, ...)."""
+        if not self.channels:
+            out[...] = values
+            return
+        # Rounding wide values to float32 first would lose what a large shift is about to uncover.
+        wide = values.dtype.itemsize > 2 and values.dtype.str[1:] != "f4"
+        for source, target, (shift, scale) in zip(values, out, self.channels, strict=True):
+            if wide:
+                target[...] = (source.astype(np.float64) - shift) / scale
+            else:
+                target[...] = source
+                target -= np.float32(shift)
+                target /= np.float32(scale)
+        if self.clip:
+            xp.clip(out, 0, 1, out=out)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One time point of a volume, as the model sees it."""
+
+    volume: Volume
+    time: int = 0
+    scaling: Scaling = Scaling()
+
+    @property
+    def when(self) -> str:
+        """What a message adds to a place."""
+        return f" of time point {self.time}" if self.volume.times else ""
+
+    def read(self, box: Box) -> np.ndarray:
+        """The stored values of the part of `box` that is inside the volume."""
+        return self.volume.read(self._inside(box), self.time)
+
+    def prepare(self, xp: Any, stored: Any, box: Box, out: Any = None) -> Any:
+        """From what `read` gave to normalised float32 values for all of `box`, zero outside the volume."""
+        if out is None:
+            padded = stored.shape[1:] != extent(box)
+            out = (xp.zeros if padded else xp.empty)((len(stored), *extent(box)), np.float32)
+        self.scaling.apply(xp, stored, out[:, *within(self._inside(box), box)])
+        return out
+
+    def values(self, box: Box) -> np.ndarray:
+        return self.prepare(np, self.read(box), box)
+
+    def _inside(self, box: Box) -> Box:
+        return overlap(box, whole(self.volume.shape))

@@ -1,0 +1,194 @@
+"""Writing Zarr in place. Writers take turns on each chunk, or shard, that their boxes share.
+
+The pending folder holds the `store`, and a file `lock` with one byte range for each chunk. The lock
+file also names the store's inode, which tells the new store from the old one that it is swapped with.
+"""
+
+import ctypes
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from gpujobs.loaders.volumes.boxes import Box, cells, overlap, share
+from gpujobs.loaders.volumes.raw import locked
+from gpujobs.loaders.volumes.volume import Volume
+from gpujobs.loaders.volumes.writer import Pending, ResultSpec
+from gpujobs.loaders.volumes.zarr import OWN_KEY, OWN_VERSION
+from gpujobs.log.files import PARTIAL_SUFFIX, atomic, sync
+
+_CHUNK_BYTES = 1 << 20
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_BLOSC = {"cname": "lz4", "clevel": 5}
+
+
+class ZarrPending(Pending):
+    """A Zarr input passes on its format and sharding. An OME-Zarr input, or name, gives OME-Zarr."""
+
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        super().__init__(out, spec, like, token)
+        style = like.header.style
+        self.version = style.get("zarr", 3)
+        self.ome = not self.table and (style.get("ome", False) or out.name.lower().endswith(".ome.zarr"))
+        self.store, self.lock = self.path / "store", self.path / "lock"
+        self.chunks = self._chunks()
+        self.shards = None
+        if style.get("sharded") and not self.table:
+            sizes = zip(self.axes, self.chunks, self.shape, strict=True)
+            self.shards = tuple(size * (2 if a in self.space and size < n else 1) for a, size, n in sizes)
+
+    def _chunks(self) -> tuple[int, ...]:
+        if self.table:
+            rows = _CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+            return tuple(max(1, n) for n in (min(rows, self.shape[0]), *self.shape[1:]))
+        side = 64 if len(self.space) == 3 else 512
+        return tuple(
+            min(n, side) if a in self.space else 1 for a, n in zip(self.axes, self.shape, strict=True)
+        )
+
+    def disk_needs(self) -> list[tuple[Path, int]]:
+        """As if nothing could be compressed. Space can't be reserved, but a full disk is a plain error."""
+        written = sum(path.stat().st_size for path in self._files()) if self.exists() else 0
+        return [(self.path.parent, max(0, self.nbytes - written))]
+
+    def exists(self) -> bool:
+        try:
+            return self.lock.read_text() == str(self.store.stat().st_ino)
+        except FileNotFoundError:
+            return False
+
+    def create(self) -> None:
+        self.discard()
+        self.path.mkdir()
+        if self.ome:
+            zarr.create_group(self.store, zarr_format=self.version, attributes=self._ome_attributes())
+        zarr.create_array(
+            self._array_path(self.store),
+            shape=self.shape,
+            dtype=self.dtype,
+            chunks=self.chunks,
+            shards=self.shards,
+            fill_value=0,
+            zarr_format=self.version,
+            **self._options(),
+        )
+        with atomic(self.lock) as partial:
+            partial.write_text(str(self.store.stat().st_ino))
+
+    def _options(self) -> dict[str, Any]:
+        names = list(self.axes.lower()) or None
+        attributes: dict[str, Any] = {}
+        if self.spacing or self.affine:
+            spacing, offset = self._for_all_axes(self.spacing, 1.0), self._for_all_axes(self.offset, 0.0)
+            geometry = {"spacing": spacing, "offset": offset, "unit": self.unit, "affine": self.affine}
+            attributes[OWN_KEY] = {"version": OWN_VERSION, **geometry}
+        if self.version == 3:
+            codec = zarr.codecs.BloscCodec(**_BLOSC, shuffle="shuffle", typesize=self.dtype.itemsize)
+            return {"compressors": codec, "dimension_names": names, "attributes": attributes}
+        return {
+            "compressors": {"id": "blosc", **_BLOSC, "shuffle": 1},
+            "chunk_key_encoding": {"name": "v2", "separator": "/"},
+            "attributes": attributes | ({"_ARRAY_DIMENSIONS": names} if names else {}),
+        }
+
+    def _for_all_axes(self, values: tuple[float, ...] | None, rest: float) -> list[float]:
+        return [rest] * (len(self.axes) - len(values or ())) + list(values or ())
+
+    def _ome_attributes(self) -> dict[str, Any]:
+        space = {"type": "space"} | ({"unit": self.unit} if self.unit else {})
+        kinds = {"T": {"type": "time"}, "C": {"type": "channel"}}
+        steps = [{"type": "scale", "scale": self._for_all_axes(self.spacing, 1.0)}]
+        if any(self.offset or ()):
+            steps.append({"type": "translation", "translation": self._for_all_axes(self.offset, 0.0)})
+        image = {
+            "axes": [{"name": letter.lower(), **kinds.get(letter, space)} for letter in self.axes],
+            "datasets": [{"path": "0", "coordinateTransformations": steps}],
+        }
+        if self.version == 3:
+            return {"ome": {"version": "0.5", "multiscales": [image]}}
+        return {"multiscales": [{"version": "0.4", **image}]}
+
+    def _array_path(self, store: Path) -> Path:
+        return store / "0" if self.ome else store
+
+    @cached_property
+    def _array(self) -> Any:
+        return zarr.open_array(self._array_path(self.store), mode="r+")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_array"}
+
+    @contextmanager
+    def _holding(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
+        """zarr replaces a chunk's file in one step, so a writer that is killed leaves the old one."""
+        grid = [-(-n // size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
+        with locked(self.lock, int(np.ravel_multi_index(place, grid)), count):
+            yield
+
+    def _write_box(self, box: Box, values: np.ndarray) -> None:
+        # A row of chunks is one range of the lock file, and one call, whose chunks zarr handles together.
+        *size, width = self.shards or self.chunks
+        first, last = box[-1].start // width, (box[-1].stop - 1) // width
+        for place, cell in cells(box, (*size, self.shape[-1])):
+            if places := share(box, cell):
+                with self._holding((*place[:-1], first), last - first + 1):
+                    self._array[overlap(box, cell)] = values[places[1]]
+
+    def _write_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
+        numbers = rows // self.chunks[0]
+        for number in np.unique(numbers):
+            chosen = numbers == number
+            with self._holding((number, *[0] * (len(self.shape) - 1))):
+                self._array.oindex[rows[chosen]] = values[chosen]
+
+    def _files(self) -> Iterator[Path]:
+        return (Path(folder, name) for folder, _, names in os.walk(self.store) for name in names)
+
+    def sync(self) -> None:
+        """Only what changed since the last call, whose start is the time of the file `synced`."""
+        mark, now = self.path / "synced", self.path / "syncing"
+        since = mark.stat().st_mtime_ns if mark.exists() else 0
+        now.touch()
+        for folder, _, names in os.walk(self.path):
+            for path in [Path(folder), *(Path(folder, n) for n in names if not n.endswith(PARTIAL_SUFFIX))]:
+                if path.stat().st_ctime_ns >= since:
+                    sync(path)
+        now.replace(mark)
+
+    def peek(self) -> Any:
+        return zarr.open_array(self._array_path(self.store), mode="r")
+
+    def finish(self) -> Any:
+        if self.exists():
+            for path in self._files():
+                if path.suffix == PARTIAL_SUFFIX:  # zarr's own temporary file, from a writer that was killed
+                    path.unlink()
+            if not (self.out.exists() and _exchange(self.store, self.out)):
+                if self.out.exists():
+                    self.out.rename(self.path / "old")
+                self.store.rename(self.out)
+        self.discard()
+        return self.open_finished()
+
+    def open_finished(self) -> Any:
+        return zarr.open_array(self._array_path(self.out), mode="r")
+
+    def discard(self) -> None:
+        self.lock.unlink(missing_ok=True)
+        if self.path.exists():
+            shutil.rmtree(self.path)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the file system can. NFS can't."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return (
+        rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+    )

@@ -1,0 +1,82 @@
+"""Where the workers' time went: in all, and along the run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpujobs.log.events import Span
+from gpujobs.log.report.read_events import PHASES, Sitting
+
+Seconds = dict[str, float]
+
+
+def phase_seconds(spans: Sequence[Span]) -> Seconds:
+    """One worker's time in each phase."""
+    sums = {phase: sum(span.seconds.get(phase, 0.0) for span in spans) for phase in PHASES}
+    return _fitted(sums, last_end(spans) - first_start(spans) if spans else 0.0)
+
+
+def first_start(spans: Sequence[Span]) -> float:
+    return min(span.start for span in spans)
+
+
+def last_end(spans: Sequence[Span], default: float = 0.0) -> float:
+    return max((span.end for span in spans), default=default)
+
+
+def _fitted(seconds: Mapping[str, float], room: float) -> Seconds:
+    """Reading and writing that went on beside computing cost no time."""
+    compute = min(seconds.get("compute", 0.0), room)
+    others = {phase: value for phase, value in seconds.items() if phase != "compute"}
+    scale = min(1.0, (room - compute) / (sum(others.values()) or 1.0))
+    return {phase: value * scale for phase, value in others.items()} | {"compute": compute}
+
+
+def shares(sitting: Sitting) -> Seconds:
+    """The parts of all the workers' known time, which add up to 1.
+
+    Beside the phases, a worker is `starting` before its first work, `waiting` between pieces, in the
+    `tail` while only others still work, and `closing` after that.
+    """
+    if not (everything := sitting.spans):
+        return {}
+    first, last = first_start(everything), last_end(everything)
+    parts: Seconds = defaultdict(float)
+    for spans in sitting.workers.values():
+        start, end = (first_start(spans), last_end(spans)) if spans else (first, first)
+        busy = phase_seconds(spans)
+        own = busy | {"starting": start - sitting.began, "waiting": end - start - sum(busy.values())}
+        if sitting.is_whole:
+            own |= {"tail": last - end, "closing": sitting.ended - last}
+        for name, seconds in own.items():
+            parts[name] += max(0.0, seconds)
+    total = sum(parts.values())
+    return {name: seconds / total for name, seconds in parts.items()}
+
+
+def lane(sitting: Sitting, spans: Sequence[Span], bins: int) -> list[Seconds]:
+    """The share of each phase in each of `bins` equal stretches of the sitting."""
+    width = sitting.seconds / bins
+    sums: list[Seconds] = [defaultdict(float) for _ in range(bins)]
+    for span in spans:
+        for index, part in _spread(sitting, span, bins):
+            for phase, seconds in span.seconds.items():
+                sums[index][phase] += part * seconds / width
+    return [_fitted(stretch, 1.0) for stretch in sums]
+
+
+def throughput(sitting: Sitting, bins: int) -> list[float]:
+    """Units a second in each stretch. A unit counts evenly over the time that it took."""
+    rates, spans = [0.0] * bins, sitting.spans
+    counted = sum(span.count for span in spans)
+    # All the workers of a training step count that step.
+    scale = min(1.0, max(0, sitting.done - sitting.reused) / (counted or 1)) * bins / sitting.seconds
+    for span in spans:
+        for index, part in _spread(sitting, span, bins):
+            rates[index] += part * span.count * scale
+    return rates
+
+
+def _spread(sitting: Sitting, span: Span, bins: int) -> Iterator[tuple[int, float]]:
+    start, end = ((time - sitting.began) / sitting.seconds * bins for time in (span.start, span.end))
+    for index in range(min(int(start), bins - 1), min(int(end) + 1, bins)):
+        yield index, (min(end, index + 1) - max(start, index)) / (end - start) if end > start else 1.0

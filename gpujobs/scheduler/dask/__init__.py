@@ -1,0 +1,1 @@
+"""The pool's workers on a Dask cluster."""

@@ -1,0 +1,104 @@
+"""From `cluster=` to a Dask client, and what must be asked of a worker before it can run our code."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpujobs.errors import InputError, require
+
+CONNECT_SECONDS = 10
+_ADDRESS = re.compile(r"\w+://.+|[^/]+:\d+")
+
+
+@contextmanager
+def connect(cluster: Any) -> Iterator[Any]:
+    """The caller's own client, or a new one, which takes its TLS settings from Dask's configuration."""
+    if isinstance(cluster, str) and cluster.lower() == "mpi":
+        raise InputError(
+            "the cluster 'mpi' is for training; jobs and volumes take a Dask scheduler's address"
+        )
+    distributed = require("distributed", "dask", "running on a cluster")
+    if isinstance(cluster, distributed.Client):
+        if cluster.asynchronous or cluster.status != "running":
+            raise InputError("the Dask client must be connected, and not asynchronous")
+        yield cluster
+        return
+    target = _target(cluster)
+    try:
+        client = distributed.Client(**target, set_as_default=False, timeout=_connect_timeout())
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"can't connect to the Dask scheduler {cluster}: {error}") from None
+    try:
+        yield client
+    finally:
+        client.close()
+
+
+def _target(cluster: Any) -> dict[str, Any]:
+    if hasattr(cluster, "scheduler_address") or (isinstance(cluster, str) and _ADDRESS.fullmatch(cluster)):
+        return {"address": cluster}
+    if not isinstance(cluster, str | os.PathLike):
+        raise InputError(f"cluster must be a Dask client, address or scheduler file, not {cluster!r}")
+    # Dask would wait for ever for a file that is missing or holds no address.
+    if not os.path.isfile(cluster):
+        raise InputError(f"{cluster} is neither a scheduler file nor an address such as tcp://host:8786")
+    with open(cluster, "rb") as file:
+        if b'"address"' not in file.read(1 << 16):
+            raise InputError(f"{cluster} is not a Dask scheduler file: it names no address")
+    return {"scheduler_file": os.fspath(cluster)}
+
+
+def _connect_timeout() -> Any:
+    import dask
+
+    configured = dask.config.get("distributed.comm.timeouts.connect")
+    return CONNECT_SECONDS if configured == "30s" else configured  # the default is long for a typing error
+
+
+# Inner functions are pickled by value, so these also run where gpujobs is missing or another version.
+
+
+def inspector() -> Callable[[list[str]], str]:
+    """A task that says what makes a worker unfit, if anything."""
+    version = sys.modules["gpujobs"].__version__
+
+    def inspect(paths: list[str]) -> str:
+        import os
+        from importlib import import_module
+
+        try:
+            gpujobs = import_module("gpujobs")
+        except ImportError:
+            return "has no gpujobs installed"
+        if gpujobs.__version__ != version:
+            return f"has gpujobs {gpujobs.__version__}, not {version}"
+        unseen = [path for path in paths if not os.access(path, os.R_OK)]
+        return f"can't see {', '.join(unseen)}; use a file system that all workers share" if unseen else ""
+
+    return inspect
+
+
+def station_caller() -> Callable[..., Any]:
+    """A task that calls a function of `station` by name, which spares the scheduler from importing it."""
+
+    def call(name: str, *args: Any) -> Any:
+        from importlib import import_module
+
+        return getattr(import_module("gpujobs.scheduler.dask.remote_worker"), name)(*args)
+
+    return call
+
+
+def station_closer() -> Callable[..., Any]:
+    """For `Client.run`, which needs no free thread on the worker."""
+
+    async def close(names: list[str]) -> None:
+        from asyncio import to_thread
+        from importlib import import_module
+
+        await to_thread(import_module("gpujobs.scheduler.dask.remote_worker").close_stations, names)
+
+    return close

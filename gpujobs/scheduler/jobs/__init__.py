@@ -1,0 +1,1 @@
+"""The pool that hands jobs to workers, behind `task_parallel` and `DevicePool`."""

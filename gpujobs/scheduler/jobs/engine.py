@@ -1,0 +1,142 @@
+"""An engine runs units of work on warm workers: processes of this machine, or those of a Dask cluster."""
+
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from gpujobs.devices import DeviceList, Placement, place
+from gpujobs.errors import InputError
+from gpujobs.scheduler.jobs.dispatcher import Dispatcher
+from gpujobs.scheduler.jobs.job_queue import Batch
+from gpujobs.scheduler.jobs.local_backend import LocalCrew
+from gpujobs.scheduler.jobs.messages import Crew, Recipe
+from gpujobs.scheduler.jobs.submission import Done as Done
+from gpujobs.scheduler.jobs.submission import Single
+from gpujobs.scheduler.large_arguments import Shelf
+from gpujobs.scheduler.pickling import Packed, pack_job
+from gpujobs.scheduler.seeding import seeded_setup
+from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.text import note
+
+BATCH_SECONDS = 0.008
+CLUSTER_BATCH_SECONDS = 0.2
+
+
+class Engine:
+    """Workers, and the means to give them work from any thread."""
+
+    def __init__(self, crew: Crew) -> None:
+        self.local = crew.local
+        """Whether the workers are on this host."""
+        self.dispatcher = Dispatcher(crew, BATCH_SECONDS if crew.local else CLUSTER_BATCH_SECONDS)
+        self.shelf = Shelf() if crew.local else None
+        self._numbers = itertools.count()
+
+    @property
+    def workers(self) -> Sequence[Placement]:
+        """The current workers. On a cluster they come and go, and anywhere a bad card's are retired."""
+        return self.dispatcher.workers
+
+    def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
+        """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
+        return self.submit(Recipe(f), args, timed=True)
+
+    def submit(
+        self,
+        recipe: Recipe,
+        args: tuple[Any, ...],
+        *,
+        timeout: float | None = None,
+        retries: int = 0,
+        timed: bool = False,
+    ) -> Future[Any]:
+        index, moment = next(self._numbers), object()
+        try:
+            packed, job = self.pack(recipe, moment), self.pack(args, moment)
+        except Exception as error:
+            refused: Future[Any] = Future()
+            refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
+            return refused
+        single = Single(packed, timeout, retries, timed)
+        self.dispatcher.add(Batch(single, [index], [job]))
+        return single.future
+
+    def pack(self, value: Any, moment: object) -> Packed:
+        """A snapshot for the workers. Arrays are taken not to change while `moment` stays the same."""
+        return pack_job(value, self.shelf, moment)
+
+
+def start_engine(
+    device_list: DeviceList,
+    *,
+    cluster: Any = None,
+    threads: int | None = None,
+    per_device: int = 1,
+    gpus_per_job: int = 1,
+    preload: Sequence[str] = (),
+    paths: Sequence[str | os.PathLike[str]] = (),
+    setup: Callable[..., Any] | None = None,
+    seed: int | None = None,
+) -> Engine:
+    """An engine whose workers are starting. `paths` are what a cluster's workers must be able to see."""
+    packed = None
+    if setup is not None:
+        check_function("setup", setup)
+        setup = setup if seed is None else partial(seeded_setup, setup, seed)
+        packed = pack_function("setup", setup, Shelf() if cluster is None else None)
+    if cluster is None:
+        placements = place(device_list, per_device=per_device, threads=threads, gpus_per_job=gpus_per_job)
+        return Engine(LocalCrew(placements, packed, preload))
+    from gpujobs.scheduler.dask.backend import DaskCrew
+    from gpujobs.scheduler.dask.remote_worker import Terms
+
+    terms = Terms.checked(packed, preload, threads, per_device, gpus_per_job)
+    if device_list is not None:
+        note("the device list is ignored on a cluster, where each Dask worker has its own device")
+    return Engine(DaskCrew(cluster, terms, paths))
+
+
+def worth_preloading(*functions: Any) -> tuple[str, ...]:
+    """What the forkserver should import once, for all workers and calls: PyTorch if a function names it."""
+    for function in functions:
+        names = getattr(getattr(function, "__code__", None), "co_names", ())
+        used = [getattr(function, "__globals__", {}).get(name) for name in names]
+        if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
+            return ("torch",)
+    return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()
+
+
+def check_function(name: str, function: Any) -> None:
+    if not callable(function):
+        raise InputError(f"{name} must be a function, not {type(function).__name__}")
+
+
+def pack_function(name: str, function: Any, shelf: Shelf | None) -> Packed:
+    try:
+        return pack_job(function, shelf, object())
+    except Exception as error:
+        raise InputError(f"{name} can't be sent to the workers: {error}") from error
+
+
+@contextmanager
+def running(engine: Engine) -> Iterator[Engine]:
+    """Close an engine on leaving: after its work, or at once if there is an exception."""
+    try:
+        yield engine
+    except BaseException:
+        engine.dispatcher.close(kill=True)
+        raise
+    engine.dispatcher.close()
+
+
+@contextmanager
+def open_engine(device_list: DeviceList, **options: Any) -> Iterator[Engine]:
+    """`start_engine` as a context manager."""
+    with running(start_engine(device_list, **options)) as engine:
+        yield engine

@@ -1,0 +1,137 @@
+"""`task_parallel`: one function, many jobs, all the devices."""
+
+import os
+from collections.abc import Callable, Iterable, Sized
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+from gpujobs.devices import Device, DeviceList
+from gpujobs.errors import JobError
+from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.jobs.engine import Engine, check_function, open_engine, worth_preloading
+from gpujobs.scheduler.jobs.job_reader import Policy, Stream, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.workers.signals import exit_on_sigterm
+from gpujobs.text import note
+
+
+def task_parallel(
+    f: Callable[..., Any],
+    jobs: Iterable[Any],
+    device_list: DeviceList = None,
+    *,
+    setup: Callable[[Device], Any] | None = None,
+    timeout: float | None = None,
+    retries: int = 0,
+    on_error: Literal["raise", "collect"] = "raise",
+    per_device: int = 1,
+    threads: int | None = None,
+    seed: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    cluster: Any = None,
+    progress: bool | None = None,
+) -> list[Any]:
+    """Run `f` on each job, with one worker per entry of `device_list`, and return the results in order.
+
+    A job that is a plain tuple or list is `f`'s positional arguments, a plain dict its keywords, and
+    anything else its one argument. `f` also gets `device=` if it has that parameter, and `state=`, the
+    result of `setup(device)` in its worker.
+
+    `retries` counts reruns after an exception or after `timeout` seconds. A job whose worker died is
+    rerun twice in any case, so a job may run more than once. The first failure raises `JobError`, unless
+    `on_error="collect"` puts it in the job's place. With `seed`, each job's random streams follow from
+    the seed and its index. With `run_dir`, results are kept there, and a repeated call does only the rest.
+    """
+    check_function("f", f)
+    check_jobs(jobs)
+    policy, collect, fixed = Policy.checked(timeout, retries, seed), collects_errors(on_error), is_fixed(jobs)
+    total = len(jobs) if isinstance(jobs, Sized) else None
+    results = _Results()
+    with exit_on_sigterm(), ExitStack() as stack:
+        run = None if run_dir is None else stack.enter_context(open_run(run_dir, "jobs"))
+        todo: Iterable[tuple[int, Any]] = enumerate(jobs)
+        if run:
+            todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
+        options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
+        preload = worth_preloading(f, setup)
+        engine = stack.enter_context(open_engine(device_list, preload=preload, seed=policy.seed, **options))
+        stream = Stream(engine, f, todo, policy, fixed)
+        with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
+            results.gather(stream, collect)
+    return [results.values[index] for index in range(len(results.values))]
+
+
+def track(
+    engine: Engine, run: RunDir | None, label: str, total: int | None, done: int, show: bool | None
+) -> Tracker:
+    """A tracker for jobs, which also records what the engine has to say."""
+    workers = [worker.label for worker in engine.workers]
+    tracker = Tracker(run, label, total=total, unit="jobs", workers=workers, done=done, show=show)
+    engine.dispatcher.note = tracker.note
+    return tracker
+
+
+def credit(tracker: Tracker, outcomes: Outcomes, detail: Callable[[int], str] = lambda _: "") -> None:
+    for error in outcomes.errors:
+        tracker.failure(error, detail(error.index))
+    if outcomes.end:
+        tracker.work(outcomes.worker, len(outcomes.indices), outcomes.start, outcomes.end)
+    tracker.advance(len(outcomes.indices))
+
+
+class _Results:
+    """The results so far, by index."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        self.tracker: Tracker | None = None
+        self._keep: Callable[[Outcomes], None] = lambda _: None
+        self._reused = 0
+
+    def reuse(
+        self, stack: ExitStack, run: RunDir, jobs: Iterable[Any], f: Any, setup: Any, seed: int | None
+    ) -> Iterable[tuple[int, Any]]:
+        """Take over what an earlier call finished, and return the other jobs, numbered."""
+        from gpujobs.scheduler.jobs.result_store import KeptResults, open_records
+
+        kept = KeptResults(stack.enter_context(open_records(run)), f, setup, seed, is_fixed(jobs))
+        self._keep = kept.keep
+        remaining = kept.sift(jobs, self._take_kept)
+        if not is_fixed(jobs):  # the count is known only at the end, which a failure may bring early
+            stack.callback(self._note_reuse, run)
+            return remaining
+        todo = list(remaining)
+        self._note_reuse(run)
+        return todo
+
+    def _note_reuse(self, run: RunDir) -> None:
+        if self._reused:
+            count = f"{self._reused:,} finished job{'s' * (self._reused != 1)}"
+            note(f"reusing {count} from {run.path}; delete that folder to run them again")
+
+    def _take_kept(self, index: int, value: Any) -> None:
+        self.values[index] = value
+        self._reused += 1
+        if self.tracker:
+            self.tracker.advance()
+
+    def gather(self, stream: Stream, collect: bool) -> None:
+        failed: set[int] = set()
+        try:
+            stream.drain(partial(self._take, failed=failed), collect=collect)
+        except JobError as error:
+            error.results = {index: self.values[index] for index in sorted(self.values.keys() - failed)}
+            raise
+
+    def _take(self, outcomes: Outcomes, failed: set[int]) -> None:
+        self._keep(outcomes)
+        self.values.update(zip(outcomes.indices, outcomes.values, strict=True))
+        failed.update(error.index for error in outcomes.errors)
+        if self.tracker:
+            credit(self.tracker, outcomes)
+
+
+def _name(f: Any) -> str:
+    return _name(f.func) if isinstance(f, partial) else str(getattr(f, "__name__", type(f).__name__))

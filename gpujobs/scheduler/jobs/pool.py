@@ -1,0 +1,106 @@
+"""`DevicePool`: an executor with one warm worker for each entry of a device list."""
+
+import atexit
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from functools import partial
+from types import TracebackType
+from typing import Any, Literal, TypeVar
+
+from gpujobs.devices import Device, DeviceList
+from gpujobs.scheduler.jobs.dispatcher import Dispatcher
+from gpujobs.scheduler.jobs.engine import check_function, start_engine, worth_preloading
+from gpujobs.scheduler.jobs.job_reader import Policy, Stream, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.messages import Recipe
+
+T = TypeVar("T")
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+class DevicePool(Executor):
+    """A `concurrent.futures.Executor` whose workers each have a device. The options are `task_parallel`'s.
+
+    A failed job's future holds a `JobError`. Leaving a `with` block by an exception stops the running
+    jobs rather than waiting for them.
+    """
+
+    def __init__(
+        self,
+        device_list: DeviceList = None,
+        *,
+        setup: Callable[[Device], Any] | None = None,
+        timeout: float | None = None,
+        retries: int = 0,
+        per_device: int = 1,
+        threads: int | None = None,
+        seed: int | None = None,
+        cluster: Any = None,
+    ) -> None:
+        self._policy = Policy.checked(timeout, retries, seed)
+        self._engine = start_engine(
+            device_list,
+            cluster=cluster,
+            threads=threads,
+            per_device=per_device,
+            setup=setup,
+            seed=self._policy.seed,
+            preload=worth_preloading(setup),
+        )
+        self._dispatcher = self._engine.dispatcher
+        _dispatchers.add(self._dispatcher)
+        weakref.finalize(self, self._dispatcher.close, wait=False).atexit = False
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Run `fn(*args, **kwargs)` with the arguments as they are now."""
+        check_function("fn", fn)
+        policy = self._policy
+        recipe = Recipe(partial(fn, **kwargs) if kwargs else fn, seed=policy.seed)
+        return self._engine.submit(recipe, args, timeout=policy.timeout, retries=policy.retries)
+
+    def imap(
+        self, f: Callable[..., Any], jobs: Iterable[Any], *, on_error: Literal["raise", "collect"] = "raise"
+    ) -> Iterator[Any]:
+        """The results of `f` in job order, reading at most 20,000 jobs ahead of the one asked for."""
+        check_function("f", f)
+        check_jobs(jobs)
+        stream = Stream(self._engine, f, enumerate(jobs), self._policy, is_fixed(jobs))
+        return self._while_alive(stream.in_order(collects_errors(on_error)))
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+    ) -> Iterator[T]:
+        """As any executor's, but tiny jobs are batched by themselves, so `chunksize` is ignored."""
+        check_function("fn", fn)
+        jobs = enumerate(zip(*iterables, strict=False))
+        stream = Stream(self._engine, fn, jobs, self._policy, all(map(is_fixed, iterables)))
+        stream.deadline = None if timeout is None else time.monotonic() + timeout
+        stream.read_all()
+        return self._while_alive(stream.in_order(collect=False))
+
+    def _while_alive(self, results: Iterator[Any]) -> Iterator[Any]:
+        yield from results  # this frame holds the pool, which the caller may have let go of
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self._dispatcher.withdraw()
+        self._dispatcher.close(wait=wait)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._dispatcher.close(kill=error is not None)
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    # As with the standard executors, jobs that were submitted still run when the program reaches its end.
+    for dispatcher in list(_dispatchers):
+        dispatcher.close(kill=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))

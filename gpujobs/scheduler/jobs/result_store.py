@@ -1,0 +1,142 @@
+"""Finished results in a run directory, under their jobs' fingerprints.
+
+`results.bin` only grows. A record is the job's 20-byte key, then as little-endian integers the number of
+parts (4 bytes) and the CRC-32 of all that follows (4 bytes), each part's size (8 bytes), and the parts: a
+pickle and its out-of-band buffers. A record that a crash cut short is dropped.
+"""
+
+import os
+import struct
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from gpujobs.errors import InputError
+from gpujobs.log.rundir import RunDir
+from gpujobs.scheduler.fingerprints import Fingerprinter
+from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.pickling import Packed, ResultPickler, pack_result
+
+RESULTS = "results.bin"
+_HEADER = struct.Struct("<20sII")
+
+
+class _KeepingPickler(ResultPickler):
+    def reducer_override(self, value: Any) -> Any:
+        # By name, so that a later run gets instances of its own classes and not of copies.
+        if isinstance(value, type) and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+class Records:
+    """An append-only file of values by key."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._places: dict[bytes, tuple[int, list[int], int]] = {}
+        end, total = 0, file.seek(0, os.SEEK_END)
+        while (after := self._index(end, total)) is not None:
+            end = after
+        file.truncate(end)
+
+    def _index(self, start: int, total: int) -> int | None:
+        self._file.seek(start)
+        if start + _HEADER.size > total:
+            return None
+        key, count, checksum = _HEADER.unpack(self._file.read(_HEADER.size))
+        first = start + _HEADER.size + 8 * count
+        if not count or first > total:
+            return None
+        sizes = list(struct.unpack(f"<{count}Q", self._file.read(8 * count)))
+        if first + sum(sizes) > total:
+            return None
+        self._places[key] = (first, sizes, checksum)
+        return first + sum(sizes)
+
+    def load(self, key: bytes) -> Any:
+        """The value, or `KeyError` if there is none that can still be read."""
+        first, sizes, checksum = self._places[key]
+        self._file.seek(first)
+        parts = [bytearray(size) for size in sizes]
+        for part in parts:
+            self._file.readinto(part)  # type: ignore[attr-defined]
+        if _checksum(parts) != checksum:
+            raise KeyError(key)
+        try:
+            return Packed(parts[0], parts[1:]).unpack()
+        except Exception:  # its class has gone, say
+            raise KeyError(key) from None
+
+    def append(self, entries: Iterable[tuple[bytes, Any]]) -> None:
+        for key, value in entries:
+            packed = pack_result(value, _KeepingPickler)
+            parts = [packed.data, *packed.buffers]
+            self._file.write(_HEADER.pack(key, len(parts), _checksum(parts)) + _sizes(parts))
+            self._file.writelines(parts)
+        self._file.flush()
+
+
+def _sizes(parts: list[Any]) -> bytes:
+    return struct.pack(f"<{len(parts)}Q", *map(len, parts))
+
+
+def _checksum(parts: list[Any]) -> int:
+    checksum = zlib.crc32(_sizes(parts))
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum
+
+
+@contextmanager
+def open_records(run: RunDir) -> Iterator[Records]:
+    if run.manifest() is None:
+        if (run.path / RESULTS).exists():
+            raise InputError(f"{run.path / RESULTS} was not written by gpujobs; choose another run directory")
+        run.write_manifest()
+    with open(run.path / RESULTS, "a+b") as file:
+        try:
+            yield Records(file)
+        finally:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+class Keys:
+    """A key for each job in turn. Equal jobs are told apart by how many came before, not by their place."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[bytes] = Counter()
+
+    def next(self, digest: bytes) -> bytes:
+        self._counts[digest] += 1
+        return digest + self._counts[digest].to_bytes(4, "little")
+
+
+class KeptResults:
+    """Sorts the jobs of `task_parallel` into those that have a result and those to run."""
+
+    def __init__(self, records: Records, f: Any, setup: Any, seed: int | None, fixed: bool) -> None:
+        self._records, self._seed = records, seed
+        self._digest = Fingerprinter([f, setup], fixed)
+        self._common = self._digest((f, setup, seed))
+        self._keys = Keys()
+        self._running: dict[int, bytes] = {}
+
+    def sift(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:
+        for index, job in enumerate(jobs):
+            key = self._keys.next(self._digest((self._common, None if self._seed is None else index, job)))
+            try:
+                reuse(index, self._records.load(key))
+            except KeyError:
+                self._running[index] = key
+            if index in self._running:
+                yield index, job
+
+    def keep(self, outcomes: Outcomes) -> None:
+        failed = {error.index for error in outcomes.errors}
+        ended = zip(outcomes.indices, outcomes.values, strict=True)
+        self._records.append((self._running.pop(i), value) for i, value in ended if i not in failed)

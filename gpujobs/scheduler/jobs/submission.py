@@ -1,0 +1,108 @@
+"""A series: jobs that share a function and its options, and the place where their outcomes go."""
+
+import threading
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from gpujobs.errors import JobError
+from gpujobs.scheduler.pickling import Packed
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Jobs that one worker has ended for good: none, if its time went into an attempt that will be repeated.
+
+    A failed job's value is its error, which is also in `errors`.
+    """
+
+    indices: list[int]
+    values: list[Any]
+    errors: list[JobError]
+    worker: str = ""
+    start: float = 0.0
+    end: float = 0.0
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Done:
+    """A finished unit: its value, its worker's label, and two `time.time()` readings from that worker."""
+
+    value: Any
+    worker: str
+    start: float
+    end: float
+
+
+class Series(ABC):
+    """The dispatcher's thread calls these methods."""
+
+    def __init__(self, recipe: Packed, timeout: float | None = None, retries: int = 0) -> None:
+        self.recipe, self.timeout, self.retries = recipe, timeout, retries
+        self.batch_size = 1
+        self.batched = True
+
+    @abstractmethod
+    def begin(self) -> bool:
+        """Some of its jobs are about to be handed out. False if they are no longer wanted."""
+
+    @abstractmethod
+    def deliver(self, outcomes: Outcomes) -> None: ...
+
+    @abstractmethod
+    def abort(self, error: BaseException) -> None:
+        """No more outcomes will come."""
+
+    @abstractmethod
+    def cancel(self) -> bool:
+        """Give up the jobs that wait, if that is still possible."""
+
+
+class _Future(Future[Any]):
+    """A future whose cancellation reaches `wait` and `as_completed` at once, not when its turn comes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._claiming = threading.Lock()
+        self._wanted: bool | None = None
+
+    def claim(self) -> bool:
+        with self._claiming:
+            if self._wanted is None:
+                self._wanted = self.set_running_or_notify_cancel()
+            return self._wanted
+
+    def cancel(self) -> bool:
+        return super().cancel() and not self.claim()
+
+
+class Single(Series):
+    """One job, with a future for its value or, if `timed`, for its `Done`."""
+
+    def __init__(self, recipe: Packed, timeout: float | None, retries: int, timed: bool) -> None:
+        super().__init__(recipe, timeout, retries)
+        self.future = _Future()
+        self._timed = timed
+
+    def begin(self) -> bool:
+        return self.future.claim()
+
+    def deliver(self, outcomes: Outcomes) -> None:
+        if not outcomes.values:
+            return
+        (value,) = outcomes.values
+        if outcomes.errors:
+            self.future.set_exception(value)
+        elif self._timed:
+            self.future.set_result(Done(value, outcomes.worker, outcomes.start, outcomes.end))
+        else:
+            self.future.set_result(value)
+
+    def abort(self, error: BaseException) -> None:
+        if self.begin() and not self.future.done():
+            self.future.set_exception(error)
+
+    def cancel(self) -> bool:
+        return self.future.cancel()

@@ -1,0 +1,171 @@
+"""A pool's worker: it runs batches of jobs, and gives back those that wait behind a slow one."""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gpujobs.devices import current_device
+from gpujobs.scheduler import large_arguments
+from gpujobs.scheduler.jobs.call_arguments import caller
+from gpujobs.scheduler.jobs.messages import Left, Order, Ready, Recipe, Report
+from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
+from gpujobs.scheduler.seeding import Seeder
+from gpujobs.scheduler.shared_memory import Segment
+from gpujobs.scheduler.workers.channel import Channel
+from gpujobs.scheduler.workers.failures import Failure
+
+POSITION, STARTED = 0, 1
+"""The board's two numbers, which the parent can read even when the worker is stuck or dead: the current
+job's place in its order, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
+
+
+def serve(channel: Channel, board: Segment, setup: Packed | None, patience: float) -> None:
+    """The main function of the worker. A batch that takes over `patience` seconds is cut short."""
+    extras: dict[str, Any] = {"device": current_device()}
+    try:
+        if setup:
+            extras["state"] = setup.unpack()(current_device())
+    except BaseException as error:
+        channel.send(Left(Failure.of(error, "setup raised")))
+        return
+    channel.send(Ready())
+    runner, watcher = _Runner(board, extras), _Watcher(patience)
+    while True:
+        order = channel.recv()
+        batch = _Batch(channel, order)
+        if len(order.jobs) > 1:
+            watcher.watch(batch)
+        runner.run(order, batch)
+        del order, batch
+        large_arguments.forget_unused(channel.stays_quiet)
+
+
+class _Batch:
+    """The jobs left and the outcomes not yet sent. The worker takes from the left, the watcher the right."""
+
+    def __init__(self, channel: Channel, order: Order) -> None:
+        self.jobs = deque(order.jobs)
+        self.values: list[Any] = []
+        self.over = threading.Event()
+        self._channel = channel
+        self._since = time.time()
+        self._lock = threading.Lock()
+
+    def report(self, *, give_back: bool = False, last: bool = False, spoiled: bool = False) -> None:
+        with self._lock:
+            if self.over.is_set():
+                return
+            returned = self._drop_jobs() if give_back else []
+            values, end = self.values[:], time.time()
+            try:
+                self._channel.send(Report(values, self._since, end, len(returned), last, spoiled))
+            except BaseException:
+                # The parent matches outcomes to jobs by counting, so none may go missing.
+                self.jobs.extend(reversed(returned))
+                raise
+            del self.values[: len(values)]
+            if values:
+                self._since = end
+            if last:
+                self.over.set()
+
+    def _drop_jobs(self) -> list[Any]:
+        dropped = []
+        with suppress(IndexError):
+            while True:
+                dropped.append(self.jobs.pop())
+        return dropped
+
+
+class _Watcher:
+    """A thread that reports for a batch that has run out of time. It starts with the first real batch."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._batches: deque[_Batch] = deque()
+        self._waiting = threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, name="gpujobs-watcher", daemon=True)
+
+    def watch(self, batch: _Batch) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+        self._batches.append(batch)
+        self._waiting.release()
+
+    def _run(self) -> None:
+        while self._waiting.acquire():
+            batch = self._batches.popleft()
+            if not batch.over.wait(self._patience):
+                with suppress(EOFError, OSError):  # the running job may hold every descriptor
+                    batch.report(give_back=True)
+
+
+class _Runner:
+    def __init__(self, board: Segment, extras: dict[str, Any]) -> None:
+        self._board = memoryview(board.memory).cast("d")
+        self._extras, self._pid = extras, os.getpid()
+        self._seeder = Seeder()
+        self._seed: int | None = None
+        self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
+
+    def run(self, order: Order, batch: _Batch) -> None:
+        self._board[POSITION] = 0
+        if order.recipe:
+            self._load(order.recipe)
+        board, values, take, spoiled = self._board, batch.values, batch.jobs.popleft, False
+        for position, index in enumerate(order.indices):
+            try:
+                job = take()
+            except IndexError:
+                break
+            board[POSITION] = position
+            value = self._outcome(index, job)
+            values.append(value)
+            if type(value) is Failure and (spoiled := value.spoils_worker):
+                break
+            if type(value) is Packed and value.buffers and batch.jobs:
+                batch.report()
+        _flush_output()
+        batch.report(give_back=True, last=True, spoiled=spoiled)
+
+    def _load(self, packed: Packed) -> None:
+        try:
+            recipe: Recipe = packed.unpack()
+            self._call = caller(recipe.function, self._extras)
+            self._seed = recipe.seed
+        except BaseException as error:
+            self._call = Failure.of(error, "the function could not be loaded in the worker")
+
+    def _outcome(self, index: int, job: Any) -> Any:
+        call, board = self._call, self._board
+        if isinstance(call, Failure):
+            return call
+        context = "its arguments could not be unpickled"
+        try:
+            if type(job) is Packed:
+                job = job.unpack()
+            context = ""
+            if self._seed is not None:
+                self._seeder.seed(self._seed, index)
+            board[STARTED] = time.monotonic()
+            try:
+                value = call(job)
+            finally:
+                board[STARTED] = 0.0
+            context = "its result could not be pickled"
+            return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
+        except BaseException as error:  # sys.exit() too ends only the job
+            if os.getpid() != self._pid:  # a fork of the job's own, which must not go on to other jobs
+                raise
+            return Failure.of(error, context)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # the job may have closed or replaced it
+            stream.flush()

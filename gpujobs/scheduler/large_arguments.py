@@ -1,0 +1,171 @@
+"""Large arrays among a job's arguments: copied once into shared memory, however many jobs use them.
+
+A view of a `numpy.memmap` isn't copied at all: workers map its file.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gpujobs.scheduler.shared_memory import HUGE_PAGE, Segment, attach, is_held
+
+SHARE_FROM = 1 << 20
+MOST_COPIES = 64
+"""Each copy holds a file descriptor. Past this many, further arrays travel inside their jobs."""
+RECENT = 4
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class SharedCopy:
+    """An array's content at one moment. It lasts as long as a job that uses it."""
+
+    def __init__(self, array: Any) -> None:
+        self._layout = (array.shape, array.dtype, "F" if array.flags.fnc else "C")
+        self._segment = Segment(array.nbytes + -array.nbytes % HUGE_PAGE)
+        self._segment.fill(_bytes_of(array))
+        self.source = weakref.ref(_owner(array))
+        self.checked: object = None
+        self._uncharged: int = array.nbytes
+
+    def charge(self) -> int:
+        """The memory that one more job costs by using this: all of it for the first, then none."""
+        cost, self._uncharged = self._uncharged, 0
+        return cost
+
+    def equals(self, array: Any) -> bool:
+        content, ours = _bytes_of(array), self._segment.array(array.nbytes, "u1")
+        return not _memcmp(content.ctypes.data, ours.ctypes.data, array.nbytes)
+
+    def reduction(self, writable: bool) -> tuple[Any, ...]:
+        return _open, (self._segment.address, self._segment.size, self._layout, writable)
+
+
+class Shelf:
+    """Finds the copy of an array, or makes one."""
+
+    def __init__(self) -> None:
+        self._copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
+        self._recent: dict[Any, tuple[SharedCopy, weakref.ref[Any]]] = {}
+
+    def copy_of(self, array: Any, moment: object) -> SharedCopy | None:
+        """`moment` stands for a time in which the caller's arrays don't change: one comparison serves it."""
+        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        copy = self._copies.get(key)
+        if copy is None or not self._is_current(copy, array, moment):
+            if len(_alive) >= MOST_COPIES:
+                return None
+            copy = self._copies[key] = SharedCopy(array)
+            _alive.add(copy)
+        copy.checked = moment
+        self._keep(key, copy, _owner(array))
+        return copy
+
+    def _keep(self, key: Any, copy: SharedCopy, source: Any) -> None:
+        """For the next job, in case this one has ended by then; but no longer than the caller's array."""
+        shelf = weakref.ref(self)
+        self._recent.pop(key, None)
+        self._recent[key] = (
+            copy,
+            weakref.ref(source, lambda _: (it := shelf()) and it._recent.pop(key, None)),
+        )
+        for old in list(self._recent)[:-RECENT]:
+            self._recent.pop(old, None)
+
+    @staticmethod
+    def _is_current(copy: SharedCopy, array: Any, moment: object) -> bool:
+        # While the source lives, its address can't have been given to another array.
+        return (copy.checked is moment and copy.source() is not None) or copy.equals(array)
+
+
+def is_large(array: Any) -> bool:
+    return bool(array.nbytes >= SHARE_FROM and not array.dtype.hasobject)
+
+
+def _owner(array: Any) -> Any:
+    return array.base if isinstance(array.base, type(array)) else array
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.ravel("F" if array.flags.fnc else "C").view("u1")
+
+
+_alive: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
+_opened: dict[tuple[int, int, int], Segment] = {}
+_opened_before: dict[tuple[int, int, int], Segment] = {}
+
+
+def _open(address: tuple[int, int, int], size: int, layout: tuple[Any, ...], writable: bool) -> Any:
+    import numpy as np
+
+    shape, dtype, order = layout
+    if writable:  # a mapping of its own, so that no other job sees what this one writes
+        return np.ndarray(shape, dtype, attach(address, size, private=True).memory, order=order)
+    segment = _opened.get(address) or _opened_before.get(address) or attach(address, size, private=True)
+    _opened[address] = segment
+    return np.ndarray(shape, dtype, buffer=_read_only(segment), order=order)
+
+
+def _read_only(segment: Segment) -> Any:
+    import numpy as np
+
+    return np.frombuffer(memoryview(segment.memory).toreadonly(), "u1")
+
+
+def forget_unused(stays_idle: Callable[[float], bool]) -> None:
+    """In a worker, between batches: let go of the copies that the last batch didn't use.
+
+    While it `stays_idle` for some seconds, it also lets go of those that the caller has given up.
+    """
+    _opened_before.clear()
+    _opened_before.update(_opened)
+    _opened.clear()
+    seconds = 0.002
+    while _opened_before and stays_idle(seconds):
+        for address in [address for address in _opened_before if not is_held(address)]:
+            del _opened_before[address]
+        seconds = min(1.5 * seconds, 1.0)
+
+
+_inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+
+
+def reduce_mapped(array: Any) -> tuple[Any, ...] | None:
+    """A pickle reduction, or None unless a named file holds what the array shows."""
+    root = array
+    while hasattr(root.base, "base"):
+        root = root.base
+    if not (isinstance(root.base, mmap.mmap) and getattr(root, "filename", None)) or root.mode == "c":
+        return None
+    if root.base not in _inodes:
+        _inodes[root.base] = _inode_at(root.ctypes.data)
+    path, inode = os.fspath(root.filename), _inodes[root.base]
+    with suppress(OSError):
+        if os.stat(path).st_ino == inode:  # not deleted or replaced since it was mapped
+            offset = root.offset + array.ctypes.data - root.ctypes.data
+            return _open_mapped, (path, inode, array.shape, array.dtype, offset, array.strides)
+    return None
+
+
+def _inode_at(address: int) -> int:
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, _, _, _, inode, *_ = line.split()
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end:
+                return int(inode)
+    return 0
+
+
+def _open_mapped(path: str, inode: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> Any:
+    import numpy as np
+
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != inode:
+            raise FileNotFoundError(f"{path} was replaced after the job was submitted")
+        return np.ndarray(shape, dtype, np.memmap(file, "u1", "r"), offset, strides)

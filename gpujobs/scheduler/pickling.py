@@ -1,0 +1,136 @@
+"""Jobs and results in the form in which they travel.
+
+Each is pickled by itself and at once, so that being in a batch changes nothing: no two share an object,
+a later change doesn't reach back, and one that can't be pickled fails alone. Plain values, which are
+immutable, need none of that and travel as they are.
+"""
+
+import io
+import marshal
+import pickle
+import sys
+from collections.abc import Sequence
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+
+from gpujobs.scheduler.definitions import reduce_outgoing, sparing_the_original
+from gpujobs.scheduler.large_arguments import SharedCopy, Shelf, is_large, reduce_mapped
+from gpujobs.scheduler.tensors import reduce_tensor
+
+NUMBERS = frozenset({type(None), bool, int, float, complex})
+SHORT = 1024
+OUT_OF_BAND_FROM = 32 * 1024
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is a number, a short text, or a short tuple of those."""
+    if type(value) is tuple:
+        return len(value) <= 16 and (NUMBERS.issuperset(map(type, value)) or all(map(_is_atom, value)))
+    return _is_atom(value)
+
+
+def _is_atom(value: Any) -> bool:
+    kind = type(value)
+    return kind in NUMBERS or ((kind is str or kind is bytes) and len(value) <= SHORT)
+
+
+class Packed:
+    """One pickled value. `buffers` are views of its large arrays, and `copies` must outlive its journey."""
+
+    __slots__ = ("buffers", "copies", "data", "nbytes")
+
+    def __init__(self, data: Any, buffers: Sequence[Any] = (), copies: Sequence[SharedCopy] = ()) -> None:
+        self.data, self.buffers, self.copies = data, buffers, copies
+        self.nbytes = len(data) + sum(memoryview(buffer).nbytes for buffer in buffers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = self.data if type(self.data) is bytes and len(self.data) < OUT_OF_BAND_FROM else None
+        return Packed, (data or pickle.PickleBuffer(self.data), [*map(pickle.PickleBuffer, self.buffers)])
+
+    def weight(self) -> int:
+        return self.nbytes + sum(copy.charge() for copy in self.copies)
+
+    def unpack(self) -> Any:
+        return pickle.loads(self.data, buffers=self.buffers)
+
+
+class ResultPickler(cloudpickle.Pickler):
+    """Makes every array arrive writable, and lets large ones go out of band."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), type):
+            return sparing_the_original(super().reducer_override(value))
+        if _is_array(value):
+            as_it_is = type(value).__name__ == "ndarray" and value.flags.writeable and value.flags.forc
+            return (value if as_it_is else sys.modules["numpy"].array(value)).__reduce_ex__(5)
+        reduction = reduce_tensor(value)
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
+
+
+class _JobPickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, shelf: Shelf | None, moment: object) -> None:
+        super().__init__(file, protocol=5)
+        self._shelf, self._moment = shelf, moment
+        self.copies: list[SharedCopy] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        if type(value) is FunctionType or issubclass(type(value), type):
+            return reduce_outgoing(value, super().reducer_override)
+        if type(value) is _Writable:
+            return self._reduce_array(value.array, writable=True)
+        if _is_array(value):
+            return self._reduce_array(value, writable=False)
+        reduction = reduce_tensor(value, _Writable)
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
+
+    def _reduce_array(self, array: Any, writable: bool) -> Any:
+        array = sys.modules["numpy"].asarray(array)
+        if not is_large(array):
+            return array.__reduce_ex__(5)
+        if self._shelf and not writable and (mapped := reduce_mapped(array)):
+            return mapped
+        if self._shelf and (copy := self._shelf.copy_of(array, self._moment)):
+            self.copies.append(copy)
+            return copy.reduction(writable)
+        # Read-only as if it were shared, so that a job behaves the same wherever it runs.
+        view = array.view() if array.flags.forc else array.copy()
+        view.flags.writeable = writable
+        return view.__reduce_ex__(5)
+
+
+class _Writable:
+    """The data of a tensor, which has no way to be read-only."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    return kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap")
+
+
+def pack_job(job: Any, shelf: Shelf | None, moment: object) -> Packed:
+    """A snapshot of a job or a function. With a `shelf`, its large arrays go into shared memory."""
+    file = io.BytesIO()
+    pickler = _JobPickler(file, shelf, moment)
+    pickler.dump(job)
+    return Packed(file.getvalue(), (), pickler.copies)
+
+
+def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:
+    """A result whose large arrays are not copied: if it has `buffers`, send it before they can change."""
+    buffers: list[memoryview] = []
+
+    def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+        if not (small := buffer.raw().nbytes < OUT_OF_BAND_FROM):
+            buffers.append(buffer.raw())
+        return small
+
+    file = io.BytesIO()
+    pickler(file, protocol=5, buffer_callback=keep_inline).dump(value)
+    return Packed(file.getvalue(), buffers)

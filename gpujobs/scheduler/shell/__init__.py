@@ -1,0 +1,1 @@
+"""`gpujobs run`: shell commands as jobs."""

@@ -1,0 +1,48 @@
+"""One command, run by a worker. It inherits the worker's card, and ends if the worker does."""
+
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+
+from gpujobs.errors import GpujobsError
+from gpujobs.scheduler.shell import input_files
+from gpujobs.scheduler.shell.commands import Command
+from gpujobs.scheduler.workers.process import describe_exit
+
+TAIL, TAIL_LINES = 4096, 12
+
+
+class CommandError(GpujobsError):
+    """It quotes the end of the log, from which the pool also recognises a card's own faults."""
+
+    def __init__(self, ending: str, last_words: str) -> None:
+        super().__init__(f"{ending}\n{last_words}".strip())
+        self.ending = ending
+
+
+def execute(command: Command, log: str) -> dict[str, str]:
+    """Run it with its output appended to `log`. Return the digests of its inputs."""
+    before = input_files.sight_all(command.text)
+    words = command.words or (shutil.which("bash") or "/bin/sh", "-c", command.text)
+    with open(log, "a+b", buffering=0) as file:
+        if file.tell():
+            file.write(f"\n--- gpujobs: run again at {time.strftime('%F %T')} ---\n".encode())
+        start = file.tell()
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ}  # or a killed script would leave an empty log
+        try:
+            code = subprocess.call(words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment)
+        except OSError as error:
+            file.write(f"{words[0]}: {error.strerror}\n".encode())
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+    if code:
+        raise CommandError(describe_exit(code), last_lines(log, start))
+    return input_files.inputs(before)
+
+
+def last_lines(log: str, start: int = 0) -> str:
+    with suppress(OSError), open(log, "rb") as file:
+        file.seek(max(start, file.seek(0, os.SEEK_END) - TAIL))
+        return "\n".join(file.read(TAIL).decode(errors="replace").strip().splitlines()[-TAIL_LINES:])
+    return ""

@@ -1,0 +1,145 @@
+"""`gpujobs run`: commands over the devices, each with a log, continued when the run is repeated."""
+
+import hashlib
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gpujobs.devices import DeviceList
+from gpujobs.errors import JobError
+from gpujobs.log.rundir import RunDir, open_run, read_manifest
+from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.jobs.engine import open_engine
+from gpujobs.scheduler.jobs.job_reader import Policy, Stream
+from gpujobs.scheduler.jobs.parallel import credit, track
+from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.shell.command_log import Entry, append_entries, read_entries
+from gpujobs.scheduler.shell.commands import Command
+from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
+from gpujobs.scheduler.shell.input_files import sight
+from gpujobs.text import duration, note, table
+
+TABLE_ROWS = 50
+
+
+def run_folder(log_dir: Path, name: str, origin: str, commands: Sequence[Command] = ()) -> Path:
+    """The run directory for commands from `origin`.
+
+    With `commands`, each list has a folder of its own, so that two can run at once. Such folders differ
+    only after the dot, and reuse each other's finished jobs.
+    """
+    stem = f"run-{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:40]}-{_digest(os.getcwd(), origin)[:8]}"
+    return log_dir / (f"{stem}.{_digest(*(each.text for each in commands))[:8]}" if commands else stem)
+
+
+def _digest(*texts: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(texts))).hexdigest()
+
+
+def run_commands(
+    commands: Sequence[Command],
+    folder: Path,
+    label: str,
+    device_list: DeviceList,
+    policy: Policy,
+    *,
+    fresh: bool = False,
+    show: bool = True,
+    **engine_options: Any,
+) -> list[Entry]:
+    """Run those that have not succeeded yet, and return what became of all."""
+    with ExitStack() as stack:
+        run = stack.enter_context(open_run(folder, "commands"))
+        entries = _plan(commands, run, {} if fresh else read_entries(_family(run.path)))
+        todo = {i: (commands[i], entry.log) for i, entry in enumerate(entries) if entry.state == "waiting"}
+        if reused := len(entries) - len(todo):
+            note(f"reusing {reused:,} of {len(entries):,} jobs, which are done; --fresh runs them again")
+        if not todo:
+            _begin(run, label, [])
+            with Tracker(run, label, total=reused, unit="jobs", workers=[], done=reused):
+                return entries
+        paths = [os.getcwd(), run.path]
+        engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
+        _begin(run, label, [entries[index] for index in todo])
+        tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
+        stream = Stream(engine, execute, todo.items(), policy, fixed=True)
+        stream.batched = False  # so that no command runs twice because its neighbour timed out
+        stream.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
+    return entries
+
+
+def _family(folder: Path) -> list[Path]:
+    return [each for each in folder.parent.glob(f"{folder.stem}*") if each.is_dir() and read_manifest(each)]
+
+
+def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, Entry]) -> list[Entry]:
+    """An entry for each command: the earlier one if that still holds, else one that is waiting."""
+    digest_now = cache(lambda path: (seen := sight(path)) and seen.digest)
+    counts: Counter[str] = Counter()
+    entries = []
+    for index, command in enumerate(commands):
+        counts[command.text] += 1  # equal lines are separate jobs
+        key = _digest(command.text, str(counts[command.text]))[:32]
+        entry = earlier.get(key)
+        if not (entry and entry.state == "done" and all(digest_now(p) == d for p, d in entry.files.items())):
+            log = run.path / "logs" / f"{index:04}-{key[:8]}.log"
+            entry = Entry(key, time.time(), "waiting", command.text, str(log))
+        entries.append(entry)
+    return entries
+
+
+def _begin(run: RunDir, label: str, waiting: list[Entry]) -> None:
+    run.write_manifest(source=label, directory=os.getcwd())
+    (run.path / "logs").mkdir(exist_ok=True)
+    append_entries(run.path, waiting)  # from here on, their earlier successes don't count
+
+
+def _record(outcomes: Outcomes, entries: list[Entry], run: RunDir, tracker: Tracker) -> None:
+    for index, value in zip(outcomes.indices, outcomes.values, strict=True):
+        seconds = round(outcomes.end - outcomes.start, 3)
+        entry = replace(entries[index], time=time.time(), worker=outcomes.worker, seconds=seconds)
+        if isinstance(value, JobError):
+            _reword(value, entry.log)
+            entries[index] = replace(entry, state="failed", reason=value.reason)
+            note(f"{value}; see {_shown(entry.log)}")
+        else:
+            entries[index] = replace(entry, state="done", files=value)
+        append_entries(run.path, [entries[index]])
+    credit(tracker, outcomes, lambda index: entries[index].command)
+
+
+def _reword(error: JobError, log: str) -> None:
+    """A command's exit code and last words say more than our own traceback."""
+    if isinstance(error.__cause__, CommandError):
+        error.reason = error.__cause__.ending
+    error.args = (f"job {error.index} failed on {error.device}: {error.reason}",)
+    error.traceback = last_lines(log)
+
+
+def closing_table(entries: Sequence[Entry]) -> str:
+    """A row for each job; of a long run, for its failed ones."""
+    failed = [index for index, entry in enumerate(entries) if entry.state == "failed"]
+    listed = range(len(entries)) if len(entries) <= TABLE_ROWS else failed[:TABLE_ROWS]
+    rows = [_row(index, entries[index]) for index in listed]
+    lines = [table([["job", "result", "time", "worker", "log", "command"], *rows])] if rows else []
+    unlisted = "; commands.jsonl in the run's folder lists them all" if len(rows) < len(entries) else ""
+    return "\n".join([*lines, f"{len(entries) - len(failed):,} done, {len(failed):,} failed{unlisted}"])
+
+
+def _row(index: int, entry: Entry) -> list[str]:
+    result = f"failed: {entry.reason}" if entry.state == "failed" else entry.state
+    seconds = "-" if entry.seconds is None else duration(entry.seconds)
+    command = "".join(each if each.isprintable() else repr(each)[1:-1] for each in entry.command[:201])
+    command = command if len(command) <= 200 else f"{command[:197]}..."
+    return [str(index), result, seconds, entry.worker, _shown(entry.log), command]
+
+
+def _shown(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

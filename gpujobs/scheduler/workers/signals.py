@@ -1,0 +1,75 @@
+"""Ctrl-C and SIGTERM as exceptions: at once, or held back until a run can be saved."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Within this, SIGTERM raises `SystemExit(143)`, unless the program handles the signal itself."""
+    ours = threading.current_thread() is threading.main_thread() and (
+        signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    )
+    if ours:
+        signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _exit(number: int, _: object) -> None:
+    raise SystemExit(128 + number)
+
+
+class Interrupts:
+    """A second Ctrl-C is not held back, and no signal is for longer than `patience` seconds."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._open = patience, False
+        self._handlers: dict[int, Any] = {}
+        self._held: int | None = None
+        self._since: float | None = None
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(signal.getsignal(number)):
+                    self._handlers[number] = signal.signal(number, self._arrive)
+        try:
+            yield
+        finally:
+            for held, handler in self._handlers.items():
+                signal.signal(held, handler)
+        self._deliver()
+
+    @contextmanager
+    def welcome(self) -> Iterator[None]:
+        """Within this, a signal has its usual effect."""
+        self._open = True
+        try:
+            self._deliver()
+            yield
+        finally:
+            self._open = False
+
+    def deliver_if_overdue(self) -> None:
+        if self._since is not None and time.monotonic() - self._since > self._patience:
+            self._deliver()
+
+    def _arrive(self, number: int, frame: Any) -> None:
+        insisting = number == signal.SIGINT and self._since is not None
+        self._held, self._since = number, self._since or time.monotonic()
+        if self._open or insisting:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        if (number := self._held) is not None:
+            self._handlers[number](number, None)
+            self._held = self._since = None  # the program's own handler has chosen to go on

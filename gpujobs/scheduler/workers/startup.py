@@ -1,0 +1,136 @@
+"""A worker's first moments: tie its life to the parent's, then take on its surroundings and device."""
+
+import atexit
+import ctypes
+import fcntl
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpujobs.devices import Placement, set_current_device
+from gpujobs.errors import InputError
+from gpujobs.scheduler.workers.channel import Channel
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_HEAP = 1 << 30
+
+_calling_modules: set[str] = set()
+"""In a worker: the modules whose top-level code started it."""
+
+
+def _modules_being_imported() -> frozenset[str]:
+    """Those that this thread is in the middle of. Nobody imports `__main__`."""
+    tops = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+    specs = (names.get("__spec__") for names in tops)
+    modules = frozenset(spec.name for spec in specs if spec and getattr(spec, "_initializing", False))
+    if again := modules & _calling_modules:
+        raise InputError(
+            f"importing {min(again)} starts workers, and each would have to import it in turn; "
+            "move that call into a function"
+        )
+    return modules
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The caller's environment, directory and import path, as they are when this is created."""
+
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+    directory: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))
+    modules: frozenset[str] = field(default_factory=_modules_being_imported)
+
+
+def run(*handles: Any) -> None:
+    """The target of every worker process."""
+    connection, lifeline, stdout, stderr = (handle.detach() for handle in handles)
+    _die_with(lifeline)
+    _print_to(stdout, stderr)
+    # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.
+    sys.modules["multiprocess.resource_tracker"]._resource_tracker._fd = None
+    # The server waits for every holder of this, so the job's own children must not get it.
+    alive = open(sys.modules["multiprocess.forkserver"]._forkserver._forkserver_alive_fd, "wb", 0)  # noqa: SIM115
+    os.set_inheritable(alive.fileno(), False)
+    os.register_at_fork(after_in_child=alive.close)
+    os.set_inheritable(connection, False)
+    channel = Channel(socket.socket(fileno=connection))
+    os.register_at_fork(after_in_child=channel.close)
+    with suppress(EOFError):  # the parent has closed the channel: an order to end
+        surroundings, placement = channel.recv()
+        _enter(surroundings)
+        occupy(placement)
+        main, args = channel.recv()
+        main(channel, *args)
+    atexit._run_exitfuncs()  # a forked process skips them, and libraries remove their scratch files there
+
+
+def occupy(placement: Placement) -> None:
+    """Confine this process to a placement. CUDA must not have started in it."""
+    os.environ.update(placement.environment())
+    set_current_device(placement.device)
+    limit_threads(placement.threads)
+    # A preloaded library would give every worker the same random stream.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(int.from_bytes(os.urandom(7)))
+
+
+def limit_threads(threads: int) -> None:
+    """Limit the libraries that are loaded already, and so no longer read the thread variables."""
+    if "numpy" in sys.modules:
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
+
+
+def keep_heap() -> None:
+    """Have glibc reuse large freed blocks. A model that faults in fresh pages for each layer is slow."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _KEPT_HEAP)
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP)
+
+
+def _die_with(lifeline: int) -> None:
+    """Have the kernel kill this worker and its children when the parent's end of the pipe closes.
+
+    No code of ours has to run for that, so it works while a job is stuck or holds the GIL.
+    """
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.set_inheritable(lifeline, False)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    closed_already = select.poll()
+    closed_already.register(lifeline)
+    if closed_already.poll(0):
+        os._exit(1)
+
+
+def _print_to(stdout: int, stderr: int) -> None:
+    for fd, number in ((stdout, 1), (stderr, 2)):
+        os.dup2(fd, number)
+        os.close(fd)
+    # By lines, so that a worker that is killed has not swallowed its output.
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
+
+
+def _enter(surroundings: Surroundings) -> None:
+    os.environ.clear()
+    os.environ.update(surroundings.environment)
+    os.chdir(surroundings.directory)
+    sys.path[:] = surroundings.path
+    sys.argv[:] = surroundings.argv
+    _calling_modules.update(surroundings.modules)
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = None  # it may have cached the server's TMPDIR

@@ -1,0 +1,1 @@
+"""Where the replicas run: in local workers, or on MPI ranks."""

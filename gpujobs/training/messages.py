@@ -1,0 +1,135 @@
+"""What travels between the driver and the replicas."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpujobs.devices import Device
+from gpujobs.errors import InputError, check_positive, whole_number
+from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
+from gpujobs.training.batches import Piece
+from gpujobs.training.metrics import Scores
+from gpujobs.training.run_options import check_function
+
+STRATEGIES = ("sync", "average", "async")
+
+State = dict[str, Any]
+"""A replica's weights and optimizer state, as NumPy arrays and plain values."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a replica is made from. It is pickled as one, so a loss may refer to the model."""
+
+    learner: Learner
+    loss: Loss | None = None
+    penalty: Callable[[Any], Any] | None = None
+    metrics: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
+    strategy: str = "sync"
+    sync_every: int = 1
+    microbatch: int | None = None
+    clip_norm: float | None = None
+    precision: str = "fp32"
+    seed: int = 0
+    on_start: Callable[..., Any] | None = None
+    on_batch: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("loss", "penalty", "on_start", "on_batch"):
+            check_function(name, getattr(self, name))
+        for name, choices in (("strategy", STRATEGIES), ("precision", self.learner.PRECISIONS)):
+            if getattr(self, name) not in choices:
+                raise InputError(
+                    f"{name} must be one of {', '.join(choices)} here, not {getattr(self, name)!r}"
+                )
+        if self.microbatch is not None:
+            whole_number("microbatch", self.microbatch)
+        check_positive("clip_norm", self.clip_norm)
+
+    def pack(self) -> "PackedRecipe":
+        try:
+            return PackedRecipe(type(self.learner), self.learner.dumps(self))
+        except (pickle.PickleError, TypeError, RuntimeError) as error:
+            raise InputError(f"the model, loss or metrics can't be sent to the workers: {error}") from error
+
+
+@dataclass(frozen=True)
+class PackedRecipe:
+    kind: type[Learner]
+    data: bytes
+
+    def unpack(self, device: Device) -> Recipe:
+        recipe: Recipe = self.kind.loads(self.data, device)
+        return recipe
+
+
+@dataclass(frozen=True)
+class Step:
+    """Make one update. A rank's copy of the order holds only its own pieces."""
+
+    index: int
+    pieces: list[Piece]
+    piece_count: int
+    settings: Settings
+    rate_factor: float = 1.0
+    loading: float = 0.0
+    """The seconds that the loader took over this batch."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Evaluate the model on these pieces."""
+
+    pieces: list[Piece]
+    loading: float = 0.0
+
+
+@dataclass(frozen=True)
+class Export:
+    """Make the replicas agree, if they don't, and have the first send its state."""
+
+
+Order = Step | Score | Export
+
+
+class Work(NamedTuple):
+    """When a rank began which pieces, and the seconds that it then spent on each phase."""
+
+    rank: int
+    pieces: list[int]
+    began: float
+    read: float
+    compute: float
+    exchange: float
+
+
+@dataclass
+class Report:
+    """The answer to an order, from one rank or from all."""
+
+    scores: dict[int, Scores] = field(default_factory=dict)
+    """By piece."""
+    step: int | None = None
+    piece_samples: dict[int, int] = field(default_factory=dict)
+    staleness: int | None = None
+    state: State | None = None
+    work: list[Work] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        return sum(self.piece_samples.values())
+
+    def rank_of(self, piece: int) -> int:
+        return next((work.rank for work in self.work if piece in work.pieces), 0)
+
+    def merge(self, other: "Report") -> "Report":
+        self.scores |= other.scores
+        self.piece_samples |= other.piece_samples
+        self.step = other.step if self.step is None else self.step
+        self.state = self.state or other.state
+        self.work += other.work
+        return self
+
+    def in_order(self) -> list[Scores]:
+        return [self.scores[index] for index in sorted(self.scores)]

@@ -1,0 +1,97 @@
+"""A training run's directory: whose run it is, its checkpoints, and its metrics."""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+from gpujobs.errors import GpujobsError, InputError
+from gpujobs.log import checkpoint as files
+from gpujobs.log.checkpoint import Checkpoint
+from gpujobs.log.files import atomic
+from gpujobs.log.rundir import RunDir
+from gpujobs.training.messages import Recipe
+
+METRICS = "metrics.jsonl"
+
+
+def fingerprint(recipe: Recipe) -> dict[str, Any]:
+    """What must stay the same for a run to be continued, by the words that an error uses for it."""
+    learner = recipe.learner
+    shapes = sorted((key, list(getattr(value, "shape", ()))) for key, value in learner.weights().items())
+    groups = len(learner.settings())
+    return {
+        "architecture": hashlib.sha256(json.dumps([learner.layers(), shapes]).encode()).hexdigest()[:16],
+        "optimizer": type(learner.optimizer).__name__ + (f" with {groups} groups" if groups > 1 else ""),
+        "seed": recipe.seed,
+        "strategy": recipe.strategy,
+    }
+
+
+class Journal:
+    """Without a run directory it keeps nothing."""
+
+    def __init__(self, run: RunDir | None) -> None:
+        self.run = run
+
+    def recall(self, identity: dict[str, Any], fresh: bool) -> Checkpoint | None:
+        """The checkpoint to continue from. A different run's checkpoints are an error, and are left alone."""
+        if self.run is None:
+            return None
+        if fresh:
+            self.clear()
+        if not (found := files.checkpoint_files(self.run.path)):
+            return None
+        # With the last one gone, as after damage, the newest of the others stands in.
+        path = (
+            found[0] if found[0].name == files.LAST else max(found, key=lambda path: path.stat().st_mtime_ns)
+        )
+        checkpoint = files.read_checkpoint(path)
+        earlier = checkpoint.state["fingerprint"]
+        changed = [name for name in identity if earlier.get(name) != identity[name]]
+        if changed and checkpoint.state["standing"]["step"] == 0:
+            return None  # it holds only initial weights
+        if changed:
+            name = changed[0]
+            values = "" if name == "architecture" else f" ({earlier.get(name)}, not {identity[name]})"
+            raise InputError(
+                f"{self.run.path} holds a run with another {name}{values}; "
+                "choose another run directory, or start afresh, which deletes its checkpoints"
+            )
+        return checkpoint
+
+    def begin(self, records: list[dict[str, Any]], **manifest: Any) -> None:
+        """Record this sitting, and drop the metrics of epochs that will be run again."""
+        if self.run:
+            self.run.write_manifest(**manifest)
+            with atomic(self.run.path / METRICS) as partial:
+                partial.write_text("".join(map(_line, records)), encoding="utf-8")
+
+    def log(self, record: dict[str, Any]) -> None:
+        if self.run:
+            with open(self.run.path / METRICS, "a", encoding="utf-8") as file:
+                file.write(_line(record))
+
+    def save(self, checkpoint: Checkpoint, *names: str) -> None:
+        for path in [self.run.path / name for name in names] if self.run else ():
+            try:
+                files.write_checkpoint(path, checkpoint)
+            except OSError as error:
+                raise GpujobsError(
+                    f"can't save {path}: {error.strerror}; earlier checkpoints are kept"
+                ) from error
+
+    def clear(self) -> None:
+        for path in reversed(files.checkpoint_files(self.run.path)) if self.run else ():
+            path.unlink()
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps({name: _without_nan(value) for name, value in record.items()}) + "\n"
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, list):
+        return [_without_nan(item) for item in value]
+    return value if math.isfinite(value) else None

@@ -1,0 +1,215 @@
+"""`gpujobs train`, and inference with the folder that it writes."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpujobs
+from gpujobs.cli import main
+from gpujobs.log.checkpoint import read_checkpoint
+from tests.autotrain.scans import DATA, save_scans, scan, train
+from tests.comm.transports import MPIEXEC
+from tests.support import GPUJOBS, wait_until
+
+pytest.importorskip("torch")
+
+OWN_MODELS = {
+    "torch": "import torch\ndef build():\n    return torch.nn.Conv2d(1, {}, 3, padding=1)",
+    "chainer": "import chainer\ndef build():\n    return chainer.links.Convolution2D(None, {}, 3, pad=1)",
+}
+
+
+def weights(folder):
+    return read_checkpoint(Path(folder, "last.npz")).weights
+
+
+def scores():
+    return json.loads(Path("model/scores.json").read_text())
+
+
+def test_the_folder_alone_turns_a_new_scan_into_its_label_map(capsys):
+    nibabel = pytest.importorskip("nibabel")
+    save_scans(shape=(8, 12, 12), values=(0, 4, 300))
+    assert train(*DATA, "--epochs", 1, "--lr", 0.02, devices=["cpu", "cpu"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == ["class", "4", "300", "mean", "model"]
+
+    (held,) = scores()["held_out"]
+    found, true = gpujobs.infer(f"images/{held}", "model", ["cpu"]) == 4, np.load(f"labels/{held}") == 4
+    assert lines[1].split()[1] == f"{2 * (found & true).sum() / (found.sum() + true.sum()):.4f}"
+
+    Path("shared").mkdir()
+    for name in ("model.json", "best.npz"):
+        shutil.copy(f"model/{name}", "shared")
+    image, labels = scan(99, (9, 13, 12), (0, 4, 300))
+    nibabel.save(nibabel.Nifti1Image(image, np.eye(4)), "new.nii.gz")
+    assert main(["infer", "new.nii.gz", "--model", "shared", "-o", "out.nii.gz", "--devices", "cpu"]) == 0
+    result = nibabel.load("out.nii.gz").get_fdata()
+    assert all(np.mean(result[labels == value] == value) > 0.7 for value in (0, 4, 300))
+
+    capsys.readouterr()
+    assert main(["status"]) == 0
+    assert "train-model" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--labels", "--positions"])
+def test_a_missing_extra_is_not_blamed_on_the_scans(flag, monkeypatch, capsys):
+    nibabel = pytest.importorskip("nibabel")
+    nibabel.save(nibabel.Nifti1Image(np.zeros((8, 8, 8), np.uint8), np.eye(4)), "scan.nii")
+    np.save("targets.npy", np.ones((2, 3), int))
+    monkeypatch.setitem(sys.modules, "nibabel", None)
+    assert train("--images", "scan.nii", flag, "targets.npy") == 2
+    assert "error: scan.nii needs nibabel: pip install 'gpujobs[nifti]'\n" in capsys.readouterr().err
+
+
+def test_positions_train_a_classifier_that_needs_no_patch_size():
+    image, classes = scan(0, (40, 40))
+    np.save("image.npy", image)
+    rows = [f"{y};{x};{['flat', 'Bright', 'dark'][classes[y, x]]}" for y, x in np.ndindex(40, 40)]
+    Path("points.csv").write_text("\n".join(["Y;X;Class", *rows]))
+    options = ["--patch", 5, "--epochs", 1, "--batch-size", 24, "--lr", 0.01]
+    assert train("--images", "image.npy", "--positions", "points.csv", *options) == 0
+    assert list(scores()["by_class"]) == ["bright", "dark", "flat"]
+    assert scores()["mean"] > 0.8
+
+    image, classes = scan(1, (40, 40))
+    pred, pos = gpujobs.multi_inference(image, np.argwhere(classes > 0), "model", ["cpu"])
+    np.testing.assert_allclose(pred.sum(axis=1), 1, rtol=1e-5)
+    assert np.mean(pred.argmax(axis=1) + 1 == classes[tuple(pos.T)]) > 0.9
+
+
+@pytest.mark.parametrize("library", OWN_MODELS)
+def test_a_users_model_is_trained_and_then_run_with_the_folder_as_its_weights(library, capsys):
+    pytest.importorskip(library)
+    save_scans(1, shape=(48, 16), values=(0, 255, 0))
+    arguments = [*DATA, "--model", "net.py:build", "--epochs", 1, "--lr", 0.3]
+    Path("net.py").write_text(OWN_MODELS[library].format(5))
+    assert train(*arguments) == 2
+    assert "must give (2, 2, 32, 16)" in capsys.readouterr().err
+
+    Path("net.py").write_text(OWN_MODELS[library].format(2))
+    assert train(*arguments) == 0
+    assert scores()["held_out"] == ["case0.npy[43:48,0:16]"]
+    result = gpujobs.infer("images/case0.npy", gpujobs.Model("net.py:build", weights="model"), ["cpu"])
+    assert np.mean(result == np.load("labels/case0.npy")) > 0.98
+
+
+def test_a_stopped_run_ends_on_other_devices_with_the_weights_of_an_unbroken_one_and_of_mpi(capsys):
+    pytest.importorskip("mpi4py")
+    save_scans()
+    flags = "--epochs 2 --validation 0 --batch-size 4 --threads 1 --width 8 --precision fp32"
+    options = [*DATA, *flags.split()]
+    subprocess.run(
+        [MPIEXEC, "-n", "2", *GPUJOBS, "train", *options, "-o", "whole", "--cluster", "mpi"], check=True
+    )
+
+    with subprocess.Popen([*GPUJOBS, "train", *options, "-o", "model", "--devices", "cpu"]) as process:
+        metrics = Path("model/metrics.jsonl")
+        wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text()))
+        process.send_signal(signal.SIGTERM)
+    Path("images").rename("moved")
+    assert train(*options, "--images", "moved", devices=["cpu"] * 3) == 0
+    assert "continuing the run" in capsys.readouterr().err
+    np.testing.assert_equal(weights("model"), weights("whole"))
+
+
+def test_bad_input_on_the_first_rank_ends_them_all():
+    pytest.importorskip("mpi4py")
+    line = [
+        MPIEXEC,
+        "-n",
+        "2",
+        *GPUJOBS,
+        "train",
+        *DATA,
+        "-o",
+        "model",
+        "--cluster",
+        "mpi",
+        "--model",
+        "no.py:f",
+    ]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+
+
+def test_another_run_never_mixes_with_or_deletes_the_one_in_the_folder(capsys):
+    save_scans()
+    same = [*DATA, "--minutes", 1e-4, "--validation", 0]
+    assert train(*same) == 0
+    before = {path: path.read_bytes() for path in Path("model").iterdir()}
+
+    def refused(*more):
+        assert train(*same, *more) == 2
+        return capsys.readouterr().err
+
+    assert "started without --patch" in refused("--patch", 8)
+    assert "started with --seed 0" in refused("--seed", 1)
+    assert "doesn't fit" in refused("--patch", 8, 8, 8, "--fresh")
+    np.save("labels/case3.npy", scan(7)[1])
+    assert "other images or labels" in refused()
+    assert {path: path.read_bytes() for path in Path("model").iterdir()} == before
+    assert train(*same, "--patch", 8, "--fresh") == 0
+    assert json.loads(Path("model/model.json").read_text())["window"] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--epochs", 0], "--epochs must be"),
+        (["--minutes", "nan"], "--minutes must be"),
+        (["--validation", 10], "--validation is the share"),
+        (["--patch", 0], "--patch must be"),
+        (["--jitter", 1], "goes with --positions"),
+        (["--normalize", "median"], "normalize"),
+        (["--images", "nowhere"], "nowhere doesn't exist"),
+        (["--labels", "images"], "as an image and as labels"),
+        (["--model", "math:inf"], "function without arguments"),
+        (["-o", "images/case0.npy"], "can't use"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(arguments, message, capsys):
+    save_scans(2)
+    assert train(*DATA, *arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert sorted(path.name for path in Path().iterdir()) == ["images", "labels"]
+
+
+def test_on_gpus_the_network_is_wide_and_loader_processes_feed_it(cupy, capsys):
+    save_scans(shape=(8, 8))
+    arguments = ["train", *DATA, "-o", "model", "--epochs", "1", "--batch-size", "4", "--devices", "0"]
+    assert main([*arguments, "--require-gpu", "--threads", "1"]) == 0
+    assert "widths 32-64" in capsys.readouterr().err
+    assert scores()["mean"] > 0.8
+
+
+def test_the_datas_folder_is_refused_as_the_models(capsys):
+    save_scans()
+    assert main(["train", *DATA, "-o", "labels/../images"]) == 2
+    assert "choose another -o" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--patch", 10**6], "more than the memory"),
+        (["--batch-size", 10**12], "more than the memory"),
+        (["--model", "net.py:build", "--precision", "bf16"], "needs a PyTorch model"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_fresh_deletes_anything(options, message, capsys):
+    pytest.importorskip("chainer")
+    save_scans()
+    Path("net.py").write_text(OWN_MODELS["chainer"].format(3))
+    Path("model").mkdir()
+    Path("model/last.npz").touch()
+    assert train(*DATA, "--fresh", *options) == 2
+    assert message in capsys.readouterr().err
+    assert Path("model/last.npz").exists()

@@ -1,0 +1,131 @@
+"""Geometry and scheduling, without processes."""
+
+import itertools
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from gpujobs.inference.planning import choose_layout
+from gpujobs.inference.planning.axis_grid import TileAxis, WindowAxis
+from gpujobs.inference.planning.layout import Layout
+from gpujobs.inference.planning.next_work import Frontier
+from gpujobs.inference.planning.plan import FINISHED, GridPlan
+from gpujobs.inference.tiling import Tiles, Windows
+from gpujobs.inference.worker.inspect_model import Traits
+from gpujobs.loaders.volumes.boxes import whole
+
+
+def random_plan(seed):
+    draw = random.Random(seed)
+    rank = draw.choice([2, 3])
+    shape = tuple(draw.randint(1, 40 if rank == 2 else 16) for _ in range(rank))
+    size = tuple(draw.randint(1, 9) for _ in shape)
+    step = tuple(draw.randint(max(1, n // 4), n) for n in size)
+    layout = Layout("windows", ((None, (1,)),), size, (0,) * rank, step=step, blend="constant")
+    blocks = tuple(draw.randint(1, min(axis.count, 5)) for axis in layout.axes(shape))
+    panel = tuple(draw.randint(1, 6) for _ in shape)
+    layout = Layout(**vars(layout) | {"blocks": blocks, "panel": panel})
+    starts = [draw.choice([0, draw.randrange(n)]) for n in shape]
+    region = tuple(
+        slice(a, draw.choice([n, draw.randint(a + 1, n)])) for a, n in zip(starts, shape, strict=True)
+    )
+    return GridPlan(layout, shape, region), layout, shape, region
+
+
+def coverage(cuts, shape):
+    counts = np.zeros(shape, int)
+    for window in itertools.product(*cuts):
+        counts[tuple(slice(cut.low, cut.high) for cut in window)] += 1
+    return counts
+
+
+@pytest.mark.parametrize("seeds", np.arange(200).reshape(4, -1).tolist())
+def test_every_voxel_is_joined_once_from_all_its_windows(seeds):
+    for seed in seeds:
+        plan, layout, shape, region = random_plan(seed)
+        made, owned, summed = {}, np.zeros(shape, int), np.zeros(shape, int)
+        for unit in map(plan.unit, range(plan.count)):
+            counts = coverage(unit.cuts, shape)
+            for shard in unit.shards:
+                assert unit.index <= shard.target <= unit.index + plan.lag, seed
+                made[shard[:3]] = shard.box, counts[shard.box]
+        for join in map(plan.join, range(plan.count)):
+            owned[join.place] += 1
+            for shard in join.shards:
+                box, counts = made.pop(shard[:3])
+                assert box == shard.box and (shard.part == FINISHED or shard.part in join.seams), seed
+                summed[box] += counts
+        expected = coverage([list(map(axis.cut, range(axis.count))) for axis in layout.axes(shape)], shape)
+        assert not made, seed
+        assert (owned[region] == 1).all() and owned.sum() == owned[region].size, seed
+        assert (summed[region] == expected[region]).all(), seed
+
+
+def test_windows_start_where_the_design_says():
+    assert [WindowAxis(320, 102, 97).cut(i).start for i in range(4)] == [0, 97, 194, 218]
+    assert WindowAxis(320, 102, 97).count == 4
+    assert WindowAxis(5, 32, 16).cut(0) == (-13, 19, 0, 5)
+
+
+def test_tiles_are_aligned_have_their_halo_and_pad_only_the_far_end():
+    draw = random.Random(0)
+    for _ in range(500):
+        align, length, fixed = draw.choice([1, 2, 8]), draw.randint(1, 200), draw.random() < 0.3
+        axis = TileAxis(length, align * draw.randint(1, 9), align * draw.randint(0, 4), align, 0, fixed)
+        cuts = [axis.cut(i) for i in range(axis.count)]
+        assert [cut.low for cut in cuts] + [length] == [0] + [cut.high for cut in cuts]
+        for cut in cuts:
+            assert cut.start % align == cut.stop % align == 0
+            assert 0 <= cut.start <= max(0, cut.low - axis.halo)
+            assert cut.stop >= min(length, cut.high + axis.halo)
+            assert cut.stop - cut.start == axis.size + 2 * axis.halo if fixed else cut.stop < length + align
+
+
+def layout_for(tiling, shape, classes=4):
+    traits = Traits(tiling, None, ((None, (classes,)),), (0, 0, 0), 64, 1 << 30, False, None, (False,) * 3)
+    return choose_layout.choose(traits, shape, 1, positions=0, batch=None, threads=1)
+
+
+@pytest.mark.parametrize("tiling", [Windows((64,) * 3), Tiles((24,) * 3, None, (4,) * 3)])
+def test_a_plan_for_1e14_voxels_is_lazy_and_its_seams_are_bounded(tiling):
+    shape = (100_000, 100_000, 10_000)
+    tracemalloc.start()
+    layout = layout_for(tiling, shape)
+    plan = GridPlan(layout, shape, whole(shape))
+    last = plan.join(plan.count - 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6 and plan.count > 1e7 and plan.lag < 10_000
+    assert [part.stop for part in last.place] == list(shape)
+    assert choose_layout.seam_bytes(layout, shape, layout.panel) <= choose_layout.SEAM_BYTES
+
+
+@pytest.mark.parametrize("classes", [1, 32])
+def test_a_units_memory_does_not_follow_the_volume(classes):
+    layouts = [layout_for(Windows((64,) * 3, 0.25), (n, 2048, 2048), classes) for n in (128, 1280, 12800)]
+    assert max(layout.unit_bytes for layout in layouts) < 400e6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_joins_follow_their_units_and_a_slow_disk_holds_computing_back(seed):
+    draw = random.Random(seed)
+    count, ahead, run = draw.randint(0, 60), draw.randint(1, 9), draw.randint(1, 4)
+    joined = draw.randint(0, count)
+    first = draw.randint(0, joined)
+    present = {n for n in range(first, count) if draw.random() < 0.2}
+    frontier = Frontier(count, joined, first, present.__contains__)
+    computed, joins, flying = set(present), [], []
+    while frontier.joined < count:
+        while errand := frontier.take(run, ahead):
+            assert all(unit < frontier.joined + ahead and unit not in computed for unit in errand.units)
+            assert all(computed >= set(range(first, join + 1)) for join in errand.joins)
+            assert errand.sweep.stop <= frontier.joined
+            joins += errand.joins
+            flying.append(errand)
+        # Jobs that write to the result are the last to return.
+        flying.sort(key=lambda errand: (bool(errand.joins), draw.random()))
+        frontier.finish(errand := flying.pop(0))
+        computed.update(errand.units)
+    assert joins == list(range(joined, count))

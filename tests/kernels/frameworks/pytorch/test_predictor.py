@@ -1,0 +1,178 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from gpujobs import InputError, Model, Points, Tiles, Windows, infer
+from gpujobs.devices import Device
+from gpujobs.kernels.ensemble import Network
+from gpujobs.kernels.sources.resolve import resolve
+from tests.inference.models import CPUS, noise, patches_by_loop
+from tests.kernels.nets import meshnet, one_pass, small_net
+
+
+def loaded(model, values):
+    """What a worker would compute, in this process."""
+    return Network(resolve(model), Device(), 1)(values[None].copy())[None][0]
+
+
+def layout():
+    return json.loads(Path("run/manifest.json").read_text())["layout"]
+
+
+def test_a_module_runs_in_evaluation_mode_and_is_left_as_it_was():
+    net, volume = small_net(channels=2), noise(2, 20, 25, 30)
+    before = copy.deepcopy(net.state_dict())
+    one, three = (infer(volume, net, ["cpu"] * n, tiling=Tiles(size=12), threads=1) for n in (1, 3))
+    assert net.training and all(torch.equal(value, before[key]) for key, value in net.state_dict().items())
+    assert one.tobytes() == three.tobytes()
+    np.testing.assert_allclose(one, one_pass(net, volume), atol=1e-5)
+
+
+def test_a_2d_network_goes_slice_by_slice():
+    net, volume = small_net(rank=2), noise(5, 20, 24)
+    expected = np.stack([one_pass(net, each[None]) for each in volume], axis=1)
+    np.testing.assert_allclose(infer(volume, net, CPUS), expected, atol=1e-5)
+
+
+def test_a_unets_halo_and_stride_are_found():
+    from monai.networks.nets import UNet
+
+    torch.manual_seed(0)
+    net, image = UNet(2, 1, 3, (4, 8, 8), (2, 2), num_res_units=2, norm="batch"), noise(90, 131)
+    result = infer(image, net, ["cpu"], tiling=Tiles(size=30), run_dir="run")
+    assert layout()["align"] == [4, 4]
+    np.testing.assert_allclose(
+        result, one_pass(net, np.pad(image, [(0, 2), (0, 1)])[None])[:, :90, :131], atol=1e-5
+    )
+
+
+def test_dilated_convolutions_reach_46_voxels():
+    torch.manual_seed(0)
+    infer(noise(8, 8, 8), meshnet(), ["cpu"], run_dir="run")
+    assert (layout()["halo"], layout()["align"]) == ([46] * 3, [1] * 3)
+
+
+@pytest.mark.parametrize(
+    ("net", "cause"),
+    [
+        (nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.InstanceNorm2d(2)), "instance norm.*--window"),
+        (
+            nn.Sequential(nn.Flatten(), nn.Linear(400, 400), nn.Unflatten(1, (1, 20, 20))),
+            "fixed input.*--window",
+        ),
+        (small_net(rank=2, channels=3), "with 1 channel.*to have 3 channels"),
+        (small_net(rank=3), "takes 3-D input and the volume is 2-D"),
+    ],
+)
+def test_a_network_that_does_not_suit_is_refused(net, cause):
+    with pytest.raises(InputError, match=cause):
+        infer(noise(40, 40), net, ["cpu"])
+
+
+def test_a_classifier_that_flattens_with_view_equals_a_plain_loop():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.linear = nn.Conv2d(1, 4, 3, stride=2), nn.Linear(64, 3)
+
+        def forward(self, x):
+            return self.linear(self.conv(x).relu().view(len(x), -1))
+
+    net, image, positions = Classifier(), noise(30, 40), np.random.default_rng(0).integers(0, 30, (200, 2))
+    expected = net(torch.from_numpy(patches_by_loop(image[None], positions, (9, 9)))).detach()
+    np.testing.assert_allclose(infer(image, net, CPUS, tiling=Points(positions, 9)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 5e-3)])
+def test_half_precision_is_close_to_full_and_not_the_same(precision, tolerance):
+    net, volume = small_net(), noise(12, 14, 16)
+    error = abs(infer(volume, Model(net, precision=precision), ["cpu"]) - one_pass(net, volume[None])).max()
+    assert 1e-5 < error < tolerance
+
+
+@pytest.mark.parametrize("form", ["state", "file", "wrapped", "nested", "safetensors", "npz"])
+def test_weights_come_in_every_usual_form(form):
+    trained, values = small_net(seed=1), noise(1, 6, 6, 6)
+    weights = state = trained.state_dict()
+    if form == "file":
+        torch.save(state, weights := "weights.pth")
+    elif form == "wrapped":
+        torch.save(
+            {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in state.items()}}, weights := "w.ckpt"
+        )
+    elif form == "nested":  # as a Lightning module saves it
+        weights = {"loss.weight": torch.ones(3)} | {f"net.{k}": v for k, v in state.items()}
+    elif form == "safetensors":
+        from safetensors.torch import save_file
+
+        save_file(state, weights := "weights.safetensors")
+    elif form == "npz":
+        np.savez(weights := "weights.npz", **state)
+    np.testing.assert_allclose(
+        loaded(Model(small_net(), weights=weights), values), one_pass(trained, values), atol=1e-5
+    )
+
+
+def test_a_list_of_weights_is_an_ensemble():
+    nets, values = [small_net(seed=seed) for seed in (1, 2)], noise(1, 6, 6, 6)
+    result = loaded(Model(small_net(), weights=[net.state_dict() for net in nets]), values)
+    np.testing.assert_allclose(result, np.mean([one_pass(net, values) for net in nets], axis=0), atol=1e-5)
+
+
+def test_weights_that_are_foreign_or_hold_code_are_refused():
+    with pytest.raises(InputError, match=r"don't fit.*0\.weight has shape \(4, 2, 3, 3, 3\)"):
+        loaded(Model(small_net(), weights=small_net(channels=2).state_dict()), noise(1, 6, 6, 6))
+    torch.save(small_net(), "whole.pt")
+    with pytest.raises(InputError, match="holds more than weights"):
+        loaded(Model(small_net(), weights="whole.pt"), noise(1, 6, 6, 6))
+    with pytest.raises(InputError, match=r"no TorchScript.*--weights"):
+        loaded("whole.pt", noise(1, 6, 6, 6))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripted_and_exported_networks_run_from_objects_and_files():
+    net, values = small_net(rank=2).eval(), noise(1, 8, 8)
+    script, program = torch.jit.script(net), torch.export.export(net, (torch.zeros(2, 1, 8, 8),))
+    script.save("net.pt")
+    torch.export.save(program, "net.pt2")
+    for model in (script, program, "net.pt", "net.pt2"):
+        np.testing.assert_allclose(loaded(model, values), one_pass(net, values), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [lambda net: net, torch.jit.script])
+def test_a_fingerprint_follows_the_weights(wrap):
+    first, same, other = (
+        resolve(wrap(small_net(seed=seed)), fingerprint=True).fingerprint for seed in (0, 0, 1)
+    )
+    assert first == same != other
+
+
+def test_a_factory_that_draws_its_weights_gives_every_worker_the_same():
+    Path("model.py").write_text("import torch\n\ndef make():\n    return torch.nn.Conv2d(1, 1, 1)\n")
+    result = infer(np.ones((40, 40)), "model.py:make", CPUS, tiling=Windows(8, 0, "constant"))
+    assert np.ptp(result) == 0
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_packed_convolutions_equal_pytorchs_own(seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    random = np.random.default_rng(seed)
+    kernel, stride, padding = (
+        tuple(random.integers(low, high, 3).tolist()) for low, high in ((1, 5), (1, 4), (0, 3))
+    )
+    channels = random.integers(1, 7, 2).tolist()
+    if seed % 2:
+        extra = tuple(int(random.integers(step)) for step in stride)
+        layer = nn.ConvTranspose3d(*channels, kernel, stride, padding, extra, bias=seed % 3 > 0)
+    else:
+        layer = nn.Conv3d(*channels, (*kernel[:2], 3), (*stride[:2], 1), (*padding[:2], 1), bias=seed % 3 > 0)
+    values = noise(channels[0], 6, 7, 16 - seed % 5 // 4)
+    np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)
+    values[0, 3, 3, 5] = np.nan
+    np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)

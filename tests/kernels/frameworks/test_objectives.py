@@ -1,0 +1,24 @@
+from importlib import import_module
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+
+@pytest.mark.parametrize(("name", "library"), [("pytorch", "torch"), ("chainer_link", "chainer")])
+def test_the_loss_and_the_counts_leave_out_ignored_voxels(name, library):
+    library = pytest.importorskip(library)
+    framework = import_module(f"gpujobs.kernels.frameworks.objectives.{name}")
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=(2, 3, 4, 5)), rng.integers(-1, 3, (2, 4, 5), np.int16)
+    array = getattr(library, "from_numpy", np.asarray)
+
+    found = softmax(np.moveaxis(logits, 1, -1)[labels >= 0], axis=1)
+    true, best = np.eye(3)[labels[labels >= 0]], np.eye(3)[found.argmax(1)]
+    dice = (2 * (found * true).sum(0) + 1) / ((found + true).sum(0) + 1)
+    expected = 1 - dice[1:].mean() - np.log(found[true > 0]).mean()
+
+    assert framework.segmentation_loss(3, array(logits), array(labels)).item() == pytest.approx(expected)
+    counts = [np.asarray(count) for count in framework.counts(array(logits), array(labels))]
+    np.testing.assert_equal(counts, [(best * true).sum(0), best.sum(0), true.sum(0)])
+    assert framework.segmentation_loss(3, array(logits), array(labels * 0 - 1)).item() == 0
