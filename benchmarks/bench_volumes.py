@@ -18,7 +18,7 @@ import psutil
 import gpujobs
 from benchmarks import volume_models
 from benchmarks.harness import Row, alternate, figures, speedup, timed
-from gpujobs.devices.gpus import card_states, visible_cards
+from gpujobs.devices.gpus import gpu_states, visible_gpus
 from gpujobs.text import size
 
 MODELS = volume_models.__file__
@@ -202,24 +202,24 @@ def cluster(rounds: int) -> Iterator[Row]:
 
 def gpu(rounds: int) -> Iterator[Row]:
     workload, target = "U-Net, 512³, windows, one GPU", "1.5×, 90% busy"
-    if not visible_cards():
+    if not visible_gpus():
         yield Row(workload, "", "no GPU is visible", target, None)
         return
     with volume_of(512, 512, 512) as volume:
-        run = ours(volume, "card", [*WINDOWS, "--devices", "0"])
+        run = ours(volume, "gpu", [*WINDOWS, "--devices", "0"])
         seconds = alternate({"MONAI": peer(volume, "monai", None), "gpujobs": run}, rounds)
-        check_same(volume, "card", "monai", 1e-2)
+        check_same(volume, "gpu", "monai", 1e-2)
         busy = _load_during(run, volume.with_name("log"))
     row = speedup(workload, seconds, "MONAI", 1.5)
     yield Row(workload, row.figures, f"{row.result}, {busy:.0%} busy", target, bool(row.met) and busy >= 0.9)
 
 
 def _load_during(run, log: Path) -> float:
-    """The card's mean load, as NVML gives it, from the run's first block to its last."""
+    """The GPU's mean load, as NVML gives it, from the run's first block to its last."""
     samples, runner = [], threading.Thread(target=run)
     runner.start()
     while runner.is_alive():
-        samples.append((time.time(), card_states()[0].load))
+        samples.append((time.time(), gpu_states()[0].load))
         time.sleep(0.05)
     events = [json.loads(line) for line in next(log.glob("*/events.jsonl")).read_text().splitlines()]
     begun = max(event["time"] for event in events if event["event"] == "start")

@@ -6,7 +6,7 @@ import gpujobs
 
 
 def make_data(device):
-    """Runs once in each worker, so the data reaches each card once."""
+    """Runs once in each worker, so the data reaches each GPU once."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 150))
     y = X @ rng.normal(size=150) + 10 * rng.normal(size=400)

@@ -14,7 +14,7 @@ class InputError(GpujobsError, ValueError):
 
 
 class DeviceError(InputError):
-    """The device list doesn't fit the machine, or a framework can't use its cards."""
+    """The device list doesn't fit the machine, or a framework can't use its GPUs."""
 
 
 class MissingExtraError(InputError, ImportError):

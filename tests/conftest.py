@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from gpujobs.devices.gpus import visible_cards
+from gpujobs.devices.gpus import visible_gpus
 from tests.dask_cluster import DaskCluster
 
 pytest_plugins = ["tests.gpus"]
@@ -15,7 +15,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    if not visible_cards():
+    if not visible_gpus():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU is visible"))
@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def own_folder_and_devices(request, tmp_path, monkeypatch):
-    """Each test runs in its own folder, and sees the machine's cards only if it is marked `gpu`."""
+    """Each test runs in its own folder, and sees the machine's GPUs only if it is marked `gpu`."""
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,4 +1,4 @@
-"""NVML's answers for cards that don't exist."""
+"""NVML's answers for GPUs that don't exist."""
 
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -7,14 +7,14 @@ import pynvml
 
 
 @dataclass
-class Card:
+class FakeGpu:
     used: int = 500_000_000
     load: int | None = 0
     processes: list = field(default_factory=list)
 
 
-def install(monkeypatch, cards, mask=None):
-    """Have this process see `cards`, whose UUIDs are GPU-0, GPU-1 and so on, under a mask."""
+def install(monkeypatch, gpus, mask=None):
+    """Have this process see `GPUs`, whose UUIDs are GPU-0, GPU-1 and so on, under a mask."""
 
     def by_uuid(uuid):
         if not uuid.removeprefix("GPU-").isdecimal():
@@ -22,19 +22,19 @@ def install(monkeypatch, cards, mask=None):
         return int(uuid.removeprefix("GPU-"))
 
     def rates(index):
-        if cards[index].load is None:
+        if gpus[index].load is None:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(gpu=cards[index].load)
+        return SimpleNamespace(gpu=gpus[index].load)
 
     answers = {
-        "Count": lambda: len(cards),
+        "Count": lambda: len(gpus),
         "HandleByIndex": lambda index: index,
         "HandleByUUID": by_uuid,
         "UUID": lambda index: f"GPU-{index}",
         "Name": lambda index: "Fake H100",
-        "MemoryInfo": lambda index: SimpleNamespace(used=cards[index].used, total=80 * 10**9),
+        "MemoryInfo": lambda index: SimpleNamespace(used=gpus[index].used, total=80 * 10**9),
         "UtilizationRates": rates,
-        "ComputeRunningProcesses": lambda index: [SimpleNamespace(pid=pid) for pid in cards[index].processes],
+        "ComputeRunningProcesses": lambda index: [SimpleNamespace(pid=pid) for pid in gpus[index].processes],
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from gpujobs.devices.gpus import visible_cards
+from gpujobs.devices.gpus import visible_gpus
 from tests.support import ROOT
 
 STAND_INS = ROOT / "tests" / "cupy_on_host"
@@ -18,12 +18,12 @@ def _take_modules():
 
 
 @pytest.fixture
-def simulated_cards(own_folder_and_devices, monkeypatch):
+def simulated_gpus(own_folder_and_devices, monkeypatch):
     """Four simulated GPUs, here and in every process started from here. Gives the stand-in for `cupy`.
 
     PyTorch sees them only in those other processes, and Chainer and ONNX Runtime never do.
     """
-    monkeypatch.setenv("SIMULATED_CARDS", "4")
+    monkeypatch.setenv("SIMULATED_GPUS", "4")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
     monkeypatch.syspath_prepend(STAND_INS)
@@ -37,12 +37,12 @@ def simulated_cards(own_folder_and_devices, monkeypatch):
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def cupy(request):
-    """Runs a test on simulated cards and, where there are any, on real ones."""
+    """Runs a test on simulated GPUs and, where there are any, on real ones."""
     if request.param == "real":
         return pytest.importorskip("cupy")
-    return request.getfixturevalue("simulated_cards")
+    return request.getfixturevalue("simulated_gpus")
 
 
-def need_cards(count):
-    if len(visible_cards()) < count:
+def need_gpus(count):
+    if len(visible_gpus()) < count:
         pytest.skip(f"needs {count} GPUs")

@@ -9,17 +9,17 @@ import numpy as np
 from gpujobs.autotrain import configure
 from gpujobs.autotrain.configure import Budget, Size
 from gpujobs.autotrain.dataset import (
-    Feeding,
+    BatchChoices,
+    Dataset,
     Scores,
     Segmenter,
-    Task,
     check_classes,
     checksum,
     epoch_batches,
 )
 from gpujobs.autotrain.file_pairs import listed
 from gpujobs.autotrain.labelled_positions import CLASS_HEADINGS, Labelled, read_labelled
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders import training_volumes
@@ -27,7 +27,7 @@ from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.balanced import members
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.patches import PatchLoader
-from gpujobs.loaders.randomness import Stream, generator
+from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import Scan
 from gpujobs.text import note
 
@@ -37,16 +37,16 @@ NEGATIVES_EACH, NEAREST_NEGATIVE = 4, 5
 BACKGROUND = "0"
 
 
-class Classification(Task):
+class Classification(Dataset):
     network, metric = "classifier", "accuracy"
     turning, shading = (
         RandomAffine(p=0.3),
         RandomIntensity(),
     )  # mild: classes may differ in size or brightness
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: TrainOptions) -> None:
         super().__init__(request)
-        rng = generator(request.seed, Stream.SURVEY)
+        rng = generator(request.seed, RandomStream.SURVEY)
         tables = read_labelled(request)
         self._only_positives = _only_positives(tables)
         if self._only_positives:
@@ -110,7 +110,7 @@ class Classification(Task):
         names = None if all(map(str.isdecimal, self._names)) else tuple(self._names)
         return self.description(size, budget, activation="softmax", patch=size, names=names)
 
-    def loaders(self, description: Description, feeding: Feeding) -> tuple[Loader, Loader | None]:
+    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
         request, size = self.request, description.patch
         assert size
         surveyed = [Scan.survey(volume, description.normalize) for volume in self.volumes]

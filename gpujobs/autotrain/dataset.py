@@ -12,7 +12,7 @@ import numpy as np
 from gpujobs.autotrain import configure
 from gpujobs.autotrain.configure import Budget, Marks, Size
 from gpujobs.autotrain.file_pairs import Problems
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders import training_volumes
@@ -31,7 +31,7 @@ Segmenter = Callable[[Volume, tuple[slice, ...] | None], Any]
 
 
 @dataclass(frozen=True)
-class Feeding:
+class BatchChoices:
     """The choices that training needs and inference doesn't."""
 
     batch_size: int
@@ -58,7 +58,7 @@ class Scores:
         return [f"{name:<{width}}  {value}" for name, value in rows]
 
 
-class Task(ABC):
+class Dataset(ABC):
     """The data of a run, checked and split. A subclass's constructor sets the attributes."""
 
     network: str
@@ -74,14 +74,14 @@ class Task(ABC):
     """Changes with the data, but not when the files are moved or copied."""
     summary: str
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: TrainOptions) -> None:
         self.request, self.scratch = request, training_volumes.Scratch()
 
     @abstractmethod
     def describe(self, budget: Budget) -> Description: ...
 
     @abstractmethod
-    def loaders(self, description: Description, feeding: Feeding) -> tuple[Loader, Loader | None]:
+    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
         """For training, and for validation if anything is held out. Targets are class numbers."""
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Task(ABC):
         return (near and configure.intensity_window(np.concatenate(near))) or "zscore"
 
     def augmentation(
-        self, size: Size, normalize: training_volumes.Normalize, feeding: Feeding
+        self, size: Size, normalize: training_volumes.Normalize, feeding: BatchChoices
     ) -> list[Augment]:
         axes = configure.turning_axes(size, self.spacing(len(size)))
         steps: list[Augment] = [replace(self.turning, axes=axes)] if axes else []

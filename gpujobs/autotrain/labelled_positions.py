@@ -8,7 +8,7 @@ import numpy as np
 
 from gpujobs.autotrain import file_pairs
 from gpujobs.autotrain.dataset import check_alike
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.positions import Positions, Table, read_positions, read_table
@@ -27,7 +27,7 @@ class Labelled:
     """None if the table has no column of classes. Numbers are spelt plainly, and words in lower case."""
 
 
-def read_labelled(request: Request) -> list[Labelled]:
+def read_labelled(request: TrainOptions) -> list[Labelled]:
     problems, found = file_pairs.Problems(), []
     for path, table in _tables(request, problems):
         try:
@@ -40,7 +40,7 @@ def read_labelled(request: Request) -> list[Labelled]:
     return found
 
 
-def _tables(request: Request, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
+def _tables(request: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
     """Each image's table: its own, or one that names the scan in every row."""
     assert request.positions
     images, files = file_pairs.expand(request.images), file_pairs.expand(request.positions, _tables_in)

@@ -26,7 +26,7 @@ _LEAST = {"epochs": 1, "batch_size": 2, "width": 1, "threads": 1, "jitter": 0, "
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainOptions:
     """Each field is the flag of that name. None leaves the choice to the data and the devices."""
 
     images: Sequence[Path]

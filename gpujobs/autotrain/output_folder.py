@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpujobs.autotrain.dataset import Feeding, Scores
-from gpujobs.autotrain.options import Request, flag
+from gpujobs.autotrain.dataset import BatchChoices, Scores
+from gpujobs.autotrain.options import TrainOptions, flag
 from gpujobs.errors import InputError
 from gpujobs.kernels.sources.trained_folder import Description, read_description, write_description
 from gpujobs.log.checkpoint import checkpoint_files
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import NewerFormatError, check_format, read_record
-from gpujobs.training.run_files import Journal
+from gpujobs.training.run_files import RunFiles
 
 FORMAT = 1
 CHOICES, SCORES = "training.json", "scores.json"
@@ -26,11 +26,11 @@ _WAYS_OUT = "choose another -o, or add --fresh, which deletes its checkpoints"
 @dataclass(frozen=True)
 class Chosen:
     description: Description
-    feeding: Feeding
+    feeding: BatchChoices
     threads: int
 
 
-def recall(request: Request, digest: str) -> Chosen | None:
+def recall(request: TrainOptions, digest: str) -> Chosen | None:
     """The choices of the run that this one continues. Another run's checkpoints are an error."""
     folder = request.out
     if not (folder / CHOICES).exists() and folder.is_dir():
@@ -51,10 +51,10 @@ def recall(request: Request, digest: str) -> Chosen | None:
     return Chosen(description, feeding, threads)
 
 
-def begin(request: Request, digest: str, chosen: Chosen) -> None:
+def begin(request: TrainOptions, digest: str, chosen: Chosen) -> None:
     """Old weights go first, so that they never stand beside a new description."""
     with open_run(request.out, "training") as run:
-        Journal(run).clear()
+        RunFiles(run).clear()
         (run.path / SCORES).unlink(missing_ok=True)
         choices = {"data": _short(digest), "options": request.lasting(), "feeding": asdict(chosen.feeding)}
         write_json(run.path / CHOICES, {"format": FORMAT, **choices, "threads": chosen.threads}, durable=True)
@@ -79,12 +79,12 @@ def write_scores(folder: Path, scores: Scores) -> None:
     write_json(folder / SCORES, {"format": FORMAT, **asdict(scores), "by_class": by_class, "mean": mean})
 
 
-def _read_choices(folder: Path) -> tuple[str, dict[str, Any], Feeding, int] | None:
+def _read_choices(folder: Path) -> tuple[str, dict[str, Any], BatchChoices, int] | None:
     try:
         if (stored := read_json(folder / CHOICES)) is None:
             return None
         check_format(stored["format"], FORMAT, folder)
-        feeding = read_record(Feeding, stored["feeding"])
+        feeding = read_record(BatchChoices, stored["feeding"])
         return stored["data"], dict(stored["options"]), feeding, stored["threads"]
     except NewerFormatError:
         raise

@@ -10,23 +10,23 @@ from gpujobs.autotrain import configure, file_pairs
 from gpujobs.autotrain.configure import Budget, Marks
 from gpujobs.autotrain.dataset import (
     MOST_CLASSES,
-    Feeding,
+    BatchChoices,
+    Dataset,
     Scores,
     Segmenter,
-    Task,
     check_alike,
     check_classes,
     checksum,
     epoch_batches,
 )
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
-from gpujobs.loaders.randomness import Stream, generator
+from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import LabelMap, Scan
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, whole
@@ -58,12 +58,12 @@ class _Part:
         return f"{self.image.name}[{box}]" if box else self.image.name
 
 
-class Segmentation(Task):
+class Segmentation(Dataset):
     network, metric = "unet", "dice"
     turning = RandomAffine(degrees=20, zoom=0.2, p=0.7)
     shading = RandomIntensity(scale=0.25, shift=0.2, noise=0.15, gamma=0.5, blur=0.8)
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: TrainOptions) -> None:
         super().__init__(request)
         opened = [tuple(map(self.scratch.mapped, pair)) for pair in _open_pairs(request)]
         parts = [_Part(image, self._survey(labels)) for image, labels in opened]
@@ -80,7 +80,7 @@ class Segmentation(Task):
         self.summary = f"{len(parts)} scan{'s' * (len(parts) > 1)} ({held} held out)"
 
     def _survey(self, volume: Volume) -> LabelMap:
-        found = LabelMap.survey(volume, generator(self.request.seed, Stream.SURVEY), MOST_CLASSES + 1)
+        found = LabelMap.survey(volume, generator(self.request.seed, RandomStream.SURVEY), MOST_CLASSES + 1)
         return LabelMap(
             volume, {v: rows for v, rows in found.voxels.items() if v != self.request.ignore_label}
         )
@@ -89,7 +89,7 @@ class Segmentation(Task):
         share = self.request.validation
         if len(parts) == 1 and share:
             return self._cut(parts[0], share)
-        held = configure.held_out(len(parts), share, generator(self.request.seed, Stream.ORDER))
+        held = configure.held_out(len(parts), share, generator(self.request.seed, RandomStream.ORDER))
         for value in self.values:  # a class must not be held out whole
             having = [number for number, part in enumerate(parts) if value in part.labels.voxels]
             held[having[0]] &= not held[having].all()
@@ -128,7 +128,7 @@ class Segmentation(Task):
         )
         return self.description(size, budget, activation="argmax", window=size)
 
-    def loaders(self, description: Description, feeding: Feeding) -> tuple[Loader, Loader | None]:
+    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
         size, normalize = description.window, description.normalize
         assert size
 
@@ -195,7 +195,7 @@ def _marks(labels: LabelMap) -> Marks:
     return {value: np.column_stack(np.unravel_index(flat, shape)) for value, flat in labels.voxels.items()}
 
 
-def _open_pairs(request: Request) -> list[tuple[Volume, Volume]]:
+def _open_pairs(request: TrainOptions) -> list[tuple[Volume, Volume]]:
     """Only headers are read, so that all that they show is listed at once."""
     problems, opened = file_pairs.Problems(), []
     for image_path, label_path in _paths(request, problems):
@@ -217,7 +217,7 @@ def _open_pairs(request: Request) -> list[tuple[Volume, Volume]]:
     return opened
 
 
-def _paths(request: Request, problems: file_pairs.Problems) -> list[tuple[Path, Path]]:
+def _paths(request: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path]]:
     assert request.labels
     images, labels = file_pairs.expand(request.images), file_pairs.expand(request.labels)
     same = {path.resolve() for path in images} & {path.resolve() for path in labels}

@@ -10,9 +10,9 @@ from typing import Any
 
 from gpujobs.autotrain import output_folder
 from gpujobs.autotrain.classification import Classification
-from gpujobs.autotrain.dataset import Feeding, Scores, Task
+from gpujobs.autotrain.dataset import BatchChoices, Dataset, Scores
 from gpujobs.autotrain.hardware import Hardware
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.autotrain.output_folder import Chosen
 from gpujobs.autotrain.segmentation import Segmentation
 from gpujobs.comm import mpi
@@ -37,7 +37,7 @@ LARGEST_PIECE = 16
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     scores: Scores | None
     """None if nothing was held out."""
 
@@ -52,7 +52,7 @@ class _Brief:
     validated: bool
 
 
-def train(request: Request) -> Outcome | None:
+def train(request: TrainOptions) -> TrainResult | None:
     """Returns None on the further ranks of an MPI job."""
     hardware = Hardware.find(request)
     leading = not request.cluster or mpi.world_rank() == 0
@@ -73,11 +73,11 @@ def train(request: Request) -> Outcome | None:
     history = _fit(request, hardware, brief, model, framework, loaders or (None, None))
     if task is None:
         return None
-    return Outcome(_score(request, task, hardware, history) if brief.validated else None)
+    return TrainResult(_score(request, task, hardware, history) if brief.validated else None)
 
 
 @contextmanager
-def _on_all_ranks_or_none(request: Request) -> Iterator[None]:
+def _on_all_ranks_or_none(request: TrainOptions) -> Iterator[None]:
     """Under MPI, a rank that left alone would keep the others waiting."""
     error = None
     try:
@@ -92,17 +92,17 @@ def _on_all_ranks_or_none(request: Request) -> Iterator[None]:
         raise (InputError if bad_input else GpujobsError)(text)
 
 
-def _seeded(request: Request, build: Callable[[], Any]) -> Any:
+def _seeded(request: TrainOptions, build: Callable[[], Any]) -> Any:
     return with_seeded_globals(build, request.seed, epoch=-1, index=0)
 
 
-def _check_precision(request: Request, model: Any) -> None:
+def _check_precision(request: TrainOptions, model: Any) -> None:
     """Training would find this only after the data is read, and after --fresh has deleted the checkpoints."""
     if request.precision not in learner_for(model, None).PRECISIONS:
         raise InputError(f"--precision {request.precision} needs a PyTorch model; leave it out")
 
 
-def _prepare(request: Request, task: Task, hardware: Hardware) -> tuple[_Brief, tuple[Any, Any]]:
+def _prepare(request: TrainOptions, task: Dataset, hardware: Hardware) -> tuple[_Brief, tuple[Any, Any]]:
     earlier = output_folder.recall(request, task.digest)
     chosen = earlier or _choose(request, task, hardware)
     training, validation = task.loaders(chosen.description, chosen.feeding)
@@ -118,7 +118,7 @@ def _prepare(request: Request, task: Task, hardware: Hardware) -> tuple[_Brief, 
     return _Brief(chosen, len(task.values), task.metric, validation is not None), (training, validation)
 
 
-def _choose(request: Request, task: Task, hardware: Hardware) -> Chosen:
+def _choose(request: TrainOptions, task: Dataset, hardware: Hardware) -> Chosen:
     description = task.describe(hardware.budget)
     size = _size(description)
     piece = min(max(hardware.budget.piece_voxels // math.prod(size), 2), LARGEST_PIECE)
@@ -128,7 +128,7 @@ def _choose(request: Request, task: Task, hardware: Hardware) -> Chosen:
             f"a batch of {batch:,} patches of {'×'.join(map(str, size))} takes {needed / 1e9:,.0f} GB, "
             "more than the memory; give a smaller --patch or --batch-size"
         )
-    feeding = Feeding(batch, min(piece, max(2, batch // 2)), task.mirror_axes(size))
+    feeding = BatchChoices(batch, min(piece, max(2, batch // 2)), task.mirror_axes(size))
     return Chosen(description, feeding, hardware.threads)
 
 
@@ -151,7 +151,12 @@ def _told(chosen: Chosen, source: str | None) -> str:
 
 
 def _fit(
-    request: Request, hardware: Hardware, brief: _Brief, model: Any, framework: Any, loaders: tuple[Any, Any]
+    request: TrainOptions,
+    hardware: Hardware,
+    brief: _Brief,
+    model: Any,
+    framework: Any,
+    loaders: tuple[Any, Any],
 ) -> History:
     loss = framework.segmentation_loss if brief.metric == "dice" else framework.classification_loss
     rate = request.lr or (USER_MODEL_RATE if request.model else BUILT_IN_RATE)
@@ -189,7 +194,7 @@ def warm_cosine(position: Position) -> float:
     return min(1.0, 0.1 + position.fraction / WARM_UP) * (1 + math.cos(math.pi * position.fraction)) / 2
 
 
-def _score(request: Request, task: Task, hardware: Hardware, history: History) -> Scores:
+def _score(request: TrainOptions, task: Dataset, hardware: Hardware, history: History) -> Scores:
     started, epoch = time.monotonic(), history.best_epoch
     model = Model(request.model, weights=request.out) if request.model else Model(request.out)
     record = history.records[-1 if epoch is None else epoch]

@@ -40,7 +40,7 @@ _ONNX = Framework("onnx", "onnxruntime", "onnx, or onnx-gpu")
 CHECKS = (
     Check("peer copy", "transfers.peer_copy"),
     Check("collectives", "transfers.collectives"),
-    Check("prefetch to a card", "transfers.prefetching"),
+    Check("prefetch to a GPU", "transfers.prefetching"),
     Check("inference, blobs", "computing.blobs"),
     Check("inference, blending", "computing.blending"),
     Check("inference, PyTorch", "computing.inference", _TORCH),

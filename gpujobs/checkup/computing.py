@@ -17,7 +17,7 @@ from gpujobs.training.train import train_multi
 
 TOLERANCE = 1e-4
 TF32_TOLERANCE = 1e-2
-"""The frameworks let recent cards convolve in TF32, which keeps 10 bits of each factor."""
+"""The frameworks let recent GPUs convolve in TF32, which keeps 10 bits of each factor."""
 RATE = 1.0
 
 
@@ -51,7 +51,7 @@ def inference(entries: Entries, framework: ModuleType) -> str:
 def _on_each(
     entries: Entries, volume: np.ndarray, model: Any, tiling: Any, expected: np.ndarray, tolerance: float
 ) -> str:
-    """One run for each device: in a common run, a bad card might get no unit."""
+    """One run for each device: in a common run, a bad GPU might get no unit."""
 
     def error_on(entry: int | str) -> float:
         where = "the CPU" if entry == "cpu" else f"GPU {entry}"

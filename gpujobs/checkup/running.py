@@ -1,4 +1,4 @@
-"""Running checks in workers that see every card. Those of one framework share a worker, and go in turn."""
+"""Running checks in workers that see every GPU. Those of one framework share a worker, and go in turn."""
 
 import os
 import tempfile
@@ -10,24 +10,24 @@ from itertools import groupby
 from gpujobs.checkup.catalogue import Check
 from gpujobs.checkup.verdicts import Entries, Skipped, Verdict, Wrong
 from gpujobs.devices import Device, Placement, place
-from gpujobs.devices.gpus import visible_cards
+from gpujobs.devices.gpus import visible_gpus
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.workers import process
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.startup import Surroundings
+from gpujobs.scheduler.workers.startup import CallerState
 
 PATIENCE = 120.0
-"""Seconds after which a check counts as hung, which is how a faulty link between cards often shows."""
+"""Seconds after which a check counts as hung, which is how a faulty link between GPUs often shows."""
 
 
 def run_checks(checks: Sequence[Check]) -> list[Verdict]:
     """On every visible GPU, or else on two CPU workers."""
-    cards = [placement.card for placement in place(None if visible_cards() else [0, 1]) if placement.card]
-    entries: Entries = list(range(len(cards))) or ["cpu", "cpu"]
-    placement = Placement(0, Device(0, bool(cards)), ",".join(cards), threads=1)
+    gpus = [placement.gpu for placement in place(None if visible_gpus() else [0, 1]) if placement.gpu]
+    entries: Entries = list(range(len(gpus))) or ["cpu", "cpu"]
+    placement = Placement(0, Device(0, bool(gpus)), ",".join(gpus), threads=1)
     with tempfile.TemporaryDirectory(prefix="gpujobs-") as scratch:  # also for what a killed check leaves
-        surroundings = Surroundings(os.environ | {"TMPDIR": scratch})
+        surroundings = CallerState(os.environ | {"TMPDIR": scratch})
         kinds = groupby(checks, lambda check: check.framework)
         lanes = [_Lane(deque(alike), entries, placement, surroundings) for _, alike in kinds]
         try:
@@ -60,7 +60,7 @@ def _answer(checker: process.Worker) -> tuple[str, str]:
 
 class _Lane:
     def __init__(
-        self, checks: deque[Check], entries: Entries, placement: Placement, surroundings: Surroundings
+        self, checks: deque[Check], entries: Entries, placement: Placement, surroundings: CallerState
     ) -> None:
         self.checks, self._entries = checks, entries
         self._placement, self._surroundings = placement, surroundings

@@ -1,13 +1,13 @@
-"""Checks that bytes arrive as they were sent. Some hosts corrupt traffic between cards without an error."""
+"""Checks that bytes arrive as they were sent. Some hosts corrupt traffic between GPUs without an error."""
 
 from itertools import permutations
 
 import numpy as np
 
-from gpujobs.checkup.verdicts import Entries, Wrong, cards_in, deviation
+from gpujobs.checkup.verdicts import Entries, Wrong, deviation, gpus_in
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.copying import copy
-from gpujobs.comm.group import on_separate_cards
+from gpujobs.comm.group import on_separate_gpus
 from gpujobs.comm.launching import launch
 from gpujobs.devices import place
 from gpujobs.loaders import ArrayLoader, prefetch
@@ -21,7 +21,7 @@ def _pattern(*seed: int) -> np.ndarray:
 
 
 def peer_copy(entries: Entries) -> str:
-    pairs = list(permutations(cards_in(entries, least=2), 2))
+    pairs = list(permutations(gpus_in(entries, least=2), 2))
     corrupt = [f"{source} to {target}" for source, target in pairs if not _arrives(source, target)]
     if corrupt:
         raise Wrong(
@@ -38,7 +38,7 @@ def _arrives(source: int, target: int) -> bool:
 def collectives(entries: Entries) -> str:
     ranks = entries if len(entries) > 1 else entries * 2
     launch(_take_part, ranks)
-    over = "NCCL" if on_separate_cards([placement.card for placement in place(ranks)]) else "shared memory"
+    over = "NCCL" if on_separate_gpus([placement.gpu for placement in place(ranks)]) else "shared memory"
     return f"{len(ranks)} ranks over {over}, exact"
 
 
@@ -56,10 +56,10 @@ def _take_part(comm: Communicator) -> None:
 
 
 def prefetching(entries: Entries) -> str:
-    card, samples = cards_in(entries)[-1], _pattern(0).reshape(16, -1)
+    gpu, samples = gpus_in(entries)[-1], _pattern(0).reshape(16, -1)
     for ipc in (False, True):
-        with prefetch(ArrayLoader(samples, minibatch=2, shuffle=False), device=card, ipc=ipc) as loader:
+        with prefetch(ArrayLoader(samples, minibatch=2, shuffle=False), device=gpu, ipc=ipc) as loader:
             batches = list(loader.get(0))
         found = np.concatenate([copy(batch, "cpu") for batch in batches])
         deviation("a batch through CUDA IPC" if ipc else "a batch from pinned memory", found, samples)
-    return f"to GPU {card}, from pinned memory and through CUDA IPC, exact"
+    return f"to GPU {gpu}, from pinned memory and through CUDA IPC, exact"

@@ -26,11 +26,11 @@ class Wrong(Exception):
     """The work ran, and its answer is wrong."""
 
 
-def cards_in(entries: Entries, least: int = 1) -> list[int]:
-    cards = [entry for entry in entries if isinstance(entry, int)]
-    if len(cards) < least:
+def gpus_in(entries: Entries, least: int = 1) -> list[int]:
+    gpus = [entry for entry in entries if isinstance(entry, int)]
+    if len(gpus) < least:
         raise Skipped("needs a GPU" if least == 1 else f"needs {least} GPUs")
-    return cards
+    return gpus
 
 
 def deviation(what: str, found: Any, expected: np.ndarray, tolerance: float = 0.0) -> float:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from gpujobs.cli import options
 from gpujobs.devices import gpu_required, parse_entries
-from gpujobs.devices.gpus import visible_cards
+from gpujobs.devices.gpus import visible_gpus
 from gpujobs.devices.limits import usable_cores
 from gpujobs.text import note
 
@@ -18,18 +18,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.command import Command, infer_files
     from gpujobs.inference.demo import write_demo_volume
-    from gpujobs.inference.request import Request
+    from gpujobs.inference.request import InferOptions
     from gpujobs.kernels.model import Model
 
     devices = args.devices
-    if visible_cards() and not find_spec("cupy") and not gpu_required():
+    if visible_gpus() and not find_spec("cupy") and not gpu_required():
         note("CuPy is missing, so the demo takes CPU workers; for the GPUs, add the extra cuda13 or cuda12")
         devices = ["cpu"] * (len(parse_entries(devices)) if devices else usable_cores())
     args.log_dir.mkdir(parents=True, exist_ok=True)
     volume = args.log_dir / "demo-volume.npy"
     write_demo_volume(volume)
     note(f"made {volume}; this is now the same as: gpujobs infer {volume}")
-    request = Request(threads=args.threads, fresh=True)
+    request = InferOptions(threads=args.threads, fresh=True)
     infer_files([str(volume)], Command(Model("blobs"), request, None, args.log_dir, devices))
     note("for a page on this run, with a picture of the result: gpujobs report")
     return 0

@@ -2,20 +2,20 @@
 
 import argparse
 
-from gpujobs.devices.gpus import CardState, card_states
+from gpujobs.devices.gpus import GpuState, gpu_states
 from gpujobs.devices.limits import usable_cores, usable_memory
 from gpujobs.text import size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The numbers are those that --devices takes; --devices free takes the cards marked free."
+    parser.epilog = "The numbers are those that --devices takes; --devices free takes the GPUs marked free."
     parser.add_argument(
         "--check", action="store_true", help="try inference, training and transfers on every visible GPU"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    states = card_states()
+    states = gpu_states()
     if states:
         print(table([["GPU", "name", "memory", "load", "processes", "state", "UUID"], *map(_row, states)]))
     else:
@@ -37,7 +37,7 @@ def _check() -> int:
     return int(any(verdict.result == "FAILED" for verdict in verdicts))
 
 
-def _row(state: CardState) -> list[str]:
+def _row(state: GpuState) -> list[str]:
     return [
         str(state.index),
         state.name or "?",

@@ -63,9 +63,9 @@ def _add_tiling(group: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.command import Command, infer_files
-    from gpujobs.inference.request import Request
+    from gpujobs.inference.request import InferOptions
 
-    request = Request(
+    request = InferOptions(
         _tiling(args),
         args.axes,
         args.dataset,

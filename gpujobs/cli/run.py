@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.scheduler.jobs.job_reader import Policy
+    from gpujobs.scheduler.jobs.job_reader import JobOptions
     from gpujobs.scheduler.shell.run import closing_table, run_commands
 
-    policy = Policy.checked(args.timeout, args.retries)
+    policy = JobOptions.checked(args.timeout, args.retries)
     commands, label, folder = _from_template(args) if args.grid or "--" in args.argv else _from_lines(args)
     entries = run_commands(
         commands,

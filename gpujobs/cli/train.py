@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gpujobs.autotrain.options import DEFAULT_EPOCHS, Request
+from gpujobs.autotrain.options import DEFAULT_EPOCHS, TrainOptions
 from gpujobs.cli import options
 from gpujobs.kernels.model import PRECISIONS, Model
 
@@ -63,9 +63,9 @@ def _add_training(group: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from gpujobs.autotrain.train import train
 
-    given = {field.name: getattr(args, field.name) for field in fields(Request)}
+    given = {field.name: getattr(args, field.name) for field in fields(TrainOptions)}
     given |= {"out": args.out.expanduser(), "normalize": args.normalize and _normalization(args.normalize)}
-    if outcome := train(Request(**given)):
+    if outcome := train(TrainOptions(**given)):
         print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
     return 0
 

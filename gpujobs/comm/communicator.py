@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.comm import arrays
-from gpujobs.comm.group import Team
+from gpujobs.comm.group import Group
 from gpujobs.comm.transport import UFUNCS
 from gpujobs.errors import InputError, whole_number
 
@@ -22,7 +22,7 @@ class Communicator:
     pickles. Results are new objects, and arguments are left as they were.
     """
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Group) -> None:
         self._team = team
         self.rank, self.size, self.device = team.rank, team.size, team.device
 

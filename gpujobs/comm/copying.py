@@ -17,7 +17,7 @@ def copy(array: Any, device: int | str) -> Any:
     """A copy of `array` on `device`: a GPU's number, `"cpu"` or a worker's `Device`.
 
     A tensor stays a tensor. Anything else becomes a CuPy array on a GPU and a NumPy array on the CPU.
-    Between two cards the copy is peer to peer where they allow it.
+    Between two GPUs the copy is peer to peer where they allow it.
     """
     if (spec := arrays.describe(array)) is None and not isinstance(array, np.ndarray):
         raise InputError(f"copy takes a NumPy or CuPy array or a tensor, not a {type(array).__name__}")
@@ -26,7 +26,7 @@ def copy(array: Any, device: int | str) -> Any:
         return array.detach().to("cpu" if gpu is None else f"cuda:{gpu}", copy=True)
     if gpu is None:
         return array.get() if spec and spec.on_gpu else np.array(array)
-    return _to_card(Device(gpu, is_gpu=True).xp, array, gpu)
+    return _to_gpu(Device(gpu, is_gpu=True).xp, array, gpu)
 
 
 def _gpu_number(device: int | str) -> int | None:
@@ -43,16 +43,16 @@ def _gpu_number(device: int | str) -> int | None:
     return int(entry)
 
 
-def _to_card(cupy: Any, array: Any, gpu: int) -> Any:
+def _to_gpu(cupy: Any, array: Any, gpu: int) -> Any:
     if isinstance(array, np.ndarray):
         with cupy.cuda.Device(gpu):
             return cupy.array(array)
     with array.device:
         source = cupy.ascontiguousarray(array)
-        array.device.synchronize()  # the other card's stream knows nothing of the work queued here
-    with cupy.cuda.Device(gpu) as card:
+        array.device.synchronize()  # the other GPU's stream knows nothing of the work queued here
+    with cupy.cuda.Device(gpu) as target:
         result = cupy.empty(array.shape, array.dtype)
-        card.synchronize()  # the copy runs on the default stream, and the block may be in use on another
+        target.synchronize()  # the copy runs on the default stream, and the block may be in use on another
         result.data.copy_from_device(source.data, source.nbytes)  # turns peer access on if it can
-        card.synchronize()
+        target.synchronize()
     return result

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpujobs.comm import arrays, sum_order
 from gpujobs.comm.mailbox import Mailbox, RankGone
-from gpujobs.comm.nccl import NcclCarrier
-from gpujobs.comm.transport import UFUNCS, Carrier
+from gpujobs.comm.nccl import NcclTransport
+from gpujobs.comm.transport import UFUNCS, Transport
 from gpujobs.devices import Device
 from gpujobs.errors import CollectiveError
 
@@ -19,10 +19,10 @@ INLINE = 8 << 10
 """An array of up to this many bytes travels within its notice."""
 
 
-def on_separate_cards(cards: Sequence[str]) -> bool:
-    """Whether NCCL can join these ranks: it refuses two on one card, and MIG instances."""
-    whole = all(card and "MIG-" not in card for card in cards)
-    return len(cards) > 1 and whole and len(set(cards)) == len(cards)
+def on_separate_gpus(gpus: Sequence[str]) -> bool:
+    """Whether NCCL can join these ranks: it refuses two on one GPU, and MIG instances."""
+    whole = all(gpu and "MIG-" not in gpu for gpu in gpus)
+    return len(gpus) > 1 and whole and len(set(gpus)) == len(gpus)
 
 
 @dataclass
@@ -31,15 +31,15 @@ class World:
 
     mailbox: Mailbox
     device: Device
-    cards: Sequence[str]
-    """For each rank, what identifies its card; empty for a CPU."""
-    host_carrier: Callable[["Team"], Carrier]
-    _teams: dict[tuple[int, ...], "Team"] = field(default_factory=dict)
+    gpus: Sequence[str]
+    """For each rank, what identifies its GPU; empty for a CPU."""
+    host_carrier: Callable[["Group"], Transport]
+    _teams: dict[tuple[int, ...], "Group"] = field(default_factory=dict)
 
-    def team(self, members: tuple[int, ...] | None = None) -> "Team":
+    def team(self, members: tuple[int, ...] | None = None) -> "Group":
         members = members or tuple(range(self.mailbox.size))
         if members not in self._teams:
-            self._teams[members] = Team(self, members)
+            self._teams[members] = Group(self, members)
         return self._teams[members]
 
     def close(self) -> None:
@@ -49,27 +49,27 @@ class World:
                 carrier.close()
 
 
-class Team:
+class Group:
     """Ranks are counted within the team, except in `members` and in messages, which use the world's."""
 
     def __init__(self, world: World, members: tuple[int, ...]) -> None:
         self.world, self.members, self.device = world, members, world.device
         self.rank, self.size = members.index(world.mailbox.rank), len(members)
-        self.has_nccl = on_separate_cards([world.cards[member] for member in members])
+        self.has_nccl = on_separate_gpus([world.gpus[member] for member in members])
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._suffix = "" if members == tuple(range(world.mailbox.size)) else f" in group {list(members)}"
 
-    def carrier(self, on_gpu: bool) -> Carrier:
+    def carrier(self, on_gpu: bool) -> Transport:
         """The first use of each is itself a collective."""
         return self._nccl if on_gpu else self._host
 
     @cached_property
-    def _host(self) -> Carrier:
+    def _host(self) -> Transport:
         return self.world.host_carrier(self)
 
     @cached_property
-    def _nccl(self) -> Carrier:
-        return NcclCarrier(self.rank, self.size, self.exchange, self.device)
+    def _nccl(self) -> Transport:
+        return NcclTransport(self.rank, self.size, self.exchange, self.device)
 
     def exchange(self, call: str, value: Any) -> list[Any]:
         """Every rank's small, plainly picklable value. It is also a barrier."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.group import World
-from gpujobs.comm.local_ranks import Ranks, rank_error, uses_mpi
+from gpujobs.comm.local_ranks import LocalRanks, rank_error, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
 from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
@@ -39,7 +39,7 @@ def launch(
     task = _pack(f, args)
     preload = (__name__, "torch") if "torch" in sys.modules else (__name__,)
     with exit_on_sigterm():
-        ranks = Ranks(place(device_list, threads=threads), _run, preload)
+        ranks = LocalRanks(place(device_list, threads=threads), _run, preload)
         try:
             for each in ranks.workers:
                 each.send(task)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpujobs.comm.group import World
 from gpujobs.comm.pipe_mailbox import Addresses, PipeMailbox, Pipes
-from gpujobs.comm.shared_memory import SharedMemoryCarrier
+from gpujobs.comm.shared_memory import SharedMemoryTransport
 from gpujobs.devices import Placement, current_device
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.scheduler.workers import process
@@ -13,7 +13,7 @@ from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 
 
-class Ranks:
+class LocalRanks:
     """One worker for each placement, which runs `main(channel, world)`."""
 
     def __init__(
@@ -21,7 +21,7 @@ class Ranks:
     ) -> None:
         self.pipes = Pipes(len(placements))
         self.workers: list[process.Worker] = []
-        arguments = (self.pipes.addresses, [placement.card for placement in placements], main)
+        arguments = (self.pipes.addresses, [placement.gpu for placement in placements], main)
         try:
             for placement in placements:
                 started = process.Worker(placement, _connect, (placement.rank, *arguments), preload=preload)
@@ -41,11 +41,13 @@ def _connect(
     channel: Channel,
     rank: int,
     addresses: Addresses,
-    cards: list[str],
+    gpus: list[str],
     main: Callable[[Channel, World], None],
 ) -> None:
     mailbox = PipeMailbox(rank, addresses)
-    world = World(mailbox, current_device(), cards, lambda t: SharedMemoryCarrier(t.rank, t.size, t.exchange))
+    world = World(
+        mailbox, current_device(), gpus, lambda t: SharedMemoryTransport(t.rank, t.size, t.exchange)
+    )
     main(channel, world)
 
 

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from gpujobs.comm.group import Team, World
+from gpujobs.comm.group import Group, World
 from gpujobs.comm.local_ranks import rank_error
 from gpujobs.comm.mailbox import Mailbox, RankGone
-from gpujobs.comm.mpi_device import Seat, check_launcher, occupying, take_seat
-from gpujobs.comm.transport import Carrier, Transfers
+from gpujobs.comm.mpi_device import MpiDevice, check_launcher, occupying, take_seat
+from gpujobs.comm.transport import Transfers, Transport
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError, MissingExtraError, require
 from gpujobs.grouping import groupby
@@ -81,8 +81,8 @@ class MpiMailbox(Mailbox):
             self._receive()
 
 
-class MpiCarrier(Carrier):
-    def __init__(self, team: Team, comm: Any) -> None:
+class MpiTransport(Transport):
+    def __init__(self, team: Group, comm: Any) -> None:
         super().__init__(team.rank, team.size)
         self._members, self._comm = team.members, comm
 
@@ -99,7 +99,7 @@ class MpiCarrier(Carrier):
 
 
 @dataclass(frozen=True)
-class Job:
+class MpiJob:
     """This rank's part in the MPI job."""
 
     world: World
@@ -113,7 +113,7 @@ class Job:
 
 
 @contextmanager
-def joined(device_list: DeviceList, threads: int | None) -> Iterator[Job]:
+def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
     everyone = library().COMM_WORLD
     check_launcher(everyone.size)
@@ -121,11 +121,11 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[Job]:
     notices, data = everyone.Dup(), everyone.Dup()  # so that the program's own messages stay apart
     mailbox, placements = MpiMailbox(notices), [seat.placement for seat in seats]
     own = placements[everyone.rank]
-    world = World(mailbox, own.device, [seat.card_id for seat in seats], lambda team: MpiCarrier(team, data))
+    world = World(mailbox, own.device, [seat.gpu_id for seat in seats], lambda team: MpiTransport(team, data))
     error: BaseException | None = None
     try:
         with occupying(own):
-            yield Job(world, placements)
+            yield MpiJob(world, placements)
     except BaseException as raised:
         error = raised
     failures = _part(mailbox, error, own)
@@ -136,11 +136,11 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[Job]:
         _raise_first(failures, error, placements)
 
 
-def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> list[Seat]:
+def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> list[MpiDevice]:
     """Every rank's seat. A refusal is raised on all ranks, so that none is left waiting."""
     node = everyone.Split_type(library().COMM_TYPE_SHARED)
     neighbours = node.allgather(os.sched_getaffinity(0))
-    outcome: Seat | Exception
+    outcome: MpiDevice | Exception
     try:
         outcome = take_seat(device_list, threads, everyone.rank, node.rank, neighbours, socket.gethostname())
     except Exception as refusal:

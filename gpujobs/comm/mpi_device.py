@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from gpujobs import devices
 from gpujobs.devices import DeviceList, Placement
+from gpujobs.devices.gpus import nvml, visible_gpus
 from gpujobs.errors import DeviceError
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -20,29 +21,29 @@ _occupied: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Seat:
+class MpiDevice:
     placement: Placement
-    card_id: str
-    """Equal for ranks on one card, whatever each of them calls it; empty for a CPU."""
+    gpu_id: str
+    """Equal for ranks on one GPU, whatever each of them calls it; empty for a CPU."""
 
 
 def take_seat(
     device_list: DeviceList, threads: int | None, rank: int, on_node: int, cores: list[set[int]], host: str
-) -> Seat:
+) -> MpiDevice:
     """`on_node` is the rank's number on its node, and `cores` the cores of each rank there."""
-    entries = node_entries(device_list, len(cores), len(devices.visible_cards()), host)
+    entries = node_entries(device_list, len(cores), len(visible_gpus()), host)
     sharing = sum(1 for theirs in cores if theirs & cores[on_node])
     with redirect_stderr(io.StringIO()) if rank else nullcontext():  # one line about a fallback is enough
         placements = devices.place(
             entries, threads=devices.thread_share(sharing) if threads is None else threads
         )
     placement = replace(placements[on_node], rank=rank)
-    if placement.card and placement.card != os.environ.get("CUDA_VISIBLE_DEVICES"):
-        _refuse_started_cuda(placement.card)
-    return Seat(placement, placement.card and f"{host} {_uuid(placement.card)}")
+    if placement.gpu and placement.gpu != os.environ.get("CUDA_VISIBLE_DEVICES"):
+        _refuse_started_cuda(placement.gpu)
+    return MpiDevice(placement, placement.gpu and f"{host} {_uuid(placement.gpu)}")
 
 
-def node_entries(device_list: DeviceList, ranks: int, cards: int, host: str) -> list[int | str]:
+def node_entries(device_list: DeviceList, ranks: int, gpus: int, host: str) -> list[int | str]:
     """The device of each rank on a node, from the list that the user gave for every node."""
     if device_list is not None:
         entries = devices.parse_entries(device_list)
@@ -52,13 +53,13 @@ def node_entries(device_list: DeviceList, ranks: int, cards: int, host: str) -> 
                 "give one entry for each rank on a node, or leave the list out"
             )
         return entries
-    if 1 < cards < ranks:
+    if 1 < gpus < ranks:
         raise DeviceError(
-            f"MPI started {ranks} ranks on {host}, which has {cards} GPUs; "
+            f"MPI started {ranks} ranks on {host}, which has {gpus} GPUs; "
             "start one rank for each GPU, or repeat GPUs in the device list"
         )
     # A launcher that binds GPUs to tasks shows each rank only its own.
-    return [0] * ranks if cards == 1 else list(range(ranks))
+    return [0] * ranks if gpus == 1 else list(range(ranks))
 
 
 def check_launcher(size: int) -> None:
@@ -81,7 +82,7 @@ def occupying(placement: Placement) -> Iterator[None]:
     torch_threads = torch and torch.get_num_threads()
     os.environ.update(placement.environment())
     devices.set_current_device(placement.device)
-    _occupied.add(placement.card)
+    _occupied.add(placement.gpu)
     try:
         with threadpool_limits(placement.threads):
             if torch:
@@ -97,9 +98,9 @@ def occupying(placement: Placement) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _refuse_started_cuda(card: str) -> None:
-    """CUDA reads `CUDA_VISIBLE_DEVICES` once, so after its start every rank would land on the first card."""
-    if card not in _occupied and len(devices.visible_cards()) > 1 and _cuda_has_started():
+def _refuse_started_cuda(gpu: str) -> None:
+    """CUDA reads `CUDA_VISIBLE_DEVICES` once, so after its start every rank would land on the first GPU."""
+    if gpu not in _occupied and len(visible_gpus()) > 1 and _cuda_has_started():
         raise DeviceError(
             "CUDA was started before this rank took its GPU; leave the model on the CPU and don't call "
             "torch.cuda or CuPy first, or (with a CUDA-aware MPI) have the launcher show each rank one GPU"
@@ -115,9 +116,9 @@ def _cuda_has_started() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def _uuid(card: str) -> str:
-    """A launcher may show each rank a different card under the same number."""
-    with devices.nvml() as library:
-        if library and card.isdecimal():
-            return str(library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(int(card))))
-    return card
+def _uuid(gpu: str) -> str:
+    """A launcher may show each rank a different GPU under the same number."""
+    with nvml() as library:
+        if library and gpu.isdecimal():
+            return str(library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(int(gpu))))
+    return gpu

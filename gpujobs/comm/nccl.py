@@ -1,9 +1,9 @@
-"""The carrier between cards: NCCL, through CuPy. Its id travels as a notice, so no port of ours is opened."""
+"""The carrier between GPUs: NCCL, through CuPy. Its id travels as a notice, so no port of ours is opened."""
 
 from collections.abc import Callable
 from typing import Any
 
-from gpujobs.comm.transport import Carrier, Transfers
+from gpujobs.comm.transport import Transfers, Transport
 from gpujobs.devices import Device
 from gpujobs.errors import MissingExtraError
 
@@ -22,7 +22,7 @@ def library(device: Device) -> Any:
     return nccl
 
 
-class NcclCarrier(Carrier):
+class NcclTransport(Transport):
     """Calls are queued on CuPy's current stream, in order with the kernels that use their arrays."""
 
     def __init__(

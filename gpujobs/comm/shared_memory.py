@@ -7,7 +7,7 @@ import numpy as np
 
 from gpujobs.comm import sum_order
 from gpujobs.comm.mailbox import RankGone
-from gpujobs.comm.transport import UFUNCS, Carrier, Transfers
+from gpujobs.comm.transport import UFUNCS, Transfers, Transport
 from gpujobs.grouping import groupby
 from gpujobs.scheduler.shared_memory import Segment, attach
 
@@ -21,7 +21,7 @@ Handle = tuple[int, tuple[int, int, int], int]
 """A segment's name within its rank, its address and its size."""
 
 
-class SharedMemoryCarrier(Carrier):
+class SharedMemoryTransport(Transport):
     def __init__(self, rank: int, size: int, exchange: Callable[[str, Any], list[Any]]) -> None:
         super().__init__(rank, size)
         self._exchange = exchange

@@ -15,7 +15,7 @@ Transfers = Sequence[tuple[int, Any]]
 UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
-class Carrier(ABC):
+class Transport(ABC):
     xp: Any = np
 
     def __init__(self, rank: int, size: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.devices.gpus import card_states, visible_cards
+from gpujobs.devices.gpus import gpu_states, visible_gpus
 from gpujobs.devices.limits import (
     usable_cores,
 )
@@ -55,8 +55,8 @@ class Placement:
 
     rank: int
     device: Device
-    card: str
-    """The worker's `CUDA_VISIBLE_DEVICES`: empty on a CPU, equal for workers that share a card."""
+    gpu: str
+    """The worker's `CUDA_VISIBLE_DEVICES`: empty on a CPU, equal for workers that share a GPU."""
     threads: int
     host: str = ""
     """Its machine, on a cluster."""
@@ -70,7 +70,7 @@ class Placement:
     def environment(self) -> dict[str, str]:
         """The variables that confine a process to this placement."""
         threads = dict.fromkeys((*THREAD_VARIABLES, "GPUJOBS_CORES"), str(self.threads))
-        return {"CUDA_VISIBLE_DEVICES": self.card, **threads}
+        return {"CUDA_VISIBLE_DEVICES": self.gpu, **threads}
 
 
 _current: Device | None = None
@@ -97,18 +97,18 @@ def place(
     words = None if device_list is None else _words(device_list)
     entries = None if words is None or words == ["free"] else parse_entries(words)
     wants_gpu = entries is None or any(entry != "cpu" for entry in entries)
-    cards = visible_cards() if wants_gpu else []
-    if entries is None and words and len(cards) >= gpus_per_job:
+    gpus = visible_gpus() if wants_gpu else []
+    if entries is None and words and len(gpus) >= gpus_per_job:
         entries = [*_await_free(gpus_per_job)]
     elif entries is None:
-        entries = list(range(len(cards) or max(usable_cores(), gpus_per_job)))
+        entries = list(range(len(gpus) or max(usable_cores(), gpus_per_job)))
     if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
         raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
-    seats = [_seat(team, cards) for team in _teams(entries, gpus_per_job)] * per_device
+    seats = [_seat(team, gpus) for team in _teams(entries, gpus_per_job)] * per_device
     share = thread_share(len(seats)) if threads is None else whole_number("threads", threads)
-    if wants_gpu and not cards:
+    if wants_gpu and not gpus:
         _fall_back(len(seats))
-    return [Placement(rank, device, card, share) for rank, (device, card) in enumerate(seats)]
+    return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(seats)]
 
 
 def _teams(entries: list[int | str], size: int) -> list[list[int | str]]:
@@ -121,8 +121,8 @@ def _teams(entries: list[int | str], size: int) -> list[list[int | str]]:
     return teams
 
 
-def _seat(team: list[int | str], cards: list[str]) -> tuple[Device, str]:
-    chosen = [_card(entry, cards) for entry in team]
+def _seat(team: list[int | str], gpus: list[str]) -> tuple[Device, str]:
+    chosen = [_gpu(entry, gpus) for entry in team]
     name = team[0] if len(team) == 1 else ",".join(map(str, team))
     if any(chosen) and len(set(filter(None, chosen))) < len(team):
         raise DeviceError(f"a job would get the devices {name}, which are not {len(team)} different GPUs")
@@ -146,15 +146,15 @@ def parse_entries(device_list: Iterable[int | str] | int | str) -> list[int | st
     return [word if word == "cpu" else int(word) for word in words]
 
 
-def _card(entry: int | str, cards: list[str]) -> str:
-    if isinstance(entry, str) or not cards:
+def _gpu(entry: int | str, gpus: list[str]) -> str:
+    if isinstance(entry, str) or not gpus:
         return ""
-    if entry >= len(cards):
+    if entry >= len(gpus):
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
         within = f" (counted within CUDA_VISIBLE_DEVICES={mask})" if mask else ""
-        existing = " ".join(map(str, range(len(cards))))
+        existing = " ".join(map(str, range(len(gpus))))
         raise DeviceError(f"there is no GPU {entry}; the visible ones are {existing}{within}")
-    return cards[entry]
+    return gpus[entry]
 
 
 def gpu_required() -> bool:
@@ -170,7 +170,7 @@ def _fall_back(workers: int) -> None:
 def _await_free(least: int) -> list[int]:
     """The GPUs that nobody else is using, once there are `least` of them."""
     waiting = False
-    while len(free := [state.index for state in card_states() if state.free]) < least:
+    while len(free := [state.index for state in gpu_states() if state.free]) < least:
         if not waiting:
             note(f"waiting for {'a GPU' if least == 1 else f'{least} GPUs'} to become free")
         waiting = True

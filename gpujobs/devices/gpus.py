@@ -12,7 +12,7 @@ from gpujobs.text import note
 _note_once = cache(note)
 
 IDLE_BYTES, IDLE_LOAD = 1_500_000_000, 10
-"""What the driver and a desktop may take of a card that still counts as free."""
+"""What the driver and a desktop may take of a GPU that still counts as free."""
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
-def visible_cards() -> list[str]:
+def visible_gpus() -> list[str]:
     """Each visible GPU, as the value of `CUDA_VISIBLE_DEVICES` that selects it alone."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask == "":
@@ -39,26 +39,26 @@ def visible_cards() -> list[str]:
     with nvml() as library:
         count = library.nvmlDeviceGetCount() if library else 0
         if mask is None or not count:
-            # By UUID, because CUDA may number the cards in another order than nvidia-smi does.
+            # By UUID, because CUDA may number the GPUs in another order than nvidia-smi does.
             return [uuid for index in range(count) if (uuid := _uuid(library, index))]
-    cards = []
+    gpus = []
     for word in map(str.strip, mask.split(",")):
         if not (word.startswith(("GPU-", "MIG-")) or (word.isdecimal() and int(word) < count)):
-            break  # CUDA too stops at the first entry that names no card
-        cards.append(word)
-    return cards
+            break  # CUDA too stops at the first entry that names no GPU
+        gpus.append(word)
+    return gpus
 
 
 def _uuid(library: Any, index: int) -> str | None:
     try:
         return str(library.nvmlDeviceGetUUID(library.nvmlDeviceGetHandleByIndex(index)))
-    except library.NVMLError as error:  # as when a card has fallen off the bus
+    except library.NVMLError as error:  # as when a GPU has fallen off the bus
         _note_once(f"nvidia-smi's GPU {index} is left out ({error}), and those after it move down one number")
         return None
 
 
 @dataclass(frozen=True)
-class CardState:
+class GpuState:
     """A visible GPU as NVML sees it now. What the driver won't tell, as of a MIG slice's load, is None."""
 
     index: int
@@ -77,26 +77,26 @@ class CardState:
         return known and quiet and not self.processes
 
 
-def card_states() -> list[CardState]:
-    cards = visible_cards()
-    if not cards:
+def gpu_states() -> list[GpuState]:
+    gpus = visible_gpus()
+    if not gpus:
         return []
     with nvml() as library:
-        return [_card_state(library, index, card) for index, card in enumerate(cards)]
+        return [_gpu_state(library, index, gpu) for index, gpu in enumerate(gpus)]
 
 
-def _card_state(library: Any, index: int, card: str) -> CardState:
+def _gpu_state(library: Any, index: int, gpu: str) -> GpuState:
     def ask(question: str, subject: Any) -> Any:
         with suppress(library.NVMLError):
             return None if subject is None else getattr(library, f"nvmlDeviceGet{question}")(subject)
         return None
 
-    handle = ask("HandleByIndex", int(card)) if card.isdecimal() else ask("HandleByUUID", card)
+    handle = ask("HandleByIndex", int(gpu)) if gpu.isdecimal() else ask("HandleByUUID", gpu)
     memory, rates = ask("MemoryInfo", handle), ask("UtilizationRates", handle)
     running = ask("ComputeRunningProcesses", handle)
-    return CardState(
+    return GpuState(
         index,
-        ask("UUID", handle) or card,
+        ask("UUID", handle) or gpu,
         ask("Name", handle),
         memory and memory.used,
         memory and memory.total,

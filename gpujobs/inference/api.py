@@ -7,7 +7,7 @@ from typing import Any
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError
-from gpujobs.inference.request import Request, open_subject
+from gpujobs.inference.request import InferOptions, open_subject
 from gpujobs.inference.session import Session
 from gpujobs.inference.tiling import Points, Size, Tiling
 from gpujobs.inference.volume_run import open_volume_run
@@ -60,7 +60,7 @@ def infer(
         `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
         position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
     """
-    request = Request(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
+    request = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
     recipe = resolve(model, fingerprint=run_dir is not None)
     subject = open_subject(volume, request, recipe)
     with (

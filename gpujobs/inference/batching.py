@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.inference.planning.layout import Layout
-from gpujobs.kernels.ensemble import Key, Network, is_out_of_memory
+from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
 
 Item = TypeVar("Item")
@@ -35,7 +35,7 @@ class Feed(Generic[Item]):
 
 
 class Batcher:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Ensemble) -> None:
         self.network = network
         self.notes: list[str] = []
         self._most_voxels: int | None = None
@@ -103,7 +103,7 @@ class Batcher:
         return [outputs[key] for key in expected]
 
 
-def call(network: Network, batch: Any, sliced: int | None, *, maps: bool = True) -> dict[Key, Any]:
+def call(network: Ensemble, batch: Any, sliced: int | None, *, maps: bool = True) -> dict[Key, Any]:
     """The network's outputs for a batch in the volume's rank. Maps come back in it, on the input's grid."""
     if sliced is not None:
         batch = batch.squeeze(2 + sliced)
@@ -111,7 +111,7 @@ def call(network: Network, batch: Any, sliced: int | None, *, maps: bool = True)
     return {key: _as_map(network, value, ndim, sliced) for key, value in outputs.items()} if maps else outputs
 
 
-def _as_map(network: Network, value: Any, ndim: int, sliced: int | None) -> Any:
+def _as_map(network: Ensemble, value: Any, ndim: int, sliced: int | None) -> Any:
     if value.ndim not in (ndim - 1, ndim):
         raise InputError(
             f"the model gives {tuple(value.shape[1:])} for each input, which is no map of it. "
@@ -123,7 +123,7 @@ def _as_map(network: Network, value: Any, ndim: int, sliced: int | None) -> Any:
     return value if sliced is None else network.backend.xp.expand_dims(value, 2 + sliced)
 
 
-def check_finite(network: Network, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]) -> None:
+def check_finite(network: Ensemble, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]) -> None:
     """Refuse NaN, and an overflow in half precision or before softmax, unless the input had such values."""
     xp, half = network.backend.xp, network.options.precision != "fp32"
     largest = float(values.max())  # NaN if any is

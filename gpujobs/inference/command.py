@@ -10,7 +10,7 @@ from typing import Any
 from gpujobs.devices import DeviceList
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.inference.output_paths import Places
-from gpujobs.inference.request import Request, Subject, open_subject
+from gpujobs.inference.request import InferOptions, Subject, open_subject
 from gpujobs.inference.session import Session
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.volume_run import open_volume_run
@@ -30,7 +30,7 @@ MOST_AT_ONCE = 16
 @dataclass(frozen=True)
 class Command:
     model: Model
-    request: Request
+    request: InferOptions
     out: str | None
     log_dir: Path
     devices: DeviceList = None

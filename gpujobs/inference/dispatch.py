@@ -11,7 +11,7 @@ from functools import lru_cache
 from gpujobs.inference.manifest import Record
 from gpujobs.inference.planning.next_work import Errand, Frontier
 from gpujobs.inference.planning.plan import Block, Patches, Plan
-from gpujobs.inference.planning.resource_estimate import JOBS_AHEAD, RUN_ON_CARD
+from gpujobs.inference.planning.resource_estimate import JOBS_AHEAD, RUN_ON_GPU
 from gpujobs.inference.session import Session, outcome
 from gpujobs.inference.worker.context import Task
 from gpujobs.inference.worker.jobs import Job, run_job
@@ -103,7 +103,7 @@ class Driver:
 
     def _hand_out(self, scalings: Sequence[Scaling], most_ahead: int) -> None:
         workers = max(1, len(self._session.engine.workers))
-        longest = RUN_ON_CARD if self._task.layout.on_card else 1
+        longest = RUN_ON_GPU if self._task.layout.on_gpu else 1
         ahead = max(workers + 1, min(JOBS_AHEAD * workers * longest, most_ahead))
         while len(self._flying) <= workers + workers // 4:
             # Shorter runs towards the end, so that all workers finish together.

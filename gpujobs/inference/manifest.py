@@ -50,7 +50,7 @@ class Record:
             return None
         check_format(manifest.get("volume_format", 0), FORMAT, run.path)
         try:
-            layout = read_record(Layout, manifest["layout"])
+            layout = read_record(Layout, manifest["layout"], on_gpu=manifest["layout"]["on_card"])
             scalings = manifest["scalings"] and [read_record(Scaling, each) for each in manifest["scalings"]]
             record = read_record(cls, manifest, layout=layout, scalings=scalings)
             return record if re.fullmatch("[0-9a-f]{12}", record.token) else None
@@ -59,7 +59,9 @@ class Record:
 
     def write(self, run: RunDir) -> None:
         if not run.temporary:
-            run.write_manifest(volume_format=FORMAT, **asdict(self))
+            stored = asdict(self)
+            stored["layout"]["on_card"] = stored["layout"].pop("on_gpu")
+            run.write_manifest(volume_format=FORMAT, **stored)
 
     def scratch(self, run: RunDir) -> Path:
         return run.path / f"scratch-{self.token}"

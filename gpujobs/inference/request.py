@@ -10,8 +10,8 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.inference.tiling import Points, Tiles, Tiling, Windows, stated_sizes
-from gpujobs.kernels.postprocess import Finish
-from gpujobs.kernels.sources.resolve import Recipe
+from gpujobs.kernels.postprocess import Postprocess
+from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.positions import Positions, read_positions
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.axes import KNOWN
@@ -22,7 +22,7 @@ from gpujobs.text import note
 
 
 @dataclass(frozen=True)
-class Request(Keyed):
+class InferOptions(Keyed):
     """The options that all volumes of one call share."""
 
     KEY = "Request(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)"
@@ -63,7 +63,7 @@ class Subject:
     tiling: Tiling
     """Without the positions."""
     positions: Positions | None
-    finish: Finish
+    finish: Postprocess
     inputs: frozenset[str] = frozenset()
     """The real paths of the files that are read, which no result may replace."""
 
@@ -73,7 +73,9 @@ class Subject:
         return key_of((self.volume.fingerprint(), mask, self.region, self.tiling, voxels, self.finish))
 
 
-def open_subject(source: Any, request: Request, recipe: Recipe, *, among_many: bool = False) -> Subject:
+def open_subject(
+    source: Any, request: InferOptions, recipe: ResolvedModel, *, among_many: bool = False
+) -> Subject:
     volume = open_volume(source, axes=request.axes, dataset=request.dataset)
     tiling, positions = _tiling(request.tiling, recipe), None
     for numbers in stated_sizes(tiling):
@@ -83,7 +85,7 @@ def open_subject(source: Any, request: Request, recipe: Recipe, *, among_many: b
         positions = read_positions(tiling.positions, volume, required=not among_many)
         tiling = replace(tiling, positions=None)
     labels = recipe.description.labels if recipe.description else None
-    finish = Finish(recipe.options.activation, labels, request.dtype)
+    finish = Postprocess(recipe.options.activation, labels, request.dtype)
     mask = None if request.mask is None else _mask(request.mask, volume)
     files = [mask and mask.path, getattr(request.tiling, "positions", None), *recipe.files]
     inputs = request.inputs | {_real(file) for file in files if isinstance(file, str | os.PathLike)}
@@ -94,7 +96,7 @@ def _real(path: str | os.PathLike[str]) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def _tiling(asked: Tiling | None, recipe: Recipe) -> Tiling:
+def _tiling(asked: Tiling | None, recipe: ResolvedModel) -> Tiling:
     """A trained model is applied as it was trained, unless the caller says otherwise."""
     description = recipe.description
     if description and isinstance(asked, Points) and asked.size is None:

@@ -19,8 +19,8 @@ from gpujobs.inference.batching import ModelFailure
 from gpujobs.inference.request import Subject
 from gpujobs.inference.worker import inspect_model
 from gpujobs.inference.worker import jobs as station
-from gpujobs.kernels.sources.resolve import Recipe
-from gpujobs.loaders.volumes.normalize import Moments, Scaling, Scan
+from gpujobs.kernels.sources.resolve import ResolvedModel
+from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 
@@ -32,7 +32,9 @@ class Session(ExitStack):
 
     engine: Engine
 
-    def __init__(self, recipe: Recipe, device_list: DeviceList, cluster: Any, threads: int | None) -> None:
+    def __init__(
+        self, recipe: ResolvedModel, device_list: DeviceList, cluster: Any, threads: int | None
+    ) -> None:
         super().__init__()
         self.recipe, self.cluster = recipe, cluster
         self.overall: Tracker | None = None
@@ -139,4 +141,6 @@ def _sample(subject: Subject, normalize: Any) -> np.ndarray:
     stored = volume.read(box)
     scaling = scaling_for(normalize, [Moments.of(channel) for channel in stored])
     with np.errstate(all="ignore"):
-        return np.nan_to_num(Scan(volume, 0, scaling).prepare(np, stored, box), posinf=0, neginf=0)
+        return np.nan_to_num(
+            NormalizedVolume(volume, 0, scaling).prepare(np, stored, box), posinf=0, neginf=0
+        )

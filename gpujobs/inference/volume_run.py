@@ -15,14 +15,14 @@ from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.plan import GridPlan, Plan, PointPlan
 from gpujobs.inference.planning.resource_estimate import Projection, project
 from gpujobs.inference.preview import write_preview
-from gpujobs.inference.request import Request, Subject
+from gpujobs.inference.request import InferOptions, Subject
 from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.session import Session, outcome
 from gpujobs.inference.statistics import find_scalings
 from gpujobs.inference.worker import inspect_model
 from gpujobs.inference.worker.context import Task
 from gpujobs.inference.worker.shards import ShardFolder
-from gpujobs.loaders.volumes.normalize import Scaling, Scan
+from gpujobs.loaders.volumes.normalize import NormalizedVolume, Scaling
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.stored import result_stamp
@@ -36,7 +36,7 @@ _AGAIN = "--fresh (fresh=True) starts over"
 
 @contextmanager
 def open_volume_run(
-    session: Session, subject: Subject, request: Request, out: Path | None, run_dir: Path | None
+    session: Session, subject: Subject, request: InferOptions, out: Path | None, run_dir: Path | None
 ) -> Iterator["VolumeRun"]:
     """Without `run_dir`, scratch goes beside the result, where there is room and a cluster can see it."""
     with ExitStack() as stack:
@@ -59,7 +59,7 @@ class VolumeRun:
     """Making one settles the plan, as that of an earlier attempt if it can be continued."""
 
     def __init__(
-        self, session: Session, subject: Subject, request: Request, out: Path | None, run: RunDir
+        self, session: Session, subject: Subject, request: InferOptions, out: Path | None, run: RunDir
     ) -> None:
         self._session, self._subject, self._request, self._run = session, subject, request, run
         fingerprint = "" if run.temporary else self._fingerprint(out)
@@ -222,7 +222,7 @@ class VolumeRun:
         if record.scalings is None:
             scalings = find_scalings(self._session, task.volume, reporter.reading)
             if record.spread is not None:
-                scan = Scan(task.volume, 0, scalings[0])
+                scan = NormalizedVolume(task.volume, 0, scalings[0])
                 outcome(self._session.submit(inspect_model.check_seam, scan, task.layout, record.spread))
             record.scalings = scalings
             record.write(self._run)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, refuse_options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, refuse_options
 
 SCALES = (1, 2, 4)
 TRUNCATE = 4
@@ -17,12 +17,12 @@ BAND = 16
 Band = tuple[slice, slice, np.ndarray, np.ndarray]
 
 
-class Blobs(Adapter):
+class Blobs(Predictor):
     """Filters each channel by itself."""
 
     signature = Signature(halo=TRUNCATE * max(SCALES))
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: PredictorOptions) -> None:
         refuse_options(options, "blobs")
         self._device = options.device
 

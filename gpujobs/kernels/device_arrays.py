@@ -11,7 +11,7 @@ from gpujobs.errors import DeviceError
 HOST_BUDGET = 1 << 30
 
 
-class Host:
+class HostArrays:
     """NumPy arrays, which need no moving."""
 
     xp: Any = np
@@ -36,7 +36,7 @@ class Host:
         return min(HOST_BUDGET, memory_limit() // (2 * usable_cores()))
 
 
-class Card(Host):
+class GpuArrays(HostArrays):
     """CuPy arrays. Copies go through pinned memory on streams of their own, to overlap the model."""
 
     is_gpu = True
@@ -75,7 +75,7 @@ class Card(Host):
         self.xp.get_default_memory_pool().free_all_blocks()
 
     def budget(self) -> int:
-        # A quarter leaves room for the blocks before and after, and for a second worker on the card.
+        # A quarter leaves room for the blocks before and after, and for a second worker on the GPU.
         return int(self.xp.cuda.runtime.memGetInfo()[1]) // 4
 
     def _pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

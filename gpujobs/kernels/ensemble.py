@@ -10,9 +10,9 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.kernels.device_arrays import Card, Host
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature
-from gpujobs.kernels.sources.resolve import Recipe
+from gpujobs.kernels.device_arrays import GpuArrays, HostArrays
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
+from gpujobs.kernels.sources.resolve import ResolvedModel
 
 Key = str | int | None
 """Names one of a model's outputs. None is that of a model with only one."""
@@ -25,19 +25,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-class Network:
+class Ensemble:
     """Averages over an ensemble and over mirror images, and gives float32 arrays of its backend."""
 
-    def __init__(self, recipe: Recipe, device: Device, threads: int) -> None:
+    def __init__(self, recipe: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = recipe.options
-        options = Options(device, threads, model.precision, model.on_device)
+        options = PredictorOptions(device, threads, model.precision, model.on_device)
         loaded = [member.load(options) for member in recipe.members]
         self._members = [adapter for adapter, _ in loaded]
         self.digest = "".join(digest for _, digest in loaded)
         """Of what factories built."""
         self.signature = _common([member.signature for member in self._members])
-        on_card = device.is_gpu and any(member.takes_device_arrays for member in self._members)
-        self.backend = Card(device) if on_card else Host()
+        on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
+        self.backend = GpuArrays(device) if on_gpu else HostArrays()
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
         """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
@@ -69,7 +69,7 @@ class Network:
         for count in range(len(axes) + 1):
             yield from itertools.combinations(axes, count)
 
-    def _run(self, member: Adapter, batch: Any) -> dict[Key, Any]:
+    def _run(self, member: Predictor, batch: Any) -> dict[Key, Any]:
         fixed, count = member.signature.batch or len(batch), len(batch)
         if fixed == count:
             return self._outputs(member(self._fed(member, batch)), count)
@@ -79,7 +79,7 @@ class Network:
             parts.append({key: value.copy() for key, value in outputs.items()})
         return {key: self.backend.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
 
-    def _fed(self, member: Adapter, batch: Any) -> Any:
+    def _fed(self, member: Predictor, batch: Any) -> Any:
         """The batch on the member's side of the bus, filled up to its batch size if that is fixed."""
         missing = (member.signature.batch or 0) - len(batch)
         if missing > 0:

@@ -10,7 +10,7 @@ from gpujobs.log.stored import Keyed
 
 
 @dataclass(frozen=True)
-class Finish(Keyed):
+class Postprocess(Keyed):
     KEY = "Finish(activation, labels, stored)"
 
     activation: str | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders.randomness import Stream, generator, with_seeded_globals
+from gpujobs.loaders.randomness import RandomStream, generator, with_seeded_globals
 
 Augment = Callable[..., Any]
 
@@ -47,7 +47,7 @@ class Loader(ABC):
             raise IndexError(f"an epoch has {len(self)} batches, so there is no batch {index}")
 
         def build() -> Any:
-            rng = generator(self.seed, Stream.BATCH, epoch, index)
+            rng = generator(self.seed, RandomStream.BATCH, epoch, index)
             batch = self.make(epoch, index, rng)
             return self._augmented(batch, rng) if self._augments else batch
 

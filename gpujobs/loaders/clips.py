@@ -9,7 +9,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.arrays import ArrayLoader
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.crop_and_mirror import Framing
+from gpujobs.loaders.crop_and_mirror import CropAndMirror
 
 
 class ClipLoader(Loader):
@@ -53,7 +53,7 @@ class ClipLoader(Loader):
         self._span = (self._length - 1) * self._step + 1
         self._order = tuple(axes.upper().index(axis) for axis in "TCYX")
         self._flow, self._stacked, self._centred = flow, stacked, centred
-        self._framing = Framing(mean, crop, centred, mirror)
+        self._framing = CropAndMirror(mean, crop, centred, mirror)
         self._shape = self._framing.common_shape({v.name: self._frame_shape(v) for v in self._videos})
         if flow and mirror and mean is None and any(v.source.dtype.kind == "u" for v in self._videos):
             raise InputError(

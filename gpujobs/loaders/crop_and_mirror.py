@@ -18,7 +18,7 @@ class View:
     mirrored: bool
 
 
-class Framing:
+class CropAndMirror:
     """For images of shape `(C, *size)`. A crop of one number is a square in the last two axes."""
 
     def __init__(self, mean: Any, crop: int | Sequence[int] | None, centred: bool, mirror: bool) -> None:

@@ -10,7 +10,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, stack
-from gpujobs.loaders.randomness import Deck, Stream, generator
+from gpujobs.loaders.randomness import Deck, RandomStream, generator
 from gpujobs.loaders.training_volumes import LabelMap, Scan
 
 
@@ -88,7 +88,7 @@ class CropLoader(Loader):
                 f"the labels ({volume.name}) have the shape {volume.shape}, "
                 f"but their image ({image.name}) has {image.shape}"
             )
-        return LabelMap.survey(self._scratch.mapped(volume), generator(self.seed, Stream.SURVEY))
+        return LabelMap.survey(self._scratch.mapped(volume), generator(self.seed, RandomStream.SURVEY))
 
 
 def crop_start(

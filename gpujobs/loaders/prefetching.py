@@ -10,8 +10,8 @@ from gpujobs.devices import Device, Placement, place
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
 from gpujobs.loaders.foreign import InOrder, SeedKey
-from gpujobs.loaders.prefetch_pool.gpu_upload import Card
-from gpujobs.loaders.prefetch_pool.slots import Key, Ring
+from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
+from gpujobs.loaders.prefetch_pool.slots import Key, PrefetchPool
 
 
 def prefetch(
@@ -28,8 +28,8 @@ def prefetch(
         loader: one of ours, or for a single worker anything that `train_multi` takes.
         workers: 0 makes the batches in the caller's process, which helps in debugging.
         depth: how many batches are made ahead; two for each worker by default.
-        device: a GPU's number, or a worker's `Device`. Arrays then arrive on that card, as CuPy arrays.
-        ipc: the loader processes upload to the card themselves, and hand over through CUDA IPC.
+        device: a GPU's number, or a worker's `Device`. Arrays then arrive on that GPU, as CuPy arrays.
+        ipc: the loader processes upload to the GPU themselves, and hand over through CUDA IPC.
     """
     workers = whole_number("workers", workers, least=0)
     if isinstance(loader, Iterator | Epoch) or not (hasattr(loader, "get") or isinstance(loader, Iterable)):
@@ -62,7 +62,7 @@ class Prefetcher:
 
     def __init__(self, loader: Any, settings: _Settings) -> None:
         self._loader, self._settings = loader, settings
-        self._ring: Ring | None = None
+        self._ring: PrefetchPool | None = None
         self._served: Loader | InOrder = (
             loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
         )
@@ -132,14 +132,14 @@ class Prefetcher:
         return [(epoch + number // length, number % length) for number in ahead]
 
 
-def _start(loader: Any, settings: _Settings) -> Ring:
+def _start(loader: Any, settings: _Settings) -> PrefetchPool:
     host = target = Placement(0, Device(), "", threads=1)
     if settings.device is not None:
         # A worker's own GPU is its device 0, whatever it was called in the device list.
         own = isinstance(settings.device, Device) and settings.device.is_gpu
         (target,) = place([0 if own else settings.device], threads=1)
-    card = Card(target) if target.device.is_gpu else None
-    ipc = settings.ipc and card is not None
-    return Ring(
-        loader, [replace(target if ipc else host, rank=rank) for rank in range(settings.workers)], card, ipc
+    gpu = GpuUploader(target) if target.device.is_gpu else None
+    ipc = settings.ipc and gpu is not None
+    return PrefetchPool(
+        loader, [replace(target if ipc else host, rank=rank) for rank in range(settings.workers)], gpu, ipc
     )

@@ -19,7 +19,7 @@ _globals_in_use = threading.RLock()
 _restore = True
 
 
-class Stream(IntEnum):
+class RandomStream(IntEnum):
     """Keeps apart the draws that are made for different ends from one seed."""
 
     BATCH = 0
@@ -27,7 +27,7 @@ class Stream(IntEnum):
     SURVEY = 2
 
 
-def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
+def generator(seed: int, stream: RandomStream, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *map(int, key))))
 
 
@@ -37,7 +37,7 @@ class Deck:
     def __init__(self, length: int, seed: int, name: int = 0) -> None:
         self._arguments = (length, seed, name)
         self._pass = lru_cache(maxsize=2)(
-            lambda n: generator(seed, Stream.ORDER, name, n).permutation(length)
+            lambda n: generator(seed, RandomStream.ORDER, name, n).permutation(length)
         )
 
     def __reduce__(self) -> tuple[type["Deck"], tuple[int, int, int]]:

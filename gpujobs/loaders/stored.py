@@ -9,7 +9,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.crop_and_mirror import Framing
+from gpujobs.loaders.crop_and_mirror import CropAndMirror
 from gpujobs.loaders.randomness import Deck
 
 
@@ -44,7 +44,7 @@ class FileLoader(Loader):
         for file in self._files:
             if len(file.shape) < 2:
                 raise InputError(f"{file.name} has the shape {file.shape}, but a batch is (N, C, *size)")
-        self._framing, self._per_sample = Framing(mean, crop, centred, mirror), per_sample
+        self._framing, self._per_sample = CropAndMirror(mean, crop, centred, mirror), per_sample
         self._shape = self._framing.common_shape({file.name: file.shape[1:] for file in self._files})
         if labels is None and label_dataset is not None:
             labels = [file.name for file in self._files]

@@ -39,7 +39,7 @@ def shortened(text: str) -> str:
 
 
 @dataclass
-class Span:
+class WorkSpan:
     """A stretch of one worker's time, with the units that it ended and its seconds in each phase."""
 
     start: float
@@ -59,7 +59,7 @@ class EventLog:
 
     def __init__(self, folder: Path, began: float, workers: int) -> None:
         self._path, self._began, self._workers = folder / EVENTS, began, workers
-        self._spans: dict[str, Span] = {}
+        self._spans: dict[str, WorkSpan] = {}
         self._kinds: Counter[str] = Counter()
         self._causes: set[str] = set()
         self._next_progress = 0.0
@@ -87,7 +87,7 @@ class EventLog:
         if span is None or end - span.start > self._grain:
             self._close_span(worker)
             self._grain = grain(end - self._began, self._workers)
-            span = self._spans[worker] = Span(start, end)
+            span = self._spans[worker] = WorkSpan(start, end)
         span.add(count, start, end, seconds)
 
     def progress(self, time: float, done: int, failed: int) -> None:

@@ -46,7 +46,7 @@ class SharedCopy:
         return _open, (self._segment.address, self._segment.size, self._layout, writable)
 
 
-class Shelf:
+class SharedCopies:
     """Finds the copy of an array, or makes one."""
 
     def __init__(self) -> None:

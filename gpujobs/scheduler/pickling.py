@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from gpujobs.scheduler.definitions import reduce_outgoing, sparing_the_original
-from gpujobs.scheduler.large_arguments import SharedCopy, Shelf, is_large, reduce_mapped
+from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large, reduce_mapped
 from gpujobs.scheduler.tensors import reduce_tensor
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
@@ -70,7 +70,7 @@ class ResultPickler(cloudpickle.Pickler):
 
 
 class _JobPickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, shelf: Shelf | None, moment: object) -> None:
+    def __init__(self, file: io.BytesIO, shelf: SharedCopies | None, moment: object) -> None:
         super().__init__(file, protocol=5)
         self._shelf, self._moment = shelf, moment
         self.copies: list[SharedCopy] = []
@@ -114,7 +114,7 @@ def _is_array(value: Any) -> bool:
     return kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap")
 
 
-def pack_job(job: Any, shelf: Shelf | None, moment: object) -> Packed:
+def pack_job(job: Any, shelf: SharedCopies | None, moment: object) -> Packed:
     """A snapshot of a job or a function. With a `shelf`, its large arrays go into shared memory."""
     file = io.BytesIO()
     pickler = _JobPickler(file, shelf, moment)

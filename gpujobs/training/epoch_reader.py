@@ -15,7 +15,7 @@ from gpujobs.training.batches import Batch, parse
 _END = object()
 
 
-class Feed:
+class EpochReader:
     """It seeds the global generators before each batch, so a shuffling `DataLoader` can be replayed."""
 
     def __init__(self, loader: Any, name: str, seed: int, to_host: Callable[[Any], Any]) -> None:

@@ -24,7 +24,7 @@ def as_changes(values: Any, before: Any, xp: Any) -> None:
         values[...] = xp.where(values == before, 0, values - before)
 
 
-class Flat:
+class FlatBuffer:
     """`views[i]` is a part of `buffer`, shaped like the i-th array."""
 
     def __init__(

@@ -47,7 +47,7 @@ class History:
 
 
 @dataclass
-class Standing:
+class TrainingProgress:
     """How far a run is. A checkpoint holds this beside the model and the optimizer."""
 
     epoch: int = 0
@@ -66,7 +66,7 @@ class Standing:
     records: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Watch:
+class BestScore:
     """Follows the monitored score from epoch to epoch."""
 
     def __init__(self, maximize: bool) -> None:

@@ -13,36 +13,36 @@ from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training import metrics
 from gpujobs.training.batches import Batch
-from gpujobs.training.epoch_reader import Feed
-from gpujobs.training.history import History, Standing, Watch
-from gpujobs.training.launchers.base import Crew, Setback, check_loss
-from gpujobs.training.messages import Export, Order, Recipe, Report, Score, Step
-from gpujobs.training.run_options import Plan
-from gpujobs.training.run_state import Keeper
+from gpujobs.training.epoch_reader import EpochReader
+from gpujobs.training.history import BestScore, History, TrainingProgress
+from gpujobs.training.launchers.base import Launcher, ReplicasLost, check_loss
+from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, Score, Step
+from gpujobs.training.run_options import RunOptions
+from gpujobs.training.run_state import RunState
 
 
 @dataclass
-class Driver:
+class TrainingLoop:
     """The standing counts a step once it is sent, so it is true whenever no order is unanswered."""
 
-    recipe: Recipe
-    plan: Plan
-    feed: Feed
-    validation: Feed | None
-    crew: Crew
-    keeper: Keeper
+    recipe: ReplicaSpec
+    plan: RunOptions
+    feed: EpochReader
+    validation: EpochReader | None
+    crew: Launcher
+    keeper: RunState
     tracker: Tracker
     interrupts: Interrupts
 
     @property
-    def standing(self) -> Standing:
+    def standing(self) -> TrainingProgress:
         return self.keeper.standing
 
     def run(self) -> History:
         while True:
             try:
                 return self._run_from_checkpoint()
-            except Setback as setback:
+            except ReplicasLost as setback:
                 self.tracker.note(f"{setback}; going back to the checkpoint of step {self.keeper.kept_step}")
                 self.keeper.go_back()
                 self.tracker.advance(self.standing.step - self.tracker.done)
@@ -50,7 +50,7 @@ class Driver:
     def _run_from_checkpoint(self) -> History:
         self._unanswered, self._state_step = 0, self.standing.step
         self._validation_scores: metrics.Scores = {}
-        self._watch, self._sitting = Watch(self.plan.maximize), (self.keeper.seconds, 0)
+        self._watch, self._sitting = BestScore(self.plan.maximize), (self.keeper.seconds, 0)
         for record in self.standing.records:
             self._watch.see(metrics.overall(record.get(self.plan.monitor, math.nan)))
         self._begin_journal()
@@ -115,7 +115,7 @@ class Driver:
         kept = self.keeper.journal.run or plan.on_epoch or self.recipe.strategy == "average"
         if kept:
             self._take_state()
-        self.keeper.standing = Standing(
+        self.keeper.standing = TrainingProgress(
             standing.epoch + 1,
             0,
             standing.step,
@@ -155,7 +155,7 @@ class Driver:
         self._drain()
         return metrics.means(self._validation_scores, "val_")
 
-    def _read(self, feed: Feed, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
+    def _read(self, feed: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
         """Each batch, with the seconds that the loader took over it."""
         began = time.monotonic()
         with self._saving_if_stopped():
@@ -175,7 +175,7 @@ class Driver:
             with self.interrupts.welcome():
                 yield
         except BaseException:
-            with suppress(Setback):
+            with suppress(ReplicasLost):
                 if self.standing.step > self.keeper.kept_step:
                     self._save()
             raise
@@ -193,7 +193,7 @@ class Driver:
             self.keeper.take(state)
             self._state_step = self.standing.step
 
-    def _send(self, order: Order) -> None:
+    def _send(self, order: Message) -> None:
         self._drain(leaving=self.crew.depth - 1)
         self.crew.send(order)
         self._unanswered += 1
@@ -208,13 +208,13 @@ class Driver:
             else:
                 self._book(report, report.step)
 
-    def _credit(self, report: Report) -> None:
+    def _credit(self, report: Reply) -> None:
         for rank, pieces, began, read, compute, exchange in report.work:
             steps = int(bool(pieces) and report.step is not None)
             label, ended = self.crew.placements[rank].label, began + read + compute + exchange
             self.tracker.work(label, steps, began, ended, read=read, compute=compute, exchange=exchange)
 
-    def _book(self, report: Report, step: int) -> None:
+    def _book(self, report: Reply, step: int) -> None:
         standing, samples = self.standing, report.samples
         batch = standing.batch - (standing.step - step)
         check_loss(report, self.crew.placements, f" (epoch {standing.epoch}, batch {batch})")

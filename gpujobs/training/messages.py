@@ -19,7 +19,7 @@ State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ReplicaSpec:
     """All that a replica is made from. It is pickled as one, so a loss may refer to the model."""
 
     learner: Learner
@@ -47,20 +47,20 @@ class Recipe:
             whole_number("microbatch", self.microbatch)
         check_positive("clip_norm", self.clip_norm)
 
-    def pack(self) -> "PackedRecipe":
+    def pack(self) -> "PackedSpec":
         try:
-            return PackedRecipe(type(self.learner), self.learner.dumps(self))
+            return PackedSpec(type(self.learner), self.learner.dumps(self))
         except (pickle.PickleError, TypeError, RuntimeError) as error:
             raise InputError(f"the model, loss or metrics can't be sent to the workers: {error}") from error
 
 
 @dataclass(frozen=True)
-class PackedRecipe:
+class PackedSpec:
     kind: type[Learner]
     data: bytes
 
-    def unpack(self, device: Device) -> Recipe:
-        recipe: Recipe = self.kind.loads(self.data, device)
+    def unpack(self, device: Device) -> ReplicaSpec:
+        recipe: ReplicaSpec = self.kind.loads(self.data, device)
         return recipe
 
 
@@ -90,7 +90,7 @@ class Export:
     """Make the replicas agree, if they don't, and have the first send its state."""
 
 
-Order = Step | Score | Export
+Message = Step | Score | Export
 
 
 class Work(NamedTuple):
@@ -105,7 +105,7 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Report:
+class Reply:
     """The answer to an order, from one rank or from all."""
 
     scores: dict[int, Scores] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Report:
     def rank_of(self, piece: int) -> int:
         return next((work.rank for work in self.work if piece in work.pieces), 0)
 
-    def merge(self, other: "Report") -> "Report":
+    def merge(self, other: "Reply") -> "Reply":
         self.scores |= other.scores
         self.piece_samples |= other.piece_samples
         self.step = other.step if self.step is None else self.step

@@ -16,14 +16,14 @@ from gpujobs.loaders.randomness import seed_host
 from gpujobs.nested import map_leaves
 from gpujobs.scheduler.workers.startup import keep_heap
 from gpujobs.training.batches import Piece
-from gpujobs.training.flat_buffer import Allocate, Flat, as_changes, float_type
+from gpujobs.training.flat_buffer import Allocate, FlatBuffer, as_changes, float_type
 from gpujobs.training.loss_scale import LossScale
-from gpujobs.training.messages import PackedRecipe, Recipe, Report, State, Step, Work
+from gpujobs.training.messages import PackedSpec, ReplicaSpec, Reply, State, Step, Work
 from gpujobs.training.metrics import Scores
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PieceResult:
     """What the update must know of a piece, besides its gradient."""
 
     scores: Scores
@@ -42,7 +42,7 @@ class Replica:
     Computing a piece leaves the model as it was, so a step that is broken off has changed nothing.
     """
 
-    def __init__(self, recipe: Recipe, device: Device, allocate: Allocate, xp: Any) -> None:
+    def __init__(self, recipe: ReplicaSpec, device: Device, allocate: Allocate, xp: Any) -> None:
         self.recipe, self.learner, self.device = recipe, recipe.learner, device
         self._allocate, self._xp = allocate, xp
         self._loss = self.learner.recognise(recipe.loss)
@@ -50,9 +50,9 @@ class Replica:
         self._ordered = self._applied = self.learner.settings()
         self._parameter_count = len(self.learner.parameters())
         self._dtype = float_type(self.learner, self.learner.arrays())
-        self.statistics = Flat(self.learner, self.learner.statistics(), xp.zeros, self._dtype)
+        self.statistics = FlatBuffer(self.learner, self.learner.statistics(), xp.zeros, self._dtype)
         """As they were before the step."""
-        self.sums: list[Flat] = []
+        self.sums: list[FlatBuffer] = []
         self._started: tuple[Any, ...] = ()
 
     def start(self) -> None:
@@ -60,14 +60,14 @@ class Replica:
         if self.recipe.on_start:
             self._started = (self.recipe.on_start(self.device),)
 
-    def sum(self, slot: int) -> Flat:
+    def sum(self, slot: int) -> FlatBuffer:
         while len(self.sums) <= slot:
-            self.sums.append(Flat(self.learner, self.learner.arrays(), self._allocate, self._dtype))
+            self.sums.append(FlatBuffer(self.learner, self.learner.arrays(), self._allocate, self._dtype))
         return self.sums[slot]
 
     def accumulate(
         self, step: int, pieces: Sequence[Piece], nodes: Sequence[sum_order.Node]
-    ) -> dict[int, Outcome]:
+    ) -> dict[int, PieceResult]:
         """Leave the sum for `nodes[i]` in `self.sum(i)`. The pieces are the nodes' terms, in order."""
         self.statistics.store(self.learner.statistics())
         counters, waiting, outcomes = self.learner.counters(), iter(pieces), {}
@@ -87,7 +87,9 @@ class Replica:
             add_up(node, slot)
         return outcomes
 
-    def apply(self, step: Step, total: Flat, outcomes: Sequence[Outcome], statistics: Any) -> Scores:
+    def apply(
+        self, step: Step, total: FlatBuffer, outcomes: Sequence[PieceResult], statistics: Any
+    ) -> Scores:
         """Update by the pieces' sum, whose changes apply to the flat `statistics`. Returns the penalty."""
         if not all(math.isfinite(outcome.scores["loss"][0]) for outcome in outcomes):
             return {}  # the driver stops the run
@@ -128,7 +130,7 @@ class Replica:
         self.learner.load_state(state)
         self.scale.load(state.get("loss_scale"))
 
-    def _differentiate(self, step: int, piece: Piece, into: Flat) -> Outcome:
+    def _differentiate(self, step: int, piece: Piece, into: FlatBuffer) -> PieceResult:
         self._seed(step, piece.index)
         self.learner.set_gradients([None] * self._parameter_count)
         with self.learner.mode(training=True):
@@ -152,7 +154,7 @@ class Replica:
         scores = self._scores(piece, result, output, target)
         unused = [i for i, gradient in enumerate(gradients) if gradient is None]
         weight = scores["loss"][1] / expected
-        return Outcome(scores, piece.samples, piece.share, weight, unused, self.learner.counters())
+        return PieceResult(scores, piece.samples, piece.share, weight, unused, self.learner.counters())
 
     def _evaluate(self, piece: Piece) -> tuple[Any, Any, Any]:
         x = map_leaves(self.learner.to_device, piece.x)
@@ -207,7 +209,7 @@ class Replica:
 
 
 @contextmanager
-def on_device(packed: PackedRecipe, device: Device) -> Iterator[Recipe]:
+def on_device(packed: PackedSpec, device: Device) -> Iterator[ReplicaSpec]:
     """The recipe, with its learner ready to compute here."""
     keep_heap()
     recipe = packed.unpack(device)
@@ -216,12 +218,12 @@ def on_device(packed: PackedRecipe, device: Device) -> Iterator[Recipe]:
         yield recipe
 
 
-def report_of(step: int, outcomes: dict[int, Outcome], penalty: Scores, work: Work) -> Report:
+def report_of(step: int, outcomes: dict[int, PieceResult], penalty: Scores, work: Work) -> Reply:
     scores = {index: outcome.scores for index, outcome in outcomes.items()}
     if 0 in scores:
         scores[0] = scores[0] | penalty
     samples = {index: outcome.samples for index, outcome in outcomes.items()}
-    return Report(scores, step, samples, work=[work])
+    return Reply(scores, step, samples, work=[work])
 
 
 def _expected_count(loss: Any, piece: Piece) -> int:

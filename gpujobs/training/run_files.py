@@ -10,12 +10,12 @@ from gpujobs.log import checkpoint as files
 from gpujobs.log.checkpoint import Checkpoint
 from gpujobs.log.files import atomic
 from gpujobs.log.rundir import RunDir
-from gpujobs.training.messages import Recipe
+from gpujobs.training.messages import ReplicaSpec
 
 METRICS = "metrics.jsonl"
 
 
-def fingerprint(recipe: Recipe) -> dict[str, Any]:
+def fingerprint(recipe: ReplicaSpec) -> dict[str, Any]:
     """What must stay the same for a run to be continued, by the words that an error uses for it."""
     learner = recipe.learner
     shapes = sorted((key, list(getattr(value, "shape", ()))) for key, value in learner.weights().items())
@@ -28,7 +28,7 @@ def fingerprint(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-class Journal:
+class RunFiles:
     """Without a run directory it keeps nothing."""
 
     def __init__(self, run: RunDir | None) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import InputError, check_positive, whole_number
-from gpujobs.training.history import RESERVED, Standing
+from gpujobs.training.history import RESERVED, TrainingProgress
 from gpujobs.training.schedules import Position
 
 CHECKPOINT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunOptions:
     num_epoch: int | None
     minutes: float | None
     monitor: str
@@ -37,12 +37,12 @@ class Plan:
     def out_of_time(self, seconds: float) -> bool:
         return self.minutes is not None and seconds >= self.minutes * 60
 
-    def position(self, standing: Standing, seconds: float) -> Position:
+    def position(self, standing: TrainingProgress, seconds: float) -> Position:
         epochs = standing.epoch + min(1.0, standing.batch / (standing.epoch_length or math.inf))
         used = max(epochs / (self.num_epoch or math.inf), seconds / 60 / (self.minutes or math.inf))
         return Position(standing.step, standing.epoch, min(1.0, used))
 
-    def total_steps(self, standing: Standing) -> int | None:
+    def total_steps(self, standing: TrainingProgress) -> int | None:
         if self.num_epoch is None or self.minutes is not None or standing.epoch_length is None:
             return None
         return standing.step + max(

@@ -10,20 +10,20 @@ from gpujobs.errors import JobError
 from gpujobs.kernels.frameworks.learner import Learner, Schedule
 from gpujobs.log.checkpoint import LAST, Checkpoint
 from gpujobs.log.stored import read_record
-from gpujobs.training.history import Standing
+from gpujobs.training.history import TrainingProgress
 from gpujobs.training.messages import State
 from gpujobs.training.metrics import overall
-from gpujobs.training.run_files import Journal
+from gpujobs.training.run_files import RunFiles
 
 
-class Keeper:
+class RunState:
     """It holds the last checkpoint in memory too, so that a run without a directory can also go back."""
 
     def __init__(
-        self, learner: Learner, schedule: Schedule, journal: Journal, fingerprint: dict[str, Any]
+        self, learner: Learner, schedule: Schedule, journal: RunFiles, fingerprint: dict[str, Any]
     ) -> None:
         self.learner, self.schedule, self.journal, self.fingerprint = learner, schedule, journal, fingerprint
-        self.standing = Standing()
+        self.standing = TrainingProgress()
         self._given_settings = learner.settings()
         self._given_schedule = repr((schedule.kind, schedule.state()))
         self._origin = self._kept_at = time.monotonic()
@@ -115,7 +115,7 @@ class Keeper:
 
     def _load(self, checkpoint: Checkpoint) -> None:
         stored = checkpoint.state
-        self.standing = read_record(Standing, copy.deepcopy(stored["standing"]))
+        self.standing = read_record(TrainingProgress, copy.deepcopy(stored["standing"]))
         self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
         self.learner.load_state(self.state)
         self.learner.change_settings(stored["settings"])

@@ -15,25 +15,25 @@ from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.text import note
-from gpujobs.training.epoch_reader import Feed
+from gpujobs.training.epoch_reader import EpochReader
 from gpujobs.training.history import History
-from gpujobs.training.launchers.base import Crew, Hooks
-from gpujobs.training.loop import Driver
-from gpujobs.training.messages import Recipe
-from gpujobs.training.run_files import Journal, fingerprint
-from gpujobs.training.run_options import Plan
-from gpujobs.training.run_state import Keeper
+from gpujobs.training.launchers.base import Hooks, Launcher
+from gpujobs.training.loop import TrainingLoop
+from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.run_files import RunFiles, fingerprint
+from gpujobs.training.run_options import RunOptions
+from gpujobs.training.run_state import RunState
 
 SAVING_PATIENCE = 20.0
 """Seconds that a signal waits for the steps under way. Slurm follows SIGTERM with SIGKILL after 30."""
 
 
 @dataclass
-class Sitting:
+class TrainingCall:
     """What one call does of a run, which may have had earlier sittings."""
 
-    recipe: Recipe
-    plan: Plan
+    recipe: ReplicaSpec
+    plan: RunOptions
     schedule: Schedule
     loader: Any
     validate: Any
@@ -41,31 +41,33 @@ class Sitting:
     fresh: bool
     progress: bool | None
 
-    def run(self, crew: Crew) -> tuple[History, Keeper]:
+    def run(self, crew: Launcher) -> tuple[History, RunState]:
         crew.prepare(self.recipe)
         feed, validation = self._feed(self.loader, "loader"), None
         if self.validate is not None:
             (validation := self._feed(self.validate, "validate")).first()
         with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:
-            keeper = self._keeper(Journal(run), feed)
+            keeper = self._keeper(RunFiles(run), feed)
             interrupts = Interrupts(SAVING_PATIENCE if run else GRACE)
             with self._tracker(crew, keeper, feed) as tracker, _closing(crew, keeper), interrupts.held_back():
                 crew.hooks = Hooks(tracker.note, interrupts.deliver_if_overdue)
-                driver = Driver(self.recipe, self.plan, feed, validation, crew, keeper, tracker, interrupts)
+                driver = TrainingLoop(
+                    self.recipe, self.plan, feed, validation, crew, keeper, tracker, interrupts
+                )
                 return driver.run(), keeper
 
-    def _feed(self, loader: Any, name: str) -> Feed:
-        feed = Feed(loader, name, self.recipe.seed, self.recipe.learner.to_host)
+    def _feed(self, loader: Any, name: str) -> EpochReader:
+        feed = EpochReader(loader, name, self.recipe.seed, self.recipe.learner.to_host)
         if self.plan.num_epoch != 1:
             feed.refuse_single_use()
         return feed
 
-    def _keeper(self, journal: Journal, feed: Feed) -> Keeper:
+    def _keeper(self, journal: RunFiles, feed: EpochReader) -> RunState:
         """The run's books, at its start or where it was left."""
         learner, first = self.recipe.learner, feed.first()
         seed_host(self.recipe.seed, "initial weights")
         learner.size_lazy_parts(first.pieces(1, 2)[0].x)
-        keeper = Keeper(learner, self.schedule, journal, fingerprint(self.recipe))
+        keeper = RunState(learner, self.schedule, journal, fingerprint(self.recipe))
         if (checkpoint := journal.recall(keeper.fingerprint, self.fresh)) is None:
             keeper.standing.epoch_length = feed.likely_length()
             keeper.keep()
@@ -82,7 +84,7 @@ class Sitting:
             )
         return keeper
 
-    def _tracker(self, crew: Crew, keeper: Keeper, feed: Feed) -> Tracker:
+    def _tracker(self, crew: Launcher, keeper: RunState, feed: EpochReader) -> Tracker:
         return Tracker(
             keeper.journal.run,
             "train",
@@ -95,7 +97,7 @@ class Sitting:
 
 
 @contextmanager
-def _closing(crew: Crew, keeper: Keeper) -> Iterator[None]:
+def _closing(crew: Launcher, keeper: RunState) -> Iterator[None]:
     try:
         yield
     except BaseException as error:

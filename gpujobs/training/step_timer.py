@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from gpujobs.training.messages import Score, Step, Work
 
 
-class Stopwatch:
+class StepTimer:
     def __init__(self, rank: int) -> None:
         self._rank, self._exchanged = rank, 0.0
         self._began = self._ended = time.time()

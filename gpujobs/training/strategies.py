@@ -6,37 +6,37 @@ from contextlib import contextmanager
 from typing import Any
 
 from gpujobs.comm import sum_order
-from gpujobs.comm.group import Team
-from gpujobs.training.flat_buffer import Flat, as_changes
-from gpujobs.training.messages import Order, PackedRecipe, Recipe, Report, Score, State, Step
+from gpujobs.comm.group import Group
+from gpujobs.training.flat_buffer import FlatBuffer, as_changes
+from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, Score, State, Step
 from gpujobs.training.replica import Replica, on_device, report_of
-from gpujobs.training.step_timer import Stopwatch
+from gpujobs.training.step_timer import StepTimer
 
 
 class Strategy(ABC):
     """One rank's side of it."""
 
-    def __init__(self, recipe: Recipe, team: Team) -> None:
+    def __init__(self, recipe: ReplicaSpec, team: Group) -> None:
         self.team = team
         self.carrier = team.carrier(on_gpu=team.has_nccl) if team.size > 1 else None
         xp = self.carrier.xp if self.carrier else team.device.xp
         self.allocate = self.carrier.buffer if self.carrier else xp.zeros
-        self.replica, self.watch = self.make_replica(recipe, xp), Stopwatch(team.rank)
+        self.replica, self.watch = self.make_replica(recipe, xp), StepTimer(team.rank)
 
-    def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
+    def make_replica(self, recipe: ReplicaSpec, xp: Any) -> Replica:
         return Replica(recipe, self.team.device, self.allocate, xp)
 
-    def obey(self, order: Order) -> Report:
+    def obey(self, order: Message) -> Reply:
         self.watch.start()
         if isinstance(order, Step):
             return self.step(order)
         self.agree()
         if isinstance(order, Score):
-            return Report(self.replica.score(order.pieces), work=[self.watch.stop(order)])
-        return Report(state=self.replica.state() if self.team.rank == 0 else None)
+            return Reply(self.replica.score(order.pieces), work=[self.watch.stop(order)])
+        return Reply(state=self.replica.state() if self.team.rank == 0 else None)
 
     @abstractmethod
-    def step(self, step: Step) -> Report: ...
+    def step(self, step: Step) -> Reply: ...
 
     def agree(self) -> None:  # noqa: B027
         """Make all the replicas equal."""
@@ -45,7 +45,7 @@ class Strategy(ABC):
 class Sync(Strategy):
     """All ranks make the same update, from the sum of all their pieces' gradients."""
 
-    def step(self, step: Step) -> Report:
+    def step(self, step: Step) -> Reply:
         replica, layout = self.replica, sum_order.share_out(step.piece_count, self.team.size)
         own = replica.accumulate(step.index, step.pieces, layout[self.team.rank])
         with self.watch.exchanging():
@@ -71,18 +71,18 @@ class Sync(Strategy):
 class Average(Strategy):
     """Each rank updates its own copy. Now and then all take the mean, weighted by each one's samples."""
 
-    def __init__(self, recipe: Recipe, team: Team) -> None:
+    def __init__(self, recipe: ReplicaSpec, team: Group) -> None:
         super().__init__(recipe, team)
         self._weight, self._apart = 0.0, False
-        self._flat: Flat | None = None
+        self._flat: FlatBuffer | None = None
         learner, xp = recipe.learner, self.carrier.xp if self.carrier else team.device.xp
-        self._agreed = Flat(learner, learner.arrays(), xp.zeros)
+        self._agreed = FlatBuffer(learner, learner.arrays(), xp.zeros)
 
-    def make_replica(self, recipe: Recipe, xp: Any) -> Replica:
+    def make_replica(self, recipe: ReplicaSpec, xp: Any) -> Replica:
         device = self.team.device
         return Replica(recipe, device, device.xp.zeros, device.xp)  # its gradients never leave the device
 
-    def step(self, step: Step) -> Report:
+    def step(self, step: Step) -> Reply:
         replica, outcomes, penalty = self.replica, {}, {}
         if self.carrier and not self._apart:
             self._agreed.store(replica.learner.arrays())
@@ -126,7 +126,7 @@ class Average(Strategy):
     def _average(self, arrays: list[Any], share: float) -> None:
         assert self.carrier
         if self._flat is None or len(self._flat.views) != len(arrays):
-            self._flat = Flat(self.replica.learner, arrays, self.allocate)
+            self._flat = FlatBuffer(self.replica.learner, arrays, self.allocate)
         self._flat.store(arrays)
         # The model is averaged as changes since the last time, so that what none has changed keeps its bits.
         model = self._flat.split(len(arrays) - len(self._agreed.views))[1]
@@ -141,7 +141,7 @@ _BY_NAME = {"sync": Sync, "average": Average}
 
 
 @contextmanager
-def joining(team: Team, packed: PackedRecipe, state: State) -> Iterator[Strategy]:
+def joining(team: Group, packed: PackedSpec, state: State) -> Iterator[Strategy]:
     with on_device(packed, team.device) as recipe:
         strategy = _BY_NAME[recipe.strategy](recipe, team)
         strategy.replica.load(state)

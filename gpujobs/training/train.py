@@ -11,14 +11,14 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.loaders.randomness import generators_restored
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
-from gpujobs.training.asynchronous.launcher import AsyncCrew
+from gpujobs.training.asynchronous.launcher import AsyncLauncher
 from gpujobs.training.history import History
-from gpujobs.training.launchers.base import Crew
-from gpujobs.training.launchers.local import LocalCrew
-from gpujobs.training.messages import Recipe
-from gpujobs.training.run_options import Plan, monitored
+from gpujobs.training.launchers.base import Launcher
+from gpujobs.training.launchers.local import LocalLauncher
+from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.run_options import RunOptions, monitored
 from gpujobs.training.schedules import schedule_for
-from gpujobs.training.start_run import Sitting
+from gpujobs.training.start_run import TrainingCall
 
 
 def train_multi(
@@ -66,9 +66,9 @@ def train_multi(
     """
     metrics = {} if metrics is None else metrics
     monitor = monitored(monitor, metrics, validated=validate is not None)
-    plan = Plan(num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every)
+    plan = RunOptions(num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every)
     learner = learner_for(model, optimizer)
-    recipe = Recipe(
+    recipe = ReplicaSpec(
         learner,
         loss,
         penalty,
@@ -84,7 +84,7 @@ def train_multi(
     if schedule is not None and learner.rate_name is None:
         raise InputError(f"{type(learner.optimizer).__name__} has no learning rate to schedule")
     rates = learner.schedule(schedule) or schedule_for(schedule)
-    sitting = Sitting(recipe, plan, rates, loader, validate, run_dir, fresh, progress)
+    sitting = TrainingCall(recipe, plan, rates, loader, validate, run_dir, fresh, progress)
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
         threads = thread_share(sys.maxsize)
@@ -108,8 +108,8 @@ def _own_option(
 
 def _local_crew(
     strategy: str, device_list: DeviceList, threads: int | None, max_staleness: int | None
-) -> Crew:
+) -> Launcher:
     placements = place(device_list, threads=threads)
     if strategy == "async":
-        return AsyncCrew(placements, max_staleness)
-    return LocalCrew(placements)
+        return AsyncLauncher(placements, max_staleness)
+    return LocalLauncher(placements)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpujobs.autotrain.options import Request
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.cli import main
 
 DATA = ["--images", "images", "--labels", "labels"]
@@ -30,7 +30,7 @@ def save_scans(count=6, **options):
 
 def request(**options):
     given = {"images": [Path("images")], "out": Path("model")}
-    return Request(**given | ({} if "positions" in options else {"labels": [Path("labels")]}) | options)
+    return TrainOptions(**given | ({} if "positions" in options else {"labels": [Path("labels")]}) | options)
 
 
 def train(*arguments, devices=("cpu",), out="model"):

@@ -9,7 +9,7 @@ import pytest
 from gpujobs import InputError
 from gpujobs.autotrain import configure, file_pairs
 from gpujobs.autotrain.classification import Classification
-from gpujobs.autotrain.dataset import Feeding
+from gpujobs.autotrain.dataset import BatchChoices
 from gpujobs.autotrain.segmentation import Segmentation
 from tests.autotrain.scans import request, save_scans, scan
 
@@ -17,7 +17,7 @@ from tests.autotrain.scans import request, save_scans, scan
 def planned(kind=Segmentation, **options):
     task = kind(request(**options))
     description = task.describe(configure.CPU)
-    return task, description, task.loaders(description, Feeding(8, 2, []))
+    return task, description, task.loaders(description, BatchChoices(8, 2, []))
 
 
 def paired(images, labels):

@@ -26,7 +26,7 @@ def test_without_a_gpu_it_runs_what_applies_and_says_what_it_skipped():
         pytest.importorskip(package)
     finished = command("devices", "--check")
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    skipped = {"peer copy": "skipped", "prefetch to a card": "skipped"}
+    skipped = {"peer copy": "skipped", "prefetch to a gpu": "skipped"}
     assert _results(finished.stdout) == {check.name: "ok" for check in CHECKS} | skipped
     assert "needs 2 GPUs" in finished.stdout
     assert f"numpy {np.__version__}" in finished.stdout
@@ -34,20 +34,20 @@ def test_without_a_gpu_it_runs_what_applies_and_says_what_it_skipped():
 
 
 @pytest.mark.gpu
-def test_this_machine_s_cards_pass():
+def test_this_machine_s_gpus_pass():
     finished = command("devices", "--check")
     assert finished.returncode == 0, finished.stdout + finished.stderr
 
 
-def test_sound_cards_pass(simulated_cards, monkeypatch):
-    monkeypatch.setenv("SIMULATED_CARDS", "2")
+def test_sound_gpus_pass(simulated_gpus, monkeypatch):
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
     verdicts = running.run_checks(WITHOUT_FRAMEWORK)
     assert [verdict.result for verdict in verdicts] == ["ok"] * len(WITHOUT_FRAMEWORK), verdicts
     assert "2 ranks over NCCL" in verdicts[1].detail
 
 
-def test_silent_corruption_between_cards_is_found(simulated_cards, monkeypatch, capsys):
-    monkeypatch.setenv("SIMULATED_CARDS", "2")
+def test_silent_corruption_between_gpus_is_found(simulated_gpus, monkeypatch, capsys):
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
     monkeypatch.setenv("SIMULATED_BAD_PEERS", "1")
     monkeypatch.setattr("gpujobs.checkup.catalogue.CHECKS", CHECKS[:2])
     assert main(["devices", "--check"]) == 1

@@ -12,7 +12,7 @@ from gpujobs.cli import main
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.commands import expand_grid, read_commands
 from gpujobs.scheduler.shell.input_files import candidates
-from tests.fake_nvml import Card, install
+from tests.fake_nvml import FakeGpu, install
 from tests.support import GPUJOBS, command, gone, wait_until
 
 CPUS = ("--devices", "cpu", "cpu")
@@ -122,8 +122,8 @@ def test_a_command_keeps_its_bytes_in_an_ascii_locale():
     assert next(Path("log").glob("*/logs/*")).read_bytes() == "café\n".encode()
 
 
-def test_a_card_whose_commands_report_hardware_faults_is_retired(monkeypatch, capsys):
-    install(monkeypatch, [Card()] * 2, "0,1")
+def test_a_gpu_whose_commands_report_hardware_faults_is_retired(monkeypatch, capsys):
+    install(monkeypatch, [FakeGpu()] * 2, "0,1")
     Path("job.sh").write_text("""
 if [ $CUDA_VISIBLE_DEVICES = 1 ]; then echo >> faults; echo uncorrectable ECC error encountered; exit 1; fi
 until [ $(cat faults | wc -l) -ge 3 ]; do sleep 0.01; done
@@ -157,8 +157,8 @@ def test_a_grid_is_every_combination_and_other_braces_are_left_alone():
         (["--devices", "free"], {"4", "0"}),
     ],
 )
-def test_jobs_that_run_together_see_their_own_cards(monkeypatch, options, expected):
-    install(monkeypatch, [Card(processes=[1] if n in (6, 7) else []) for n in range(8)], "4,6,7,0")
+def test_jobs_that_run_together_see_their_own_gpus(monkeypatch, options, expected):
+    install(monkeypatch, [FakeGpu(processes=[1] if n in (6, 7) else []) for n in range(8)], "4,6,7,0")
     meet = "touch {0}; until test -e {1}; do sleep 0.01; done; printf $CUDA_VISIBLE_DEVICES"
     assert run(jobs(meet.format("a", "b"), meet.format("b", "a")), *options) == 0
     assert set(logs()) == expected

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gpujobs import InputError, JobError, launch
-from gpujobs.comm.group import on_separate_cards
+from gpujobs.comm.group import on_separate_gpus
 from tests.support import wait_until
 
 
@@ -106,7 +106,7 @@ def test_ranks_in_the_environment_change_nothing(monkeypatch):
     assert launch(lambda comm: (comm.rank, comm.size), ["cpu"] * 2) == [(0, 2), (1, 2)]
 
 
-@pytest.mark.parametrize("cards", [["0"], ["0", "0"], ["0", ""], ["", ""], ["MIG-a", "MIG-b"]])
-def test_nccl_is_only_for_two_or_more_whole_and_different_cards(cards):
-    assert on_separate_cards(["0", "1"])
-    assert not on_separate_cards(cards)
+@pytest.mark.parametrize("gpus", [["0"], ["0", "0"], ["0", ""], ["", ""], ["MIG-a", "MIG-b"]])
+def test_nccl_is_only_for_two_or_more_whole_and_different_gpus(gpus):
+    assert on_separate_gpus(["0", "1"])
+    assert not on_separate_gpus(gpus)

@@ -15,13 +15,13 @@ def _outcomes(ranks):
     return [pickle.loads(Path(f"rank{rank}").read_bytes())[0] for rank in range(ranks)]
 
 
-def test_each_rank_takes_the_card_of_its_number_on_the_node(simulated_cards):
-    def card(comm):
+def test_each_rank_takes_the_gpu_of_its_number_on_the_node(simulated_gpus):
+    def gpu(comm):
         from cupy import _devices
 
         return comm.device.is_gpu and _devices.visible()
 
-    assert mpiexec(2, card).returncode == 0
+    assert mpiexec(2, gpu).returncode == 0
     assert _outcomes(2) == [[[0], [1]]] * 2
 
 
@@ -48,14 +48,14 @@ def test_a_failure_aborts_ranks_that_never_come_to_a_collective():
 
 
 @pytest.mark.parametrize(
-    ("given", "ranks", "cards", "expected"),
+    ("given", "ranks", "gpus", "expected"),
     [(None, 2, 4, [0, 1]), (None, 3, 1, [0, 0, 0]), (None, 2, 0, [0, 1]), ([3, 3], 2, 4, [3, 3])],
 )
-def test_a_node_s_devices(given, ranks, cards, expected):
-    assert node_entries(given, ranks, cards, "node") == expected
+def test_a_node_s_devices(given, ranks, gpus, expected):
+    assert node_entries(given, ranks, gpus, "node") == expected
 
 
-def test_more_ranks_than_cards_are_refused():
+def test_more_ranks_than_gpus_are_refused():
     with pytest.raises(DeviceError, match="3 ranks on node, which has 2 GPUs"):
         node_entries(None, 3, 2, "node")
 

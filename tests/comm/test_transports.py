@@ -23,14 +23,14 @@ def _behave(comm, libraries):
 
 
 def test_every_collective_with_every_kind_of_array(transport):
-    libraries = ["numpy", "cupy"] if transport.cards else ["numpy"]
+    libraries = ["numpy", "cupy"] if transport.gpus else ["numpy"]
     if not transport.mpi:  # each of MPI's ranks would import it anew, only to run the same conversions
         pytest.importorskip("torch")
         libraries.append("torch")
-    ranks, sizes, ids, cards, carriers = zip(*transport.launch(_behave, libraries), strict=True)
+    ranks, sizes, ids, gpus, carriers = zip(*transport.launch(_behave, libraries), strict=True)
     assert list(ranks) == list(range(len(transport.devices)))
     assert (set(sizes), list(ids), set(carriers)) == ({len(ranks)}, transport.devices, {transport.carrier})
-    assert len(set(cards)) == len(set(transport.devices))
+    assert len(set(gpus)) == len(set(transport.devices))
 
 
 def test_a_rank_that_raises_ends_all_with_its_traceback(transport):

@@ -22,7 +22,7 @@ class Transport:
     devices: list
     carrier: str
     """What must carry the large arrays that lie on the ranks' own device."""
-    cards: str | None = None
+    gpus: str | None = None
     mpi: bool = False
 
     def launch(self, f, *args):
@@ -53,17 +53,17 @@ def mpiexec(ranks, *arguments):
 
 
 HOST = {
-    "shared memory": Transport(["cpu"] * 3, "SharedMemoryCarrier"),
-    "mpi": Transport(["cpu"] * 3, "MpiCarrier", mpi=True),
+    "shared memory": Transport(["cpu"] * 3, "SharedMemoryTransport"),
+    "mpi": Transport(["cpu"] * 3, "MpiTransport", mpi=True),
 }
 SIMULATED = {
-    "simulated nccl": Transport([0, 1, 2], "NcclCarrier", "simulated"),
-    "simulated nccl under mpi": Transport([2, 0, 3], "NcclCarrier", "simulated", mpi=True),
-    "simulated shared card": Transport([1, 1, 0], "SharedMemoryCarrier", "simulated"),
+    "simulated nccl": Transport([0, 1, 2], "NcclTransport", "simulated"),
+    "simulated nccl under mpi": Transport([2, 0, 3], "NcclTransport", "simulated", mpi=True),
+    "simulated shared GPU": Transport([1, 1, 0], "SharedMemoryTransport", "simulated"),
 }
 REAL = {
-    "nccl": Transport([0, 1], "NcclCarrier", "real"),
-    "nccl on three cards": Transport([0, 1, 2], "NcclCarrier", "real"),
-    "nccl under mpi": Transport([0, 1], "NcclCarrier", "real", mpi=True),
-    "shared card": Transport([0, 0, 0], "SharedMemoryCarrier", "real"),
+    "nccl": Transport([0, 1], "NcclTransport", "real"),
+    "nccl on three GPUs": Transport([0, 1, 2], "NcclTransport", "real"),
+    "nccl under mpi": Transport([0, 1], "NcclTransport", "real", mpi=True),
+    "shared GPU": Transport([0, 0, 0], "SharedMemoryTransport", "real"),
 }

@@ -1,4 +1,4 @@
-"""NVIDIA's management library for the simulated cards. A handle is the card's number."""
+"""NVIDIA's management library for the simulated GPUs. A handle is the GPU's number."""
 
 import os
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ def nvmlSystemGetCudaDriverVersion():
 
 
 def nvmlDeviceGetCount():
-    return int(os.environ["SIMULATED_CARDS"])
+    return int(os.environ["SIMULATED_GPUS"])
 
 
 def nvmlDeviceGetHandleByIndex(index):
@@ -45,7 +45,7 @@ def nvmlDeviceGetUUID(handle):
 
 
 def nvmlDeviceGetName(handle):
-    return "Simulated card"
+    return "Simulated GPU"
 
 
 def nvmlDeviceGetPciInfo(handle):

@@ -1,4 +1,4 @@
-"""In every process that a test with simulated cards starts, PyTorch gets them too once it is imported."""
+"""In every process that a test with simulated GPUs starts, PyTorch gets them too once it is imported."""
 
 import sys
 from importlib import import_module

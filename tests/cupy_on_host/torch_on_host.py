@@ -1,6 +1,6 @@
-"""Passes PyTorch's CPU tensors off as CUDA's, on the default stream of the simulated card.
+"""Passes PyTorch's CPU tensors off as CUDA's, on the default stream of the simulated GPU.
 
-A tensor is on the card if its storage carries an allocation of the stand-in for CuPy. The kernels are the
+A tensor is on the GPU if its storage carries an allocation of the stand-in for CuPy. The kernels are the
 CPU's. What PyTorch computes without returning to Python, as TorchScript does, comes back on the host.
 """
 
@@ -38,14 +38,14 @@ def _queue(reads, writes):
 
 
 def _move(tensor, device, dtype=None, copy=False):
-    was_on_card = bool(_allocation(tensor))
-    to_card = was_on_card if device is None else device.type == "cuda"
-    moved = tensor.to(dtype or tensor.dtype, copy=copy or to_card != was_on_card)
-    if moved is not tensor and (to_card or was_on_card):
-        if to_card:
+    was_on_gpu = bool(_allocation(tensor))
+    to_gpu = was_on_gpu if device is None else device.type == "cuda"
+    moved = tensor.to(dtype or tensor.dtype, copy=copy or to_gpu != was_on_gpu)
+    if moved is not tensor and (to_gpu or was_on_gpu):
+        if to_gpu:
             _claim(moved.untyped_storage())
         _queue([tensor], [moved])
-        if not to_card:
+        if not to_gpu:
             _streams.default_stream().synchronize()
     return moved
 
@@ -82,8 +82,8 @@ _SPECIAL = {
 
 def _compute(function, args, options):
     name, inputs, asked = function.__name__, _tensors((args, options)), options.get("device")
-    on_card = any(map(_allocation, inputs)) if asked is None else torch.device(asked).type == "cuda"
-    if not on_card:
+    on_gpu = any(map(_allocation, inputs)) if asked is None else torch.device(asked).type == "cuda"
+    if not on_gpu:
         return function(*args, **options)
     if asked is not None:
         options = options | {"device": "cpu"}

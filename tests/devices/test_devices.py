@@ -11,19 +11,19 @@ from gpujobs import Device, InputError, current_device, devices
 from gpujobs.cli import main
 from gpujobs.devices import place
 from gpujobs.devices.limits import usable_cores
-from tests.fake_nvml import Card, install
+from tests.fake_nvml import FakeGpu, install
 
 
 @pytest.fixture(autouse=True)
 def eight_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    monkeypatch.setattr(devices, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(devices.limits, "CGROUP_ROOT", tmp_path)
     for name in ("OMP_NUM_THREADS", "GPUJOBS_CORES", "GPUJOBS_REQUIRE_GPU"):
         monkeypatch.delenv(name, raising=False)
 
 
-def cards(placements):
-    return [placement.card for placement in placements]
+def gpus(placements):
+    return [placement.gpu for placement in placements]
 
 
 @pytest.mark.parametrize(
@@ -37,18 +37,18 @@ def cards(placements):
         (None, 5, ["GPU-5"]),
     ],
 )
-def test_entries_index_the_visible_cards_whose_ids_pass_unchanged(
+def test_entries_index_the_visible_gpus_whose_ids_pass_unchanged(
     monkeypatch, capsys, mask, device_list, expected
 ):
-    install(monkeypatch, [Card()] * 8, mask)
-    assert cards(place(device_list)) == expected
+    install(monkeypatch, [FakeGpu()] * 8, mask)
+    assert gpus(place(device_list)) == expected
     assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("mask", ["", "-1", "NoDevFiles"])
-def test_masks_that_hide_every_card_give_cpu_workers_and_one_line(monkeypatch, capsys, mask):
-    install(monkeypatch, [Card()] * 2, mask)
-    assert [(each.device, each.device.id, each.card) for each in place([1, 3])] == [
+def test_masks_that_hide_every_gpu_give_cpu_workers_and_one_line(monkeypatch, capsys, mask):
+    install(monkeypatch, [FakeGpu()] * 2, mask)
+    assert [(each.device, each.device.id, each.gpu) for each in place([1, 3])] == [
         ("cpu", 1, ""),
         ("cpu", 3, ""),
     ]
@@ -74,29 +74,29 @@ def test_masks_that_hide_every_card_give_cpu_workers_and_one_line(monkeypatch, c
     ],
 )
 def test_a_list_that_does_not_fit_is_refused(monkeypatch, device_list, options, words):
-    install(monkeypatch, [Card()] * 8, "4,6,7")
+    install(monkeypatch, [FakeGpu()] * 8, "4,6,7")
     with pytest.raises(InputError, match=words):
         place(device_list, **options)
 
 
-def test_free_leaves_out_cards_with_a_process_memory_in_use_or_load(monkeypatch):
-    busy = [Card(processes=[1]), Card(used=9 * 10**9), Card(load=90)]
-    install(monkeypatch, [*busy, Card(), Card(load=None), Card(processes=[os.getpid()])])
-    assert cards(place("free")) == ["GPU-3", "GPU-4", "GPU-5"]
+def test_free_leaves_out_gpus_with_a_process_memory_in_use_or_load(monkeypatch):
+    busy = [FakeGpu(processes=[1]), FakeGpu(used=9 * 10**9), FakeGpu(load=90)]
+    install(monkeypatch, [*busy, FakeGpu(), FakeGpu(load=None), FakeGpu(processes=[os.getpid()])])
+    assert gpus(place("free")) == ["GPU-3", "GPU-4", "GPU-5"]
 
 
-def test_free_waits_for_a_card(monkeypatch, capsys):
-    both = [Card(processes=[1]), Card(processes=[1, 1, 1])]
+def test_free_waits_for_a_gpu(monkeypatch, capsys):
+    both = [FakeGpu(processes=[1]), FakeGpu(processes=[1, 1, 1])]
     install(monkeypatch, both)
     monkeypatch.setattr(devices.time, "sleep", lambda _: both[1].processes.pop())
-    assert cards(place(["free"])) == ["GPU-1"]
+    assert gpus(place(["free"])) == ["GPU-1"]
     assert capsys.readouterr().err.count("waiting for a GPU") == 1
 
 
-def test_the_devices_command_lists_cards_or_the_fallback(monkeypatch, capsys):
+def test_the_devices_command_lists_gpus_or_the_fallback(monkeypatch, capsys):
     assert main(["devices"]) == 0
     assert "No GPU is visible" in capsys.readouterr().out
-    install(monkeypatch, [Card(), Card(used=9 * 10**9, load=75, processes=[1])], "1,MIG-x")
+    install(monkeypatch, [FakeGpu(), FakeGpu(used=9 * 10**9, load=75, processes=[1])], "1,MIG-x")
     assert main(["devices"]) == 0
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert rows[1:3] == ["0 Fake H100 9 GB of 80 GB 75% 1 in use GPU-1", "1 ? ? ? ? in use MIG-x"]
@@ -125,7 +125,7 @@ def test_a_cgroup_quota_limits_the_cores(monkeypatch, tmp_path, own, files, expe
     for name, text in {**files, "own": own}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(devices, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices.limits, "OWN_CGROUPS", tmp_path / "own")
     assert usable_cores() == place(["cpu"])[0].threads == expected
 
 
@@ -143,13 +143,13 @@ def test_importing_the_package_and_the_pool_loads_no_array_library():
     assert not {"numpy", "torch", "cupy", "chainer", "pynvml", "distributed"} & set(loaded)
 
 
-def test_a_card_that_the_driver_has_lost_is_named_once_and_the_others_are_used(monkeypatch, capsys):
+def test_a_gpu_that_the_driver_has_lost_is_named_once_and_the_others_are_used(monkeypatch, capsys):
     def handle(index):
         if index == 1:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
         return index
 
-    install(monkeypatch, [Card()] * 3)
+    install(monkeypatch, [FakeGpu()] * 3)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
-    assert cards(place(None)) == ["GPU-0", "GPU-2"] and main(["devices"]) == 0
+    assert gpus(place(None)) == ["GPU-0", "GPU-2"] and main(["devices"]) == 0
     assert capsys.readouterr().err.count("GPU 1 is left out") == 1

@@ -1,4 +1,4 @@
-"""CUDA source in the package is compiled with NVRTC, which needs no card."""
+"""CUDA source in the package is compiled with NVRTC, which needs no GPU."""
 
 import ast
 import re
@@ -15,7 +15,7 @@ _COMPILED_BY_CUPY = {
     "fuse",
     "load_inline",
 }
-"""These take fragments or Python, which become source only once there is a card to compile for."""
+"""These take fragments or Python, which become source only once there is a GPU to compile for."""
 
 
 def cuda_sources(folder):

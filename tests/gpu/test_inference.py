@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpujobs import Device, JobError, Model, Points, Tiles, Windows, infer
-from gpujobs.kernels.device_arrays import Card
-from tests.gpus import need_cards
+from gpujobs.kernels.device_arrays import GpuArrays
+from tests.gpus import need_gpus
 
 VOLUME = np.random.default_rng(0).integers(0, 1000, (21, 40, 37)).astype(">u2")
 POSITIONS = np.random.default_rng(1).integers(0, VOLUME.shape, (300, 3))
@@ -60,20 +60,20 @@ def _as_list(result):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_card_gives_the_cpu_s_result(cupy, case):
+def test_a_gpu_gives_the_cpu_s_result(cupy, case):
     model, options = CASES[case]
     found, expected = (_as_list(infer(VOLUME, model, [device], **options)) for device in (0, "cpu"))
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max(), strict=True)
 
 
-def test_the_bytes_do_not_depend_on_the_cards(cupy):
-    need_cards(2)
+def test_the_bytes_do_not_depend_on_the_gpus(cupy):
+    need_gpus(2)
     one, three = (infer(VOLUME, _on_device(), devices, tiling=Windows(12)) for devices in ([0], [1, 0, 1]))
     assert one.tobytes() == three.tobytes()
 
 
-def test_a_pytorch_module_shares_the_card_s_memory_with_cupy(cupy):
+def test_a_pytorch_module_shares_the_gpu_s_memory_with_cupy(cupy):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Conv3d(1, 2, 3, padding=1), torch.nn.BatchNorm3d(2)).eval()
@@ -100,19 +100,19 @@ def test_running_out_of_memory_backs_off(cupy, capsys, tiling, remedy):
     assert remedy in capsys.readouterr().err
 
 
-def test_nan_from_the_model_is_found_on_the_card_and_placed(cupy):
+def test_nan_from_the_model_is_found_on_the_gpu_and_placed(cupy):
     volume = np.ones((40, 64, 64), "f4")
     volume[1, 2, 3] = 0
     with pytest.raises(JobError, match=r"\(1, 2, 3\)"):
         infer(volume, _on_device(lambda x: x / x), [0], tiling=Windows(16))
 
 
-def test_copies_from_ever_new_threads_stay_on_the_same_streams(simulated_cards):
+def test_copies_from_ever_new_threads_stay_on_the_same_streams(simulated_gpus):
     """CuPy keeps freed blocks for the stream that allocated them, so each new stream would strand some."""
-    card, streams = Card(Device(0, is_gpu=True)), set()
+    gpu, streams = GpuArrays(Device(0, is_gpu=True)), set()
     for _ in range(3):
         with ThreadPoolExecutor(1) as thread:
-            block = thread.submit(card.upload, VOLUME).result()
-            assert_array_equal(thread.submit(card.download, block).result(), VOLUME)
+            block = thread.submit(gpu.upload, VOLUME).result()
+            assert_array_equal(thread.submit(gpu.download, block).result(), VOLUME)
         streams.add(block.data.mem._stream)
     assert len(streams) == 1

@@ -54,7 +54,7 @@ def test_every_name_and_keyword_that_the_package_uses_exists(real):
         "xp.maximum(a, b, where=c)",
         "runtime = _cupy().cuda.runtime\nruntime.hostRegister(a, b, c, d)",
         "self._ring = self._nccl.NcclCommunicator(a, b, c)\nself._ring.allreduce()",
-        "with cupy.cuda.Device(0) as card: card.sync()",
+        "with cupy.cuda.Device(0) as GPU: GPU.sync()",
         "cupy.cuda.get_current_stream().wait()",
         "from cupyx.scipy import ndimage\nndimage.gaussian_laplacian(a)",
         "import torch\ntorch.cuda.empty_caches()",
@@ -95,7 +95,7 @@ def _surplus(ours, theirs):
             yield from (f"{name}({keyword}=)" for keyword in keywords if keyword not in allowed)
 
 
-def test_the_stand_in_offers_nothing_that_the_real_libraries_lack(real, simulated_cards):
+def test_the_stand_in_offers_nothing_that_the_real_libraries_lack(real, simulated_gpus):
     assert {name: list(_surplus(import_module(name), module)) for name, module in real.items()} == {
         name: [] for name in real
     }

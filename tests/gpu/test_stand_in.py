@@ -7,8 +7,8 @@ import gpujobs
 
 
 @pytest.fixture
-def xp(simulated_cards):
-    return simulated_cards
+def xp(simulated_gpus):
+    return simulated_gpus
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_arrays_belong_to_one_device(xp):
 
 
 def test_memory_runs_out(xp, monkeypatch):
-    monkeypatch.setenv("SIMULATED_CARD_BYTES", "1000")
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", "1000")
     for _ in range(2):
         xp.empty(600, "u1")
     with pytest.raises(xp.cuda.memory.OutOfMemoryError):
@@ -95,9 +95,9 @@ def test_memory_runs_out(xp, monkeypatch):
 
 def test_a_missing_wait_in_the_package_would_be_found(xp):
     def sabotage(batch):
-        from gpujobs.kernels.device_arrays import Card
+        from gpujobs.kernels.device_arrays import GpuArrays
 
-        Card.wait = lambda _: None
+        GpuArrays.wait = lambda _: None
         return batch
 
     with pytest.raises(gpujobs.JobError, match="may still be"):
@@ -106,18 +106,18 @@ def test_a_missing_wait_in_the_package_would_be_found(xp):
         )
 
 
-def test_tensors_on_a_simulated_card_do_not_mix_with_the_host_s_either(xp):
+def test_tensors_on_a_simulated_gpu_do_not_mix_with_the_host_s_either(xp):
     torch = pytest.importorskip("torch")
 
     def mistakes(comm):
-        on_card = torch.nn.Linear(3, 3).to(comm.device)(torch.ones(3, device=comm.device)).detach()
+        on_gpu = torch.nn.Linear(3, 3).to(comm.device)(torch.ones(3, device=comm.device)).detach()
         with pytest.raises(RuntimeError, match="same device"):
-            on_card + torch.ones(3)
+            on_gpu + torch.ones(3)
         with pytest.raises(TypeError):
-            on_card.numpy()
-        shared = comm.device.xp.from_dlpack(on_card * 2)
+            on_gpu.numpy()
+        shared = comm.device.xp.from_dlpack(on_gpu * 2)
         with comm.device.xp.cuda.Stream(non_blocking=True), pytest.raises(AssertionError):
             shared.get()
-        return on_card.is_cuda, on_card.cpu().is_cuda
+        return on_gpu.is_cuda, on_gpu.cpu().is_cuda
 
     assert gpujobs.launch(mistakes, [0]) == [(True, False)]

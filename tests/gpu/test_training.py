@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpujobs import train_multi
-from tests.gpus import need_cards
+from tests.gpus import need_gpus
 
 torch = pytest.importorskip("torch")
 
@@ -43,12 +43,12 @@ def _in_one_process(net):
 
 @pytest.mark.parametrize("devices", [[0], [0, 0], [0, 1, 2], [0, "cpu"]], ids=str)
 def test_sync_equals_one_process(cupy, devices):
-    need_cards(len(set(devices) - {"cpu"}))
+    need_gpus(len(set(devices) - {"cpu"}))
     np.testing.assert_allclose(_train(devices, _net())[:-2], _in_one_process(_net()), atol=1e-8)
 
 
-def test_microbatches_give_the_same_bits_on_one_card_a_shared_card_and_nccl(cupy):
-    need_cards(2)
+def test_microbatches_give_the_same_bits_on_one_gpu_a_shared_gpu_and_nccl(cupy):
+    need_gpus(2)
     results = [
         _train(devices, _net(torch.nn.BatchNorm1d(8), torch.nn.Dropout(), dtype=torch.float32), microbatch=2)
         for devices in ([0], [0, 0], [0, 1])
@@ -57,17 +57,17 @@ def test_microbatches_give_the_same_bits_on_one_card_a_shared_card_and_nccl(cupy
 
 
 def test_averaging_over_nccl_equals_averaging_over_shared_memory(cupy):
-    need_cards(2)
+    need_gpus(2)
     shared, nccl = (_train(devices, _net(), strategy="average", sync_every=2) for devices in ([0, 0], [0, 1]))
     np.testing.assert_allclose(nccl, shared, atol=1e-8)
 
 
-def test_async_on_one_card_equals_one_process(cupy):
+def test_async_on_one_gpu_equals_one_process(cupy):
     result = _train([0], _net(), strategy="async", max_staleness=0)
     np.testing.assert_allclose(result[:-2], _in_one_process(_net()), atol=1e-8)
 
 
-def test_loss_scaling_and_clipping_run_on_the_card(cupy):
+def test_loss_scaling_and_clipping_run_on_the_gpu(cupy):
     half, full = (
         _train([0], _net(dtype=torch.float32), precision=p, clip_norm=0.5) for p in ("fp16", "fp32")
     )
@@ -75,7 +75,7 @@ def test_loss_scaling_and_clipping_run_on_the_card(cupy):
 
 
 def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(cupy):
-    need_cards(2)
+    need_gpus(2)
 
     def die_once(model):
         with open("updates", "a") as file:

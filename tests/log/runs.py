@@ -9,7 +9,7 @@ from unittest import mock
 
 from gpujobs.errors import JobError
 from gpujobs.log import tracker as tracker_module
-from gpujobs.log.report.read_events import read_sittings
+from gpujobs.log.report.read_events import read_attempts
 from gpujobs.log.rundir import open_run
 from gpujobs.log.status import read_status
 from gpujobs.log.tracker import Tracker
@@ -47,4 +47,4 @@ def events(kind=None):
 
 
 def sittings():
-    return read_sittings(RUN, read_status(RUN), 10)
+    return read_attempts(RUN, read_status(RUN), 10)

@@ -61,15 +61,15 @@ def test_a_job_may_use_a_dataloader_whose_workers_end_when_the_job_is_stopped():
 
 
 @pytest.mark.gpu
-def test_a_job_sees_one_card_and_cupy_arrays_travel_both_ways():
+def test_a_job_sees_one_gpu_and_cupy_arrays_travel_both_ways():
     cupy = pytest.importorskip("cupy")
 
     def double(array, device):
         return device.xp.cuda.runtime.getDeviceCount(), isinstance(array, device.xp.ndarray), array * 2
 
     with DevicePool([0]) as pool:
-        count, on_card, back = pool.submit(double, cupy.arange(1e6)).result()
-    assert (count, on_card) == (1, True) and np.array_equal(back.get(), np.arange(1e6) * 2)
+        count, on_gpu, back = pool.submit(double, cupy.arange(1e6)).result()
+    assert (count, on_gpu) == (1, True) and np.array_equal(back.get(), np.arange(1e6) * 2)
 
 
 @pytest.mark.gpu

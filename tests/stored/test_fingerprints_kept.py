@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from gpujobs import Model, Points, Tiles, Windows
-from gpujobs.inference.request import Request
-from gpujobs.kernels.postprocess import Finish
+from gpujobs.inference.request import InferOptions
+from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.trained_folder import Architecture, Description
 from gpujobs.loaders.volumes.source import Header
 from gpujobs.log.stored import key_of, read_record
@@ -48,7 +48,7 @@ KEYS = {
     "Model(source=['a.onnx'], weights=None, normalize=(0.0, 1.0), activation=None, precision='fp32', "
     "tta=None, on_device=False, output=None, crop=None, downscale=1)": Model(["a.onnx"], normalize=(0, 1)),
     "Request(tiling=None, axes=None, dataset=None, mask=None, "
-    "roi=(slice(1, 2, None),), dtype=None, batch_size=None, threads=None, fresh=False)": Request(
+    "roi=(slice(1, 2, None),), dtype=None, batch_size=None, threads=None, fresh=False)": InferOptions(
         roi=(slice(1, 2),), inputs=frozenset({"left out"})
     ),
     "(Windows(size=(8, 4), overlap=0.5, blend='gaussian'), Tiles(halo=2, size=None, align=None))": (
@@ -56,7 +56,7 @@ KEYS = {
         Tiles(2),
     ),
     "Points(positions='p.csv', size=9)": Points("p.csv", 9),
-    "Finish(activation='argmax', labels=(0, 7), stored=None)": Finish("argmax", (0, 7)),
+    "Finish(activation='argmax', labels=(0, 7), stored=None)": Postprocess("argmax", (0, 7)),
     "Header(axes='YX', spacing=None, offset=None, unit=None, scaling=None, affine=None, "
     "style={'a': 1})": Header("YX", style={"a": 1}),
     "Description(architecture=Architecture(name='unet', channels=1, classes=2, widths=(4,), "

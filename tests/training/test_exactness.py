@@ -193,7 +193,7 @@ def test_model_and_optimizer_hold_the_state_from_which_a_plain_loop_goes_on(kit)
 
 @pytest.mark.gpu
 def test_microbatch_gives_the_same_bits_on_any_list_of_gpus(kit):
-    """Every card joins through NCCL; a repeated one goes through shared memory."""
+    """Every GPU joins through NCCL; a repeated one goes through shared memory."""
     assert noisy_run(kit, [0]) == noisy_run(kit, [0, 0]) == noisy_run(kit, None)
 
 

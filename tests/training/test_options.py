@@ -9,8 +9,8 @@ import pytest
 
 from gpujobs import InputError, JobError, Plateau, train_multi
 from gpujobs.loaders import ArrayLoader
-from gpujobs.training.history import Standing
-from gpujobs.training.run_options import Plan
+from gpujobs.training.history import TrainingProgress
+from gpujobs.training.run_options import RunOptions
 from tests.training.cases import assert_close, batches, bits, cpus, samples
 
 ONE = cpus(1)
@@ -80,8 +80,8 @@ def test_a_time_limit_ends_even_an_endless_epoch_with_a_record(any_kit):
 
 
 def test_a_runs_fraction_is_that_of_its_steps_or_its_time_whichever_is_more():
-    plan = Plan(4, 2.0, "loss", False, None, None, None, None)
-    standing = Standing(epoch=1, batch=5, step=15, epoch_length=10)
+    plan = RunOptions(4, 2.0, "loss", False, None, None, None, None)
+    standing = TrainingProgress(epoch=1, batch=5, step=15, epoch_length=10)
     assert [plan.position(standing, seconds).fraction for seconds in (12, 90, 500)] == [0.375, 0.75, 1]
 
 

@@ -10,7 +10,7 @@ import pytest
 import gpujobs
 from gpujobs import train_multi
 from gpujobs.loaders import ArrayLoader
-from gpujobs.training.asynchronous.staleness import Ledger
+from gpujobs.training.asynchronous.staleness import Staleness
 from tests.training.cases import assert_close, batches, cpus, die, first_time, mean_cross_entropy, samples
 
 
@@ -124,7 +124,7 @@ def test_when_the_server_dies_the_run_goes_back_to_its_checkpoint(any_kit, capfd
 def test_the_ledger_keeps_its_bound_and_never_blocks_everyone(seed):
     rng = np.random.default_rng(seed)
     bound, ranks = int(rng.integers(0, 8)), int(rng.integers(1, 7))
-    ledger, bases, versions = Ledger(bound), {}, [0]
+    ledger, bases, versions = Staleness(bound), {}, [0]
     speeds = rng.random(ranks) ** 3 + 0.01
     for _ in range(500):
         able = [r for r in range(ranks) if (ledger.may_apply(r) if r in bases else ledger.may_begin())]

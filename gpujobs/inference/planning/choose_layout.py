@@ -42,9 +42,9 @@ GPU = Appetite(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
 def choose(
     traits: Traits, shape: tuple[int, ...], channels: int, *, positions: int, batch: int | None, threads: int
 ) -> Layout:
-    appetite = GPU if traits.on_card else CPU
+    appetite = GPU if traits.on_gpu else CPU
     layout = Layout(
-        "points", traits.heads, (), traits.crop, traits.sliced, threads=threads, on_card=traits.on_card
+        "points", traits.heads, (), traits.crop, traits.sliced, threads=threads, on_gpu=traits.on_gpu
     )
     tiling: Any = traits.tiling
     block_limit = min(appetite.block_bytes, traits.budget // 4)

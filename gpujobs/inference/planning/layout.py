@@ -35,7 +35,7 @@ class Layout:
     threads: int = 1
     unit_bytes: int = 0
     """About the memory that a unit takes on its device."""
-    on_card: bool = False
+    on_gpu: bool = False
 
     @property
     def channels(self) -> int:

@@ -17,7 +17,7 @@ from gpujobs.text import size
 
 JOBS_AHEAD = 6
 """For each worker: how far computing may run ahead of joining, which is what bounds the shards."""
-RUN_ON_CARD = 4
+RUN_ON_GPU = 4
 """Units in one job on a GPU, where copying one overlaps computing another."""
 
 
@@ -83,8 +83,8 @@ def project(
         unit = math.prod(block_shape(layout, shape)) * 4 * (layout.channels + bool(layout.blend))
         seams = seam_bytes(layout, shape, layout.panel)
     memory = {
-        # A card's worker holds only blocks in transit; a cluster's is on another host.
-        "the workers": busy * (3 * unit if layout.on_card else layout.unit_bytes) * local,
+        # A GPU's worker holds only blocks in transit; a cluster's is on another host.
+        "the workers": busy * (3 * unit if layout.on_gpu else layout.unit_bytes) * local,
         "a copy of the input": sum(each.source.nbytes for each in inputs if each.in_memory) * local,
         "the result": result_memory,
     }

@@ -13,9 +13,9 @@ from gpujobs.inference.planning.plan import FINISHED, Block
 from gpujobs.inference.worker.context import Task
 from gpujobs.inference.worker.shards import NOTHING
 from gpujobs.kernels.blending import Sums, window_weights
-from gpujobs.kernels.device_arrays import Host
+from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap, within
-from gpujobs.loaders.volumes.normalize import Scan
+from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
 Window = tuple[Cut, ...]
 
@@ -23,7 +23,7 @@ Window = tuple[Cut, ...]
 class BlockWork:
     """Making one reads the block and sends it to the device; `compute` may run in another thread."""
 
-    def __init__(self, task: Task, scan: Scan, unit: Block, backend: Host) -> None:
+    def __init__(self, task: Task, scan: NormalizedVolume, unit: Block, backend: HostArrays) -> None:
         self._task, self._scan, self._unit, self._backend = task, scan, unit, backend
         self._allowed = task.allowed(unit.reach, unit.time)
         self._windows = [

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.worker.shards import ShardFolder
-from gpujobs.kernels.postprocess import Finish
-from gpujobs.loaders.volumes import Pending, Volume
+from gpujobs.kernels.postprocess import Postprocess
+from gpujobs.loaders.volumes import Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box
 
 
@@ -18,9 +18,9 @@ class Task:
     mask: Volume | None
     region: Box
     layout: Layout
-    finish: Finish
+    finish: Postprocess
     shards: ShardFolder
-    results: tuple[Pending, ...]
+    results: tuple[Writer, ...]
     digest: str
     """Of what the model's factories must build."""
 

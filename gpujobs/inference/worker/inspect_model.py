@@ -16,8 +16,8 @@ from gpujobs.inference.planning.layout import Head, Layout
 from gpujobs.inference.tiling import Points, Tiles, Tiling, Windows, stated_sizes
 from gpujobs.inference.worker.jobs import Station
 from gpujobs.inference.worker.probing import Probe, agree, fill, spread_of, strip_size
-from gpujobs.kernels.ensemble import Network, is_out_of_memory
-from gpujobs.loaders.volumes.normalize import Scan
+from gpujobs.kernels.ensemble import Ensemble, is_out_of_memory
+from gpujobs.loaders.volumes.normalize import NormalizedVolume
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import size as bytes_text
 
@@ -47,7 +47,7 @@ class Traits:
     voxel_bytes: int
     """The memory that the model works in, for each voxel of its input."""
     budget: int
-    on_card: bool
+    on_gpu: bool
     batch: int | None
     fixed: tuple[bool, ...] = ()
     spread: float | None = None
@@ -64,7 +64,7 @@ def examine(sample: np.ndarray, depth_axis: int, tiling: Tiling, threads: int, s
 
 
 class _Trial:
-    def __init__(self, network: Network, sample: np.ndarray, depth_axis: int, tiling: Tiling) -> None:
+    def __init__(self, network: Ensemble, sample: np.ndarray, depth_axis: int, tiling: Tiling) -> None:
         self._network, self._sample, self._tiling = network, sample, tiling
         self._rank, signature = sample.ndim - 1, network.signature
         self._sliced = depth_axis if _is_sliced(tiling, self._rank, signature.rank, depth_axis) else None
@@ -246,7 +246,7 @@ def _refuse_as_global() -> Any:
     )
 
 
-def maps_of(network: Network, sliced: int | None, values: np.ndarray) -> np.ndarray:
+def maps_of(network: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
     """All of a model's maps for one input, on the host."""
     xp = network.backend.xp
     outputs = call(network, xp.array(values[None], order="C"), sliced)
@@ -254,14 +254,14 @@ def maps_of(network: Network, sliced: int | None, values: np.ndarray) -> np.ndar
     return maps.get() if network.backend.is_gpu else maps
 
 
-def tolerance(network: Network) -> float:
-    """How much of its range a model's output may move by rounding alone. Cards convolve in TF32."""
+def tolerance(network: Ensemble) -> float:
+    """How much of its range a model's output may move by rounding alone. GPUs convolve in TF32."""
     if network.options.precision != "fp32":
         return 2e-2
     return 2e-3 if network.backend.is_gpu else 2e-5
 
 
-def check_seam(scan: Scan, layout: Layout, spread: float, state: Station) -> None:
+def check_seam(scan: NormalizedVolume, layout: Layout, spread: float, state: Station) -> None:
     """Hold the two tiles at a central seam, near that seam, against one pass across it."""
     network = state.batcher(layout.threads).network
     axes = [axis for axis in layout.axes(scan.volume.shape) if isinstance(axis, TileAxis)]

@@ -18,19 +18,19 @@ from gpujobs.inference.worker.blocks import BlockWork
 from gpujobs.inference.worker.context import Task
 from gpujobs.inference.worker.joining import join
 from gpujobs.inference.worker.patches import PatchSeries, PatchWork
-from gpujobs.kernels.device_arrays import Host
-from gpujobs.kernels.ensemble import Network
-from gpujobs.kernels.sources.resolve import Recipe
+from gpujobs.kernels.device_arrays import HostArrays
+from gpujobs.kernels.ensemble import Ensemble
+from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box
-from gpujobs.loaders.volumes.normalize import Moments, Scaling, Scan
+from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling
 from gpujobs.scheduler.workers.startup import keep_heap, limit_threads
 
 
 class Station:
     """A worker's `state`. The network is loaded by the first job that needs it, so its errors are a job's."""
 
-    def __init__(self, recipe: Recipe, device: Device) -> None:
+    def __init__(self, recipe: ResolvedModel, device: Device) -> None:
         self._recipe, self._device = recipe, device
         self._batcher: Batcher | None = None
         self._threads = 0
@@ -41,7 +41,7 @@ class Station:
         if self._batcher is None or threads != self._threads:
             self._batcher = None
             with _collector_paused():
-                self._batcher = Batcher(Network(self._recipe, self._device, threads))
+                self._batcher = Batcher(Ensemble(self._recipe, self._device, threads))
             self._threads = threads
             limit_threads(threads)
         return self._batcher
@@ -153,13 +153,13 @@ def _after(future: Future[None] | None) -> Any:
     return future and future.result()
 
 
-def _packed(values: Any, backend: Host) -> Any:
+def _packed(values: Any, backend: HostArrays) -> Any:
     return values if isinstance(values, np.ndarray) else backend.xp.ascontiguousarray(values)
 
 
-def _load(job: Job, unit: Block | Patches, backend: Host) -> BlockWork | PatchWork | PatchSeries:
+def _load(job: Job, unit: Block | Patches, backend: HostArrays) -> BlockWork | PatchWork | PatchSeries:
     task = job.task
-    scans = {time: Scan(task.volume, time, scaling) for time, scaling in job.scalings.items()}
+    scans = {time: NormalizedVolume(task.volume, time, scaling) for time, scaling in job.scalings.items()}
     if isinstance(unit, Block):
         return BlockWork(task, scans[unit.time], unit, backend)
     if task.volume.times:
@@ -167,7 +167,7 @@ def _load(job: Job, unit: Block | Patches, backend: Host) -> BlockWork | PatchWo
     return PatchWork(task, scans[0], unit, backend)
 
 
-def _store(task: Task, shards: list[tuple[str, Any]], backend: Host) -> None:
+def _store(task: Task, shards: list[tuple[str, Any]], backend: HostArrays) -> None:
     for name, values in shards:
         task.shards.save(name, values if isinstance(values, np.ndarray) else backend.download(values))
 

@@ -9,9 +9,9 @@ import numpy as np
 from gpujobs.inference.batching import Batcher, Feed, check_finite
 from gpujobs.inference.planning.plan import Patches
 from gpujobs.inference.worker.context import Task
-from gpujobs.kernels.device_arrays import Host
+from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
-from gpujobs.loaders.volumes.normalize import Scan
+from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
 _DENSE = 2
 """Patches are cut from one box while it has at most this many times their voxels, and else read singly."""
@@ -20,7 +20,7 @@ _DENSE = 2
 class PatchWork:
     """Making one reads the voxels and sends them to the device; `compute` may run in another thread."""
 
-    def __init__(self, task: Task, scan: Scan, unit: Patches, backend: Host) -> None:
+    def __init__(self, task: Task, scan: NormalizedVolume, unit: Patches, backend: HostArrays) -> None:
         self._task, self._scan, self._unit, self._backend = task, scan, unit, backend
         self._size = size = task.layout.size
         self._box = _box(unit.corners.min(axis=0), np.ptp(unit.corners, axis=0) + size)
@@ -78,7 +78,9 @@ class PatchWork:
 class PatchSeries:
     """The same patches at one time point after another. Each row gets an axis of time."""
 
-    def __init__(self, task: Task, scans: Sequence[Scan], unit: Patches, backend: Host) -> None:
+    def __init__(
+        self, task: Task, scans: Sequence[NormalizedVolume], unit: Patches, backend: HostArrays
+    ) -> None:
         self._works, self._backend = (PatchWork(task, scan, unit, backend) for scan in scans), backend
 
     def compute(self, batcher: Batcher) -> list[tuple[str, Any]]:

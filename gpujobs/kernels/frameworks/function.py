@@ -6,7 +6,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, map_outputs, refuse_options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, map_outputs, refuse_options
 
 pack = cloudpickle.dumps
 unpack = pickle.loads
@@ -17,8 +17,8 @@ def identity(function: Any) -> list[Any]:
     return [function]
 
 
-class Function(Adapter):
-    def __init__(self, function: Callable[[Any], Any], options: Options) -> None:
+class FunctionPredictor(Predictor):
+    def __init__(self, function: Callable[[Any], Any], options: PredictorOptions) -> None:
         refuse_options(options, "a plain function")
         self._function = function
         self.takes_device_arrays = options.on_device
@@ -34,4 +34,4 @@ def _unwrapped(value: Any) -> Any:
     return value.array if hasattr(value, "unchain") else value
 
 
-adapt = Function
+adapt = FunctionPredictor

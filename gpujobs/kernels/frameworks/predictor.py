@@ -12,7 +12,7 @@ from gpujobs.errors import InputError
 
 
 @dataclass(frozen=True)
-class Options:
+class PredictorOptions:
     """How to set a model up on a device."""
 
     device: Device
@@ -41,7 +41,7 @@ class Signature:
         return cls(rank=len(shape) - 2, channels=shape[1], size=tuple(shape[2:]), batch=shape[0])
 
 
-class Adapter:
+class Predictor:
     """A model, ready on its device."""
 
     signature = Signature()
@@ -92,7 +92,7 @@ def map_outputs(convert: Callable[[Any], Any], output: Any) -> Any:
     return [convert(value) for value in output] if isinstance(output, tuple | list) else convert(output)
 
 
-def refuse_options(options: Options, what: str) -> None:
+def refuse_options(options: PredictorOptions, what: str) -> None:
     """For models whose weights and arithmetic are their own."""
     if options.weights is not None:
         raise InputError(f"{what} takes no weights; they are for PyTorch and Chainer models")

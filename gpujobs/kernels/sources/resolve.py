@@ -1,4 +1,4 @@
-"""From the caller's `Model` to a `Recipe`: the same in a form that any worker can load.
+"""From the caller's `Model` to a `ResolvedModel`: the same in a form that any worker can load.
 
 Files and factories are opened by the workers only, so the caller's process imports no framework for them.
 """
@@ -15,7 +15,7 @@ from typing import Any
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels import frameworks
 from gpujobs.kernels.blobs import Blobs
-from gpujobs.kernels.frameworks.predictor import Adapter, Options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources import factories
 from gpujobs.kernels.sources.trained_folder import Description, read_description
@@ -29,7 +29,7 @@ BUILT_IN = {"blobs": Blobs}
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class ModelSource:
     """One network. `kind` says what `source` is: "built-in", "file", "factory", "folder" or "object"."""
 
     name: str
@@ -41,7 +41,7 @@ class Member:
     files: dict[Path, Stamp] = field(default_factory=dict)
     """The size and time of change of each file that it is read from."""
 
-    def load(self, options: Options) -> tuple[Adapter, str]:
+    def load(self, options: PredictorOptions) -> tuple[Predictor, str]:
         """The network on its device and, for a factory, a digest of what it built."""
         for path, stamp in self.files.items():
             if not path.exists() or stamp_of(path) != stamp:
@@ -54,7 +54,7 @@ class Member:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise InputError(f"the model {self.name} can't be loaded: {cause}") from error
 
-    def _load(self, options: Options) -> tuple[Adapter, str]:
+    def _load(self, options: PredictorOptions) -> tuple[Predictor, str]:
         weights = read_weights(self.weights) if isinstance(self.weights, Path) else self.weights
         options = replace(options, weights=weights)
         if self.kind == "built-in":
@@ -66,7 +66,7 @@ class Member:
             return module.adapt(module.unpack(self.source), options), ""
         return module.adapt(self.source.build() if self.kind == "folder" else self.source, options), ""
 
-    def _load_built(self, options: Options) -> tuple[Adapter, str]:
+    def _load_built(self, options: PredictorOptions) -> tuple[Predictor, str]:
         # Every worker calls the factory, and all must get the same network even if it draws its weights.
         Seeder().seed(0, 0)
         model, code = factories.build(self.source)
@@ -79,10 +79,10 @@ class Member:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class ResolvedModel:
     """`options` is the caller's `Model` without its source and weights, and with its folder's defaults."""
 
-    members: tuple[Member, ...]
+    members: tuple[ModelSource, ...]
     options: Model
     description: Description | None
     fingerprint: str
@@ -107,7 +107,7 @@ class Recipe:
         return any(member.kind == "factory" for member in self.members)
 
 
-def resolve(model: Any, *, fingerprint: bool = False) -> Recipe:
+def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
     """Check what can be checked without running the model, and take a snapshot of the caller's objects."""
     model = model if isinstance(model, Model) else Model(model)
     pairs = _pairs(model.source, model.weights)
@@ -118,7 +118,7 @@ def resolve(model: Any, *, fingerprint: bool = False) -> Recipe:
     if fingerprint:
         parts = [_digest(member, source) for member, (source, _) in zip(members, pairs, strict=True)]
         digest = hashlib.sha256(key_of((parts, options, description)).encode()).hexdigest()
-    return Recipe(members, options, description, digest)
+    return ResolvedModel(members, options, description, digest)
 
 
 def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
@@ -134,7 +134,7 @@ def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
     return [(sources[i % len(sources)], sets[i % len(sets)]) for i in range(max(len(sources), len(sets)))]
 
 
-def _shared_description(members: tuple[Member, ...], model: Model) -> Description | None:
+def _shared_description(members: tuple[ModelSource, ...], model: Model) -> Description | None:
     """The first folder's. The others get the same input, and their classes are taken to be the same."""
     described = [(member.name, member.description) for member in members if member.description]
     for (name, one), (other_name, other) in itertools.pairwise(described):
@@ -160,7 +160,7 @@ def _with_defaults(model: Model, description: Description | None) -> Model:
     return replace(model, source=None, weights=None, **chosen)
 
 
-def _member(source: Any, weights: Any) -> Member:
+def _member(source: Any, weights: Any) -> ModelSource:
     if isinstance(source, Model):
         raise InputError("an ensemble lists sources, not Models: write Model([a, b], ...)")
     member = _named(os.fspath(source)) if isinstance(source, str | os.PathLike) else _packed(source)
@@ -177,9 +177,9 @@ def _member(source: Any, weights: Any) -> Member:
     return replace(member, weights=None if weights is None else dict(weights))
 
 
-def _named(name: str) -> Member:
+def _named(name: str) -> ModelSource:
     if name in BUILT_IN:
-        return Member(name, "built-in", name)
+        return ModelSource(name, "built-in", name)
     path = Path(name).expanduser().absolute()
     if os.path.isdir(path):
         description = read_description(path)
@@ -188,14 +188,14 @@ def _named(name: str) -> Member:
                 f"{name} describes no built-in network. If it holds the weights of your own, "
                 f"name that too: --model file.py:name --weights {name}"
             )
-        return Member(name, "folder", description, "pytorch", path, description)
+        return ModelSource(name, "folder", description, "pytorch", path, description)
     if os.path.isfile(path) and path.suffix.lower() in frameworks.FILE_KINDS:
         beside = sorted(path.parent.glob(f"{glob.escape(path.name)}?data"))  # a large ONNX file's weights
-        return Member(
+        return ModelSource(
             name, "file", path, frameworks.name_for(path), files={p: stamp_of(p) for p in (path, *beside)}
         )
     if located := factories.locate(name):
-        return Member(name, "factory", located)
+        return ModelSource(name, "factory", located)
     problem = "is in no format that names a network" if os.path.exists(path) else "doesn't exist"
     raise InputError(
         f"the model {name} {problem}. Give {', '.join(BUILT_IN)}, an ONNX, TorchScript or torch.export file, "
@@ -203,11 +203,11 @@ def _named(name: str) -> Member:
     )
 
 
-def _packed(model: Any) -> Member:
+def _packed(model: Any) -> ModelSource:
     adapter = frameworks.name_for(model)
     name = getattr(model, "__name__", type(model).__name__)
     try:
-        return Member(name, "object", frameworks.named(adapter).pack(model), adapter)
+        return ModelSource(name, "object", frameworks.named(adapter).pack(model), adapter)
     except Exception as error:
         raise InputError(
             f"the model {name} can't be sent to the workers ({error}); build it in a function, "
@@ -215,7 +215,7 @@ def _packed(model: Any) -> Member:
         ) from error
 
 
-def _digest(member: Member, source: Any) -> str:
+def _digest(member: ModelSource, source: Any) -> str:
     weights = None if isinstance(member.weights, Path) else member.weights
     if member.kind == "object":
         identity = frameworks.named(member.adapter).identity(source)
@@ -224,7 +224,7 @@ def _digest(member: Member, source: Any) -> str:
     return Fingerprinter(identity, fixed=True)((identity, weights)).hex() + _digest_files(member)
 
 
-def _digest_files(member: Member) -> str:
+def _digest_files(member: ModelSource) -> str:
     digests = []
     for path in member.files:
         with open(path, "rb") as file:

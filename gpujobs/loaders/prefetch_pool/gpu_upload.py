@@ -1,4 +1,4 @@
-"""Prefetched batches onto a GPU. A slot goes to the card in one copy, and its arrays are views of that."""
+"""Prefetched batches onto a GPU. A slot goes to the GPU in one copy, and its arrays are views of that."""
 
 import os
 import weakref
@@ -18,17 +18,17 @@ def _cupy() -> Any:
 
 
 def _release_with(holder: object, release: Callable[[int], None], pointer: int, *kept: object) -> None:
-    """Release on the card that is current now, whichever is current when `holder` is collected."""
+    """Release on the GPU that is current now, whichever is current when `holder` is collected."""
 
-    def on_own_card(device: Any, *_: object) -> None:
+    def on_own_gpu(device: Any, *_: object) -> None:
         with device:
             release(pointer)
 
-    weakref.finalize(holder, on_own_card, _cupy().cuda.Device(), *kept)
+    weakref.finalize(holder, on_own_gpu, _cupy().cuda.Device(), *kept)
 
 
 class Pinned:
-    """A segment whose pages stay in place while this lives, so that the card reads them by itself."""
+    """A segment whose pages stay in place while this lives, so that the GPU reads them by itself."""
 
     def __init__(self, segment: Segment) -> None:
         runtime = _cupy().cuda.runtime
@@ -39,7 +39,7 @@ class Pinned:
 
 
 class Opened:
-    """Another process's allocation on the card, open while this lives."""
+    """Another process's allocation on the GPU, open while this lives."""
 
     def __init__(self, handle: bytes) -> None:
         runtime = _cupy().cuda.runtime
@@ -48,7 +48,7 @@ class Opened:
 
 
 class Exporter:
-    """In a loader process: keeps a twin of each slot on the card."""
+    """In a loader process: keeps a twin of each slot on the GPU."""
 
     def __init__(self) -> None:
         self._twins: dict[int, tuple[Pinned, Any, bytes]] = {}
@@ -77,8 +77,8 @@ class Upload:
     done: Any
 
 
-class Card:
-    """The caller's side: copies slots to the card on a stream of its own, beside the caller's kernels."""
+class GpuUploader:
+    """The caller's side: copies slots to the GPU on a stream of its own, beside the caller's kernels."""
 
     def __init__(self, placement: Placement) -> None:
         self._cupy = _cupy()
@@ -104,9 +104,9 @@ class Card:
         self._stream.synchronize()
 
     def deliver(self, batch: Any, memory: np.ndarray, upload: Upload) -> Any:
-        """`batch`, whose arrays are views of `memory`, with the same arrays on the card in their place."""
+        """`batch`, whose arrays are views of `memory`, with the same arrays on the GPU in their place."""
 
-        def on_card(value: Any) -> Any:
+        def on_gpu(value: Any) -> Any:
             if hasattr(value, "is_cuda"):
                 return value.cuda(self._device.id)
             if not isinstance(value, np.ndarray):
@@ -121,15 +121,15 @@ class Card:
 
         upload.done.synchronize()
         with self._device:
-            return _map(on_card, batch)
+            return _map(on_gpu, batch)
 
 
 def _ordinal(placement: Placement) -> int:
-    """CUDA's number for a card in this process. Without a mask, it need not be nvidia-smi's."""
+    """CUDA's number for a GPU in this process. Without a mask, it need not be nvidia-smi's."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return int(placement.device.id)
     with nvml() as library:
-        bus = library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(placement.card)).busId
+        bus = library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(placement.gpu)).busId
     return int(_cupy().cuda.runtime.deviceGetByPCIBusId(bus))
 
 

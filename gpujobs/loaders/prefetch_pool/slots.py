@@ -18,9 +18,9 @@ import numpy as np
 from gpujobs.devices import Placement
 from gpujobs.errors import InputError, JobError
 from gpujobs.loaders.prefetch_pool import worker_loop
-from gpujobs.loaders.prefetch_pool.gpu_upload import Card
+from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
 from gpujobs.loaders.prefetch_pool.parcels import LoaderPickler, pack
-from gpujobs.loaders.prefetch_pool.worker_loop import Filled, Request
+from gpujobs.loaders.prefetch_pool.worker_loop import BatchRequest, Filled
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.process import Worker, stop, wait
 
@@ -36,8 +36,8 @@ class _Slot:
     number: int
     segment: Any = None
     source: Any = None
-    """What the card reads it from."""
-    order: "_Order | None" = None
+    """What the GPU reads it from."""
+    order: "_PendingBatch | None" = None
     borrower: weakref.ref[np.ndarray] | None = None
 
     @property
@@ -46,7 +46,7 @@ class _Slot:
 
 
 @dataclass(eq=False)
-class _Order:
+class _PendingBatch:
     key: Key
     slot: _Slot
     answered: bool = False
@@ -54,19 +54,21 @@ class _Order:
     upload: Any = None
 
 
-class Ring:
-    def __init__(self, loader: Any, placements: Sequence[Placement], card: Card | None, ipc: bool) -> None:
+class PrefetchPool:
+    def __init__(
+        self, loader: Any, placements: Sequence[Placement], gpu: GpuUploader | None, ipc: bool
+    ) -> None:
         try:
             parcel, self._loader_memory = pack(loader, None, LoaderPickler)
         except Exception as error:
             raise InputError(
                 f"the loader can't be sent to a worker ({error}); open files and locks where they are used"
             ) from error
-        self._card = card
+        self._gpu = gpu
         self._slots: list[_Slot] = []
-        self._orders: dict[Key, _Order] = {}
-        self._queues: dict[Worker, deque[_Order]] = {}
-        self.close = weakref.finalize(self, _close, self._queues, self._slots, card)
+        self._orders: dict[Key, _PendingBatch] = {}
+        self._queues: dict[Worker, deque[_PendingBatch]] = {}
+        self.close = weakref.finalize(self, _close, self._queues, self._slots, gpu)
         arguments = (parcel, self._loader_memory.address, self._loader_memory.size, ipc)
         # PyTorch takes seconds to import, so workers that will need it are forked with it.
         preload = (
@@ -91,16 +93,16 @@ class Ring:
             raise StopIteration
         return self._hand_out(order, order.reply)
 
-    def _order(self, key: Key) -> _Order:
+    def _order(self, key: Key) -> _PendingBatch:
         worker = min(self._queues, key=lambda worker: len(self._queues[worker]))
         slot = next((slot for slot in self._slots if slot.worker is worker and self._is_free(slot)), None)
         if slot is None:
             self._slots.append(slot := _Slot(worker, len(self._slots)))
         if slot.order and slot.order.upload:  # never taken, and perhaps still being read
             slot.order.upload.done.synchronize()
-        slot.order = _Order(key, slot)
+        slot.order = _PendingBatch(key, slot)
         self._queues[worker].append(slot.order)
-        worker.send(Request(*key, slot.number))
+        worker.send(BatchRequest(*key, slot.number))
         return slot.order
 
     def _is_free(self, slot: _Slot) -> bool:
@@ -127,20 +129,20 @@ class Ring:
             return
         if reply.segment is not None:
             slot.segment = reply.segment
-            slot.source = self._card and self._card.open(reply.segment, reply.handle)
-        if self._card and self._orders.get(order.key) is order:
-            order.upload = self._card.upload(slot.source, reply.parcel.nbytes)
+            slot.source = self._gpu and self._gpu.open(reply.segment, reply.handle)
+        if self._gpu and self._orders.get(order.key) is order:
+            order.upload = self._gpu.upload(slot.source, reply.parcel.nbytes)
 
-    def _hand_out(self, order: _Order, reply: Filled) -> Any:
+    def _hand_out(self, order: _PendingBatch, reply: Filled) -> Any:
         slot = order.slot
         memory = slot.segment.array(reply.parcel.nbytes, np.uint8)
-        if not self._card and sum(other.lent for other in self._slots) >= MOST_LENT:
+        if not self._gpu and sum(other.lent for other in self._slots) >= MOST_LENT:
             memory = memory.copy()
         else:
             slot.borrower = weakref.ref(memory)
         slot.order = None
         batch = reply.parcel.open(memory)
-        return self._card.deliver(batch, memory, order.upload) if self._card else batch
+        return self._gpu.deliver(batch, memory, order.upload) if self._gpu else batch
 
 
 def _error(failure: Failure, key: Key | None, worker: Worker) -> JobError:
@@ -151,10 +153,10 @@ def _error(failure: Failure, key: Key | None, worker: Worker) -> JobError:
     return error
 
 
-def _close(workers: dict[Worker, Any], slots: list[_Slot], card: Card | None) -> None:
+def _close(workers: dict[Worker, Any], slots: list[_Slot], gpu: GpuUploader | None) -> None:
     try:
-        if card:
-            card.settle()
+        if gpu:
+            gpu.settle()
         for slot in slots:  # handles are closed before their memory's owner ends
             slot.source = slot.segment = slot.order = None
     finally:

@@ -15,7 +15,7 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.startup import keep_heap
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     epoch: int
     batch: int
     slot: int
@@ -29,7 +29,7 @@ class Filled:
     segment: Segment | None
     """The slot's memory, if that is new."""
     handle: bytes | None = None
-    """The CUDA IPC handle of that memory's twin on the card."""
+    """The CUDA IPC handle of that memory's twin on the GPU."""
 
 
 def serve(channel: Channel, packed: Parcel, address: tuple[int, int, int], size: int, ipc: bool) -> None:
@@ -40,20 +40,22 @@ def serve(channel: Channel, packed: Parcel, address: tuple[int, int, int], size:
         request = channel.recv()
         try:
             # All workers read one copy of the loader's arrays. A private map keeps their writes apart.
-            feeder = feeder or _Feeder(packed.open(attach(address, size, True).array(size, np.uint8)), ipc)
+            feeder = feeder or _SlotFiller(
+                packed.open(attach(address, size, True).array(size, np.uint8)), ipc
+            )
             reply: Filled | Failure | None = feeder.fill(request)
         except (Exception, SystemExit) as error:
             reply = Failure.of(error)
         channel.send(reply)
 
 
-class _Feeder:
+class _SlotFiller:
     def __init__(self, loader: Any, ipc: bool) -> None:
         self._loader = loader
         self._segments: dict[int, Segment] = {}
         self._exporter = Exporter() if ipc else None
 
-    def fill(self, request: Request) -> Filled | None:
+    def fill(self, request: BatchRequest) -> Filled | None:
         batch = self._loader.batch(request.epoch, request.batch)
         if batch is END:
             return None

@@ -25,7 +25,7 @@ _GZIP_PIECE_BYTES, _GZIP_THREADS = 2 << 20, 16
 
 
 @dataclass(frozen=True)
-class StreamArray(Source):
+class CompressedArray(Source):
     path: Path
     member: str | None
     """The entry of a zip file, or None for gzip."""

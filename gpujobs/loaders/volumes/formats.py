@@ -12,7 +12,7 @@ from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import Pending, ResultSpec
+from gpujobs.loaders.volumes.writer import ResultSpec, Writer
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,18 @@ class Format:
         with reading(path.name):
             return reader.read_header(path, dataset)
 
-    def plan(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> Pending:
+    def plan(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:
         module, _, name = self.writer.partition(".")
         return getattr(self.load(module, out.name), name)(out, spec, like, token)
 
 
-_NIFTI = Format("nifti", "nifti.NiftiPending", "nibabel", "nifti", has_datasets=False)
-_TIFF = Format("tiff", "tiff_writer.TiffPending", "tifffile", "tiff")
-_HDF5 = Format("hdf5", "hdf5.Hdf5Pending", "h5py", "hdf5")
-_ZARR = Format("zarr", "zarr_writer.ZarrPending", "zarr", "zarr")
+_NIFTI = Format("nifti", "nifti.NiftiWriter", "nibabel", "nifti", has_datasets=False)
+_TIFF = Format("tiff", "tiff_writer.TiffWriter", "tifffile", "tiff")
+_HDF5 = Format("hdf5", "hdf5.Hdf5Writer", "h5py", "hdf5")
+_ZARR = Format("zarr", "zarr_writer.ZarrWriter", "zarr", "zarr")
 _FORMATS = {
-    ".npy": Format("npy", "writer.FilePending", has_datasets=False),
-    ".npz": Format("npz", "npz.NpzPending"),
+    ".npy": Format("npy", "writer.FileWriter", has_datasets=False),
+    ".npz": Format("npz", "npz.NpzWriter"),
     **dict.fromkeys([".nii.gz", ".nii"], _NIFTI),
     **dict.fromkeys([".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"], _TIFF),
     **dict.fromkeys([".h5", ".hdf5", ".hdf"], _HDF5),
@@ -128,7 +128,7 @@ def _readable_format(path: Path, given: str) -> Format:
     return kind
 
 
-def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Pending:
+def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:
     """Check that the result can be written to `out`, and say how. Nothing is created yet."""
     out = Path(out).expanduser()
     kind = _FORMATS.get(split_name(out)[1].lower())

@@ -26,7 +26,7 @@ from gpujobs.loaders.volumes.source import (
     reading,
 )
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import FilePending, ResultSpec
+from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
 
 # What Fiji's and ilastik's readers take for the spacing of the spatial axes.
@@ -138,7 +138,7 @@ def _spacing(array: Any, axes: str) -> tuple[float, ...] | None:
     return tuple(by_letter.get(letter, 1.0) for letter in axes)
 
 
-class Hdf5Pending(FilePending):
+class Hdf5Writer(FileWriter):
     """One contiguous dataset, whose bytes workers write themselves: the library allows one writer."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:

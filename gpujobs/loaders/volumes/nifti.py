@@ -11,13 +11,13 @@ import nibabel
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.compressed import StreamArray, write_gzip
+from gpujobs.loaders.volumes.compressed import CompressedArray, write_gzip
 from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import FilePending, ResultSpec
+from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import stamp_of
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
@@ -39,7 +39,7 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
     offset = max(nifti.get_data_offset(), nifti.single_vox_offset)
     source: Source
     if compressed:
-        source = StreamArray(path, None, offset, shape, dtype, True, stamp_of(path))
+        source = CompressedArray(path, None, offset, shape, dtype, True, stamp_of(path))
         _check_stream(path, offset + source.nbytes)
     else:
         source = RawArray.checked(path, offset, shape, dtype, fortran=True)
@@ -93,7 +93,7 @@ def _check_stream(path: Path, needed: int) -> None:
         check_length(path.name, needed, stream.seek(needed))
 
 
-class NiftiPending(FilePending):
+class NiftiWriter(FileWriter):
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
         self.refuse_table()

@@ -78,7 +78,7 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class Scan:
+class NormalizedVolume:
     """One time point of a volume, as the model sees it."""
 
     volume: Volume

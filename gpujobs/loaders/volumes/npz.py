@@ -8,11 +8,11 @@ from typing import Any
 
 from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.boxes import BLOCK_BYTES
-from gpujobs.loaders.volumes.compressed import StreamArray
+from gpujobs.loaders.volumes.compressed import CompressedArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source, choose_dataset
-from gpujobs.loaders.volumes.writer import FilePending
+from gpujobs.loaders.volumes.writer import FileWriter
 from gpujobs.log.stored import stamp_of
 
 _ENTRY_HEADER = struct.Struct("<26xHH")
@@ -26,7 +26,7 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
         entry = archive.getinfo(key + ".npy")
     offset, shape, dtype, fortran = headers[key]
     check_array(path.name, shape, dtype)
-    stream = StreamArray(path, entry.filename, offset, shape, dtype, fortran, stamp_of(path))
+    stream = CompressedArray(path, entry.filename, offset, shape, dtype, fortran, stamp_of(path))
     check_length(path.name, offset + stream.nbytes, entry.file_size)
     check_expansion(path.name, stream.nbytes, min(entry.compress_size, stream.stamp[0]), DEFLATE_RATIO)
     if entry.compress_type != zipfile.ZIP_STORED:
@@ -45,7 +45,7 @@ def _start(path: Path, entry: zipfile.ZipInfo) -> int:
         return sum(_ENTRY_HEADER.unpack(file.read(_ENTRY_HEADER.size))) + file.tell()
 
 
-class NpzPending(FilePending):
+class NpzWriter(FileWriter):
     packed = True
 
     def _pack(self, destination: Path) -> None:

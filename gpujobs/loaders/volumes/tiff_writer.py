@@ -11,14 +11,14 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.tiff import SYMBOLS
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import FilePending, ResultSpec
+from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 
 _IMAGEJ_TYPES = {"uint8", "uint16", "float32"}
 _OME_TYPES = _IMAGEJ_TYPES | {"int8", "int16", "int32", "uint32", "float64"}
 _PAGE_HEADER_BYTES = 512
 
 
-class TiffPending(FilePending):
+class TiffWriter(FileWriter):
     """An ImageJ input gives an ImageJ result, any other OME-TIFF. What they can't hold is a plain stack."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:

@@ -31,7 +31,7 @@ class ResultSpec:
     table: bool = False
 
 
-class Pending(ABC):
+class Writer(ABC):
     """Making one touches no file. It pickles small, and every copy writes to the same result."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
@@ -135,7 +135,7 @@ def _moved_affine(like: Volume, spec: ResultSpec) -> list[float] | None:
     return affine.ravel().tolist()
 
 
-class FilePending(Pending):
+class FileWriter(Writer):
     """One file whose values are uncompressed and are written in place: a .npy, unless overridden."""
 
     packed = False

@@ -20,7 +20,7 @@ import zarr
 from gpujobs.loaders.volumes.boxes import Box, cells, overlap, share
 from gpujobs.loaders.volumes.raw import locked
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import Pending, ResultSpec
+from gpujobs.loaders.volumes.writer import ResultSpec, Writer
 from gpujobs.loaders.volumes.zarr import OWN_KEY, OWN_VERSION
 from gpujobs.log.files import PARTIAL_SUFFIX, atomic, sync
 
@@ -29,7 +29,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _BLOSC = {"cname": "lz4", "clevel": 5}
 
 
-class ZarrPending(Pending):
+class ZarrWriter(Writer):
     """A Zarr input passes on its format and sharding. An OME-Zarr input, or name, gives OME-Zarr."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:

@@ -1,6 +1,6 @@
 """One plain sentence on what limited a run."""
 
-from gpujobs.log.report.read_events import Sitting
+from gpujobs.log.report.read_events import Attempt
 from gpujobs.log.report.time_shares import shares
 from gpujobs.text import duration
 
@@ -37,7 +37,7 @@ _WAITING = {
 }
 
 
-def verdict(sitting: Sitting) -> str:
+def verdict(sitting: Attempt) -> str:
     if sitting.error:
         return f"An error ended this run after {duration(sitting.seconds)}."
     if not (parts := shares(sitting)):
@@ -53,7 +53,7 @@ def verdict(sitting: Sitting) -> str:
     )
 
 
-def _explained(limit: str, sitting: Sitting) -> tuple[str, str, str]:
+def _explained(limit: str, sitting: Attempt) -> tuple[str, str, str]:
     spans = sitting.spans
     count = sum(span.count for span in spans)
     if limit == "tail" and 0 < count < len(sitting.workers):

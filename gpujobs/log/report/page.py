@@ -14,7 +14,7 @@ from gpujobs.log.files import atomic
 from gpujobs.log.report import curves, timeline
 from gpujobs.log.report.bottleneck import verdict
 from gpujobs.log.report.markup import Child, Markup, tag
-from gpujobs.log.report.read_events import Sitting, read_sittings
+from gpujobs.log.report.read_events import Attempt, read_attempts
 from gpujobs.log.status import Status
 from gpujobs.text import duration, pace
 
@@ -26,7 +26,7 @@ _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f]")
 
 def write_report(folder: Path, status: Status, out: Path | None, version: str) -> tuple[Path, str]:
     """Write the page, by default into the run directory. Returns its path and its verdict."""
-    sittings = read_sittings(folder, status, _SITTINGS_READ)
+    sittings = read_attempts(folder, status, _SITTINGS_READ)
     # A command that was repeated only to find everything done says nothing about the run.
     sittings = [each for each in sittings if each.spans or each.state != "done"] or sittings[-1:]
     out = (out or folder / REPORT).expanduser().resolve()
@@ -42,7 +42,7 @@ def write_report(folder: Path, status: Status, out: Path | None, version: str) -
     return out, verdict(sittings[-1])
 
 
-def _page(folder: Path, sitting: Sitting, earlier: list[Sitting], version: str) -> str:
+def _page(folder: Path, sitting: Attempt, earlier: list[Attempt], version: str) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -78,16 +78,16 @@ def _date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
 
 
-def _badge(sitting: Sitting) -> Markup:
+def _badge(sitting: Attempt) -> Markup:
     return tag("span", sitting.state, cls="badge", data_state=sitting.state)
 
 
-def _count(sitting: Sitting) -> str:
+def _count(sitting: Attempt) -> str:
     whole = sitting.total in (None, sitting.done)
     return f"{sitting.done:,}" if whole else f"{sitting.done:,} of {sitting.total:,}"
 
 
-def _figures(sitting: Sitting) -> Child:
+def _figures(sitting: Attempt) -> Child:
     new = sitting.done - sitting.reused
     figures = {
         sitting.unit: _count(sitting),
@@ -100,16 +100,16 @@ def _figures(sitting: Sitting) -> Child:
     return tag("div", [tag("div", tag("b", v), name) for name, v in figures.items() if v], cls="figures")
 
 
-def _usage(sitting: Sitting) -> Child:
+def _usage(sitting: Attempt) -> Child:
     return (timeline.breakdown(sitting), timeline.lanes(sitting)) if sitting.spans else None
 
 
-def _facts(folder: Path, sitting: Sitting) -> Child:
+def _facts(folder: Path, sitting: Attempt) -> Child:
     facts = {"Directory": str(folder.absolute()), "Started": _date(sitting.began), **sitting.facts}
     return tag("dl", [(tag("dt", name), tag("dd", text)) for name, text in facts.items()])
 
 
-def _failures(sitting: Sitting) -> list[Child]:
+def _failures(sitting: Attempt) -> list[Child]:
     """Failures with one cause stand together, and the first of the first few causes are unfolded."""
     kinds = defaultdict(list)
     for failure in sitting.failures:
@@ -143,7 +143,7 @@ def _preview(folder: Path) -> Child:
     return tag("img", src=f"data:image/png;base64,{data}", alt=caption), tag("p", caption, cls="quiet")
 
 
-def _notes(sitting: Sitting) -> Child:
+def _notes(sitting: Attempt) -> Child:
     notes = sitting.notes[:_NOTES_SHOWN]
     rows = [(tag("dt", f"at {duration(when - sitting.began)}"), tag("dd", text)) for when, text in notes]
     if len(sitting.notes) > len(notes):
@@ -151,7 +151,7 @@ def _notes(sitting: Sitting) -> Child:
     return rows and tag("dl", rows)
 
 
-def _earlier(sitting: Sitting) -> Child:
+def _earlier(sitting: Attempt) -> Child:
     title = f" {_date(sitting.began)}: {_count(sitting)} {sitting.unit} after {duration(sitting.seconds)}"
     sitting.failures = sitting.failures[:5]
     return tag(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpujobs.errors import InputError
-from gpujobs.log.events import EVENTS, FORMAT, Span
+from gpujobs.log.events import EVENTS, FORMAT, WorkSpan
 from gpujobs.log.status import Status
 from gpujobs.log.stored import check_format, read_lines
 
@@ -16,7 +16,7 @@ _FAILURE_TEXTS = ("error", "reason", "device", "detail", "traceback")
 
 
 @dataclass
-class Sitting:
+class Attempt:
     kind: str
     label: str
     unit: str
@@ -25,7 +25,7 @@ class Sitting:
     done: int
     began: float
     ended: float
-    workers: dict[str, list[Span]]
+    workers: dict[str, list[WorkSpan]]
     facts: dict[str, str]
     state: str = "killed"
     failed: int = 0
@@ -39,7 +39,7 @@ class Sitting:
         return max(self.ended - self.began, 1e-6)
 
     @property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[WorkSpan]:
         return [span for spans in self.workers.values() for span in spans]
 
     @property
@@ -71,15 +71,15 @@ class Sitting:
     def _take_work(self, event: dict[str, Any]) -> None:
         seconds = {phase: max(0.0, float(event[phase])) for phase in PHASES if phase in event}
         start = float(event["start"])
-        span = Span(start, max(start + 1e-6, float(event["end"])), int(event["count"]), seconds)
+        span = WorkSpan(start, max(start + 1e-6, float(event["end"])), int(event["count"]), seconds)
         self.workers.setdefault(str(event["worker"]), []).append(span)
         # Another host's clock may be off.
         self.began, self.ended = min(self.began, span.start), max(self.ended, span.end)
 
 
-def read_sittings(folder: Path, status: Status, most: int) -> list[Sitting]:
+def read_attempts(folder: Path, status: Status, most: int) -> list[Attempt]:
     """The last few sittings, oldest first. One that left no last words is as `status` finds it."""
-    sittings: deque[Sitting] = deque(maxlen=most)
+    sittings: deque[Attempt] = deque(maxlen=most)
     for event in read_lines(folder / EVENTS):
         if isinstance(version := event.get("format"), int):
             check_format(version, FORMAT, folder)
@@ -96,9 +96,9 @@ def read_sittings(folder: Path, status: Status, most: int) -> list[Sitting]:
     return list(sittings)
 
 
-def _start(event: dict[str, Any], earliest: float) -> Sitting:
+def _start(event: dict[str, Any], earliest: float) -> Attempt:
     time, done = float(event["time"]), int(event["done"])
-    return Sitting(
+    return Attempt(
         str(event["kind"]),
         str(event["label"]),
         str(event["unit"]),

@@ -3,23 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpujobs.log.events import Span
-from gpujobs.log.report.read_events import PHASES, Sitting
+from gpujobs.log.events import WorkSpan
+from gpujobs.log.report.read_events import PHASES, Attempt
 
 Seconds = dict[str, float]
 
 
-def phase_seconds(spans: Sequence[Span]) -> Seconds:
+def phase_seconds(spans: Sequence[WorkSpan]) -> Seconds:
     """One worker's time in each phase."""
     sums = {phase: sum(span.seconds.get(phase, 0.0) for span in spans) for phase in PHASES}
     return _fitted(sums, last_end(spans) - first_start(spans) if spans else 0.0)
 
 
-def first_start(spans: Sequence[Span]) -> float:
+def first_start(spans: Sequence[WorkSpan]) -> float:
     return min(span.start for span in spans)
 
 
-def last_end(spans: Sequence[Span], default: float = 0.0) -> float:
+def last_end(spans: Sequence[WorkSpan], default: float = 0.0) -> float:
     return max((span.end for span in spans), default=default)
 
 
@@ -31,7 +31,7 @@ def _fitted(seconds: Mapping[str, float], room: float) -> Seconds:
     return {phase: value * scale for phase, value in others.items()} | {"compute": compute}
 
 
-def shares(sitting: Sitting) -> Seconds:
+def shares(sitting: Attempt) -> Seconds:
     """The parts of all the workers' known time, which add up to 1.
 
     Beside the phases, a worker is `starting` before its first work, `waiting` between pieces, in the
@@ -53,7 +53,7 @@ def shares(sitting: Sitting) -> Seconds:
     return {name: seconds / total for name, seconds in parts.items()}
 
 
-def lane(sitting: Sitting, spans: Sequence[Span], bins: int) -> list[Seconds]:
+def lane(sitting: Attempt, spans: Sequence[WorkSpan], bins: int) -> list[Seconds]:
     """The share of each phase in each of `bins` equal stretches of the sitting."""
     width = sitting.seconds / bins
     sums: list[Seconds] = [defaultdict(float) for _ in range(bins)]
@@ -64,7 +64,7 @@ def lane(sitting: Sitting, spans: Sequence[Span], bins: int) -> list[Seconds]:
     return [_fitted(stretch, 1.0) for stretch in sums]
 
 
-def throughput(sitting: Sitting, bins: int) -> list[float]:
+def throughput(sitting: Attempt, bins: int) -> list[float]:
     """Units a second in each stretch. A unit counts evenly over the time that it took."""
     rates, spans = [0.0] * bins, sitting.spans
     counted = sum(span.count for span in spans)
@@ -76,7 +76,7 @@ def throughput(sitting: Sitting, bins: int) -> list[float]:
     return rates
 
 
-def _spread(sitting: Sitting, span: Span, bins: int) -> Iterator[tuple[int, float]]:
+def _spread(sitting: Attempt, span: WorkSpan, bins: int) -> Iterator[tuple[int, float]]:
     start, end = ((time - sitting.began) / sitting.seconds * bins for time in (span.start, span.end))
     for index in range(min(int(start), bins - 1), min(int(end) + 1, bins)):
         yield index, (min(end, index + 1) - max(start, index)) / (end - start) if end > start else 1.0

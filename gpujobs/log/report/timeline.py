@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gpujobs.log.events import Span
+from gpujobs.log.events import WorkSpan
 from gpujobs.log.report import charts, time_shares
 from gpujobs.log.report.markup import Child, Markup, tag
-from gpujobs.log.report.read_events import Sitting
+from gpujobs.log.report.read_events import Attempt
 from gpujobs.text import counted
 
 # From the bottom of a lane upwards.
@@ -13,7 +13,7 @@ _STACK = {"compute": "computing", "exchange": "exchanging", "read": "reading", "
 _IDLE = {"starting": "starting", "waiting": "waiting", "tail": "out of work", "closing": "finishing"}
 
 
-def breakdown(sitting: Sitting) -> Child:
+def breakdown(sitting: Attempt) -> Child:
     """One bar for all the workers' time, whose legend also serves the lanes."""
     parts = time_shares.shares(sitting)
     shown = {name: word for name, word in (_STACK | _IDLE).items() if parts.get(name, 0) >= 0.0005}
@@ -32,7 +32,7 @@ def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.005 or not share else "<1%"
 
 
-def lanes(sitting: Sitting) -> Child:
+def lanes(sitting: Attempt) -> Child:
     bins = min(400, max(50, 6400 // len(sitting.workers)))
     rows = [_row(sitting, worker, bins) for worker in sitting.workers]
     axis = tag("svg", charts.x_labels(charts.time_axis(sitting.seconds)), cls="axis")
@@ -48,7 +48,7 @@ def lanes(sitting: Sitting) -> Child:
     )
 
 
-def _row(sitting: Sitting, worker: str, bins: int) -> Child:
+def _row(sitting: Attempt, worker: str, bins: int) -> Child:
     spans = sitting.workers[worker]
     shapes = [_unknown(sitting, spans, bins), _phases(sitting, spans, bins), _marks(sitting, worker, bins)]
     busy = sum(time_shares.phase_seconds(spans).values()) / sitting.seconds
@@ -60,16 +60,16 @@ def _row(sitting: Sitting, worker: str, bins: int) -> Child:
     )
 
 
-def _place(sitting: Sitting, time: float, bins: int) -> float:
+def _place(sitting: Attempt, time: float, bins: int) -> float:
     return round((time - sitting.began) / sitting.seconds * bins, 1)
 
 
-def _unknown(sitting: Sitting, spans: Sequence[Span], bins: int) -> Child:
+def _unknown(sitting: Attempt, spans: Sequence[WorkSpan], bins: int) -> Child:
     start = _place(sitting, time_shares.last_end(spans, sitting.began), bins)
     return None if sitting.is_whole else tag("path", d=f"M{start} 0H{bins}V100H{start}Z", cls="unknown")
 
 
-def _phases(sitting: Sitting, spans: Sequence[Span], bins: int) -> Child:
+def _phases(sitting: Attempt, spans: Sequence[WorkSpan], bins: int) -> Child:
     """Each phase is drawn up to the top of its part of the stack, the highest first."""
     stretches = time_shares.lane(sitting, spans, bins)
     heights, paths = [0.0] * bins, []
@@ -80,7 +80,7 @@ def _phases(sitting: Sitting, spans: Sequence[Span], bins: int) -> Child:
     return paths[::-1]
 
 
-def _marks(sitting: Sitting, worker: str, bins: int) -> Child:
+def _marks(sitting: Attempt, worker: str, bins: int) -> Child:
     """The ends of pieces that are long enough to tell apart, and failures."""
     long = [span for span in sitting.workers[worker] if span.end - span.start > sitting.seconds / 60]
     ends = "".join(f"M{_place(sitting, span.end, bins)} 0v100" for span in long if span.count == 1)
@@ -97,7 +97,7 @@ def _marks(sitting: Sitting, worker: str, bins: int) -> Child:
     return ends and tag("path", d=ends, cls="ends"), failures
 
 
-def throughput(sitting: Sitting) -> Child:
+def throughput(sitting: Attempt) -> Child:
     # With few units, a single quick one would dwarf the rest.
     bins = min(80, max(10, sitting.done - sitting.reused))
     rates = time_shares.throughput(sitting, bins)

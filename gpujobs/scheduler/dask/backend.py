@@ -23,8 +23,8 @@ from typing import Any
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.scheduler.dask.client import connect, inspector, station_caller, station_closer
-from gpujobs.scheduler.dask.remote_worker import Terms
-from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Lost, Order
+from gpujobs.scheduler.dask.remote_worker import RemoteOptions
+from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Lost, RunJobs
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
@@ -36,7 +36,7 @@ _NO_ORDER = pickle.dumps(None)
 
 
 @dataclass
-class _Seat:
+class _DaskWorker:
     address: str
     rank: int
     orders: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
@@ -48,15 +48,15 @@ class _Seat:
     """Its station is gone, though a worker may still, or again, answer at its address."""
 
 
-class DaskCrew:
+class DaskBackend:
     """It begins once a worker is fit to run. If all that are there are unfit, that is an error."""
 
     local = False
 
-    def __init__(self, cluster: Any, terms: Terms, paths: Sequence[str | os.PathLike[str]]) -> None:
+    def __init__(self, cluster: Any, terms: RemoteOptions, paths: Sequence[str | os.PathLike[str]]) -> None:
         self._per_worker, self._terms = terms.per_device, pickle.dumps(terms, protocol=5)
         self._paths = [os.path.abspath(path) for path in paths]
-        self._seats: dict[int, _Seat] = {}
+        self._seats: dict[int, _DaskWorker] = {}
         self._ranks = itertools.count()
         self._call = station_caller()
         self._news: SimpleQueue[tuple[int, Event | bytes] | None] = SimpleQueue()
@@ -78,7 +78,7 @@ class DaskCrew:
     def wake(self) -> None:
         self._news.put(None)
 
-    def send(self, rank: int, order: Order) -> None:
+    def send(self, rank: int, order: RunJobs) -> None:
         if seat := self._seats.get(rank):
             self._loop.call_soon_threadsafe(seat.orders.put_nowait, pickle.dumps(order, protocol=5))
 
@@ -161,7 +161,7 @@ class DaskCrew:
         taken = Counter(seat.address for seat in self._seats.values())
         for address in present:
             for rank in itertools.islice(self._ranks, self._per_worker - taken[address]):
-                seat = self._seats[rank] = _Seat(address, rank)
+                seat = self._seats[rank] = _DaskWorker(address, rank)
                 seat.task = asyncio.create_task(self._serve(seat))
         return bool(present)
 
@@ -179,18 +179,18 @@ class DaskCrew:
             self.placements = [seat.placement for seat in fit if seat.placement]
             self._begun.set()
 
-    def _submit(self, seat: _Seat | None, function: Callable[..., Any], *args: Any) -> Any:
+    def _submit(self, seat: _DaskWorker | None, function: Callable[..., Any], *args: Any) -> Any:
         workers = seat and [seat.address]
         return self._client.submit(function, *args, key=f"gpujobs-{secrets.token_hex(16)}", workers=workers)
 
-    async def _ask(self, seat: _Seat, function: Callable[..., Any], *args: Any) -> Any:
+    async def _ask(self, seat: _DaskWorker, function: Callable[..., Any], *args: Any) -> Any:
         future = self._submit(seat, function, *args)
         try:
             return await future
         finally:
             future.release()
 
-    async def _serve(self, seat: _Seat) -> None:
+    async def _serve(self, seat: _DaskWorker) -> None:
         with ExitStack() as leases:
             try:
                 problem = await self._admit(seat, leases)
@@ -203,7 +203,7 @@ class DaskCrew:
         if self._begun.is_set():
             note(f"{seat.unfit}; it is left out")
 
-    async def _admit(self, seat: _Seat, leases: ExitStack) -> str:
+    async def _admit(self, seat: _DaskWorker, leases: ExitStack) -> str:
         """Open the seat's station, or say why not."""
         if problem := await self._ask(seat, inspector(), self._paths):
             return str(problem)
@@ -215,7 +215,7 @@ class DaskCrew:
         seat.station, seat.placement = answer
         return ""
 
-    async def _work(self, seat: _Seat) -> None:
+    async def _work(self, seat: _DaskWorker) -> None:
         from distributed import KilledWorker
 
         assert seat.placement
@@ -240,13 +240,13 @@ class DaskCrew:
                 self._news.put((seat.rank, Left(failure)))
 
 
-def _remarks(seats: list[_Seat]) -> list[str]:
+def _remarks(seats: list[_DaskWorker]) -> list[str]:
     """What the user should know of the devices that the workers turned out to have."""
-    cards = {seat.address: seat.placement.card for seat in seats if seat.placement}
-    gpus = [card for card in cards.values() if card]
+    by_address = {seat.address: seat.placement.gpu for seat in seats if seat.placement}
+    gpus = [gpu for gpu in by_address.values() if gpu]
     remarks = []
-    if without := len(cards) - len(gpus):
-        remarks.append(f"no GPU is visible to {without} of {len(cards)} Dask workers; using their CPUs")
+    if without := len(by_address) - len(gpus):
+        remarks.append(f"no GPU is visible to {without} of {len(by_address)} Dask workers; using their CPUs")
     if len(set(gpus)) < len(gpus):
         remarks.append("some Dask workers share a GPU; give each its own first in CUDA_VISIBLE_DEVICES")
     return remarks

@@ -16,21 +16,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from gpujobs.devices import Device, Placement, gpu_required
-from gpujobs.devices.gpus import card_states, visible_cards
+from gpujobs.devices.gpus import gpu_states, visible_gpus
 from gpujobs.errors import DeviceError, whole_number
-from gpujobs.scheduler.jobs.local_backend import LocalCrew
-from gpujobs.scheduler.jobs.messages import Event, Left, Order, Ready, Report
+from gpujobs.scheduler.jobs.local_backend import LocalBackend
+from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import Packed
-from gpujobs.scheduler.workers.startup import Surroundings
+from gpujobs.scheduler.workers.startup import CallerState
 
 PATIENCE = 0.5
 LEASE_INTERVAL = 0.25
 
-_stations: dict[str, "_Station"] = {}
+_stations: dict[str, "_RemoteWorker"] = {}
 
 
 @dataclass(frozen=True)
-class Terms:
+class RemoteOptions:
     """What a client asks of every station."""
 
     setup: Packed | None
@@ -59,21 +59,21 @@ class Terms:
             [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)],
         )
 
-    def surroundings(self) -> Surroundings:
+    def surroundings(self) -> CallerState:
         """The Dask worker's environment, with the client's directory and modules where it sees them."""
         directory = self.directory if os.path.isdir(self.directory) else os.getcwd()
-        return Surroundings(directory=directory, path=[*self.path, *map(os.path.abspath, sys.path)])
+        return CallerState(directory=directory, path=[*self.path, *map(os.path.abspath, sys.path)])
 
 
-class _Station:
-    def __init__(self, placement: Placement, terms: Terms) -> None:
-        self._crew = LocalCrew([placement], terms.setup, terms.preload, PATIENCE, terms.surroundings())
+class _RemoteWorker:
+    def __init__(self, placement: Placement, terms: RemoteOptions) -> None:
+        self._crew = LocalBackend([placement], terms.setup, terms.preload, PATIENCE, terms.surroundings())
         self._rank = placement.rank
         self.shares_worker = terms.per_device > 1
         self._using = threading.Lock()
         self._closed = False
 
-    def exchange(self, order: Order | None) -> list[Event]:
+    def exchange(self, order: RunJobs | None) -> list[Event]:
         """Pass on an order, if any, and wait for news. There is none once the station is closed."""
         with self._using:
             if order and not self._closed:
@@ -96,32 +96,32 @@ def open_station(rank: int, packed_terms: bytes) -> bytes:
 
     worker, terms = get_worker(), pickle.loads(packed_terms)
     try:
-        placement, card = _place(rank, terms, worker.state.nthreads)
+        placement, gpu = _place(rank, terms, worker.state.nthreads)
     except DeviceError as error:
         return pickle.dumps(str(error))
     name, lease = secrets.token_hex(8), worker.get_current_task()
-    _stations[name] = _Station(placement, terms)
+    _stations[name] = _RemoteWorker(placement, terms)
 
     def held() -> bool:
         return lease in worker.state.tasks and worker.status.name not in ("closing", "closed", "failed")
 
     threading.Thread(target=_close_unless, args=(held, name), name="gpujobs-lease", daemon=True).start()
-    return pickle.dumps((name, replace(placement, card=card, host=socket.gethostname())))
+    return pickle.dumps((name, replace(placement, gpu=gpu, host=socket.gethostname())))
 
 
-def _place(rank: int, terms: Terms, dask_threads: int) -> tuple[Placement, str]:
-    """The placement, and its card's name across the cluster: under Slurm, every card is number 0."""
+def _place(rank: int, terms: RemoteOptions, dask_threads: int) -> tuple[Placement, str]:
+    """The placement, and its GPU's name across the cluster: under Slurm, every GPU is number 0."""
     threads = terms.threads or max(1, dask_threads // terms.per_device)
-    visible = visible_cards()
+    visible = visible_gpus()
     if not visible and not terms.needs_gpu:
         return Placement(rank, Device(rank), "", threads), ""
     if len(visible) < terms.gpus_per_job:
         raise DeviceError(f"sees {len(visible)} GPUs, and needs {terms.gpus_per_job}")
-    # dask-cuda shows each worker every card, with its own first.
-    cards = visible[: terms.gpus_per_job]
-    device = Device(int(cards[0]) if cards[0].isdecimal() else 0, is_gpu=True)
-    uuids = [state.uuid for state in card_states()[: len(cards)]]
-    return Placement(rank, device, ",".join(cards), threads), ",".join(uuids)
+    # dask-cuda shows each worker every GPU, with its own first.
+    gpus = visible[: terms.gpus_per_job]
+    device = Device(int(gpus[0]) if gpus[0].isdecimal() else 0, is_gpu=True)
+    uuids = [state.uuid for state in gpu_states()[: len(gpus)]]
+    return Placement(rank, device, ",".join(gpus), threads), ",".join(uuids)
 
 
 def _close_unless(held: Callable[[], bool], name: str) -> None:
@@ -143,7 +143,9 @@ def exchange(name: str, packed_order: bytes) -> tuple[bytes, bool] | None:
 
 
 def _is_at_rest(event: Event) -> bool:
-    return isinstance(event, Ready | Left) or (isinstance(event, Report) and event.last and not event.spoiled)
+    return isinstance(event, Ready | Left) or (
+        isinstance(event, JobResults) and event.last and not event.spoiled
+    )
 
 
 def close_stations(names: Sequence[str]) -> None:

@@ -18,9 +18,9 @@ from typing import Any
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler.jobs.job_queue import Batch, Schedule, next_batch_size
-from gpujobs.scheduler.jobs.messages import Crew, Event, Joined, Left, Lost, Order, Ready, Report
-from gpujobs.scheduler.jobs.submission import Outcomes, Series
+from gpujobs.scheduler.jobs.job_queue import JobBatch, JobQueue, next_batch_size
+from gpujobs.scheduler.jobs.messages import Backend, Event, JobResults, Joined, Left, Lost, Ready, RunJobs
+from gpujobs.scheduler.jobs.submission import Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, Packed
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
@@ -31,10 +31,10 @@ class PoolClosedError(GpujobsError, RuntimeError):
 
 
 @dataclass
-class _Member:
+class _WorkerState:
     placement: Placement
     ready: bool = False
-    batch: Batch[Series] | None = None
+    batch: JobBatch[Submission] | None = None
     """The part of its order that it has not reported on."""
     reported: int = 0
     seconds: float = 0.0
@@ -46,12 +46,12 @@ class _Member:
 class Dispatcher:
     """Runs batches on a crew. It aims at batches of `batch_seconds`."""
 
-    def __init__(self, crew: Crew, batch_seconds: float) -> None:
+    def __init__(self, crew: Backend, batch_seconds: float) -> None:
         self.workers: tuple[Placement, ...] = ()
         self.note: Callable[[str], None] = note
         self._crew, self._batch_seconds = crew, batch_seconds
-        self._schedule: Schedule[Series] = Schedule()
-        self._members: dict[int, _Member] = {}
+        self._schedule: JobQueue[Submission] = JobQueue()
+        self._members: dict[int, _WorkerState] = {}
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
         self._closing = self._killed = self._ended = False
@@ -66,13 +66,13 @@ class Dispatcher:
             self.close(kill=True, wait=False)
             raise
 
-    def add(self, batch: Batch[Series]) -> None:
+    def add(self, batch: JobBatch[Submission]) -> None:
         with self._lock:
             if self._closing:
                 raise PoolClosedError("the pool has been shut down")
             self._request(partial(self._schedule.add, batch))
 
-    def withdraw(self, series: Series | None = None) -> None:
+    def withdraw(self, series: Submission | None = None) -> None:
         """Cancel the waiting jobs of one series, or of all."""
         if self._ended:  # an unfinished `imap` asks this as late as the interpreter's own end
             return
@@ -132,7 +132,7 @@ class Dispatcher:
         while self._inbox:
             self._inbox.popleft()()
 
-    def _feed(self, member: _Member) -> None:
+    def _feed(self, member: _WorkerState) -> None:
         while batch := self._schedule.take(member.placement.rank):
             series = batch.series
             if series.begin():
@@ -140,7 +140,7 @@ class Dispatcher:
                 member.batch, member.recipe, member.reported, member.seconds = batch, series.recipe, 0, 0.0
                 member.heard = time.time()
                 self._crew.send(
-                    member.placement.rank, Order(recipe, batch.indices, batch.jobs, series.timeout)
+                    member.placement.rank, RunJobs(recipe, batch.indices, batch.jobs, series.timeout)
                 )
                 return
 
@@ -153,19 +153,19 @@ class Dispatcher:
             batch.series.abort(error)
 
     def _join(self, placement: Placement) -> None:
-        self._members[placement.rank] = _Member(placement)
-        self._schedule.join(placement.rank, placement.card or str(placement.device.id))
+        self._members[placement.rank] = _WorkerState(placement)
+        self._schedule.join(placement.rank, placement.gpu or str(placement.device.id))
         self.workers = (*self.workers, placement)
 
-    def _remove(self, member: _Member) -> None:
+    def _remove(self, member: _WorkerState) -> None:
         if member.batch:
             self._schedule.put_back(member.batch)
         del self._members[member.placement.rank]
         self._schedule.leave(member.placement.rank)
         self.workers = tuple(other.placement for other in self._members.values())
 
-    def _handle(self, member: _Member, event: Event) -> None:
-        if isinstance(event, Report):
+    def _handle(self, member: _WorkerState, event: Event) -> None:
+        if isinstance(event, JobResults):
             self._take_report(member, event)
         elif isinstance(event, Ready):
             member.ready, member.recipe = True, None
@@ -181,7 +181,7 @@ class Dispatcher:
         while self._warnings and any(other.ready for other in self._members.values()):
             self.note(self._warnings.pop(0))
 
-    def _take_report(self, member: _Member, report: Report) -> None:
+    def _take_report(self, member: _WorkerState, report: JobResults) -> None:
         assert member.batch is not None
         batch, count = member.batch, len(report.values)
         kept = len(batch) - report.returned
@@ -200,7 +200,7 @@ class Dispatcher:
         member.batch = None if report.last else batch.part(count, kept)
         member.ready = not report.spoiled
 
-    def _take_loss(self, member: _Member, loss: Lost) -> None:
+    def _take_loss(self, member: _WorkerState, loss: Lost) -> None:
         batch, member.batch, member.ready = member.batch, None, False
         if batch:
             place = 0 if loss.position is None else loss.position - member.reported
@@ -210,7 +210,7 @@ class Dispatcher:
                 self._settle(member, batch.part(place, place + 1), [loss.failure], member.heard, time.time())
 
     def _settle(
-        self, member: _Member, batch: Batch[Series], values: list[Any], start: float, end: float
+        self, member: _WorkerState, batch: JobBatch[Submission], values: list[Any], start: float, end: float
     ) -> None:
         """Deliver what has ended for good, and have the rest run again."""
         rank, label = member.placement.rank, member.placement.label

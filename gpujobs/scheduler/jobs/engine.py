@@ -13,12 +13,12 @@ from typing import Any
 from gpujobs.devices import DeviceList, Placement, place
 from gpujobs.errors import InputError
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
-from gpujobs.scheduler.jobs.job_queue import Batch
-from gpujobs.scheduler.jobs.local_backend import LocalCrew
-from gpujobs.scheduler.jobs.messages import Crew, Recipe
+from gpujobs.scheduler.jobs.job_queue import JobBatch
+from gpujobs.scheduler.jobs.local_backend import LocalBackend
+from gpujobs.scheduler.jobs.messages import Backend, JobFunction
 from gpujobs.scheduler.jobs.submission import Done as Done
-from gpujobs.scheduler.jobs.submission import Single
-from gpujobs.scheduler.large_arguments import Shelf
+from gpujobs.scheduler.jobs.submission import SingleJob
+from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job
 from gpujobs.scheduler.seeding import seeded_setup
 from gpujobs.scheduler.workers.failures import Failure
@@ -31,25 +31,25 @@ CLUSTER_BATCH_SECONDS = 0.2
 class Engine:
     """Workers, and the means to give them work from any thread."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: Backend) -> None:
         self.local = crew.local
         """Whether the workers are on this host."""
         self.dispatcher = Dispatcher(crew, BATCH_SECONDS if crew.local else CLUSTER_BATCH_SECONDS)
-        self.shelf = Shelf() if crew.local else None
+        self.shelf = SharedCopies() if crew.local else None
         self._numbers = itertools.count()
 
     @property
     def workers(self) -> Sequence[Placement]:
-        """The current workers. On a cluster they come and go, and anywhere a bad card's are retired."""
+        """The current workers. On a cluster they come and go, and anywhere a bad GPU's are retired."""
         return self.dispatcher.workers
 
     def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
         """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
-        return self.submit(Recipe(f), args, timed=True)
+        return self.submit(JobFunction(f), args, timed=True)
 
     def submit(
         self,
-        recipe: Recipe,
+        recipe: JobFunction,
         args: tuple[Any, ...],
         *,
         timeout: float | None = None,
@@ -63,8 +63,8 @@ class Engine:
             refused: Future[Any] = Future()
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
             return refused
-        single = Single(packed, timeout, retries, timed)
-        self.dispatcher.add(Batch(single, [index], [job]))
+        single = SingleJob(packed, timeout, retries, timed)
+        self.dispatcher.add(JobBatch(single, [index], [job]))
         return single.future
 
     def pack(self, value: Any, moment: object) -> Packed:
@@ -89,17 +89,17 @@ def start_engine(
     if setup is not None:
         check_function("setup", setup)
         setup = setup if seed is None else partial(seeded_setup, setup, seed)
-        packed = pack_function("setup", setup, Shelf() if cluster is None else None)
+        packed = pack_function("setup", setup, SharedCopies() if cluster is None else None)
     if cluster is None:
         placements = place(device_list, per_device=per_device, threads=threads, gpus_per_job=gpus_per_job)
-        return Engine(LocalCrew(placements, packed, preload))
-    from gpujobs.scheduler.dask.backend import DaskCrew
-    from gpujobs.scheduler.dask.remote_worker import Terms
+        return Engine(LocalBackend(placements, packed, preload))
+    from gpujobs.scheduler.dask.backend import DaskBackend
+    from gpujobs.scheduler.dask.remote_worker import RemoteOptions
 
-    terms = Terms.checked(packed, preload, threads, per_device, gpus_per_job)
+    terms = RemoteOptions.checked(packed, preload, threads, per_device, gpus_per_job)
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
-    return Engine(DaskCrew(cluster, terms, paths))
+    return Engine(DaskBackend(cluster, terms, paths))
 
 
 def worth_preloading(*functions: Any) -> tuple[str, ...]:
@@ -117,7 +117,7 @@ def check_function(name: str, function: Any) -> None:
         raise InputError(f"{name} must be a function, not {type(function).__name__}")
 
 
-def pack_function(name: str, function: Any, shelf: Shelf | None) -> Packed:
+def pack_function(name: str, function: Any, shelf: SharedCopies | None) -> Packed:
     try:
         return pack_job(function, shelf, object())
     except Exception as error:

@@ -11,9 +11,9 @@ from typing import Any
 
 from gpujobs.errors import InputError, JobError, whole_number
 from gpujobs.scheduler.jobs.engine import Engine, pack_function
-from gpujobs.scheduler.jobs.job_queue import LARGEST_BATCH, Batch
-from gpujobs.scheduler.jobs.messages import Recipe
-from gpujobs.scheduler.jobs.submission import Outcomes, Series
+from gpujobs.scheduler.jobs.job_queue import LARGEST_BATCH, JobBatch
+from gpujobs.scheduler.jobs.messages import JobFunction
+from gpujobs.scheduler.jobs.submission import Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, is_plain
 from gpujobs.scheduler.workers.failures import Failure
 
@@ -27,7 +27,7 @@ READING_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
-class Policy:
+class JobOptions:
     """The options that apply to each job."""
 
     timeout: float | None = None
@@ -35,7 +35,7 @@ class Policy:
     seed: int | None = None
 
     @classmethod
-    def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "Policy":
+    def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "JobOptions":
         is_number = isinstance(timeout, Real) and not isinstance(timeout, bool)
         if timeout is not None and not (is_number and timeout > 0):
             raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
@@ -63,7 +63,7 @@ def is_fixed(jobs: Any) -> bool:
     return type(jobs) in (list, tuple, range)
 
 
-class Stream(Series):
+class JobReader(Submission):
     """Feeds numbered jobs to an engine, and hands out their outcomes."""
 
     def __init__(
@@ -71,10 +71,10 @@ class Stream(Series):
         engine: Engine,
         function: Callable[..., Any],
         jobs: Iterable[tuple[int, Any]],
-        policy: Policy,
+        policy: JobOptions,
         fixed: bool,
     ) -> None:
-        recipe = pack_function("the function", Recipe(function, seed=policy.seed), engine.shelf)
+        recipe = pack_function("the function", JobFunction(function, seed=policy.seed), engine.shelf)
         super().__init__(recipe, policy.timeout, policy.retries)
         self._engine, self._jobs = engine, iter(jobs)
         self._moment = object() if fixed else None
@@ -209,7 +209,7 @@ class Stream(Series):
         self._read += read
         self._unfinished += read
         if indices:
-            self._engine.dispatcher.add(Batch(self, indices, jobs))
+            self._engine.dispatcher.add(JobBatch(self, indices, jobs))
         return time.monotonic() > deadline
 
     def _pack(self, index: int, job: Any) -> Any:

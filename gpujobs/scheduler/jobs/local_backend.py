@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler.jobs.messages import Event, Left, Lost, Order, Ready, Report
+from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Lost, Ready, RunJobs
 from gpujobs.scheduler.jobs.worker_loop import POSITION, STARTED, serve
 from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.scheduler.workers import forkserver, process
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.startup import Surroundings
+from gpujobs.scheduler.workers.startup import CallerState
 
 MOST_STARTS = 3
 MOST_KILLED_STARTS = 10
@@ -23,7 +23,7 @@ PATIENCE = 0.02
 NOT_BEGUN = -1
 
 
-class _Seat:
+class _LocalWorker:
     """One placement, and the process that fills it now."""
 
     def __init__(self, placement: Placement) -> None:
@@ -50,7 +50,7 @@ class _Seat:
         self.process, self.ready, self.busy = None, False, False
 
 
-class LocalCrew:
+class LocalBackend:
     local = True
 
     def __init__(
@@ -59,13 +59,13 @@ class LocalCrew:
         setup: Packed | None = None,
         preload: Sequence[str] = (),
         patience: float = PATIENCE,
-        surroundings: Surroundings | None = None,
+        surroundings: CallerState | None = None,
     ) -> None:
         self.placements = list(placements)
-        self._seats = {placement.rank: _Seat(placement) for placement in placements}
+        self._seats = {placement.rank: _LocalWorker(placement) for placement in placements}
         self._setup, self._patience = setup, patience
         self._preload = (serve.__module__, *preload)
-        self._surroundings = surroundings or Surroundings()
+        self._surroundings = surroundings or CallerState()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._bell).atexit = False
         forkserver.warm_up(self._preload)
@@ -73,7 +73,7 @@ class LocalCrew:
     def wake(self) -> None:
         os.eventfd_write(self._bell, 1)
 
-    def send(self, rank: int, order: Order) -> None:
+    def send(self, rank: int, order: RunJobs) -> None:
         seat = self._seats[rank]
         seat.busy, seat.timeout = True, order.timeout
         seat.board[POSITION], seat.board[STARTED] = NOT_BEGUN, 0.0
@@ -106,7 +106,7 @@ class LocalCrew:
         events = [(seat, self._hear(seat) if seat.process in heard else self._time(seat)) for seat in seats]
         return [(seat.placement.rank, event) for seat, event in events if event]
 
-    def _start(self, seat: _Seat) -> Event | None:
+    def _start(self, seat: _LocalWorker) -> Event | None:
         seat.starts += 1
         arguments = (seat.segment, self._setup, self._patience)
         try:
@@ -118,14 +118,14 @@ class LocalCrew:
             return self._failed_to_start(seat, Failure(str(error)))
         return None
 
-    def _failed_to_start(self, seat: _Seat, failure: Failure, most: int = MOST_STARTS) -> Event | None:
+    def _failed_to_start(self, seat: _LocalWorker, failure: Failure, most: int = MOST_STARTS) -> Event | None:
         seat.vacate()
         if seat.starts < most:
             return None
         self.dismiss(seat.placement.rank)
         return Left(failure)
 
-    def _hear(self, seat: _Seat) -> Event | None:
+    def _hear(self, seat: _LocalWorker) -> Event | None:
         assert seat.process
         try:
             message: Event = seat.process.recv()
@@ -135,13 +135,13 @@ class LocalCrew:
             return self._failed_to_start(seat, message.failure)
         if isinstance(message, Ready):
             seat.ready, seat.starts = True, 0
-        elif isinstance(message, Report) and message.last:
+        elif isinstance(message, JobResults) and message.last:
             seat.busy, seat.losses = False, 0
             if message.spoiled:
                 seat.vacate()
         return message
 
-    def _bury(self, seat: _Seat, ending: str) -> Event | None:
+    def _bury(self, seat: _LocalWorker, ending: str) -> Event | None:
         killed = ending.endswith("SIGKILL")
         if not seat.ready:
             failure = Failure(f"the worker {ending} while it was starting")
@@ -154,7 +154,7 @@ class LocalCrew:
         position = max(position, 0) if seat.losses > MOST_STARTS else position
         return Lost(position, Failure(f"its worker {ending}{hint}", lost=True))
 
-    def _time(self, seat: _Seat) -> Event | None:
+    def _time(self, seat: _LocalWorker) -> Event | None:
         position = seat.board[POSITION]
         left = seat.time_left()
         if left is None or left > 0 or seat.board[POSITION] != position:

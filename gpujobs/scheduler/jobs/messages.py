@@ -10,7 +10,7 @@ from gpujobs.scheduler.workers.failures import Failure
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobFunction:
     """How to run the jobs of one series."""
 
     function: Callable[..., Any]
@@ -18,7 +18,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Order:
+class RunJobs:
     """A batch of jobs for one worker."""
 
     recipe: Packed | None
@@ -39,7 +39,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Report:
+class JobResults:
     """The next outcomes of an order: each a plain value, a `Packed` one or a `Failure`."""
 
     values: list[Any]
@@ -68,10 +68,10 @@ class Left:
     failure: Failure | None = None
 
 
-Event = Joined | Ready | Report | Lost | Left
+Event = Joined | Ready | JobResults | Lost | Left
 
 
-class Crew(Protocol):
+class Backend(Protocol):
     """The workers behind a dispatcher, by rank. Only `wake` may be called from another thread."""
 
     local: bool
@@ -83,7 +83,7 @@ class Crew(Protocol):
 
     def wake(self) -> None: ...
 
-    def send(self, rank: int, order: Order) -> None: ...
+    def send(self, rank: int, order: RunJobs) -> None: ...
 
     def dismiss(self, rank: int) -> None: ...
 

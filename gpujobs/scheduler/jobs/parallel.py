@@ -11,7 +11,7 @@ from gpujobs.errors import JobError
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, check_function, open_engine, worth_preloading
-from gpujobs.scheduler.jobs.job_reader import Policy, Stream, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.text import note
@@ -46,7 +46,11 @@ def task_parallel(
     """
     check_function("f", f)
     check_jobs(jobs)
-    policy, collect, fixed = Policy.checked(timeout, retries, seed), collects_errors(on_error), is_fixed(jobs)
+    policy, collect, fixed = (
+        JobOptions.checked(timeout, retries, seed),
+        collects_errors(on_error),
+        is_fixed(jobs),
+    )
     total = len(jobs) if isinstance(jobs, Sized) else None
     results = _Results()
     with exit_on_sigterm(), ExitStack() as stack:
@@ -57,7 +61,7 @@ def task_parallel(
         options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
         preload = worth_preloading(f, setup)
         engine = stack.enter_context(open_engine(device_list, preload=preload, seed=policy.seed, **options))
-        stream = Stream(engine, f, todo, policy, fixed)
+        stream = JobReader(engine, f, todo, policy, fixed)
         with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
             results.gather(stream, collect)
     return [results.values[index] for index in range(len(results.values))]
@@ -94,9 +98,9 @@ class _Results:
         self, stack: ExitStack, run: RunDir, jobs: Iterable[Any], f: Any, setup: Any, seed: int | None
     ) -> Iterable[tuple[int, Any]]:
         """Take over what an earlier call finished, and return the other jobs, numbered."""
-        from gpujobs.scheduler.jobs.result_store import KeptResults, open_records
+        from gpujobs.scheduler.jobs.result_store import ResultStore, open_result_file
 
-        kept = KeptResults(stack.enter_context(open_records(run)), f, setup, seed, is_fixed(jobs))
+        kept = ResultStore(stack.enter_context(open_result_file(run)), f, setup, seed, is_fixed(jobs))
         self._keep = kept.keep
         remaining = kept.sift(jobs, self._take_kept)
         if not is_fixed(jobs):  # the count is known only at the end, which a failure may bring early
@@ -117,7 +121,7 @@ class _Results:
         if self.tracker:
             self.tracker.advance()
 
-    def gather(self, stream: Stream, collect: bool) -> None:
+    def gather(self, stream: JobReader, collect: bool) -> None:
         failed: set[int] = set()
         try:
             stream.drain(partial(self._take, failed=failed), collect=collect)

@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar
 from gpujobs.devices import Device, DeviceList
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.engine import check_function, start_engine, worth_preloading
-from gpujobs.scheduler.jobs.job_reader import Policy, Stream, check_jobs, collects_errors, is_fixed
-from gpujobs.scheduler.jobs.messages import Recipe
+from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.messages import JobFunction
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class DevicePool(Executor):
         seed: int | None = None,
         cluster: Any = None,
     ) -> None:
-        self._policy = Policy.checked(timeout, retries, seed)
+        self._policy = JobOptions.checked(timeout, retries, seed)
         self._engine = start_engine(
             device_list,
             cluster=cluster,
@@ -58,7 +58,7 @@ class DevicePool(Executor):
         """Run `fn(*args, **kwargs)` with the arguments as they are now."""
         check_function("fn", fn)
         policy = self._policy
-        recipe = Recipe(partial(fn, **kwargs) if kwargs else fn, seed=policy.seed)
+        recipe = JobFunction(partial(fn, **kwargs) if kwargs else fn, seed=policy.seed)
         return self._engine.submit(recipe, args, timeout=policy.timeout, retries=policy.retries)
 
     def imap(
@@ -67,7 +67,7 @@ class DevicePool(Executor):
         """The results of `f` in job order, reading at most 20,000 jobs ahead of the one asked for."""
         check_function("f", f)
         check_jobs(jobs)
-        stream = Stream(self._engine, f, enumerate(jobs), self._policy, is_fixed(jobs))
+        stream = JobReader(self._engine, f, enumerate(jobs), self._policy, is_fixed(jobs))
         return self._while_alive(stream.in_order(collects_errors(on_error)))
 
     def map(
@@ -80,7 +80,7 @@ class DevicePool(Executor):
         """As any executor's, but tiny jobs are batched by themselves, so `chunksize` is ignored."""
         check_function("fn", fn)
         jobs = enumerate(zip(*iterables, strict=False))
-        stream = Stream(self._engine, fn, jobs, self._policy, all(map(is_fixed, iterables)))
+        stream = JobReader(self._engine, fn, jobs, self._policy, all(map(is_fixed, iterables)))
         stream.deadline = None if timeout is None else time.monotonic() + timeout
         stream.read_all()
         return self._while_alive(stream.in_order(collect=False))

@@ -24,7 +24,7 @@ RESULTS = "results.bin"
 _HEADER = struct.Struct("<20sII")
 
 
-class _KeepingPickler(ResultPickler):
+class _StoringPickler(ResultPickler):
     def reducer_override(self, value: Any) -> Any:
         # By name, so that a later run gets instances of its own classes and not of copies.
         if isinstance(value, type) and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
@@ -32,7 +32,7 @@ class _KeepingPickler(ResultPickler):
         return super().reducer_override(value)
 
 
-class Records:
+class ResultFile:
     """An append-only file of values by key."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -73,7 +73,7 @@ class Records:
 
     def append(self, entries: Iterable[tuple[bytes, Any]]) -> None:
         for key, value in entries:
-            packed = pack_result(value, _KeepingPickler)
+            packed = pack_result(value, _StoringPickler)
             parts = [packed.data, *packed.buffers]
             self._file.write(_HEADER.pack(key, len(parts), _checksum(parts)) + _sizes(parts))
             self._file.writelines(parts)
@@ -92,20 +92,20 @@ def _checksum(parts: list[Any]) -> int:
 
 
 @contextmanager
-def open_records(run: RunDir) -> Iterator[Records]:
+def open_result_file(run: RunDir) -> Iterator[ResultFile]:
     if run.manifest() is None:
         if (run.path / RESULTS).exists():
             raise InputError(f"{run.path / RESULTS} was not written by gpujobs; choose another run directory")
         run.write_manifest()
     with open(run.path / RESULTS, "a+b") as file:
         try:
-            yield Records(file)
+            yield ResultFile(file)
         finally:
             file.flush()
             os.fsync(file.fileno())
 
 
-class Keys:
+class JobKeys:
     """A key for each job in turn. Equal jobs are told apart by how many came before, not by their place."""
 
     def __init__(self) -> None:
@@ -116,14 +116,14 @@ class Keys:
         return digest + self._counts[digest].to_bytes(4, "little")
 
 
-class KeptResults:
+class ResultStore:
     """Sorts the jobs of `task_parallel` into those that have a result and those to run."""
 
-    def __init__(self, records: Records, f: Any, setup: Any, seed: int | None, fixed: bool) -> None:
+    def __init__(self, records: ResultFile, f: Any, setup: Any, seed: int | None, fixed: bool) -> None:
         self._records, self._seed = records, seed
         self._digest = Fingerprinter([f, setup], fixed)
         self._common = self._digest((f, setup, seed))
-        self._keys = Keys()
+        self._keys = JobKeys()
         self._running: dict[int, bytes] = {}
 
     def sift(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:

@@ -36,7 +36,7 @@ class Done:
     end: float
 
 
-class Series(ABC):
+class Submission(ABC):
     """The dispatcher's thread calls these methods."""
 
     def __init__(self, recipe: Packed, timeout: float | None = None, retries: int = 0) -> None:
@@ -78,7 +78,7 @@ class _Future(Future[Any]):
         return super().cancel() and not self.claim()
 
 
-class Single(Series):
+class SingleJob(Submission):
     """One job, with a future for its value or, if `timed`, for its `Done`."""
 
     def __init__(self, recipe: Packed, timeout: float | None, retries: int, timed: bool) -> None:

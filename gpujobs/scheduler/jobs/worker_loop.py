@@ -12,7 +12,7 @@ from typing import Any
 from gpujobs.devices import current_device
 from gpujobs.scheduler import large_arguments
 from gpujobs.scheduler.jobs.call_arguments import caller
-from gpujobs.scheduler.jobs.messages import Left, Order, Ready, Recipe, Report
+from gpujobs.scheduler.jobs.messages import JobFunction, JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
 from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.shared_memory import Segment
@@ -34,10 +34,10 @@ def serve(channel: Channel, board: Segment, setup: Packed | None, patience: floa
         channel.send(Left(Failure.of(error, "setup raised")))
         return
     channel.send(Ready())
-    runner, watcher = _Runner(board, extras), _Watcher(patience)
+    runner, watcher = _JobRunner(board, extras), _Watcher(patience)
     while True:
         order = channel.recv()
-        batch = _Batch(channel, order)
+        batch = _RunningBatch(channel, order)
         if len(order.jobs) > 1:
             watcher.watch(batch)
         runner.run(order, batch)
@@ -45,10 +45,10 @@ def serve(channel: Channel, board: Segment, setup: Packed | None, patience: floa
         large_arguments.forget_unused(channel.stays_quiet)
 
 
-class _Batch:
+class _RunningBatch:
     """The jobs left and the outcomes not yet sent. The worker takes from the left, the watcher the right."""
 
-    def __init__(self, channel: Channel, order: Order) -> None:
+    def __init__(self, channel: Channel, order: RunJobs) -> None:
         self.jobs = deque(order.jobs)
         self.values: list[Any] = []
         self.over = threading.Event()
@@ -63,7 +63,7 @@ class _Batch:
             returned = self._drop_jobs() if give_back else []
             values, end = self.values[:], time.time()
             try:
-                self._channel.send(Report(values, self._since, end, len(returned), last, spoiled))
+                self._channel.send(JobResults(values, self._since, end, len(returned), last, spoiled))
             except BaseException:
                 # The parent matches outcomes to jobs by counting, so none may go missing.
                 self.jobs.extend(reversed(returned))
@@ -87,11 +87,11 @@ class _Watcher:
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._batches: deque[_Batch] = deque()
+        self._batches: deque[_RunningBatch] = deque()
         self._waiting = threading.Semaphore(0)
         self._thread = threading.Thread(target=self._run, name="gpujobs-watcher", daemon=True)
 
-    def watch(self, batch: _Batch) -> None:
+    def watch(self, batch: _RunningBatch) -> None:
         if self._thread.ident is None:
             self._thread.start()
         self._batches.append(batch)
@@ -105,7 +105,7 @@ class _Watcher:
                     batch.report(give_back=True)
 
 
-class _Runner:
+class _JobRunner:
     def __init__(self, board: Segment, extras: dict[str, Any]) -> None:
         self._board = memoryview(board.memory).cast("d")
         self._extras, self._pid = extras, os.getpid()
@@ -113,7 +113,7 @@ class _Runner:
         self._seed: int | None = None
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
 
-    def run(self, order: Order, batch: _Batch) -> None:
+    def run(self, order: RunJobs, batch: _RunningBatch) -> None:
         self._board[POSITION] = 0
         if order.recipe:
             self._load(order.recipe)
@@ -135,7 +135,7 @@ class _Runner:
 
     def _load(self, packed: Packed) -> None:
         try:
-            recipe: Recipe = packed.unpack()
+            recipe: JobFunction = packed.unpack()
             self._call = caller(recipe.function, self._extras)
             self._seed = recipe.seed
         except BaseException as error:

@@ -1,6 +1,6 @@
 """What became of each command, so that a repeated run does only the rest.
 
-`commands.jsonl` only grows. Each line is an `Entry`, and of those with one key the latest counts.
+`commands.jsonl` only grows. Each line is an `CommandRecord`, and of those with one key the latest counts.
 """
 
 import json
@@ -12,11 +12,11 @@ from typing import Literal
 
 from gpujobs.log.stored import append_lines, read_lines, read_record
 
-LEDGER = "commands.jsonl"
+COMMAND_LOG = "commands.jsonl"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CommandRecord:
     key: str
     time: float
     state: Literal["waiting", "done", "failed"]
@@ -29,16 +29,16 @@ class Entry:
     """The digests of the inputs that it named."""
 
 
-def read_entries(folders: Iterable[Path]) -> dict[str, Entry]:
-    latest: dict[str, Entry] = {}
+def read_entries(folders: Iterable[Path]) -> dict[str, CommandRecord]:
+    latest: dict[str, CommandRecord] = {}
     for folder in folders:
-        for line in read_lines(folder / LEDGER):
+        for line in read_lines(folder / COMMAND_LOG):
             with suppress(TypeError):  # damaged: that job runs again
-                entry = read_record(Entry, line)
+                entry = read_record(CommandRecord, line)
                 if entry.time >= latest.get(entry.key, entry).time:
                     latest[entry.key] = entry
     return latest
 
 
-def append_entries(folder: Path, entries: Iterable[Entry]) -> None:
-    append_lines(folder / LEDGER, (json.dumps(vars(entry)) for entry in entries))
+def append_entries(folder: Path, entries: Iterable[CommandRecord]) -> None:
+    append_lines(folder / COMMAND_LOG, (json.dumps(vars(entry)) for entry in entries))

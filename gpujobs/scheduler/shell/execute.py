@@ -1,4 +1,4 @@
-"""One command, run by a worker. It inherits the worker's card, and ends if the worker does."""
+"""One command, run by a worker. It inherits the worker's GPU, and ends if the worker does."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ TAIL, TAIL_LINES = 4096, 12
 
 
 class CommandError(GpujobsError):
-    """It quotes the end of the log, from which the pool also recognises a card's own faults."""
+    """It quotes the end of the log, from which the pool also recognises a GPU's own faults."""
 
     def __init__(self, ending: str, last_words: str) -> None:
         super().__init__(f"{ending}\n{last_words}".strip())

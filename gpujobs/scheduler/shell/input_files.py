@@ -18,13 +18,13 @@ SMALL = 1 << 20
 _SOURCES = (".py", ".sh", ".bash", ".r", ".jl", ".m", ".pl", ".lua", ".js", ".yaml", ".yml", ".toml", ".ini")
 
 
-class Sighting(NamedTuple):
+class FileState(NamedTuple):
     digest: str
     modified: int
     is_source: bool
 
 
-def sight(path: str) -> Sighting | None:
+def sight(path: str) -> FileState | None:
     """A small regular file as it is now."""
     with suppress(OSError, ValueError):
         status = os.stat(path)
@@ -32,15 +32,15 @@ def sight(path: str) -> Sighting | None:
             with open(path, "rb") as file:
                 content = file.read()
             is_source = path.lower().endswith(_SOURCES) or content.startswith(b"#!")
-            return Sighting(hashlib.sha256(content).hexdigest()[:32], status.st_mtime_ns, is_source)
+            return FileState(hashlib.sha256(content).hexdigest()[:32], status.st_mtime_ns, is_source)
     return None
 
 
-def sight_all(command: str) -> dict[str, Sighting]:
+def sight_all(command: str) -> dict[str, FileState]:
     return {path: seen for path in dict.fromkeys(candidates(command)) if (seen := sight(path))}
 
 
-def inputs(before: dict[str, Sighting]) -> dict[str, str]:
+def inputs(before: dict[str, FileState]) -> dict[str, str]:
     """Once the command has ended: the digests that its inputs had when it began."""
     return {path: seen.digest for path, seen in before.items() if seen.is_source or sight(path) == seen}
 

@@ -17,10 +17,10 @@ from gpujobs.errors import JobError
 from gpujobs.log.rundir import RunDir, open_run, read_manifest
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import open_engine
-from gpujobs.scheduler.jobs.job_reader import Policy, Stream
+from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader
 from gpujobs.scheduler.jobs.parallel import credit, track
 from gpujobs.scheduler.jobs.submission import Outcomes
-from gpujobs.scheduler.shell.command_log import Entry, append_entries, read_entries
+from gpujobs.scheduler.shell.command_log import CommandRecord, append_entries, read_entries
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
 from gpujobs.scheduler.shell.input_files import sight
@@ -48,12 +48,12 @@ def run_commands(
     folder: Path,
     label: str,
     device_list: DeviceList,
-    policy: Policy,
+    policy: JobOptions,
     *,
     fresh: bool = False,
     show: bool = True,
     **engine_options: Any,
-) -> list[Entry]:
+) -> list[CommandRecord]:
     """Run those that have not succeeded yet, and return what became of all."""
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, "commands"))
@@ -69,7 +69,7 @@ def run_commands(
         engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
-        stream = Stream(engine, execute, todo.items(), policy, fixed=True)
+        stream = JobReader(engine, execute, todo.items(), policy, fixed=True)
         stream.batched = False  # so that no command runs twice because its neighbour timed out
         stream.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
     return entries
@@ -79,7 +79,7 @@ def _family(folder: Path) -> list[Path]:
     return [each for each in folder.parent.glob(f"{folder.stem}*") if each.is_dir() and read_manifest(each)]
 
 
-def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, Entry]) -> list[Entry]:
+def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRecord]) -> list[CommandRecord]:
     """An entry for each command: the earlier one if that still holds, else one that is waiting."""
     digest_now = cache(lambda path: (seen := sight(path)) and seen.digest)
     counts: Counter[str] = Counter()
@@ -90,18 +90,18 @@ def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, Entry]) -
         entry = earlier.get(key)
         if not (entry and entry.state == "done" and all(digest_now(p) == d for p, d in entry.files.items())):
             log = run.path / "logs" / f"{index:04}-{key[:8]}.log"
-            entry = Entry(key, time.time(), "waiting", command.text, str(log))
+            entry = CommandRecord(key, time.time(), "waiting", command.text, str(log))
         entries.append(entry)
     return entries
 
 
-def _begin(run: RunDir, label: str, waiting: list[Entry]) -> None:
+def _begin(run: RunDir, label: str, waiting: list[CommandRecord]) -> None:
     run.write_manifest(source=label, directory=os.getcwd())
     (run.path / "logs").mkdir(exist_ok=True)
     append_entries(run.path, waiting)  # from here on, their earlier successes don't count
 
 
-def _record(outcomes: Outcomes, entries: list[Entry], run: RunDir, tracker: Tracker) -> None:
+def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, tracker: Tracker) -> None:
     for index, value in zip(outcomes.indices, outcomes.values, strict=True):
         seconds = round(outcomes.end - outcomes.start, 3)
         entry = replace(entries[index], time=time.time(), worker=outcomes.worker, seconds=seconds)
@@ -123,7 +123,7 @@ def _reword(error: JobError, log: str) -> None:
     error.traceback = last_lines(log)
 
 
-def closing_table(entries: Sequence[Entry]) -> str:
+def closing_table(entries: Sequence[CommandRecord]) -> str:
     """A row for each job; of a long run, for its failed ones."""
     failed = [index for index, entry in enumerate(entries) if entry.state == "failed"]
     listed = range(len(entries)) if len(entries) <= TABLE_ROWS else failed[:TABLE_ROWS]
@@ -133,7 +133,7 @@ def closing_table(entries: Sequence[Entry]) -> str:
     return "\n".join([*lines, f"{len(entries) - len(failed):,} done, {len(failed):,} failed{unlisted}"])
 
 
-def _row(index: int, entry: Entry) -> list[str]:
+def _row(index: int, entry: CommandRecord) -> list[str]:
     result = f"failed: {entry.reason}" if entry.state == "failed" else entry.state
     seconds = "-" if entry.seconds is None else duration(entry.seconds)
     command = "".join(each if each.isprintable() else repr(each)[1:-1] for each in entry.command[:201])

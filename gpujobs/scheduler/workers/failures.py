@@ -16,7 +16,7 @@ from gpujobs.scheduler.pickling import ResultPickler
 
 _SCHEDULER = Path(__file__).parent.parent
 # The frameworks raise no common types for these, but all pass on CUDA's own words.
-_CARD_FAULT = re.compile(
+_GPU_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU is lost"
     r"|CUDA-capable device.* busy or unavailable"
     r"|no CUDA-capable device|No CUDA GPUs are available|CUDA unknown error|CUDA error: unknown error"
@@ -34,7 +34,7 @@ class Failure:
     cause: bytes = b""
     """The pickled exception, if it could be pickled."""
     lost: bool = False
-    """The worker or its card failed, perhaps through no fault of the job."""
+    """The worker or its GPU failed, perhaps through no fault of the job."""
     spoils_worker: bool = False
 
     @classmethod
@@ -42,7 +42,7 @@ class Failure:
         summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
         words = f"{type(error).__name__}: {summary}".removesuffix(": ")
         trace = "".join(traceback.format_exception(type(error), error, _below_our_frames(error)))
-        lost = bool(_CARD_FAULT.search(words))
+        lost = bool(_GPU_FAULT.search(words))
         spoils = lost or bool(_SPOILED_CONTEXT.search(words))
         return cls(f"{context}: {words}" if context else words, trace, _pickled(error), lost, spoils)
 

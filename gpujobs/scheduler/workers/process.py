@@ -36,7 +36,7 @@ class Worker:
         args: tuple[Any, ...] = (),
         *,
         preload: Sequence[str] = (),
-        surroundings: startup.Surroundings | None = None,
+        surroundings: startup.CallerState | None = None,
     ) -> None:
         self.placement = placement
         self._ending: str | None = None
@@ -54,7 +54,7 @@ class Worker:
             raise
         self.pid: int = self._process.pid
         try:
-            self.send((surroundings or startup.Surroundings(), placement))
+            self.send((surroundings or startup.CallerState(), placement))
             self.send((main, args))
         except BaseException:
             self.kill()

@@ -38,7 +38,7 @@ def _modules_being_imported() -> frozenset[str]:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class CallerState:
     """The caller's environment, directory and import path, as they are when this is created."""
 
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -125,7 +125,7 @@ def _print_to(stdout: int, stderr: int) -> None:
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
 
 
-def _enter(surroundings: Surroundings) -> None:
+def _enter(surroundings: CallerState) -> None:
     os.environ.clear()
     os.environ.update(surroundings.environment)
     os.chdir(surroundings.directory)

@@ -8,12 +8,12 @@ import numpy as np
 
 from gpujobs.devices import current_device
 from gpujobs.scheduler.workers.channel import Channel
-from gpujobs.training.asynchronous.protocol import Pull, Push, Ready, Shelf, receive_connection
+from gpujobs.training.asynchronous.protocol import Pull, Push, SharedWeights, WorkerReady, receive_connection
 from gpujobs.training.launchers.base import reporting_failure
-from gpujobs.training.messages import Recipe, Report, Score, Step
+from gpujobs.training.messages import ReplicaSpec, Reply, Score, Step
 from gpujobs.training.replica import Replica, on_device
 from gpujobs.training.slots import SlotReader
-from gpujobs.training.step_timer import Stopwatch
+from gpujobs.training.step_timer import StepTimer
 
 
 class _ServerGone(Exception):
@@ -32,14 +32,14 @@ def optimize(caller: Channel, rank: int) -> None:
 
 
 class _Client:
-    def __init__(self, recipe: Recipe, link: Channel, rank: int) -> None:
+    def __init__(self, recipe: ReplicaSpec, link: Channel, rank: int) -> None:
         self._link = link
         self._replica = Replica(recipe, current_device(), np.zeros, np)
         self._replica.start()
-        self._weights, gradient = (Shelf(recipe.learner, segment) for segment in self._hear())
+        self._weights, gradient = (SharedWeights(recipe.learner, segment) for segment in self._hear())
         self._replica.sums.append(gradient)
-        self._tell(Ready())
-        self._watch = Stopwatch(rank)
+        self._tell(WorkerReady())
+        self._watch = StepTimer(rank)
 
     def obey(self, order: Step | Score) -> None:
         replica = self._replica
@@ -50,7 +50,7 @@ class _Client:
         self._weights.hand_over(pulled)
         replica.scale.load(pulled.loss_scale)
         if isinstance(order, Score):
-            self._tell(Report(replica.score(order.pieces), work=[self._watch.stop(order)]))
+            self._tell(Reply(replica.score(order.pieces), work=[self._watch.stop(order)]))
         else:
             outcomes = replica.accumulate(order.index, order.pieces, [(0, len(order.pieces))])
             self._tell(Push(replace(order, pieces=[]), outcomes, self._watch.stop(order)))

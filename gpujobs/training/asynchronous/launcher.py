@@ -11,17 +11,24 @@ from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.process import Worker, stop, wait
 from gpujobs.training.asynchronous.gradient_worker import optimize
-from gpujobs.training.asynchronous.protocol import Link, Pull, Pulled, Ready, Shelf, send_connection
+from gpujobs.training.asynchronous.protocol import (
+    Connection,
+    Pull,
+    Pulled,
+    SharedWeights,
+    WorkerReady,
+    send_connection,
+)
 from gpujobs.training.asynchronous.server import CALLER, serve
-from gpujobs.training.launchers.base import TICK, Crew, Setback, failure_of
-from gpujobs.training.messages import Export, Order, Recipe, Report, State
+from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of
+from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, State
 from gpujobs.training.slots import Slot, Ticket
 
 STALENESS_PER_DEVICE = 4
 """The default bound lets a device be four times slower than the others without holding them up."""
 
 
-class AsyncCrew(Crew):
+class AsyncLauncher(Launcher):
     pieces_per_step = 1
 
     def __init__(self, placements: list[Placement], max_staleness: int | None) -> None:
@@ -31,7 +38,7 @@ class AsyncCrew(Crew):
         self.bound = (
             default if max_staleness is None else whole_number("max_staleness", max_staleness, least=0)
         )
-        self.answers: deque[Report] = deque()
+        self.answers: deque[Reply] = deque()
         self._slots = [Slot() for _ in placements]
         self._workers: dict[int, Worker] = {}
         """By rank, and the server under `CALLER`."""
@@ -40,19 +47,19 @@ class AsyncCrew(Crew):
     def busy(self) -> int:
         return len(self._held)
 
-    def start(self, recipe: Recipe, state: State) -> None:
+    def start(self, recipe: ReplicaSpec, state: State) -> None:
         self.close(grace=0)
         self._packed, self._preload, self._fetched = (
             recipe.pack(),
             self.preload(recipe),
-            Shelf(recipe.learner),
+            SharedWeights(recipe.learner),
         )
-        self._held: dict[int, tuple[Order, Ticket]] = {}
+        self._held: dict[int, tuple[Message, Ticket]] = {}
         self._free = deque(range(self.depth))
         self._starting: set[int] = set()
         self._pulled: Pulled | None = None
         self.answers.clear()
-        host = replace(self.placements[0], rank=self.depth, device=Device(), card="")
+        host = replace(self.placements[0], rank=self.depth, device=Device(), gpu="")
         self._server = self._workers[CALLER] = Worker(host, serve, preload=self._preload)
         self._server.send((self._packed, state, self.bound, self._fetched.segment))
         for placement in self.placements:
@@ -60,7 +67,7 @@ class AsyncCrew(Crew):
         while self._starting:
             self.listen(TICK)
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Message) -> None:
         if isinstance(order, Export):
             self._server.send(order)
             return
@@ -69,7 +76,7 @@ class AsyncCrew(Crew):
         self._held[rank] = order, self._slots[rank].put(order)
         self._hand_out(rank)
 
-    def receive(self) -> Report:
+    def receive(self) -> Reply:
         while not self.answers:
             self.listen(TICK)
         return self.answers.popleft()
@@ -107,7 +114,7 @@ class AsyncCrew(Crew):
         rank, content = message
         if isinstance(content, Pulled):
             self._pulled = content
-        elif isinstance(content, Ready):
+        elif isinstance(content, WorkerReady):
             self._starting.discard(rank)
             self._hand_out(rank)
         else:
@@ -119,7 +126,7 @@ class AsyncCrew(Crew):
         if rank in self._held and rank not in self._starting:
             self._workers[rank].send(self._held[rank][1])
 
-    def _order_of(self, who: Worker) -> Order | None:
+    def _order_of(self, who: Worker) -> Message | None:
         return self._held.get(who.placement.rank, (None,))[0]
 
     def _replace(self, dead: Worker) -> None:
@@ -127,7 +134,7 @@ class AsyncCrew(Crew):
         ending = dead.reap()
         self.count_death(label, ending, self._order_of(dead))
         if dead is self._server:
-            raise Setback(f"{label} {ending}")
+            raise ReplicasLost(f"{label} {ending}")
         self.hooks.note(f"{label} {ending}; carrying on with a new one")
         self._start_optimizer(dead.placement)
 
@@ -136,7 +143,7 @@ class AsyncCrew(Crew):
         started = self._workers[rank] = Worker(placement, optimize, (rank,), preload=self._preload)
         self._starting.add(rank)
         started.send(self._packed)
-        self._server.send(Link(rank))
+        self._server.send(Connection(rank))
         for process, end in zip((started, self._server), Channel.pair(), strict=True):
             with suppress(BrokenPipeError, ConnectionResetError):  # `listen` reports the death
                 send_connection(process.channel, end)

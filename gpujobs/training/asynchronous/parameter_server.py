@@ -14,10 +14,10 @@ from gpujobs.errors import GpujobsError, InputError, JobError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.training import metrics
-from gpujobs.training.asynchronous.launcher import AsyncCrew
+from gpujobs.training.asynchronous.launcher import AsyncLauncher
 from gpujobs.training.batches import Batch, conformed, parse, parse_whole
-from gpujobs.training.launchers.base import TICK, Setback, check_loss
-from gpujobs.training.messages import Export, Recipe, Report, Step
+from gpujobs.training.launchers.base import TICK, ReplicasLost, check_loss
+from gpujobs.training.messages import Export, ReplicaSpec, Reply, Step
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class ParameterServer:
         if loss is not None and on_batch is not None:
             raise InputError("on_batch gives the loss itself, so leave loss out")
         self._learner = learner_for(model, optimizer)
-        self._recipe = Recipe(
+        self._recipe = ReplicaSpec(
             self._learner,
             loss,
             penalty,
@@ -89,7 +89,7 @@ class ParameterServer:
         self._size_model()
         self._waits, self._stats, self._fetched = when_busy == "wait", ServerStats(), 0
         self._lock = threading.RLock()
-        self._crew = AsyncCrew(place(device_list, threads=threads), max_staleness)
+        self._crew = AsyncLauncher(place(device_list, threads=threads), max_staleness)
         self._abandon = weakref.finalize(self, self._crew.close, 0)
         with self._running():
             self._crew.start(self._recipe, {})
@@ -164,7 +164,7 @@ class ParameterServer:
                 raise InputError("this ParameterServer is closed; make a new one from the model")
             try:
                 yield
-            except Setback as setback:
+            except ReplicasLost as setback:
                 self._abandon()
                 raise JobError(f"{setback}; the model holds the weights that were last fetched") from None
             except Exception:
@@ -193,7 +193,7 @@ class ParameterServer:
                 return
             timeout = TICK
 
-    def _book(self, report: Report) -> None:
+    def _book(self, report: Reply) -> None:
         assert report.staleness is not None
         check_loss(report, self._crew.placements)
         stats, totals = self._stats, metrics.Scores()

@@ -8,20 +8,20 @@ from typing import Any
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.scheduler.workers.channel import Channel
-from gpujobs.training.flat_buffer import Flat
+from gpujobs.training.flat_buffer import FlatBuffer
 from gpujobs.training.messages import Step, Work
-from gpujobs.training.replica import Outcome
+from gpujobs.training.replica import PieceResult
 
 
 @dataclass(frozen=True)
-class Link:
+class Connection:
     """Caller to server: a connection to this rank's new process follows."""
 
     rank: int
 
 
 @dataclass(frozen=True)
-class Ready:
+class WorkerReady:
     """Optimizer process to caller, through the server. Nothing more will come from its predecessor."""
 
 
@@ -46,11 +46,11 @@ class Push:
     """Optimizer process to server: the gradient for this step is on my shelf."""
 
     step: Step
-    outcomes: dict[int, Outcome]
+    outcomes: dict[int, PieceResult]
     work: Work
 
 
-class Shelf(Flat):
+class SharedWeights(FlatBuffer):
     """Shared memory with the shape of a model's changing arrays. Without a segment, it makes one."""
 
     def __init__(self, learner: Learner, segment: Segment | None = None) -> None:

@@ -9,10 +9,17 @@ import numpy as np
 
 from gpujobs.devices import current_device
 from gpujobs.scheduler.workers.channel import Channel
-from gpujobs.training.asynchronous.protocol import Link, Pull, Pulled, Push, Shelf, receive_connection
-from gpujobs.training.asynchronous.staleness import Ledger
+from gpujobs.training.asynchronous.protocol import (
+    Connection,
+    Pull,
+    Pulled,
+    Push,
+    SharedWeights,
+    receive_connection,
+)
+from gpujobs.training.asynchronous.staleness import Staleness
 from gpujobs.training.launchers.base import reporting_failure
-from gpujobs.training.messages import Report
+from gpujobs.training.messages import Reply
 from gpujobs.training.replica import Replica, on_device, report_of
 
 CALLER = -1
@@ -20,10 +27,10 @@ CALLER = -1
 
 
 @dataclass
-class _Seat:
+class _WorkerLink:
     link: Channel
-    weights: Shelf
-    gradient: Shelf
+    weights: SharedWeights
+    gradient: SharedWeights
 
 
 def serve(caller: Channel) -> None:
@@ -33,15 +40,15 @@ def serve(caller: Channel) -> None:
             replica = Replica(recipe, current_device(), np.zeros, np)
             replica.load(state)
             del packed, state
-            _Server(caller, replica, Ledger(bound), Shelf(recipe.learner, fetched)).run()
+            _ServerLoop(caller, replica, Staleness(bound), SharedWeights(recipe.learner, fetched)).run()
 
 
-class _Server:
+class _ServerLoop:
     """All that it tells the caller has the form `(rank, message)`."""
 
-    def __init__(self, caller: Channel, replica: Replica, ledger: Ledger, fetched: Shelf) -> None:
+    def __init__(self, caller: Channel, replica: Replica, ledger: Staleness, fetched: SharedWeights) -> None:
         self._caller, self._replica, self._ledger, self._fetched = caller, replica, ledger, fetched
-        self._seats: dict[int, _Seat] = {}
+        self._seats: dict[int, _WorkerLink] = {}
         self._held: dict[int, Pull | Push] = {}
         """Requests that wait for the ledger's leave, oldest first."""
 
@@ -60,17 +67,17 @@ class _Server:
                 self._grant()
 
     def _obey(self, request: Any) -> None:
-        if isinstance(request, Link):
+        if isinstance(request, Connection):
             self._seat(request.rank, receive_connection(self._caller))
         elif isinstance(request, Pull):
             self._caller.send((CALLER, self._fill(self._fetched)))
         else:
-            self._caller.send((CALLER, Report(state=self._replica.state())))
+            self._caller.send((CALLER, Reply(state=self._replica.state())))
 
     def _seat(self, rank: int, link: Channel) -> None:
         self._unseat(rank)
         learner = self._replica.learner
-        seat = self._seats[rank] = _Seat(link, Shelf(learner), Shelf(learner))
+        seat = self._seats[rank] = _WorkerLink(link, SharedWeights(learner), SharedWeights(learner))
         self._tell(seat, (seat.weights.segment, seat.gradient.segment))
 
     def _unseat(self, rank: int) -> None:
@@ -108,7 +115,7 @@ class _Server:
             return self._ledger.may_apply(rank)
         return not request.for_update or self._ledger.may_begin()
 
-    def _update(self, rank: int, seat: _Seat, push: Push) -> Report:
+    def _update(self, rank: int, seat: _WorkerLink, push: Push) -> Reply:
         # Statistics become the pusher's own: stale changes, added up, could make a variance negative.
         statistics = seat.weights.split(len(self._replica.learner.parameters()))[1]
         penalty = self._replica.apply(push.step, seat.gradient, list(push.outcomes.values()), statistics)
@@ -116,11 +123,11 @@ class _Server:
         report.staleness = self._ledger.apply(rank)
         return report
 
-    def _fill(self, shelf: Shelf) -> Pulled:
+    def _fill(self, shelf: SharedWeights) -> Pulled:
         learner = self._replica.learner
         shelf.store(learner.arrays())
         return Pulled(self._ledger.version, learner.counters(), self._replica.scale.state())
 
-    def _tell(self, seat: _Seat, message: Any) -> None:
+    def _tell(self, seat: _WorkerLink, message: Any) -> None:
         with suppress(EOFError):  # its death shows when it is next heard
             seat.link.send(message)

@@ -1,7 +1,7 @@
 """Which gradient may be applied when, so that none is staler than the bound and none is thrown away."""
 
 
-class Ledger:
+class Staleness:
     """A gradient's staleness is the number of updates between the weights that it came from and its own.
 
     The gradients under way, applied oldest first, would always all keep the bound. So the oldest can always

@@ -16,7 +16,7 @@ from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.forkserver import warm_up
 from gpujobs.text import note
-from gpujobs.training.messages import Export, Order, Recipe, Report, State, Step
+from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, State, Step
 
 RERUNS = 2
 """How often one order is given again after it has lost a worker."""
@@ -24,7 +24,7 @@ TICK = 0.25
 """Seconds between two looks at held-back signals while workers are waited for."""
 
 
-class Setback(Exception):
+class ReplicasLost(Exception):
     """The replicas' state is lost, and the run must go back to its last checkpoint."""
 
 
@@ -34,7 +34,7 @@ class Hooks:
     while_waiting: Callable[[], None] = field(default=lambda: None)
 
 
-class Crew(ABC):
+class Launcher(ABC):
     depth = 2
     """How many orders may be unanswered. With two, a replica finds its next batch waiting."""
 
@@ -48,41 +48,41 @@ class Crew(ABC):
     def pieces_per_step(self) -> int:
         return len(self.placements)
 
-    def preload(self, recipe: Recipe) -> tuple[str, ...]:
+    def preload(self, recipe: ReplicaSpec) -> tuple[str, ...]:
         """The same for all strategies, so that they share a forkserver."""
         on_gpu = any(placement.device.is_gpu for placement in self.placements)
         return (f"{__package__}.local", *recipe.learner.preload(on_gpu))
 
-    def prepare(self, recipe: Recipe) -> None:
+    def prepare(self, recipe: ReplicaSpec) -> None:
         """Begin the workers' imports, so that they pass while the loader makes its first batch."""
         warm_up(self.preload(recipe))
 
     @abstractmethod
-    def start(self, recipe: Recipe, state: State) -> None:
+    def start(self, recipe: ReplicaSpec, state: State) -> None:
         """Make the replicas, afresh if there were some, from the caller's objects and then `state`."""
 
     @abstractmethod
-    def send(self, order: Order) -> None:
+    def send(self, order: Message) -> None:
         """The order's arrays are not read after this."""
 
     @abstractmethod
-    def receive(self) -> Report:
+    def receive(self) -> Reply:
         """The answer to an order. Steps are answered in the order of their updates."""
 
     def close(self, grace: float) -> None:  # noqa: B027
         """End the workers, if they are ours."""
 
-    def deal(self, order: Order) -> list[Order]:
+    def deal(self, order: Message) -> list[Message]:
         """The order for each rank."""
         if isinstance(order, Export):
             return [order] * len(self.placements)
         return [replace(order, pieces=own) for own in groupby(order.pieces, len(self.placements))]
 
-    def note_place(self, order: Order) -> None:
+    def note_place(self, order: Message) -> None:
         if isinstance(order, Step):
             self._latest_step = order.index
 
-    def count_death(self, label: str, ending: str, order: Order | None) -> None:
+    def count_death(self, label: str, ending: str, order: Message | None) -> None:
         """Give up when workers keep dying at one place."""
         place = order.index if isinstance(order, Step) else (self._latest_step, label)
         self._deaths[place] += 1
@@ -91,20 +91,20 @@ class Crew(ABC):
             raise failure_of(Failure(reason), order, label)
 
 
-def failure_of(failure: Failure, order: Order | None, label: str) -> GpujobsError:
+def failure_of(failure: Failure, order: Message | None, label: str) -> GpujobsError:
     """The error that the caller sees when a replica has failed at an order."""
     error = failure.error(order.index if isinstance(order, Step) else -1, label)
     error.args = (f"{_subject(order)} failed on {label}: {failure.reason}",)
     return refusal_in(error)
 
 
-def _subject(order: Order | None) -> str:
+def _subject(order: Message | None) -> str:
     if isinstance(order, Step):
         return f"step {order.index}"
     return "training" if order is None else "saving" if isinstance(order, Export) else "validation"
 
 
-def check_loss(report: Report, placements: list[Placement], place: str = "") -> None:
+def check_loss(report: Reply, placements: list[Placement], place: str = "") -> None:
     """Stop at a step whose loss is not finite. Its update was not made."""
     assert report.step is not None
     for index, piece in sorted(report.scores.items()):

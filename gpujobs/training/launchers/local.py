@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NoReturn
 
-from gpujobs.comm.group import World, on_separate_cards
-from gpujobs.comm.local_ranks import Ranks
+from gpujobs.comm.group import World, on_separate_gpus
+from gpujobs.comm.local_ranks import LocalRanks
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import Placement
 from gpujobs.scheduler.workers import process
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.training.launchers.base import TICK, Crew, Setback, failure_of, reporting_failure
-from gpujobs.training.messages import Order, Recipe, Report, State
+from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of, reporting_failure
+from gpujobs.training.messages import Message, ReplicaSpec, Reply, State
 from gpujobs.training.slots import Slot, SlotReader, Ticket
 from gpujobs.training.strategies import joining
 
@@ -32,30 +32,30 @@ class _Died(Exception):
         self.who = who
 
 
-class LocalCrew(Crew):
+class LocalLauncher(Launcher):
     def __init__(self, placements: list[Placement]) -> None:
         super().__init__(placements)
-        self._ranks: Ranks | None = None
-        self._pending: deque[tuple[Order, list[Ticket]]] = deque()
+        self._ranks: LocalRanks | None = None
+        self._pending: deque[tuple[Message, list[Ticket]]] = deque()
         self._slots = deque([Slot() for _ in placements] for _ in range(self.depth))
-        self._answered: deque[Report] = deque()
+        self._answered: deque[Reply] = deque()
         """Steps that were finished before the workers were replaced."""
-        self._replies: list[deque[Report | _Stranded]] = []
+        self._replies: list[deque[Reply | _Stranded]] = []
 
-    def start(self, recipe: Recipe, state: State) -> None:
+    def start(self, recipe: ReplicaSpec, state: State) -> None:
         self._packed, self._preload = recipe.pack(), self.preload(recipe)
         self._pending.clear()
         self._answered.clear()
         self._start_workers(state)
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Message) -> None:
         self.note_place(order)
         self._slots.rotate()
         tickets = [slot.put(own) for slot, own in zip(self._slots[0], self.deal(order), strict=True)]
         self._pending.append((order, tickets))
         self._hand_out(tickets)
 
-    def receive(self) -> Report:
+    def receive(self) -> Reply:
         while not self._answered:
             try:
                 self._await_replies(self._workers, 1)
@@ -78,7 +78,7 @@ class LocalCrew(Crew):
     def _start_workers(self, state: State) -> None:
         self.close(grace=0)
         self._replies = [deque() for _ in self.placements]
-        self._ranks = Ranks(self.placements, _serve, self._preload)
+        self._ranks = LocalRanks(self.placements, _serve, self._preload)
         self._workers = self._ranks.workers
         for each in self._workers:
             each.send((self._packed, state))
@@ -102,7 +102,7 @@ class LocalCrew(Crew):
     def _fail(self, who: process.Worker, failure: Failure) -> NoReturn:
         raise failure_of(failure, self._order_of(who), who.placement.label)
 
-    def _order_of(self, who: process.Worker) -> Order:
+    def _order_of(self, who: process.Worker) -> Message:
         """The first that it hasn't answered, or else the last."""
         return self._pending[min(len(self._replies[who.placement.rank]), len(self._pending) - 1)][0]
 
@@ -110,10 +110,10 @@ class LocalCrew(Crew):
         ending = dead.reap()
         self.count_death(dead.placement.label, ending, self._order_of(dead))
         # A rank that waits within NCCL can't be called back.
-        on_nccl = on_separate_cards([placement.card for placement in self.placements])
+        on_nccl = on_separate_gpus([placement.gpu for placement in self.placements])
         state = None if on_nccl else self._rescue([each for each in self._workers if each is not dead])
         if state is None:
-            raise Setback(f"{dead.placement.label} {ending}")
+            raise ReplicasLost(f"{dead.placement.label} {ending}")
         self.hooks.note(f"{dead.placement.label} {ending}; carrying on with a new one")
         self._start_workers(state)
         for _, tickets in self._pending:
@@ -137,16 +137,16 @@ class LocalCrew(Crew):
             for _ in range(finished):
                 self._pending.popleft()
                 self._answered.append(_merged([queue.popleft() for queue in self._replies if queue]))
-            return handed.state if isinstance(handed, Report) else None
+            return handed.state if isinstance(handed, Reply) else None
         return None
 
     def _finished_steps(self, who: process.Worker) -> int:
         replies = self._replies[who.placement.rank]
-        return sum(isinstance(reply, Report) and reply.step is not None for reply in replies)
+        return sum(isinstance(reply, Reply) and reply.step is not None for reply in replies)
 
 
-def _merged(replies: list[Report | _Stranded]) -> Report:
-    return reduce(Report.merge, (reply for reply in replies if isinstance(reply, Report)))
+def _merged(replies: list[Reply | _Stranded]) -> Reply:
+    return reduce(Reply.merge, (reply for reply in replies if isinstance(reply, Reply)))
 
 
 def _serve(channel: Channel, world: World) -> None:
@@ -154,7 +154,7 @@ def _serve(channel: Channel, world: World) -> None:
     with reporting_failure(channel), joining(world.team(), *channel.recv()) as strategy:
         while True:
             if (ticket := channel.recv()) == _HAND_OVER:
-                channel.send(Report(state=strategy.replica.state()))
+                channel.send(Reply(state=strategy.replica.state()))
                 continue
             try:
                 channel.send(stranded or strategy.obey(slots.take(ticket)))

@@ -8,26 +8,26 @@ from functools import reduce
 from typing import Any
 
 from gpujobs.comm import mpi
-from gpujobs.comm.group import Team
+from gpujobs.comm.group import Group
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History
-from gpujobs.training.launchers.base import Crew, failure_of
-from gpujobs.training.messages import Order, PackedRecipe, Recipe, Report, State
-from gpujobs.training.start_run import Sitting
+from gpujobs.training.launchers.base import Launcher, failure_of
+from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, State
+from gpujobs.training.start_run import TrainingCall
 from gpujobs.training.strategies import Strategy, joining
 
 
-def train_on_mpi(sitting: Sitting, device_list: DeviceList, threads: int | None) -> History:
+def train_on_mpi(sitting: TrainingCall, device_list: DeviceList, threads: int | None) -> History:
     """Only rank 0 reads the loader. At the end, every rank's model and optimizer hold the result."""
     if sitting.recipe.strategy == "async":
         raise InputError("strategy='async' runs on one machine; under MPI use 'sync' or 'average'")
     learner = sitting.recipe.learner
     with mpi.joined(device_list, threads) as job:
-        crew = MpiCrew(team := job.world.team(), job.placements)
+        crew = MpiLauncher(team := job.world.team(), job.placements)
         if team.rank == 0:
             history, keeper = sitting.run(crew)
             crew.dismiss((history, keeper.state, learner.settings()))
@@ -40,27 +40,27 @@ def train_on_mpi(sitting: Sitting, device_list: DeviceList, threads: int | None)
     return history
 
 
-class MpiCrew(Crew):
+class MpiLauncher(Launcher):
     """Rank 0 calls the methods of a crew and then `dismiss`; the others call `follow`."""
 
     depth = 1
 
-    def __init__(self, team: Team, placements: list[Placement]) -> None:
+    def __init__(self, team: Group, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._team, self._stack = team, ExitStack()
-        self._answers: deque[Report] = deque()
+        self._answers: deque[Reply] = deque()
         self._strategy: Strategy
 
-    def prepare(self, recipe: Recipe) -> None:
+    def prepare(self, recipe: ReplicaSpec) -> None:
         """The ranks are running already."""
 
-    def start(self, recipe: Recipe, state: State) -> None:
+    def start(self, recipe: ReplicaSpec, state: State) -> None:
         self._join(*self._tell([(recipe.pack(), state)] * self._team.size))
 
-    def send(self, order: Order) -> None:
-        self._answers.append(reduce(Report.merge, self._obey(self._tell(self.deal(order)))))
+    def send(self, order: Message) -> None:
+        self._answers.append(reduce(Reply.merge, self._obey(self._tell(self.deal(order)))))
 
-    def receive(self) -> Report:
+    def receive(self) -> Reply:
         return self._answers.popleft()
 
     def dismiss(self, result: Any) -> None:
@@ -85,18 +85,18 @@ class MpiCrew(Crew):
         received = self._team.deliver("orders", dict(enumerate(messages[1:], start=1)))
         return received.get(0, own)
 
-    def _join(self, recipe: PackedRecipe, state: State) -> None:
+    def _join(self, recipe: PackedSpec, state: State) -> None:
         with self._blame(None):
             self._strategy = self._stack.enter_context(joining(self._team, recipe, state))
 
-    def _obey(self, order: Order) -> list[Report]:
+    def _obey(self, order: Message) -> list[Reply]:
         with self._blame(order):
             report = self._strategy.obey(order)
         others = self._team.deliver("reports", {0: report} if self._team.rank else {})
         return [report, *others.values()]
 
     @contextmanager
-    def _blame(self, order: Order | None) -> Iterator[None]:
+    def _blame(self, order: Message | None) -> Iterator[None]:
         """Raise what a local worker's failure would be."""
         try:
             yield

@@ -1,12 +1,12 @@
-"""A strict stand-in for CuPy over host memory, which the `simulated_cards` fixture puts in CuPy's place.
+"""A strict stand-in for CuPy over host memory, which the `simulated_gpus` fixture puts in CuPy's place.
 
 It refuses host arrays beside device arrays, implicit conversion, arrays and streams of another device,
 accesses from two streams that nothing orders, and reuse of memory that a copy or kernel may still need.
 Fresh memory holds NaN. It runs no CUDA: the arithmetic is NumPy's.
 
-    SIMULATED_CARDS        how many cards there are
-    SIMULATED_CARD_BYTES   each card's memory, per process
-    SIMULATED_BAD_PEERS    if set, copies and NCCL transfers between cards lose data
+    SIMULATED_GPUS        how many GPUs there are
+    SIMULATED_GPU_BYTES   each GPU's memory, per process
+    SIMULATED_BAD_PEERS    if set, copies and NCCL transfers between GPUs lose data
 """
 
 from functools import partial

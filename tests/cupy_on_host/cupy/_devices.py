@@ -1,4 +1,4 @@
-"""Which cards this process sees, and which is each thread's current one."""
+"""Which GPUs this process sees, and which is each thread's current one."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ class CUDARuntimeError(RuntimeError):
 
 @cache
 def visible():
-    """NVML's number of each card, in CUDA's order. Like CUDA, it reads the mask only once."""
+    """NVML's number of each GPU, in CUDA's order. Like CUDA, it reads the mask only once."""
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:  # the two orders need not agree, so here they don't
         return list(reversed(range(pynvml.nvmlDeviceGetCount())))

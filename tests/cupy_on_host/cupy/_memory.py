@@ -24,7 +24,7 @@ class OutOfMemoryError(MemoryError):
 
 
 def capacity():
-    return int(os.environ.get("SIMULATED_CARD_BYTES", 16 << 30))
+    return int(os.environ.get("SIMULATED_GPU_BYTES", 16 << 30))
 
 
 def make_room(size):
@@ -160,7 +160,7 @@ def transfer(target, source, size, stream):
 
 
 def guard_source(source, stream):
-    """The card reads pinned memory by itself, at any time until the host has waited for the copy."""
+    """The GPU reads pinned memory by itself, at any time until the host has waited for the copy."""
     if source is not None:
         before, place = source.copy(), _streams.caller()
 

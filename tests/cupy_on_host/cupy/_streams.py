@@ -19,7 +19,7 @@ _streams, _defaults, _numbers, _thread = {}, {}, count(1), threading.local()
 
 
 class Fault(AssertionError):
-    """Code that may work on one run on a real card, and corrupt data on the next."""
+    """Code that may work on one run on a real GPU, and corrupt data on the next."""
 
 
 def merge(clock, other):

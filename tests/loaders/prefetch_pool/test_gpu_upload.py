@@ -7,7 +7,7 @@ from gpujobs.loaders import ArrayLoader, prefetch
 
 
 @pytest.mark.parametrize("ipc", [False, True])
-def test_batches_arrive_on_the_card_and_stay_as_they_are(cupy, ipc):
+def test_batches_arrive_on_the_gpu_and_stay_as_they_are(cupy, ipc):
     def grow(x, y):
         return np.tile(x, 1 + y // 4 * 100), y
 

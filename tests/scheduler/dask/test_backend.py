@@ -189,18 +189,18 @@ def test_what_names_no_cluster_is_refused(cluster, words):
         task_parallel(abs, [1], cluster=cluster)
 
 
-def test_a_worker_takes_the_first_card_it_sees_as_dask_cuda_arranges(dask_cluster, monkeypatch, capsys):
-    def card(index, device):
+def test_a_worker_takes_the_first_gpu_it_sees_as_dask_cuda_arranges(dask_cluster, monkeypatch, capsys):
+    def gpu(index, device):
         Path(f"here{index}").touch()
         wait_until(lambda: len(list(Path().glob("here*"))) == 2)
         return device.id, device, os.environ["CUDA_VISIBLE_DEVICES"]
 
     for mask in ("2,3", "3,2"):
         dask_cluster.add_worker(
-            SIMULATED_CARDS="4", CUDA_VISIBLE_DEVICES=mask, PYTHONPATH=f"{STAND_INS}:{ROOT}"
+            SIMULATED_GPUS="4", CUDA_VISIBLE_DEVICES=mask, PYTHONPATH=f"{STAND_INS}:{ROOT}"
         )
     monkeypatch.setenv("GPUJOBS_REQUIRE_GPU", "1")
-    seen = task_parallel(card, range(2), cluster=dask_cluster.client)
+    seen = task_parallel(gpu, range(2), cluster=dask_cluster.client)
     assert sorted(seen) == [(2, "cuda:0", "2"), (3, "cuda:0", "3")]
     said = capsys.readouterr().err
     assert "sees 0 GPUs, and needs 1; it is left out" in said and "share a GPU" not in said

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from gpujobs.scheduler.jobs.job_queue import GROWTH, LARGEST_BATCH, Batch, Schedule, next_batch_size
+from gpujobs.scheduler.jobs.job_queue import GROWTH, LARGEST_BATCH, JobBatch, JobQueue, next_batch_size
 
 
 @dataclass(eq=False)
@@ -16,22 +16,22 @@ class Jobs:
 
 
 class Simulation:
-    """`fate(index, card)` is "ok", "raises" or "dies". Workers finish in random order, and give jobs back."""
+    """`fate(index, GPU)` is "ok", "raises" or "dies". Workers finish in random order, and give jobs back."""
 
-    def __init__(self, rng, cards, count, retries, fate):
-        self.rng, self.cards, self.fate = rng, dict(enumerate(cards)), fate
-        self.schedule, self.series = Schedule(), Jobs(retries)
+    def __init__(self, rng, gpus, count, retries, fate):
+        self.rng, self.gpus, self.fate = rng, dict(enumerate(gpus)), fate
+        self.schedule, self.series = JobQueue(), Jobs(retries)
         self.held, self.ended, self.retired, self.setbacks = {}, {}, set(), Counter()
-        for rank, card in self.cards.items():
-            self.schedule.join(rank, card)
+        for rank, gpu in self.gpus.items():
+            self.schedule.join(rank, gpu)
         for start in range(0, count, 17):
             indices = list(range(start, min(start + 17, count)))
-            self.schedule.add(Batch(self.series, indices, indices))
+            self.schedule.add(JobBatch(self.series, indices, indices))
 
     def run(self, churn=0.0):
         while self.schedule or self.held:
             self.series.batch_size = self.rng.choice([1, 2, 50])
-            for rank in sorted(self.cards.keys() - self.held.keys()):
+            for rank in sorted(self.gpus.keys() - self.held.keys()):
                 if batch := self.schedule.take(rank):
                     assert batch.jobs == batch.indices and len(batch) <= self.series.batch_size
                     self.held[rank] = batch
@@ -44,25 +44,25 @@ class Simulation:
         return self
 
     def _replace(self, rank):
-        newcomer = max(self.cards) + 1
+        newcomer = max(self.gpus) + 1
         self._remove(rank)
-        self.cards[newcomer] = f"new {newcomer}"
-        self.schedule.join(newcomer, self.cards[newcomer])
+        self.gpus[newcomer] = f"new {newcomer}"
+        self.schedule.join(newcomer, self.gpus[newcomer])
 
     def _remove(self, rank):
         if rank in self.held:
             self.schedule.put_back(self.held.pop(rank))
-        del self.cards[rank]
+        del self.gpus[rank]
         self.schedule.leave(rank)
 
     def _work(self, rank):
         batch = self.held.pop(rank)
         job, (index, *_) = batch.part(0, 1), batch.indices
         self.schedule.put_back(batch.part(1))
-        fate = self.fate(index, self.cards[rank])
+        fate = self.fate(index, self.gpus[rank])
         if fate == "ok":
             for bad in self.schedule.succeeded(rank, job):
-                self.retired.add(self.cards[bad])
+                self.retired.add(self.gpus[bad])
                 self._remove(bad)
         else:
             self.setbacks[index, fate] += 1
@@ -79,47 +79,45 @@ def seeded(count):
 
 
 def test_every_job_ends_exactly_once_and_is_rerun_as_often_as_promised():
-    for rng, cards, retries in seeded(300):
+    for rng, gpus, retries in seeded(300):
         count, fates = rng.randint(0, 60), ["ok"] * rng.randint(1, 6) + ["raises", "dies"]
-        run = Simulation(rng, cards, count, retries, lambda *_, rng=rng, fates=fates: rng.choice(fates))
+        run = Simulation(rng, gpus, count, retries, lambda *_, rng=rng, fates=fates: rng.choice(fates))
         run.run(churn=0.03)
-        assert sorted(run.ended) == list(range(count)) and run.cards
+        assert sorted(run.ended) == list(range(count)) and run.gpus
         for index, fate in run.ended.items():
             for kind, allowed in (("raises", retries), ("dies", 2)):
                 seen = run.setbacks[index, kind]
                 assert seen == allowed + 1 if fate == kind else seen <= allowed
 
 
-def test_bad_jobs_never_retire_a_card():
-    for rng, cards, retries in seeded(200):
+def test_bad_jobs_never_retire_a_gpu():
+    for rng, gpus, retries in seeded(200):
         fates = rng.choices(["ok", "raises", "dies"], k=50)
-        run = Simulation(rng, cards, 50, retries, lambda index, _, fates=fates: fates[index]).run()
+        run = Simulation(rng, gpus, 50, retries, lambda index, _, fates=fates: fates[index]).run()
         assert run.ended == dict(enumerate(fates)) and not run.retired
 
 
 @pytest.mark.parametrize("fault", ["dies", "raises"])
-def test_a_bad_card_is_retired_and_costs_no_job(fault):
-    for rng, cards, retries in seeded(200):
-        workers = [*cards, *["bad"] * rng.randint(1, 2)]
-        run = Simulation(
-            rng, workers, 150, retries + 1, lambda _, card: fault if card == "bad" else "ok"
-        ).run()
+def test_a_bad_gpu_is_retired_and_costs_no_job(fault):
+    for rng, gpus, retries in seeded(200):
+        workers = [*gpus, *["bad"] * rng.randint(1, 2)]
+        run = Simulation(rng, workers, 150, retries + 1, lambda _, gpu: fault if gpu == "bad" else "ok").run()
         assert set(run.ended.values()) == {"ok"} and run.retired == {"bad"}
 
 
 def test_few_jobs_are_spread_over_all_workers_whatever_the_batch_size():
-    schedule = Schedule()
+    schedule = JobQueue()
     for rank in range(4):
         schedule.join(rank, str(rank))
-    schedule.add(Batch(Jobs(batch_size=1000), list(range(4)), list(range(4))))
+    schedule.add(JobBatch(Jobs(batch_size=1000), list(range(4)), list(range(4))))
     assert [schedule.take(rank).indices for rank in range(4)] == [[0], [1], [2], [3]]
 
 
 def test_removing_a_series_leaves_the_others_in_order():
-    schedule, kept, dropped = Schedule(), Jobs(), Jobs()
+    schedule, kept, dropped = JobQueue(), Jobs(), Jobs()
     schedule.join(0, "a")
     for index, series in enumerate([kept, dropped, kept]):
-        schedule.add(Batch(series, [index], [index]))
+        schedule.add(JobBatch(series, [index], [index]))
     assert [batch.indices for batch in schedule.remove(lambda series: series is dropped)] == [[1]]
     assert len(schedule) == 2 and [schedule.take(0).indices for _ in range(2)] == [[0], [2]]
 
@@ -135,10 +133,10 @@ def test_batches_grow_gradually_and_never_outlast_their_target():
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.3])
-def test_jobs_that_fail_at_random_retire_the_bad_card_and_no_other(rate):
+def test_jobs_that_fail_at_random_retire_the_bad_gpu_and_no_other(rate):
     rng = random.Random(0)
 
-    def fate(_, card):
-        return "raises" if card == "bad" or rng.random() < rate else "ok"
+    def fate(_, gpu):
+        return "raises" if gpu == "bad" or rng.random() < rate else "ok"
 
     assert Simulation(rng, [*"abcd", "bad"], 5000, 20, fate).run().retired == {"bad"}

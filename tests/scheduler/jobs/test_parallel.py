@@ -165,8 +165,8 @@ def test_the_first_failure_is_raised_without_waiting_for_earlier_jobs():
     assert gone(int(Path("pid").read_text()))
 
 
-@pytest.mark.parametrize("fault", ["dies", "raises", "reports a card fault", "fails in setup"])
-def test_a_card_that_keeps_failing_is_retired_and_the_others_finish(fault, capsys):
+@pytest.mark.parametrize("fault", ["dies", "raises", "reports a GPU fault", "fails in setup"])
+def test_a_gpu_that_keeps_failing_is_retired_and_the_others_finish(fault, capsys):
     def setup(device):
         if device.id == 1 and fault == "fails in setup":
             tally("bad")
@@ -192,7 +192,7 @@ def test_a_card_that_keeps_failing_is_retired_and_the_others_finish(fault, capsy
     assert results == list(range(len(said)))
 
 
-def test_jobs_that_fail_everywhere_retire_no_card(capsys):
+def test_jobs_that_fail_everywhere_retire_no_gpu(capsys):
     results = task_parallel(lambda i: 1 // (i % 2), range(40), [0, 1], retries=2, on_error="collect")
     assert results[1::2] == [1] * 20 and "retired" not in capsys.readouterr().err
 

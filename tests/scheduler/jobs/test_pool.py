@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 from gpujobs import DevicePool, JobError
-from gpujobs.scheduler.jobs.messages import Order
-from gpujobs.scheduler.jobs.worker_loop import _Batch
+from gpujobs.scheduler.jobs.messages import RunJobs
+from gpujobs.scheduler.jobs.worker_loop import _RunningBatch
 from gpujobs.scheduler.workers.channel import Channel
 from tests.support import gone, wait_until
 
@@ -262,7 +262,7 @@ def test_a_report_that_cannot_be_sent_loses_and_misplaces_nothing():
         if len(sent) == 1:
             raise OSError("too many open files")
 
-    batch = _Batch(SimpleNamespace(send=send), Order(None, [0, 1, 2, 3], [*"abcd"], None))
+    batch = _RunningBatch(SimpleNamespace(send=send), RunJobs(None, [0, 1, 2, 3], [*"abcd"], None))
     batch.values.append(batch.jobs.popleft())
     with pytest.raises(OSError, match="too many"):
         batch.report(give_back=True)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from gpujobs import task_parallel
-from tests.fake_nvml import Card, install
+from tests.fake_nvml import FakeGpu, install
 from tests.support import gone, wait_until
 
 UNGUARDED = """
@@ -83,7 +83,7 @@ def test_each_call_sees_the_environment_directory_and_path_of_its_own_moment(tmp
 
 
 def test_a_module_that_reads_the_device_variable_at_import_gets_its_workers_own(tmp_path, monkeypatch):
-    Path("reads_card.py").write_text("""
+    Path("reads_gpu.py").write_text("""
 import os, pathlib, time
 CARD = os.environ["CUDA_VISIBLE_DEVICES"]
 def job(index, device):
@@ -92,9 +92,9 @@ def job(index, device):
         time.sleep(0.01)
     return device.id, device, CARD
 """)
-    install(monkeypatch, [Card()] * 8, "4,6,7")
+    install(monkeypatch, [FakeGpu()] * 8, "4,6,7")
     monkeypatch.syspath_prepend(tmp_path)
-    job = __import__("reads_card").job
+    job = __import__("reads_gpu").job
     assert sorted(task_parallel(job, [0, 1], [1, 2])) == [(1, "cuda:0", "6"), (2, "cuda:0", "7")]
 
 

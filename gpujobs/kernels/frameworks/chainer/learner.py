@@ -114,7 +114,7 @@ class ChainerLearner(Learner):
         vars(self.optimizer.hyperparam).update(changes[0])
 
     def preload(self, on_gpu: bool) -> tuple[str, ...]:
-        return () if on_gpu else (__name__,)  # Chainer imports CuPy, which may ask CUDA for its cards
+        return () if on_gpu else (__name__,)  # Chainer imports CuPy, which may ask CUDA for its GPUs
 
     def to_host(self, value: Any) -> Any:
         array = self.detach(value)
@@ -257,7 +257,7 @@ def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: 
     return function(output, labels.astype(np.int32), **options)
 
 
-class _Listener(chainer.FunctionHook):
+class _LossRecorder(chainer.FunctionHook):
     """It hears the cross-entropies that a loss applies, so one within a lambda is recognised too."""
 
     def __init__(self) -> None:
@@ -270,7 +270,10 @@ class _Listener(chainer.FunctionHook):
 
 def _counted(loss: Loss, output: Any, target: Any) -> Any:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
-    with _Listener() as heard, chainer.force_backprop_mode():  # the graph tells what the result is made of
+    with (
+        _LossRecorder() as heard,
+        chainer.force_backprop_mode(),
+    ):  # the graph tells what the result is made of
         result = loss(output, target)
     terms = _terms(getattr(result, "creator_node", None) if heard.labels else None)
     if not all(term in heard.labels for term in terms):

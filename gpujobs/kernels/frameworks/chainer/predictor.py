@@ -10,7 +10,13 @@ import cloudpickle
 import numpy as np
 
 from gpujobs.errors import DeviceError, InputError
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, check_weights, map_outputs
+from gpujobs.kernels.frameworks.predictor import (
+    Predictor,
+    PredictorOptions,
+    Signature,
+    check_weights,
+    map_outputs,
+)
 
 unpack = pickle.loads
 _SNAPSHOT_PREFIXES = ("updater/model:main/", "predictor/")  # of a Trainer's snapshot, and of a Classifier
@@ -25,8 +31,8 @@ def identity(link: Any) -> list[Any]:
     return list(link.links())
 
 
-class Link(Adapter):
-    def __init__(self, link: Any, options: Options) -> None:
+class ChainerPredictor(Predictor):
+    def __init__(self, link: Any, options: PredictorOptions) -> None:
         if options.precision == "bf16":
             raise InputError("Chainer has no bf16; use fp16 or fp32")
         if options.device.is_gpu and not chainer.cuda.available:
@@ -58,7 +64,7 @@ class Link(Adapter):
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}
 
 
-adapt = Link
+adapt = ChainerPredictor
 
 
 def _load_weights(link: Any, weights: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from gpujobs.errors import DeviceError, InputError
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, refuse_options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, refuse_options
 
 _DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
 _CUDA = "CUDAExecutionProvider"
@@ -15,8 +15,8 @@ _ASSUMED_BYTES_PER_VOXEL = 512
 """The runtime doesn't tell what it needs; this is four tensors of 32 channels."""
 
 
-class Session(Adapter):
-    def __init__(self, path: Path, options: Options) -> None:
+class OnnxPredictor(Predictor):
+    def __init__(self, path: Path, options: PredictorOptions) -> None:
         refuse_options(options, "an ONNX file")
         self._device = options.device
         self._session = _open(path, options)
@@ -32,11 +32,11 @@ class Session(Adapter):
     def __call__(self, batch: Any) -> Any:
         batch = batch.astype(self._dtype, order="C", copy=False)
         outputs = (
-            self._run_on_card(batch) if self._device.is_gpu else self._session.run(None, {self._input: batch})
+            self._run_on_gpu(batch) if self._device.is_gpu else self._session.run(None, {self._input: batch})
         )
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
-    def _run_on_card(self, batch: Any) -> list[Any]:
+    def _run_on_gpu(self, batch: Any) -> list[Any]:
         cupy = self._device.xp
         binding = self._session.io_binding()
         binding.bind_input(self._input, "cuda", 0, self._dtype, batch.shape, batch.data.ptr)
@@ -52,10 +52,10 @@ class Session(Adapter):
         return int(batch[:, 0].size) * _ASSUMED_BYTES_PER_VOXEL
 
 
-adapt = Session
+adapt = OnnxPredictor
 
 
-def _open(path: Path, options: Options) -> Any:
+def _open(path: Path, options: PredictorOptions) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads
     settings.log_severity_level = 4  # failures are raised, so printing them would say it twice

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gpujobs.kernels.frameworks.predictor import Options
+from gpujobs.kernels.frameworks.predictor import PredictorOptions
 
 LANES = 16
 """The output channels that one AVX-512 instruction computes. A layer with fewer leaves lanes idle."""
@@ -17,8 +17,8 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NEEDS_CONTIGUOUS = re.compile("view size is not compatible|contiguous")
 
 
-class Tuning:
-    def __init__(self, net: Any, options: Options) -> None:
+class ConvolutionTuning:
+    def __init__(self, net: Any, options: PredictorOptions) -> None:
         self._net = net
         self.finite = True
         """Whether the input is. Packed kernels hold zeros, which would carry a NaN further than it goes."""

@@ -103,7 +103,7 @@ class TorchLearner(Learner):
             group.update(changed)
 
     def preload(self, on_gpu: bool) -> tuple[str, ...]:
-        # An optimizer's first step imports the compiler. That takes a second, and may ask CUDA for its cards.
+        # An optimizer's first step imports the compiler. That takes a second, and may ask CUDA for its GPUs.
         return (__name__,) if on_gpu else (__name__, "torch._dynamo")
 
     def to_host(self, value: Any) -> Any:

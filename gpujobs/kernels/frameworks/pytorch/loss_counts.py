@@ -17,7 +17,7 @@ def recognise(loss: Loss | None) -> Loss:
 
 
 def _counted(loss: Loss, output: Any, target: Any) -> Any:
-    with _Listener() as listener:
+    with _ReductionRecorder() as listener:
         result = loss(output, target)
     if heard := listener.about(result):
         return result * heard.count if heard.total is None else heard.total, heard.count
@@ -36,7 +36,7 @@ class _Reduction(NamedTuple):
     """The objects that the count follows from."""
 
 
-class _Listener(torch.overrides.TorchFunctionMode):
+class _ReductionRecorder(torch.overrides.TorchFunctionMode):
     """It hears the calls that a loss makes, so a module, a partial and a lambda are all recognised."""
 
     def __init__(self) -> None:

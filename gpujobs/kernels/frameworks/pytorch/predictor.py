@@ -15,9 +15,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpujobs.errors import DeviceError, InputError
-from gpujobs.kernels.frameworks.predictor import Adapter, Options, Signature, check_weights, map_outputs
+from gpujobs.kernels.frameworks.predictor import (
+    Predictor,
+    PredictorOptions,
+    Signature,
+    check_weights,
+    map_outputs,
+)
 from gpujobs.kernels.frameworks.pytorch import pickling
-from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import Tuning
+from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "network_weights")
@@ -26,7 +32,7 @@ _LIVE_ACTIVATIONS = 4
 
 
 def pack(model: Any) -> bytes:
-    """Serialise a model so that it loads on the CPU, whichever card it is on now."""
+    """Serialise a model so that it loads on the CPU, whichever GPU it is on now."""
     buffer = io.BytesIO()
     if isinstance(model, torch.jit.ScriptModule):
         torch.jit.save(model, buffer)
@@ -101,8 +107,8 @@ def read_safetensors(path: Path) -> Mapping[str, Any]:
     return dict(load_file(path))
 
 
-class Module(Adapter):
-    def __init__(self, model: Any, options: Options) -> None:
+class TorchPredictor(Predictor):
+    def __init__(self, model: Any, options: PredictorOptions) -> None:
         self._device = device = options.device
         if device.is_gpu and not torch.cuda.is_available():
             raise DeviceError(
@@ -117,7 +123,9 @@ class Module(Adapter):
             self._net = model.eval().float().to(device)
         if options.weights is not None:
             _load_weights(self._net, options.weights)
-        self._tuning = None if isinstance(model, torch.export.ExportedProgram) else Tuning(self._net, options)
+        self._tuning = (
+            None if isinstance(model, torch.export.ExportedProgram) else ConvolutionTuning(self._net, options)
+        )
         half = _HALF.get(options.precision)
         self._precision = (
             partial(torch.autocast, "cuda" if device.is_gpu else "cpu", half) if half else nullcontext
@@ -164,7 +172,7 @@ class Module(Adapter):
             torch.cuda.empty_cache()
 
 
-adapt = Module
+adapt = TorchPredictor
 
 
 class _LargestTensor(TorchDispatchMode):

@@ -47,15 +47,15 @@ def groupEnd():
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
         self._rank, self._size, self._device, self._peers = rank, ndev, _devices.current(), {}
-        card = _devices.visible()[self._device]
+        gpu = _devices.visible()[self._device]
         with Listener(_address(commId, rank), backlog=ndev) as listener:
             links = [_connect(_address(commId, peer)) for peer in range(rank)]
             links += [listener.accept() for _ in range(rank + 1, ndev)]
         for link in links:
-            link.send((rank, card))
+            link.send((rank, gpu))
         for link in links:
-            peer, their_card = link.recv()
-            if their_card == card:
+            peer, their_gpu = link.recv()
+            if their_gpu == gpu:
                 raise NcclError("NCCL_ERROR_INVALID_USAGE: Duplicate GPU detected")
             self._peers[peer] = link
 

@@ -65,9 +65,9 @@ def ipcGetMemHandle(devPtr):
 
 
 def ipcOpenMemHandle(handle):
-    pid, card, segment = pickle.loads(handle)
-    if pid == os.getpid() or card != _devices.visible()[_devices.current()]:
-        raise CUDARuntimeError("cudaErrorInvalidContext: the handle is this process's, or another card's")
+    pid, gpu, segment = pickle.loads(handle)
+    if pid == os.getpid() or gpu != _devices.visible()[_devices.current()]:
+        raise CUDARuntimeError("cudaErrorInvalidContext: the handle is this process's, or another GPU's")
     pointer = segment.array(segment.size, np.uint8).ctypes.data
     _opened[pointer] = _memory.UnownedMemory(pointer, segment.size, segment)
     return pointer

@@ -9,7 +9,7 @@ from torch import nn
 
 from gpujobs import InputError, Model, Points, Tiles, Windows, infer
 from gpujobs.devices import Device
-from gpujobs.kernels.ensemble import Network
+from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import resolve
 from tests.inference.models import CPUS, noise, patches_by_loop
 from tests.kernels.nets import meshnet, one_pass, small_net
@@ -17,7 +17,7 @@ from tests.kernels.nets import meshnet, one_pass, small_net
 
 def loaded(model, values):
     """What a worker would compute, in this process."""
-    return Network(resolve(model), Device(), 1)(values[None].copy())[None][0]
+    return Ensemble(resolve(model), Device(), 1)(values[None].copy())[None][0]
 
 
 def layout():
