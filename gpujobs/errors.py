@@ -1,5 +1,6 @@
 """Every error that gpujobs raises."""
 
+import reprlib
 from importlib import import_module
 from numbers import Real
 from typing import Any
@@ -63,3 +64,11 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
 def check_positive(name: str, value: Any) -> None:
     if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0):
         raise InputError(f"{name} must be a number above 0, not {value!r}")
+
+
+def check_function(name: str, value: Any, *, classes: bool = True) -> None:
+    """Without `classes`, a class is taken for an instance that the caller forgot to make."""
+    if isinstance(value, type) and not classes:
+        raise InputError(f"{name} is the class {value.__name__}; pass an instance of it")
+    if not callable(value):
+        raise InputError(f"{name} must be a function, not {reprlib.repr(value)}")

@@ -27,3 +27,8 @@ def groupby(items: Iterable[Any], n: int, key: Literal["num", "mini"] = "num") -
         return [sequence[start:stop] for start, stop in pairwise(bounds)]
     except TypeError:  # indexed by integers only, like a deque
         return groupby(list(sequence), n, key)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    """The number of groups of `divisor` that hold `value` items."""
+    return -(-value // divisor)

@@ -1,21 +1,23 @@
-"""The one walk over nested tuples, lists and dicts."""
+"""The one walk over nested tuples, lists and dicts, such as a batch or a model's outputs."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable
 from typing import Any
 
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, Mapping | tuple | list):
-        return [
-            leaf for part in (tree.values() if isinstance(tree, Mapping) else tree) for leaf in leaves(part)
-        ]
-    return [tree]
+    if not isinstance(tree, dict | tuple | list):
+        return [tree]
+    return [leaf for part in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(part)]
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """New containers of the same types, with each leaf changed."""
     if isinstance(tree, dict):
-        return type(tree)(**{key: map_leaves(change, part) for key, part in tree.items()})
+        changed = copy.copy(tree)  # a subclass may have any constructor
+        for key, part in tree.items():
+            changed[key] = map_leaves(change, part)
+        return changed
     if isinstance(tree, tuple | list):
-        parts = [map_leaves(change, part) for part in tree]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+        return getattr(tree, "_make", type(tree))([map_leaves(change, part) for part in tree])
     return change(tree)

@@ -1,7 +1,7 @@
 """Words for the user: notes, counts, sizes, durations and tables."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def note(text: str) -> None:
@@ -26,8 +26,16 @@ def pace(per_second: float) -> str:
     return f"{per_second * 60:.3g}/min" if per_second >= 1 / 60 else f"{per_second * 3600:.3g}/h"
 
 
+def inflected(count: int, plural: str) -> str:
+    return plural.removesuffix("s") if count == 1 else plural
+
+
 def counted(count: int, plural: str) -> str:
-    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+    return f"{count:,} {inflected(count, plural)}"
+
+
+def dimensions(shape: Iterable[object]) -> str:
+    return "×".join(map(str, shape))
 
 
 def printable(text: str) -> str:

@@ -21,6 +21,7 @@ from gpujobs.autotrain.file_pairs import listed
 from gpujobs.autotrain.labelled_positions import CLASS_HEADINGS, Labelled, read_labelled
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
@@ -152,7 +153,7 @@ class _EachOnce(Loader):
     minibatch: int
 
     def __len__(self) -> int:
-        return -(-len(self.classes) // self.minibatch)
+        return ceil_div(len(self.classes), self.minibatch)
 
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         rows = slice(index * self.minibatch, (index + 1) * self.minibatch)

@@ -14,12 +14,13 @@ from gpujobs.autotrain.configure import Budget, Marks, Size
 from gpujobs.autotrain.file_pairs import Problems
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity, RandomMirror
 from gpujobs.loaders.base import Augment, Loader
 from gpujobs.loaders.volumes import Volume
-from gpujobs.text import note
+from gpujobs.text import counted, note
 from gpujobs.training.metrics import overall
 
 MOST_CLASSES = 256
@@ -145,12 +146,12 @@ class Dataset(ABC):
 
 
 def epoch_batches(samples: int, batch_size: int) -> int:
-    return int(np.clip(-(-samples // batch_size), *EPOCH_BATCHES))
+    return int(np.clip(ceil_div(samples, batch_size), *EPOCH_BATCHES))
 
 
 def check_alike(volumes: Sequence[Volume], problems: Problems) -> None:
     """All images must go through one network."""
-    kinds = [f"{len(v.shape)}-D with {v.channels} channel{'s' * (v.channels > 1)}" for v in volumes]
+    kinds = [f"{len(v.shape)}-D with {counted(v.channels, 'channels')}" for v in volumes]
     usual = max(dict.fromkeys(kinds), key=kinds.count, default="")
     for volume, kind in zip(volumes, kinds, strict=True):
         if kind != usual:

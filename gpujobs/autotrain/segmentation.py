@@ -31,6 +31,7 @@ from gpujobs.loaders.training_volumes import LabelMap, Scan
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.views import region_of
+from gpujobs.text import counted
 from gpujobs.training.metrics import overall
 
 IGNORED = -1
@@ -77,7 +78,7 @@ class Segmentation(Dataset):
         self.digest = str([checksum(volume) for pair in opened for volume in pair])
         self._training, self._held = self._split(parts)
         held = "its far end" if parts[1:] == [] and self._held else len(self._held)
-        self.summary = f"{len(parts)} scan{'s' * (len(parts) > 1)} ({held} held out)"
+        self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
 
     def _survey(self, volume: Volume) -> LabelMap:
         found = LabelMap.survey(volume, generator(self.request.seed, RandomStream.SURVEY), MOST_CLASSES + 1)

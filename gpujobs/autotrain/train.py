@@ -18,6 +18,7 @@ from gpujobs.autotrain.segmentation import Segmentation
 from gpujobs.comm import mpi
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import GpujobsError, InputError, require
+from gpujobs.grouping import ceil_div
 from gpujobs.inference.api import infer
 from gpujobs.kernels.frameworks import objectives
 from gpujobs.kernels.frameworks.learner import learner_for
@@ -26,7 +27,7 @@ from gpujobs.kernels.sources.factories import call_factory
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.prefetching import prefetch
 from gpujobs.loaders.randomness import with_seeded_globals
-from gpujobs.text import duration, note
+from gpujobs.text import dimensions, duration, note
 from gpujobs.training.history import History
 from gpujobs.training.schedules import Position
 from gpujobs.training.train import train_multi
@@ -112,7 +113,7 @@ def _prepare(request: TrainOptions, task: Dataset, hardware: Hardware) -> tuple[
     output_folder.link_from(request.log_dir, request.out)
     if not request.quiet:
         note(f"training on {task.summary}, {len(task.values)} classes: {_told(chosen, request.model)}")
-    pieces = -(-chosen.feeding.batch_size // chosen.feeding.microbatch)
+    pieces = ceil_div(chosen.feeding.batch_size, chosen.feeding.microbatch)
     if pieces < hardware.workers:
         note(f"a batch of {chosen.feeding.batch_size} keeps only {pieces} of {hardware.workers} devices busy")
     return _Brief(chosen, len(task.values), task.metric, validation is not None), (training, validation)
@@ -125,7 +126,7 @@ def _choose(request: TrainOptions, task: Dataset, hardware: Hardware) -> Chosen:
     batch = request.batch_size or piece * max(2, hardware.workers)
     if (needed := batch * math.prod(size) * (task.volumes[0].channels + 2) * 4) > memory_limit():
         raise InputError(
-            f"a batch of {batch:,} patches of {'×'.join(map(str, size))} takes {needed / 1e9:,.0f} GB, "
+            f"a batch of {batch:,} patches of {dimensions(size)} takes {needed / 1e9:,.0f} GB, "
             "more than the memory; give a smaller --patch or --batch-size"
         )
     feeding = BatchChoices(batch, min(piece, max(2, batch // 2)), task.mirror_axes(size))
@@ -142,7 +143,7 @@ def _told(chosen: Chosen, source: str | None) -> str:
     return ", ".join(
         [
             f"{network.name} of widths {'-'.join(map(str, network.widths))}" if network else f"{source}",
-            f"patch {'×'.join(map(str, _size(description)))}",
+            f"patch {dimensions(_size(description))}",
             f"batch {chosen.feeding.batch_size}",
             f"normalize {description.normalize or 'none'}",
             f"mirrored along axes {' '.join(map(str, axes))}" if axes else "not mirrored",

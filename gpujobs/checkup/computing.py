@@ -13,6 +13,7 @@ from gpujobs.inference.api import infer
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.kernels.blobs import SCALES
 from gpujobs.kernels.model import Model
+from gpujobs.text import counted
 from gpujobs.training.train import train_multi
 
 TOLERANCE = 1e-4
@@ -73,5 +74,5 @@ def training(entries: Entries, framework: ModuleType) -> str:
         expected = RATE * framework.gradient(model, x, y)
         train_multi([(x, y)], entries, 1, model=model, optimizer=framework.sgd(model, RATE), progress=False)
         error = deviation("the update", filters - framework.filters_of(model), expected, TF32_TOLERANCE)
-    workers = f"{len(entries)} worker{'s' * (len(entries) != 1)}"
+    workers = counted(len(entries), "workers")
     return f"a step on {workers}, within {error:.0e} of one CPU process"

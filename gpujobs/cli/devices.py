@@ -4,7 +4,7 @@ import argparse
 
 from gpujobs.devices.gpus import GpuState, gpu_states
 from gpujobs.devices.limits import usable_cores, usable_memory
-from gpujobs.text import size, table
+from gpujobs.text import counted, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print("No GPU is visible, so work runs on CPU workers, by default one for each core.")
     cores = usable_cores()
-    print(f"cpu: {cores} usable core{'s' * (cores != 1)}, {size(usable_memory())} of memory available")
+    print(f"cpu: {counted(cores, 'usable cores')}, {size(usable_memory())} of memory available")
     return _check() if args.check else 0
 
 

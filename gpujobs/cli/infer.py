@@ -36,7 +36,7 @@ def _add_model(group: Any) -> None:
     group.add_argument(
         "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", **more
     )
-    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
+    options.add_normalize(group)
     group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")
     group.add_argument("--precision", type=str.lower, default="fp32", metavar="X", help="fp32, bf16 or fp16")
     group.add_argument("--tta", action=argparse.BooleanOptionalAction, help="average over mirror images")
@@ -92,13 +92,10 @@ def run(args: argparse.Namespace) -> int:
 def _model(args: argparse.Namespace) -> Any:
     from gpujobs.kernels.model import Model
 
-    words: Any = (
-        args.normalize and " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
-    )
     return Model(
         args.model or "blobs",
         weights=args.weights,
-        normalize=words[0] if words and len(words) == 1 else words,
+        normalize=options.normalization(args),
         activation=args.activation,
         precision=args.precision,
         tta=args.tta,

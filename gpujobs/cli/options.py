@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 
 def add_devices(parser: argparse.ArgumentParser) -> None:
@@ -30,3 +31,16 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 def add_cluster(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler's address or scheduler file")
+
+
+def add_normalize(group: Any) -> None:
+    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
+
+
+def normalization(args: argparse.Namespace) -> str | tuple[float, float] | None:
+    from gpujobs.kernels.model import checked_normalization
+
+    if args.normalize is None:
+        return None
+    words = " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
+    return checked_normalization(words[0] if len(words) == 1 else words)

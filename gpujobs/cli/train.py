@@ -7,7 +7,7 @@ from typing import Any
 
 from gpujobs.autotrain.options import DEFAULT_EPOCHS, TrainOptions
 from gpujobs.cli import options
-from gpujobs.kernels.model import PRECISIONS, Model
+from gpujobs.kernels.model import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def _add_model(group: Any) -> None:
     )
     group.add_argument("--model", metavar="SOURCE", help="file.py:name or module:name that returns your own")
     group.add_argument("--patch", nargs="+", type=int, metavar="N", help="the size that the model sees")
-    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
+    options.add_normalize(group)
     group.add_argument("--width", type=int, metavar="N", help="the channels of the network's first level")
 
 
@@ -64,12 +64,7 @@ def run(args: argparse.Namespace) -> int:
     from gpujobs.autotrain.train import train
 
     given = {field.name: getattr(args, field.name) for field in fields(TrainOptions)}
-    given |= {"out": args.out.expanduser(), "normalize": args.normalize and _normalization(args.normalize)}
+    given |= {"out": args.out.expanduser(), "normalize": options.normalization(args)}
     if outcome := train(TrainOptions(**given)):
         print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
     return 0
-
-
-def _normalization(typed: list[str]) -> Any:
-    words: Any = " ".join(typed).lower().replace(",", " ").replace(":", " ").split()
-    return Model("blobs", normalize=words[0] if len(words) == 1 else words).normalize

@@ -11,7 +11,7 @@ from gpujobs.devices.limits import (
     usable_cores,
 )
 from gpujobs.errors import DeviceError, require, whole_number
-from gpujobs.text import note
+from gpujobs.text import counted, inflected, note
 
 DeviceList = Iterable[int | str] | int | str | None
 
@@ -164,7 +164,7 @@ def gpu_required() -> bool:
 def _fall_back(workers: int) -> None:
     if gpu_required():
         raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    note(f"no GPU is visible; using {workers} CPU worker{'s' * (workers != 1)}")
+    note(f"no GPU is visible; using {counted(workers, 'CPU workers')}")
 
 
 def _await_free(least: int) -> list[int]:
@@ -175,7 +175,7 @@ def _await_free(least: int) -> list[int]:
             note(f"waiting for {'a GPU' if least == 1 else f'{least} GPUs'} to become free")
         waiting = True
         time.sleep(FREE_INTERVAL)
-    note(f"using the free GPU{'s' * (len(free) != 1)} {' '.join(map(str, free))}")
+    note(f"using the free {inflected(len(free), 'GPUs')} {' '.join(map(str, free))}")
     return free
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes import ResultSpec, Volume
 from gpujobs.log.files import atomic
 
@@ -46,7 +47,7 @@ def write_preview(
 
 def _planes(volume: Volume, shape: tuple[int, ...]) -> list[tuple[tuple[slice, ...], tuple[int, int]]]:
     """Each plane's strided index, and the axes that run down and across it."""
-    strided = [slice(0, length, -(-length // PANEL)) for length in shape]
+    strided = [slice(0, length, ceil_div(length, PANEL)) for length in shape]
     letters = volume.spatial_axes
     axes = sorted(range(len(shape)), key=lambda axis: "ZYX".index(letters[axis]))
     if len(shape) == 2:

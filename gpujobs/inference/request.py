@@ -17,6 +17,7 @@ from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.axes import KNOWN
 from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.formats import open_array
+from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.log.stored import Keyed, key_of
 from gpujobs.text import note
 
@@ -109,10 +110,12 @@ def _tiling(asked: Tiling | None, recipe: ResolvedModel) -> Tiling:
 def _mask(source: Any, volume: Volume) -> Volume:
     try:
         mask = open_volume(source, axes=_mask_axes(open_array(source, None, "the mask").shape, volume))
+    except DatasetChoiceError as error:
+        raise InputError(
+            f"the mask can't be used: {error.problem}; save the mask in a file of its own"
+        ) from None
     except InputError as error:
-        problem, chooses, _ = str(error).partition(": choose with --dataset")
-        advice = "; save the mask in a file of its own" if chooses else ""
-        raise type(error)(f"the mask can't be used: {problem}{advice}") from None
+        raise type(error)(f"the mask can't be used: {error}") from None
     if mask.shape != volume.shape:
         raise InputError(f"the mask has the shape {mask.shape}, and {volume.name} has {volume.shape}")
     if mask.times not in (None, 1, volume.times):

@@ -20,7 +20,7 @@ from gpujobs.inference.request import Subject
 from gpujobs.inference.worker import inspect_model
 from gpujobs.inference.worker import jobs as station
 from gpujobs.kernels.sources.resolve import ResolvedModel
-from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling
+from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, scaling_for
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 
@@ -123,12 +123,6 @@ def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
     where = " ".join(filter(None, [what and f"{what} failed", error.device and f"on {error.device}"]))
     error.index, error.args = index, (f"{where and f'{where}: '}{error.reason}{advice}",)
     raise error
-
-
-def scaling_for(normalize: Any, moments: Sequence[Moments]) -> Scaling:
-    if isinstance(normalize, tuple):
-        return Scaling(((normalize[0], normalize[1] - normalize[0]),) * len(moments), clip=True)
-    return Scaling(tuple(each.shift_and_scale(normalize) for each in moments) if normalize else ())
 
 
 def _sample(subject: Subject, normalize: Any) -> np.ndarray:

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from gpujobs.inference.session import Session, scaling_for
+from gpujobs.inference.session import Session
 from gpujobs.inference.worker.jobs import measure
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import cells, overlap, whole
-from gpujobs.loaders.volumes.normalize import Moments, Scaling
+from gpujobs.loaders.volumes.normalize import Moments, Scaling, scaling_for
 from gpujobs.scheduler.jobs.engine import Done
 
 # The same boxes for every format and device list, so that the sums round alike.

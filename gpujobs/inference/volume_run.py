@@ -28,7 +28,7 @@ from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.stored import result_stamp
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done
-from gpujobs.text import note
+from gpujobs.text import counted, dimensions, note
 
 PREVIEW = "preview.png"
 _AGAIN = "--fresh (fresh=True) starts over"
@@ -128,14 +128,14 @@ class VolumeRun:
 
     def facts(self) -> dict[str, str]:
         volume, layout, plan = self._subject.volume, self._record.layout, self._plan
-        shapes = [f"{'×'.join(map(str, each.shape))} {each.dtype}" for each in self.results.pending]
+        shapes = [f"{dimensions(each.shape)} {each.dtype}" for each in self.results.pending]
         return {
-            "Input": f"{volume.path or volume.name}: {'×'.join(map(str, volume.source.shape))} "
+            "Input": f"{volume.path or volume.name}: {dimensions(volume.source.shape)} "
             f"{volume.source.dtype.name}, axes {volume.axes}",
             "Model": self._session.recipe.name,
             "Tiling": layout.describe(),
             "Plan": f"{plan.items:,} in {plan.count:,} blocks, batch size {layout.batch}, "
-            f"{layout.threads} thread{'s' * (layout.threads != 1)} a worker",
+            f"{counted(layout.threads, 'threads')} a worker",
             "Result": ", ".join(shapes),
         }
 

@@ -36,6 +36,7 @@ class Ensemble:
         self.digest = "".join(digest for _, digest in loaded)
         """Of what factories built."""
         self.signature = _common([member.signature for member in self._members])
+        self.input_errors = tuple(error for member in self._members for error in member.input_errors)
         on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
         self.backend = GpuArrays(device) if on_gpu else HostArrays()
 
@@ -87,7 +88,8 @@ class Ensemble:
         return batch.get() if self.backend.is_gpu and not member.takes_device_arrays else batch
 
     def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
-        several = isinstance(output, Mapping | list)
+        output = output._asdict() if hasattr(output, "_asdict") else output
+        several = isinstance(output, Mapping | tuple | list)
         found: dict[Key, Any] = (
             dict(output if isinstance(output, Mapping) else enumerate(output)) if several else {None: output}
         )

@@ -56,10 +56,8 @@ class Model(Keyed):
             raise InputError("a Model's source can't be another Model; give the options to one Model")
         _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
         _choose("precision", self.precision, PRECISIONS)
-        if isinstance(self.normalize, str):
-            _choose("normalize", self.normalize, (*NORMALIZATIONS, "none"), " or intensities (low, high)")
-        elif self.normalize is not None:
-            object.__setattr__(self, "normalize", _intensities(self.normalize))
+        if self.normalize is not None:
+            object.__setattr__(self, "normalize", checked_normalization(self.normalize))
         whole_number("downscale", self.downscale)
         if self.crop is not None:
             for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
@@ -71,7 +69,10 @@ def _choose(name: str, value: object, choices: Sequence[str], more: str = "") ->
         raise InputError(f"{name} must be one of {', '.join(choices)}{more}, not {value!r}")
 
 
-def _intensities(value: Any) -> tuple[float, float]:
+def checked_normalization(value: Any) -> str | tuple[float, float]:
+    if isinstance(value, str):
+        _choose("normalize", value, (*NORMALIZATIONS, "none"), " or intensities (low, high)")
+        return value
     try:
         low, high = map(float, value)
     except (TypeError, ValueError):

@@ -9,6 +9,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.grouping import groupby
 from gpujobs.loaders.base import Augment, Loader
 from gpujobs.loaders.randomness import Deck
+from gpujobs.nested import leaves, map_leaves
 
 
 class ArrayLoader(Loader):
@@ -50,7 +51,7 @@ class Rows:
             raise InputError("a tuple X holds a model's several inputs and needs Y; for (x, y), pass both")
         inputs = tuple(_indexable("X", part) for part in X) if isinstance(X, tuple) else _indexable("X", X)
         self._data = inputs if Y is None else (inputs, _indexable("Y", Y))
-        lengths = _lengths(self._data)
+        lengths = [array.shape[0] for array in leaves(self._data)]
         if len(set(lengths)) > 1:
             inputs_have = " and ".join(map(str, lengths[:-1]))
             raise InputError(f"X has {inputs_have} rows and Y has {lengths[-1]}; give one row per sample")
@@ -62,7 +63,7 @@ class Rows:
         return self._length
 
     def take(self, rows: np.ndarray) -> Any:
-        return _take(self._data, rows)
+        return map_leaves(lambda array: _take(array, rows), self._data)
 
 
 def _indexable(name: str, data: Any) -> Any:
@@ -78,13 +79,7 @@ def _indexable(name: str, data: Any) -> Any:
     return array
 
 
-def _lengths(data: Any) -> list[int]:
-    return [n for part in data for n in _lengths(part)] if isinstance(data, tuple) else [data.shape[0]]
-
-
 def _take(data: Any, rows: np.ndarray) -> Any:
-    if isinstance(data, tuple):
-        return tuple(_take(part, rows) for part in data)
     if isinstance(data, np.ndarray):
         taken = np.asarray(data)[rows]
     else:  # HDF5 wants its rows in rising order, each once

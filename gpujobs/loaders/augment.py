@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.nested import map_leaves
 
 
 class _Step(ABC):
@@ -131,10 +132,10 @@ def _spatial_axes(axes: Sequence[int] | int | None, x: np.ndarray) -> list[int]:
 
 
 def _moved(y: Any, x: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> Any:
-    if isinstance(y, tuple):
-        return tuple(_moved(part, x, move) for part in y)
-    is_map = isinstance(y, np.ndarray) and y.shape[1 - x.ndim :] == x.shape[1:]
-    return move(y) if is_map else y
+    def is_map(part: Any) -> bool:
+        return isinstance(part, np.ndarray) and part.shape[1 - x.ndim :] == x.shape[1:]
+
+    return map_leaves(lambda part: move(part) if is_map(part) else part, y)
 
 
 def _resampled(array: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders.arrays import Rows
 from gpujobs.loaders.base import Augment, Loader
 from gpujobs.loaders.randomness import Deck
@@ -79,4 +80,4 @@ def members(classes: np.ndarray) -> list[np.ndarray]:
 
 
 def epoch_length(batches: int | None, samples: int, minibatch: int) -> int:
-    return -(-samples // minibatch) if batches is None else whole_number("batches", batches)
+    return ceil_div(samples, minibatch) if batches is None else whole_number("batches", batches)

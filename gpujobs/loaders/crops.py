@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, stack
@@ -103,7 +104,7 @@ def crop_start(
         start = rng.integers(np.maximum(room, 0) + 1)
     else:
         start = np.clip(voxel - rng.integers(size // 4, size - size // 4), 0, np.maximum(room, 0))
-    return np.where(room < 0, -(-room // 2), start)
+    return np.where(room < 0, ceil_div(room, 2), start)
 
 
 def crops_to_cover(shape: tuple[int, ...], size: tuple[int, ...]) -> int:

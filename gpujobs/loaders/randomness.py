@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpujobs.grouping import ceil_div
+
 T = TypeVar("T")
 
 _globals_in_use = threading.RLock()
@@ -49,7 +51,7 @@ class Deck:
     def draw(self, start: int, stop: int) -> np.ndarray:
         """The items at these places in the endless sequence."""
         length = self._arguments[0]
-        passes = range(start // length, -(-stop // length))
+        passes = range(start // length, ceil_div(stop, length))
         parts = [self._pass(n)[max(start - n * length, 0) : stop - n * length] for n in passes]
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpujobs.devices import Device
-from gpujobs.errors import InputError, check_positive, whole_number
+from gpujobs.errors import InputError, check_function, check_positive, whole_number
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
 from gpujobs.training.batches import Piece
 from gpujobs.training.metrics import Scores
-from gpujobs.training.run_options import check_function
 
 STRATEGIES = ("sync", "average", "async")
 
@@ -37,7 +36,8 @@ class ReplicaSpec:
 
     def __post_init__(self) -> None:
         for name in ("loss", "penalty", "on_start", "on_batch"):
-            check_function(name, getattr(self, name))
+            if getattr(self, name) is not None:
+                check_function(name, getattr(self, name), classes=False)
         for name, choices in (("strategy", STRATEGIES), ("precision", self.learner.PRECISIONS)):
             if getattr(self, name) not in choices:
                 raise InputError(

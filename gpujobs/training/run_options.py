@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.errors import InputError, check_positive, whole_number
+from gpujobs.errors import InputError, check_function, check_positive, whole_number
 from gpujobs.training.history import RESERVED, TrainingProgress
 from gpujobs.training.schedules import Position
 
@@ -32,7 +32,8 @@ class RunOptions:
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), least=0 if name == "num_epoch" else 1)
         check_positive("minutes", self.minutes)
-        check_function("on_epoch", self.on_epoch)
+        if self.on_epoch is not None:
+            check_function("on_epoch", self.on_epoch, classes=False)
 
     def out_of_time(self, seconds: float) -> bool:
         return self.minutes is not None and seconds >= self.minutes * 60
@@ -66,7 +67,7 @@ def monitored(monitor: str | None, metrics: Mapping[str, Any], validated: bool) 
             raise InputError(
                 f"a metric can't be named {name!r}, since the records use that; choose another name"
             )
-        check_function(f"the metric {name!r}", metric, optional=False)
+        check_function(f"the metric {name!r}", metric, classes=False)
     scores = ["loss", *metrics]
     name = "loss" if monitor is None else str(monitor)
     if name.removeprefix("val_") not in scores:
@@ -74,10 +75,3 @@ def monitored(monitor: str | None, metrics: Mapping[str, Any], validated: bool) 
     if name.startswith("val_") and not validated:
         raise InputError(f"monitor={name!r} needs a loader to validate on; pass validate=")
     return f"val_{name.removeprefix('val_')}" if validated else name
-
-
-def check_function(name: str, value: Any, optional: bool = True) -> None:
-    if isinstance(value, type):
-        raise InputError(f"{name} is the class {value.__name__}; pass an instance of it")
-    if not callable(value) and not (optional and value is None):
-        raise InputError(f"{name} must be a function, not {value!r}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from gpujobs.grouping import ceil_div
+
 
 class Cut(NamedTuple):
     """The model's output covers `start:stop`, which may leave the volume. Of that, `low:high` is used."""
@@ -16,7 +18,7 @@ class Cut(NamedTuple):
 
 
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,11 @@ class WindowAxis:
 
     @property
     def count(self) -> int:
-        return max(0, -(-(self.length - self.width) // self.step)) + 1
+        return max(0, ceil_div(self.length - self.width, self.step)) + 1
 
     def cut(self, index: int) -> Cut:
         spare = self.length - self.width
-        start = min(index * self.step, spare) if spare >= 0 else -(-spare // 2)
+        start = min(index * self.step, spare) if spare >= 0 else ceil_div(spare, 2)
         return Cut(start, start + self.width, max(start, 0), min(start + self.width, self.length))
 
 
@@ -52,7 +54,7 @@ class TileAxis:
     def count(self) -> int:
         if self.fixed and self.length <= self.size + 2 * self.halo:
             return 1
-        return -(-self.length // self.size)
+        return ceil_div(self.length, self.size)
 
     def cut(self, index: int) -> Cut:
         low = index * self.size

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.inference.planning.axis_grid import Axis, TileAxis, round_up
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.tiling import Tiles, Windows
@@ -58,7 +59,7 @@ def choose(
         axes = layout.axes(shape)
         each = _cuts_in_a_block(axes, block_limit // stored, appetite.units)
         layout = replace(
-            layout, blocks=tuple(-(-axis.count // n) for axis, n in zip(axes, each, strict=True))
+            layout, blocks=tuple(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True))
         )
         layout = replace(layout, panel=_panel(layout, shape))
         voxels, most = _input_voxels(axes, layout.crop), math.prod(each)
@@ -67,7 +68,7 @@ def choose(
         layout, voxels = replace(layout, size=tiling.size), math.prod(tiling.size)
         item_bytes = voxels * (traits.voxel_bytes + 4 * channels)
         row_bytes = 8 * (channels * voxels + layout.channels)
-        most = max(1, min(block_limit // row_bytes, -(-positions // appetite.units)))
+        most = max(1, min(block_limit // row_bytes, ceil_div(positions, appetite.units)))
         block_bytes = most * row_bytes
     if batch is None:
         room = min(appetite.batch_bytes, traits.budget // 2) // item_bytes
@@ -119,8 +120,8 @@ def _split_tiles(layout: Layout, shape: tuple[int, ...], most_voxels: int) -> La
 
 def _split(layout: Layout, shape: tuple[int, ...], axis: int) -> Layout | None:
     """More tiles along an axis. Their number stays even while it is small, as that of most devices is."""
-    count = -(-shape[axis] // layout.size[axis])
-    size = round_up(-(-shape[axis] // (2 * count if count < 8 else count * 5 // 4)), layout.align[axis])
+    count = ceil_div(shape[axis], layout.size[axis])
+    size = round_up(ceil_div(shape[axis], 2 * count if count < 8 else count * 5 // 4), layout.align[axis])
     if size >= layout.size[axis] or size < (layout.halo[axis] + layout.crop[axis]) // 2:
         return None
     return replace(layout, size=(*layout.size[:axis], size, *layout.size[axis + 1 :]))
@@ -158,7 +159,7 @@ def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int
     each = [axis.count for axis in axes]
     while True:
         too_large = math.prod(map(_length, axes, each)) > most_voxels
-        too_few = math.prod(-(-axis.count // n) for axis, n in zip(axes, each, strict=True)) < units
+        too_few = math.prod(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True)) < units
         # A block thinner than its seam would mostly write sums for others, which only memory is worth.
         thick = [
             i
@@ -172,13 +173,13 @@ def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int
             thick, key=lambda i: (not _shared(axes[i]), _length(axes[i], each[i]) if _shared(axes[i]) else -i)
         )
         count = axes[place].count
-        each[place] = -(-count // -(-count // min(each[place] - 1, each[place] * 9 // 10)))
+        each[place] = ceil_div(count, ceil_div(count, min(each[place] - 1, each[place] * 9 // 10)))
 
 
 def block_shape(layout: Layout, shape: tuple[int, ...]) -> list[int]:
     """Of the largest block's sums."""
     pairs = zip(layout.axes(shape), layout.blocks, strict=True)
-    return [_length(axis, -(-axis.count // blocks)) for axis, blocks in pairs]
+    return [_length(axis, ceil_div(axis.count, blocks)) for axis, blocks in pairs]
 
 
 def seam_bytes(layout: Layout, shape: tuple[int, ...], panel: tuple[int, ...]) -> int:
@@ -194,5 +195,5 @@ def _panel(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
         widest = max((axis for axis in range(len(shape)) if axis != slowest), key=panel.__getitem__)
         if panel[widest] <= LEAST_PANEL:
             break
-        panel[widest] = max(LEAST_PANEL, -(-panel[widest] // 2))
+        panel[widest] = max(LEAST_PANEL, ceil_div(panel[widest], 2))
     return tuple(panel)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpujobs.grouping import ceil_div
 from gpujobs.inference.planning.axis_grid import Cut, Span, Stretch
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
@@ -137,8 +138,8 @@ def _lag(panel: _Panel) -> int:
         first = each.axis.cut(0)
         step = max(1, each.axis.cut(1).low - first.low) if each.axis.count > 1 else first.high
         # A window overlaps this many later ones, the last of which may have moved back.
-        later = -(-(first.high - first.low) // step)
-        lag += stride * min(len(each.indices) - 1, -(-later // (each.axis.count // each.blocks)))
+        later = ceil_div(first.high - first.low, step)
+        lag += stride * min(len(each.indices) - 1, ceil_div(later, each.axis.count // each.blocks))
     return lag
 
 
@@ -179,7 +180,7 @@ class PointPlan:
         self._voxels, self._half, (self._each,) = voxels, np.array(layout.size) // 2, layout.blocks
         cells = voxels // _CELL[voxels.shape[1]]
         self._order = np.lexsort(cells.T[::-1])
-        self.count, self.items = -(-len(voxels) // self._each), len(voxels)
+        self.count, self.items = ceil_div(len(voxels), self._each), len(voxels)
 
     def unit(self, index: int) -> Patches:
         join = self.join(index)

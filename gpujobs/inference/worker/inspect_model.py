@@ -19,6 +19,7 @@ from gpujobs.inference.worker.probing import Probe, agree, fill, spread_of, stri
 from gpujobs.kernels.ensemble import Ensemble, is_out_of_memory
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.text import counted
 from gpujobs.text import size as bytes_text
 
 # The frameworks raise no common type for an input that doesn't suit a model.
@@ -171,7 +172,7 @@ class _Trial:
         raise self._refusal(errors[0], size)
 
     def _refusal(self, error: Exception, size: tuple[int, ...]) -> Exception:
-        channels = f"{len(self._sample)} channel{'s' * (len(self._sample) != 1)}"
+        channels = counted(len(self._sample), "channels")
         given = f"an input of {self._shown(size)} with {channels}"
         words = f"{type(error).__name__}: {error}"
         if is_out_of_memory(error):

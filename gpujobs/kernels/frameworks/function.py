@@ -6,7 +6,8 @@ from typing import Any
 
 import cloudpickle
 
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, map_outputs, refuse_options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, refuse_options
+from gpujobs.nested import map_leaves
 
 pack = cloudpickle.dumps
 unpack = pickle.loads
@@ -24,7 +25,7 @@ class FunctionPredictor(Predictor):
         self.takes_device_arrays = options.on_device
 
     def __call__(self, batch: Any) -> Any:
-        return map_outputs(_unwrapped, self._function(batch))
+        return map_leaves(_unwrapped, self._function(batch))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """What every adapter offers."""
 
 import tracemalloc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,8 @@ class Predictor:
     signature = Signature()
     takes_device_arrays = True
     """False for a model that is fed NumPy arrays even on a GPU worker."""
+    input_errors: tuple[type[Exception], ...] = (ValueError, IndexError, AssertionError)
+    """What a call raises for an input of the wrong size, rank or number of channels."""
 
     def __call__(self, batch: Any) -> Any:
         """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`."""
@@ -81,15 +83,6 @@ class Predictor:
 
     def release(self) -> None:
         """Hand cached device memory back, after running out of it."""
-
-
-def map_outputs(convert: Callable[[Any], Any], output: Any) -> Any:
-    """Apply `convert` to a model's output, or to each of several."""
-    if hasattr(output, "_asdict"):
-        output = output._asdict()
-    if isinstance(output, Mapping):
-        return {key: convert(value) for key, value in output.items()}
-    return [convert(value) for value in output] if isinstance(output, tuple | list) else convert(output)
 
 
 def refuse_options(options: PredictorOptions, what: str) -> None:

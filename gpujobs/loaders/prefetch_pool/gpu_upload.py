@@ -10,6 +10,7 @@ import numpy as np
 
 from gpujobs.devices import Device, Placement
 from gpujobs.devices.gpus import nvml
+from gpujobs.nested import map_leaves
 from gpujobs.scheduler.shared_memory import Segment
 
 
@@ -121,7 +122,7 @@ class GpuUploader:
 
         upload.done.synchronize()
         with self._device:
-            return _map(on_gpu, batch)
+            return map_leaves(on_gpu, batch)
 
 
 def _ordinal(placement: Placement) -> int:
@@ -131,11 +132,3 @@ def _ordinal(placement: Placement) -> int:
     with nvml() as library:
         bus = library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(placement.gpu)).busId
     return int(_cupy().cuda.runtime.deviceGetByPCIBusId(bus))
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))(_map(function, item) for item in value)
-    return function(value)

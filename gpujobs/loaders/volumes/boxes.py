@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from gpujobs.grouping import ceil_div
+
 Box = tuple[slice, ...]
 BLOCK_BYTES = 16 << 20
 
@@ -42,7 +44,7 @@ def share(box: Box, cell: Box) -> tuple[Box, Box] | None:
 
 def cells(box: Box, size: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:
     """The grid position and the box of each cell of `size` that `box` touches, in C order."""
-    spans = [range(part.start // n, -(-part.stop // n)) for part, n in zip(box, size, strict=True)]
+    spans = [range(part.start // n, ceil_div(part.stop, n)) for part, n in zip(box, size, strict=True)]
     for place in itertools.product(*spans):
         yield place, tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, size, strict=True))
 

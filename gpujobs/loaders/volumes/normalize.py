@@ -1,5 +1,6 @@
 """Intensities as the model should see them: by the whole volume's statistics, never by a block's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -75,6 +76,12 @@ class Scaling:
                 target /= np.float32(scale)
         if self.clip:
             xp.clip(out, 0, 1, out=out)
+
+
+def scaling_for(normalize: Any, moments: Sequence[Moments]) -> Scaling:
+    if isinstance(normalize, tuple):
+        return Scaling(((normalize[0], normalize[1] - normalize[0]),) * len(moments), clip=True)
+    return Scaling(tuple(each.shift_and_scale(normalize) for each in moments) if normalize else ())
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,15 @@ def file_fingerprint(path: Path) -> str:
         return digest.hexdigest()
 
 
+class DatasetChoiceError(InputError):
+    """It isn't clear which of a file's arrays is meant."""
+
+    def __init__(self, message: str, problem: str = "") -> None:
+        super().__init__(message)
+        self.problem = problem
+        """The message without its advice."""
+
+
 def choose_dataset(name: str, shapes: dict[str, tuple[int, ...]], dataset: str | None) -> str:
     """The array that the user asked for, or the only image, of a file that can hold several."""
     if dataset is not None and (wanted := str(dataset).strip("/")) in shapes:
@@ -101,8 +110,8 @@ def choose_dataset(name: str, shapes: dict[str, tuple[int, ...]], dataset: str |
     if dataset is None and len(images) == 1:
         return images[0]
     listed = ", ".join(f"{key} {shapes[key]}" for key in images[:8]) + (", ..." if images[8:] else "")
-    problem = "holds several arrays" if dataset is None else f"has no array {dataset!r}"
-    raise InputError(f"{name} {problem}: choose with --dataset from {listed}")
+    problem = f"{name} holds several arrays" if dataset is None else f"{name} has no array {dataset!r}"
+    raise DatasetChoiceError(f"{problem}: choose with --dataset from {listed}", problem)
 
 
 @contextmanager

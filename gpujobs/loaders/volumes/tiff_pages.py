@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.boxes import Box, cells, extent, share
 from gpujobs.loaders.volumes.limits import ANY_RATIO, check_chunk, check_expansion, check_length
 from gpujobs.loaders.volumes.source import Source, file_fingerprint, reading
@@ -35,7 +36,7 @@ class TiffPages(Source):
         tile = (key.tiledepth, key.tilelength, key.tilewidth)
         strip = (1, min(key.rowsperstrip, key.imagelength), key.imagewidth)
         self.segment = (1, *(tile if key.is_tiled else strip), self.page_shape[-1])
-        self.grid = [-(-n // size) for n, size in zip(self.page_shape, self.segment, strict=True)]
+        self.grid = [ceil_div(n, size) for n, size in zip(self.page_shape, self.segment, strict=True)]
         check_chunk(self.name, self.segment, self.dtype)
 
         # The series' last axes that are longer than 1 are those of a page, and the others count pages.

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.boxes import Box, cells, overlap, share
 from gpujobs.loaders.volumes.raw import locked
 from gpujobs.loaders.volumes.volume import Volume
@@ -128,7 +129,7 @@ class ZarrWriter(Writer):
     @contextmanager
     def _holding(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
         """zarr replaces a chunk's file in one step, so a writer that is killed leaves the old one."""
-        grid = [-(-n // size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
+        grid = [ceil_div(n, size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
         with locked(self.lock, int(np.ravel_multi_index(place, grid)), count):
             yield
 

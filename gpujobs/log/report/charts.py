@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gpujobs.grouping import ceil_div
 from gpujobs.log.report.markup import Child, Markup, tag
 
 Point = tuple[float, float]
@@ -39,7 +40,7 @@ def value_axis(values: Sequence[float], *, linear: bool = False) -> Axis:
     low, high = min(values), max(values)
     if not linear and low > 0 and high / low > 100:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-        powers = [10.0**power for power in range(first, last + 1, -(-(last - first) // 5))]
+        powers = [10.0**power for power in range(first, last + 1, ceil_div(last - first, 5))]
         return Axis(10.0**first, 10.0**last, [(tick, number(tick)) for tick in powers], math.log10)
     if high - low <= 1e-3 * abs(high):
         low, high = (min(0, 2 * low), max(0, 2 * high)) if high else (0, 1)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, place
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.job_queue import JobBatch
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
@@ -110,11 +110,6 @@ def worth_preloading(*functions: Any) -> tuple[str, ...]:
         if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
             return ("torch",)
     return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()
-
-
-def check_function(name: str, function: Any) -> None:
-    if not callable(function):
-        raise InputError(f"{name} must be a function, not {type(function).__name__}")
 
 
 def pack_function(name: str, function: Any, shelf: SharedCopies | None) -> Packed:

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, Literal
 
 from gpujobs.devices import Device, DeviceList
-from gpujobs.errors import JobError
+from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler.jobs.engine import Engine, check_function, open_engine, worth_preloading
+from gpujobs.scheduler.jobs.engine import Engine, open_engine, worth_preloading
 from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
-from gpujobs.text import note
+from gpujobs.text import counted, note
 
 
 def task_parallel(
@@ -112,7 +112,7 @@ class _Results:
 
     def _note_reuse(self, run: RunDir) -> None:
         if self._reused:
-            count = f"{self._reused:,} finished job{'s' * (self._reused != 1)}"
+            count = counted(self._reused, "finished jobs")
             note(f"reusing {count} from {run.path}; delete that folder to run them again")
 
     def _take_kept(self, index: int, value: Any) -> None:

@@ -11,8 +11,9 @@ from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 from gpujobs.devices import Device, DeviceList
+from gpujobs.errors import check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
-from gpujobs.scheduler.jobs.engine import check_function, start_engine, worth_preloading
+from gpujobs.scheduler.jobs.engine import start_engine, worth_preloading
 from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.messages import JobFunction
 

@@ -24,7 +24,7 @@ from gpujobs.scheduler.shell.command_log import CommandRecord, append_entries, r
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
 from gpujobs.scheduler.shell.input_files import sight
-from gpujobs.text import duration, note, table
+from gpujobs.text import duration, note, printable, table
 
 TABLE_ROWS = 50
 
@@ -136,7 +136,7 @@ def closing_table(entries: Sequence[CommandRecord]) -> str:
 def _row(index: int, entry: CommandRecord) -> list[str]:
     result = f"failed: {entry.reason}" if entry.state == "failed" else entry.state
     seconds = "-" if entry.seconds is None else duration(entry.seconds)
-    command = "".join(each if each.isprintable() else repr(each)[1:-1] for each in entry.command[:201])
+    command = printable(entry.command[:201])
     command = command if len(command) <= 200 else f"{command[:197]}..."
     return [str(index), result, seconds, entry.worker, _shown(entry.log), command]
 

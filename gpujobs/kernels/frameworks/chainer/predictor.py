@@ -15,8 +15,8 @@ from gpujobs.kernels.frameworks.predictor import (
     PredictorOptions,
     Signature,
     check_weights,
-    map_outputs,
 )
+from gpujobs.nested import map_leaves
 
 unpack = pickle.loads
 _SNAPSHOT_PREFIXES = ("updater/model:main/", "predictor/")  # of a Trainer's snapshot, and of a Classifier
@@ -32,6 +32,8 @@ def identity(link: Any) -> list[Any]:
 
 
 class ChainerPredictor(Predictor):
+    input_errors = (*Predictor.input_errors, chainer.utils.type_check.InvalidType)
+
     def __init__(self, link: Any, options: PredictorOptions) -> None:
         if options.precision == "bf16":
             raise InputError("Chainer has no bf16; use fp16 or fp32")
@@ -56,9 +58,7 @@ class ChainerPredictor(Predictor):
     def __call__(self, batch: Any) -> Any:
         with chainer.using_config("train", False), chainer.no_backprop_mode():
             output = self._link(batch.astype(self._dtype, copy=False))
-        return map_outputs(
-            lambda value: value.array if isinstance(value, chainer.Variable) else value, output
-        )
+        return map_leaves(lambda value: value.array if isinstance(value, chainer.Variable) else value, output)
 
     def weights(self) -> Any:
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from gpujobs.errors import DeviceError, InputError
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, refuse_options
@@ -16,6 +17,8 @@ _ASSUMED_BYTES_PER_VOXEL = 512
 
 
 class OnnxPredictor(Predictor):
+    input_errors = (InvalidArgument, Fail, RuntimeException)
+
     def __init__(self, path: Path, options: PredictorOptions) -> None:
         refuse_options(options, "an ONNX file")
         self._device = options.device

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from gpujobs.grouping import ceil_div
 from gpujobs.kernels.frameworks.predictor import PredictorOptions
 
 LANES = 16
@@ -76,7 +77,7 @@ class ConvolutionTuning:
         size = [
             (n - 1) * stride - 2 * padding + kernel + extra for n, stride, padding, kernel, extra in parts
         ]
-        coarse = [-(-n // stride) for n, stride in zip(size, layer.stride, strict=True)]
+        coarse = [ceil_div(n, stride) for n, stride in zip(size, layer.stride, strict=True)]
         ends = zip(lowest, coarse, weight.shape[2:], x.shape[2:], strict=True)
         padding = [max(0, -low, count + low + taps - 1 - n) for low, count, taps, n in ends]
         y = _convolution(x, weight, bias, padding, (1, 1, 1), (1, 1, 1)).permute(0, 2, 3, 4, 1)

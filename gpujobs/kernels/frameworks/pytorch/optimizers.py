@@ -10,6 +10,7 @@ import torch
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Schedule, Settings
+from gpujobs.nested import map_leaves
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 _Plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
@@ -84,22 +85,18 @@ def _plain(value: Any) -> list[Any]:
     return [value] if value is None or isinstance(value, int | float | str) else []
 
 
-def exported(value: Any) -> Any:
-    """A copy with NumPy arrays for tensors. NumPy lacks bfloat16, which is widened."""
-    if torch.is_tensor(value):
-        dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
-        return value.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
-    return _mapped(exported, value)
+def exported(state: Any) -> Any:
+    """A copy with NumPy arrays for tensors."""
+    return map_leaves(lambda value: _as_array(value) if torch.is_tensor(value) else value, state)
 
 
-def imported(value: Any) -> Any:
-    return torch.tensor(value) if isinstance(value, np.ndarray) else _mapped(imported, value)
+def _as_array(tensor: Any) -> np.ndarray:
+    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # which NumPy lacks
+    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
 
 
-def _mapped(change: Any, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: change(item) for key, item in value.items()}
-    return type(value)(map(change, value)) if type(value) in (list, tuple) else value
+def imported(state: Any) -> Any:
+    return map_leaves(lambda value: torch.tensor(value) if isinstance(value, np.ndarray) else value, state)
 
 
 def load_state(optimizer: Any, states: dict[Any, dict[str, Any]]) -> None:

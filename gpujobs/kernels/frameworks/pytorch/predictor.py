@@ -20,10 +20,10 @@ from gpujobs.kernels.frameworks.predictor import (
     PredictorOptions,
     Signature,
     check_weights,
-    map_outputs,
 )
 from gpujobs.kernels.frameworks.pytorch import pickling
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
+from gpujobs.nested import map_leaves
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NESTED_UNDER = ("state_dict", "model_state_dict", "model", "network_weights")
@@ -108,6 +108,8 @@ def read_safetensors(path: Path) -> Mapping[str, Any]:
 
 
 class TorchPredictor(Predictor):
+    input_errors = (*Predictor.input_errors, RuntimeError, torch.jit.Error)
+
     def __init__(self, model: Any, options: PredictorOptions) -> None:
         self._device = device = options.device
         if device.is_gpu and not torch.cuda.is_available():
@@ -148,7 +150,7 @@ class TorchPredictor(Predictor):
         # CuPy and PyTorch both work on the default stream here, so DLPack shares memory without a wait.
         tensor = torch.from_dlpack(batch) if self._device.is_gpu else torch.from_numpy(batch)
         with torch.no_grad(), torch.jit.optimized_execution(False), self._precision():
-            return map_outputs(self._to_array, self._net(tensor))
+            return map_leaves(self._to_array, self._net(tensor))
 
     def _to_array(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
