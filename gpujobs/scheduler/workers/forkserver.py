@@ -37,8 +37,8 @@ import os, signal
 signal.signal(signal.SIGTERM, lambda *_: None)
 try:
     from multiprocess.forkserver import main
-    from gpujobs.scheduler import strays
-    strays.adopt_orphans()
+    from gpujobs.scheduler.workers import orphans
+    orphans.adopt_orphans()
     main(int(listener), int(alive), preload.split())
 except Exception:
     sys.excepthook(*sys.exc_info())
@@ -48,7 +48,7 @@ finally:
         os.rmdir(os.path.dirname(address))
     finally:
         try:
-            strays.kill_orphans()
+            orphans.kill_orphans()
         finally:
             os._exit(0)
 """
