@@ -26,7 +26,7 @@ from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources.factories import call_factory
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.prefetching import prefetch
-from gpujobs.loaders.randomness import with_seeded_globals
+from gpujobs.scheduler.seeding import with_seeded_globals
 from gpujobs.text import dimensions, duration, note
 from gpujobs.training.history import History
 from gpujobs.training.schedules import Position

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders.randomness import RandomStream, generator, with_seeded_globals
+from gpujobs.loaders.randomness import RandomStream, generator
+from gpujobs.scheduler.seeding import with_seeded_globals
 
 Augment = Callable[..., Any]
 

@@ -1,15 +1,89 @@
-"""Random streams that follow from a seed and a job's index, whichever worker runs the job."""
+"""Seeding the global generators from a key, so that no draw depends on the worker or on earlier draws.
+
+Every seed is a part of the SHA-256 digest of a text. Results depend on those texts and on which bytes each
+library gets, so neither may change.
+"""
 
 import hashlib
 import importlib.util
 import random
+import struct
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from gpujobs.devices import current_device
+
+T = TypeVar("T")
+
+_globals_in_use = threading.RLock()
+_restore = True
+
+
+def _seeds(key: str, layout: str) -> tuple[int, ...]:
+    """Integers for this key, laid out in the notation of `struct`."""
+    return struct.unpack_from(layout, hashlib.sha256(key.encode()).digest())
+
+
+def _seed_cpu(python: int, numpy: tuple[int, int], pytorch: int) -> None:
+    import numpy as np  # here, so that a worker whose jobs don't use it starts without it
+
+    random.seed(python)
+    np.random.seed(numpy)
+    if torch := sys.modules.get("torch"):  # a loader may draw from it whichever framework trains
+        torch.default_generator.manual_seed(pytorch)
+
+
+def seed_host(*key: int | str) -> int:
+    """Seed `random`, NumPy and PyTorch's CPU generator, and return a further seed for a GPU."""
+    python, low, high, pytorch, gpu = _seeds(repr(key), "<QIIQQ")
+    _seed_cpu(python, (high, low), pytorch)
+    return gpu >> 1
+
+
+def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: int) -> T:
+    """Call `action` with those generators seeded for one of a loader's batches, then restore them."""
+    python, low, high, pytorch = _seeds(f"loader {seed} {epoch} {index}", "<QIIQ")
+    had_torch = "torch" in sys.modules
+    with generators_borrowed():
+        _seed_cpu(python, (low, high), pytorch)
+        result = action()
+    if not had_torch and "torch" in sys.modules:  # imported by `action`, so that its draws were not seeded
+        return with_seeded_globals(action, seed, epoch, index)
+    return result
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    import numpy as np
+
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+
+
+@contextmanager
+def generators_borrowed() -> Iterator[None]:
+    """Likewise, for a block that seeds them: other threads that borrow them wait until it ends."""
+    with _globals_in_use, generators_restored() if _restore else nullcontext():
+        yield
+
+
+def take_over_globals() -> None:
+    """For a process that only makes batches, and so can spare itself restoring the generators."""
+    global _restore
+    _restore = False
 
 
 def _seed_cupy(cupy: Any, number: int) -> None:
@@ -42,7 +116,7 @@ class Seeder:
 
     def _number(self, library: str) -> int:
         # One for each library: several use the same generator, and would draw the same numbers.
-        return int.from_bytes(hashlib.sha256(f"{self._job} {library}".encode()).digest()[:8]) >> 1
+        return _seeds(f"{self._job} {library}", ">Q")[0] >> 1
 
     def _seed_library(self, name: str, module: ModuleType) -> None:
         _LIBRARIES[name](module, self._number(name))

@@ -1,8 +1,10 @@
 """Data-parallel training.
 
-train_multi                 checks the options, and puts the parts together
-  Driver                    in the caller's process: reads the loader, follows the schedule, saves
-    Crew                    carries orders to the ranks: local workers, MPI ranks, a parameter server
-      Replica               on each device: gradients, their sum by a strategy, the update
-        Learner             a model with its optimizer; all that is particular to a framework
+train_multi           checks the options, and chooses a launcher
+  TrainingCall        opens the run directory, and resumes from its checkpoint
+    TrainingLoop      in the caller's process: reads the loader, follows the schedule, saves
+      Launcher        carries messages to the ranks: local workers, MPI ranks, a parameter server
+        Strategy      on each rank: how the ranks' gradients or weights are combined
+          Replica     one copy of the model: gradients, and the update
+            Learner   a model with its optimizer; all that is particular to a framework
 """

@@ -36,10 +36,10 @@ class Batch:
     y: Any
     samples: int
     number: int = 0
-    """Its place in the epoch."""
+    """The batch's index in its epoch."""
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
-        """With `microbatch` they don't depend on `devices`. Each has `least` samples, where that can be."""
+        """One for each device, or else of `microbatch` samples each. If possible, none has under `least`."""
         rows = range(self.samples)
         if microbatch is None:
             groups = groupby(rows, max(1, min(devices, self.samples // least)))
@@ -94,15 +94,15 @@ def conformed(batch: Batch, template: Batch) -> Batch:
     return Batch(x, x if own_target else _like(batch.y, template.y), batch.samples)
 
 
-def _like(part: Any, model: Any) -> Any:
-    if type(part) is type(model) and isinstance(part, dict) and part.keys() == model.keys():
-        return {key: _like(part[key], model[key]) for key in model}
-    if type(part) is type(model) and isinstance(part, tuple) and len(part) == len(model):
-        return tuple(map(_like, part, model))
-    arrays = isinstance(part, np.ndarray) and isinstance(model, np.ndarray)
-    if arrays and part.shape[1:] == model.shape[1:] and np.can_cast(part.dtype, model.dtype, "same_kind"):
-        return part.astype(model.dtype, copy=False)
-    raise InputError(f"a batch has {_described(part)} where the template has {_described(model)}")
+def _like(part: Any, wanted: Any) -> Any:
+    if type(part) is type(wanted) and isinstance(part, dict) and part.keys() == wanted.keys():
+        return {key: _like(part[key], wanted[key]) for key in wanted}
+    if type(part) is type(wanted) and isinstance(part, tuple) and len(part) == len(wanted):
+        return tuple(map(_like, part, wanted))
+    arrays = isinstance(part, np.ndarray) and isinstance(wanted, np.ndarray)
+    if arrays and part.shape[1:] == wanted.shape[1:] and np.can_cast(part.dtype, wanted.dtype, "same_kind"):
+        return part.astype(wanted.dtype, copy=False)
+    raise InputError(f"a batch has {_described(part)} where the template has {_described(wanted)}")
 
 
 def _described(part: Any) -> str:

@@ -55,14 +55,14 @@ class TrainingProgress:
     """The batches of `epoch` that are done."""
     step: int = 0
     seconds: float = 0.0
-    """Time spent over all the run's sittings."""
+    """The run's time, earlier attempts included."""
     epoch_length: int | None = None
     epoch_began: float = 0.0
     epoch_samples: int = 0
     epoch_scores: Scores = field(default_factory=dict)
     max_staleness: int = 0
     rate_factor: float = 1.0
-    """The schedule's, at the latest step."""
+    """The schedule's factor on the learning rate at the latest step."""
     records: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -75,7 +75,7 @@ class BestScore:
         self.stale = 0
         """The epochs since the best one."""
 
-    def see(self, value: float) -> None:
+    def update(self, value: float) -> None:
         if self._sign * value < self._best:
             self._best, self.best_epoch, self.stale = self._sign * value, self._seen, 0
         else:

@@ -1,4 +1,4 @@
-"""The training loop. It reads the loader, gives the crew its orders, and keeps the books."""
+"""The training loop. It reads the loader, sends each step to the launcher, and records the replies."""
 
 import copy
 import math
@@ -23,143 +23,145 @@ from gpujobs.training.run_state import RunState
 
 @dataclass
 class TrainingLoop:
-    """The standing counts a step once it is sent, so it is true whenever no order is unanswered."""
+    """Steps are sent ahead of their replies, and `progress` counts each when it is sent.
 
-    recipe: ReplicaSpec
-    plan: RunOptions
-    feed: EpochReader
+    So it describes the replicas only after `_drain`, which comes before every checkpoint.
+    """
+
+    spec: ReplicaSpec
+    options: RunOptions
+    reader: EpochReader
     validation: EpochReader | None
-    crew: Launcher
-    keeper: RunState
+    launcher: Launcher
+    state: RunState
     tracker: Tracker
     interrupts: Interrupts
 
     @property
-    def standing(self) -> TrainingProgress:
-        return self.keeper.standing
+    def progress(self) -> TrainingProgress:
+        return self.state.progress
 
     def run(self) -> History:
         while True:
             try:
                 return self._run_from_checkpoint()
-            except ReplicasLost as setback:
-                self.tracker.note(f"{setback}; going back to the checkpoint of step {self.keeper.kept_step}")
-                self.keeper.go_back()
-                self.tracker.advance(self.standing.step - self.tracker.done)
+            except ReplicasLost as failure:
+                self.tracker.note(f"{failure}; going back to the checkpoint of step {self.state.saved_step}")
+                self.state.go_back()
+                self.tracker.advance(self.progress.step - self.tracker.done)
 
     def _run_from_checkpoint(self) -> History:
-        self._unanswered, self._state_step = 0, self.standing.step
+        self._unanswered, self._fetched_step = 0, self.progress.step
         self._validation_scores: metrics.Scores = {}
-        self._watch, self._sitting = BestScore(self.plan.maximize), (self.keeper.seconds, 0)
-        for record in self.standing.records:
-            self._watch.see(metrics.overall(record.get(self.plan.monitor, math.nan)))
-        self._begin_journal()
+        self._best = BestScore(self.options.maximize)
+        self._attempt_began, self._attempt_samples = self.state.seconds, 0
+        for record in self.progress.records:
+            self._best.update(metrics.overall(record.get(self.options.monitor, math.nan)))
+        self.state.files.begin(
+            self.progress.records,
+            fingerprint=self.state.fingerprint,
+            monitor=self.options.monitor,
+            microbatch=self.spec.microbatch,
+            threads=self.launcher.placements[0].threads,
+        )
         if not (ending := self._ending()):
-            self.crew.start(self.recipe, {"loss_scale": self.keeper.state.get("loss_scale")})
+            self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
             while not ending:
                 self._train_epoch()
                 ending = "on_epoch" if self._close_epoch() else self._ending()
-            self._take_state()
-        return History(self.standing.records, self._watch.best_epoch, ending)
-
-    def _begin_journal(self) -> None:
-        self.keeper.journal.begin(
-            self.standing.records,
-            fingerprint=self.keeper.fingerprint,
-            monitor=self.plan.monitor,
-            microbatch=self.recipe.microbatch,
-            threads=self.crew.placements[0].threads,
-        )
+            self._fetch_replica()
+        return History(self.progress.records, self._best.best_epoch, ending)
 
     def _ending(self) -> str | None:
-        if self.plan.num_epoch is not None and self.standing.epoch >= self.plan.num_epoch:
+        if self.options.num_epoch is not None and self.progress.epoch >= self.options.num_epoch:
             return "num_epoch"
-        if self.standing.batch:
+        if self.progress.batch:
             return None  # an epoch that was begun gets its record
-        if self.plan.patience is not None and self._watch.stale >= self.plan.patience:
+        if self.options.patience is not None and self._best.stale >= self.options.patience:
             return "patience"
-        return "minutes" if self.standing.step and self.plan.out_of_time(self.keeper.seconds) else None
+        return "minutes" if self.progress.step and self.options.out_of_time(self.state.seconds) else None
 
     def _train_epoch(self) -> None:
-        standing, learner = self.standing, self.recipe.learner
+        progress, learner = self.progress, self.spec.learner
         least = learner.least_piece()
-        for batch, loading in self._read(self.feed, standing.epoch, standing.batch):
-            standing.epoch_length = self.feed.length or standing.epoch_length
-            pieces = batch.pieces(self.crew.pieces_per_step, self.recipe.microbatch, least)
-            factor = self.keeper.schedule.factor(self.plan.position(standing, self.keeper.seconds))
-            self._send(Step(standing.step, pieces, len(pieces), learner.settings(), factor, loading))
-            self.keeper.schedule.after_step()
-            standing.step, standing.batch, standing.rate_factor = standing.step + 1, batch.number + 1, factor
-            if self.plan.out_of_time(self.keeper.seconds):
+        for batch, loading in self._read(self.reader, progress.epoch, progress.batch):
+            progress.epoch_length = self.reader.length or progress.epoch_length
+            pieces = batch.pieces(self.launcher.pieces_per_step, self.spec.microbatch, least)
+            factor = self.state.schedule.factor(self.options.position(progress, self.state.seconds))
+            self._send(Step(progress.step, pieces, len(pieces), learner.settings(), factor, loading))
+            self.state.schedule.after_step()
+            progress.step, progress.batch, progress.rate_factor = progress.step + 1, batch.number + 1, factor
+            if self.options.out_of_time(self.state.seconds):
                 break
             if self._checkpoint_due():
                 self._save()
         else:
-            standing.epoch_length = standing.batch
+            progress.epoch_length = progress.batch
         self._drain()
 
     def _checkpoint_due(self) -> bool:
-        step, keeper = self.standing.step, self.keeper
-        # Saving makes the replicas agree, which must not happen between their own meetings.
-        meeting = step % self.recipe.sync_every == 0
-        return meeting and self.plan.checkpoint_due(step, step - keeper.kept_step, keeper.seconds_unkept)
+        step, state = self.progress.step, self.state
+        # Saving averages the replicas, and at any other step than theirs that would change the result.
+        averaging = step % self.spec.sync_every == 0
+        return averaging and self.options.checkpoint_due(step, step - state.saved_step, state.seconds_unsaved)
 
     def _close_epoch(self) -> bool:
         """Validate, record and save. Returns whether the callback asks to stop."""
-        standing, plan, record = self.standing, self.plan, self._training_record()
+        progress, options, record = self.progress, self.options, self._training_record()
         record |= self._validate()
-        record["seconds"] = self.keeper.seconds - standing.epoch_began
-        self._watch.see(score := metrics.overall(record[plan.monitor]))
-        self.keeper.schedule.after_epoch(score, self._watch.stale)
-        # The average strategy's replicas meet at the end of each epoch, whether or not anything is saved.
-        kept = self.keeper.journal.run or plan.on_epoch or self.recipe.strategy == "average"
-        if kept:
-            self._take_state()
-        self.keeper.standing = TrainingProgress(
-            standing.epoch + 1,
+        record["seconds"] = self.state.seconds - progress.epoch_began
+        self._best.update(score := metrics.overall(record[options.monitor]))
+        self.state.schedule.after_epoch(score, self._best.stale)
+        # The average strategy averages at the end of each epoch, whether or not anything is saved.
+        saving = self.state.files.run or options.on_epoch or self.spec.strategy == "average"
+        if saving:
+            self._fetch_replica()
+        self.state.progress = TrainingProgress(
+            progress.epoch + 1,
             0,
-            standing.step,
-            epoch_length=standing.epoch_length,
-            epoch_began=self.keeper.seconds,
+            progress.step,
+            epoch_length=progress.epoch_length,
+            epoch_began=self.state.seconds,
         )
-        self.standing.records = [*standing.records, record]
-        self.keeper.journal.log(record)
+        self.progress.records = [*progress.records, record]
+        self.state.files.log(record)
         self.tracker.event("epoch", epoch=record["epoch"], step=record["step"])
         try:
             with self.interrupts.welcome():
-                return bool(plan.on_epoch and _is_true(plan.on_epoch(copy.deepcopy(record))))
+                return bool(options.on_epoch and _is_true(options.on_epoch(copy.deepcopy(record))))
         finally:
-            if kept:
-                self.keeper.keep(*self._names_to_keep())
+            if saving:
+                self.state.save(*self._further_checkpoints())
 
-    def _names_to_keep(self) -> list[str]:
-        every, done = self.plan.keep_every, self.standing.epoch
-        best = self.validation is not None and self._watch.stale == 0
-        return [BEST] * best + [epoch_name(done)] * bool(every and done % every == 0)
+    def _further_checkpoints(self) -> list[str]:
+        """The names that this epoch is saved under, besides the last checkpoint's."""
+        every, done = self.options.keep_every, self.progress.epoch
+        best = self.validation is not None and self._best.stale == 0
+        return ([BEST] if best else []) + ([epoch_name(done)] if every and done % every == 0 else [])
 
     def _training_record(self) -> dict[str, Any]:
-        standing, learner = self.standing, self.recipe.learner
-        record = {"epoch": standing.epoch, "step": standing.step, **metrics.means(standing.epoch_scores)}
+        progress, learner = self.progress, self.spec.learner
+        record = {"epoch": progress.epoch, "step": progress.step, **metrics.means(progress.epoch_scores)}
         if learner.rate_name and (rate := learner.settings()[0].get(learner.rate_name)) is not None:
-            record["lr"] = rate * standing.rate_factor
+            record["lr"] = rate * progress.rate_factor
         if "staleness" in record:
-            record["max_staleness"] = standing.max_staleness
+            record["max_staleness"] = progress.max_staleness
         return record | {
-            "samples_per_second": standing.epoch_samples / (self.keeper.seconds - standing.epoch_began)
+            "samples_per_second": progress.epoch_samples / (self.state.seconds - progress.epoch_began)
         }
 
     def _validate(self) -> dict[str, Any]:
         self._validation_scores = {}
         for batch, loading in self._read(self.validation, 0, 0) if self.validation else ():
-            self._send(Score(batch.pieces(self.crew.pieces_per_step, self.recipe.microbatch), loading))
+            self._send(Score(batch.pieces(self.launcher.pieces_per_step, self.spec.microbatch), loading))
         self._drain()
         return metrics.means(self._validation_scores, "val_")
 
-    def _read(self, feed: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
+    def _read(self, reader: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
         """Each batch, with the seconds that the loader took over it."""
         began = time.monotonic()
         with self._saving_if_stopped():
-            batches = feed.epoch(epoch, start)
+            batches = reader.epoch(epoch, start)
         while True:
             with self._saving_if_stopped():
                 batch = next(batches, None)
@@ -176,58 +178,60 @@ class TrainingLoop:
                 yield
         except BaseException:
             with suppress(ReplicasLost):
-                if self.standing.step > self.keeper.kept_step:
+                if self.progress.step > self.state.saved_step:
                     self._save()
             raise
 
     def _save(self) -> None:
-        self._take_state()
-        self.keeper.keep()
+        self._fetch_replica()
+        self.state.save()
 
-    def _take_state(self) -> None:
+    def _fetch_replica(self) -> None:
         self._drain()
-        if self._state_step != self.standing.step:
-            self.crew.send(Export())
-            state = self.crew.receive().state
-            assert state
-            self.keeper.take(state)
-            self._state_step = self.standing.step
+        if self._fetched_step != self.progress.step:
+            self.launcher.send(Export())
+            replica = self.launcher.receive().state
+            assert replica
+            self.state.set_replica(replica)
+            self._fetched_step = self.progress.step
 
-    def _send(self, order: Message) -> None:
-        self._drain(leaving=self.crew.depth - 1)
-        self.crew.send(order)
+    def _send(self, message: Message) -> None:
+        self._drain(leaving=self.launcher.depth - 1)
+        self.launcher.send(message)
         self._unanswered += 1
 
     def _drain(self, leaving: int = 0) -> None:
+        """Receive replies until only `leaving` messages are unanswered."""
         while self._unanswered > leaving:
-            report = self.crew.receive()
+            reply = self.launcher.receive()
             self._unanswered -= 1
-            self._credit(report)
-            if report.step is None:
-                metrics.add(self._validation_scores, report.in_order())
+            self._track_work(reply)
+            if reply.step is None:
+                metrics.add(self._validation_scores, reply.in_order())
             else:
-                self._book(report, report.step)
+                self._record_step(reply, reply.step)
 
-    def _credit(self, report: Reply) -> None:
-        for rank, pieces, began, read, compute, exchange in report.work:
-            steps = int(bool(pieces) and report.step is not None)
-            label, ended = self.crew.placements[rank].label, began + read + compute + exchange
+    def _track_work(self, reply: Reply) -> None:
+        for rank, pieces, began, read, compute, exchange in reply.work:
+            steps = int(bool(pieces) and reply.step is not None)
+            label, ended = self.launcher.placements[rank].label, began + read + compute + exchange
             self.tracker.work(label, steps, began, ended, read=read, compute=compute, exchange=exchange)
 
-    def _book(self, report: Reply, step: int) -> None:
-        standing, samples = self.standing, report.samples
-        batch = standing.batch - (standing.step - step)
-        check_loss(report, self.crew.placements, f" (epoch {standing.epoch}, batch {batch})")
-        metrics.add(standing.epoch_scores, report.in_order())
-        standing.epoch_samples += samples
-        if report.staleness is not None:
-            metrics.add(standing.epoch_scores, [{"staleness": (report.staleness, 1)}])
-            standing.max_staleness = max(standing.max_staleness, report.staleness)
-        since, seen = self._sitting = self._sitting[0], self._sitting[1] + samples
-        total, count = standing.epoch_scores.get("loss", (0.0, 0))
-        loss, rate = total / (count or math.nan), seen / (self.keeper.seconds - since)
+    def _record_step(self, reply: Reply, step: int) -> None:
+        progress, samples = self.progress, reply.samples
+        batch = progress.batch - (progress.step - step)
+        check_loss(reply, self.launcher.placements, f" (epoch {progress.epoch}, batch {batch})")
+        metrics.add(progress.epoch_scores, reply.in_order())
+        progress.epoch_samples += samples
+        if reply.staleness is not None:
+            metrics.add(progress.epoch_scores, [{"staleness": (reply.staleness, 1)}])
+            progress.max_staleness = max(progress.max_staleness, reply.staleness)
+        self._attempt_samples += samples
+        total, count = progress.epoch_scores.get("loss", (0.0, 0))
+        loss = total / (count or math.nan)
+        rate = self._attempt_samples / (self.state.seconds - self._attempt_began)
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
-        self.tracker.advance(1, f"epoch {standing.epoch}, loss {loss:.4g}, {speed} samples/s")
+        self.tracker.advance(1, f"epoch {progress.epoch}, loss {loss:.4g}, {speed} samples/s")
 
 
 def _is_true(answer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What travels between the driver and the replicas."""
+"""What travels between the training loop and the replicas."""
 
 import pickle
 from collections.abc import Callable, Mapping
@@ -60,13 +60,12 @@ class PackedSpec:
     data: bytes
 
     def unpack(self, device: Device) -> ReplicaSpec:
-        recipe: ReplicaSpec = self.kind.loads(self.data, device)
-        return recipe
+        return self.kind.loads(self.data, device)
 
 
 @dataclass(frozen=True)
 class Step:
-    """Make one update. A rank's copy of the order holds only its own pieces."""
+    """Make one update. A rank's copy of this message holds only its own pieces."""
 
     index: int
     pieces: list[Piece]
@@ -87,7 +86,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Export:
-    """Make the replicas agree, if they don't, and have the first send its state."""
+    """Synchronize the replicas, if they differ, and have the first send its state."""
 
 
 Message = Step | Score | Export
@@ -106,10 +105,10 @@ class Work(NamedTuple):
 
 @dataclass
 class Reply:
-    """The answer to an order, from one rank or from all."""
+    """The answer to a message, from one rank or from all."""
 
     scores: dict[int, Scores] = field(default_factory=dict)
-    """By piece."""
+    """By the piece's index."""
     step: int | None = None
     piece_samples: dict[int, int] = field(default_factory=dict)
     staleness: int | None = None

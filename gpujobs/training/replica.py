@@ -12,8 +12,8 @@ from gpujobs.comm import sum_order
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Settings
-from gpujobs.loaders.randomness import seed_host
 from gpujobs.nested import map_leaves
+from gpujobs.scheduler.seeding import seed_host
 from gpujobs.scheduler.workers.startup import keep_heap
 from gpujobs.training.batches import Piece
 from gpujobs.training.flat_buffer import Allocate, FlatBuffer, as_changes, float_type
@@ -29,10 +29,11 @@ class PieceResult:
     scores: Scores
     samples: int
     share: float
-    """Of the batch's samples."""
+    """The piece's fraction of the batch's samples."""
     weight: float
     """The piece's gradient is that of its mean loss times this. A batch's weights usually add up to 1."""
     unused: list[int]
+    """The parameters that got no gradient."""
     counters: list[Any]
 
 
@@ -42,23 +43,23 @@ class Replica:
     Computing a piece leaves the model as it was, so a step that is broken off has changed nothing.
     """
 
-    def __init__(self, recipe: ReplicaSpec, device: Device, allocate: Allocate, xp: Any) -> None:
-        self.recipe, self.learner, self.device = recipe, recipe.learner, device
+    def __init__(self, spec: ReplicaSpec, device: Device, allocate: Allocate, xp: Any) -> None:
+        self.spec, self.learner, self.device = spec, spec.learner, device
         self._allocate, self._xp = allocate, xp
-        self._loss = self.learner.recognise(recipe.loss)
-        self.scale = LossScale(enabled=recipe.precision == "fp16")
-        self._ordered = self._applied = self.learner.settings()
+        self._loss = self.learner.recognise(spec.loss)
+        self.scale = LossScale(enabled=spec.precision == "fp16")
+        self._requested = self._applied = self.learner.settings()
         self._parameter_count = len(self.learner.parameters())
         self._dtype = float_type(self.learner, self.learner.arrays())
         self.statistics = FlatBuffer(self.learner, self.learner.statistics(), xp.zeros, self._dtype)
-        """As they were before the step."""
+        """The running statistics, such as BatchNorm's, as they were before the step."""
         self.sums: list[FlatBuffer] = []
-        self._started: tuple[Any, ...] = ()
+        self._on_start_result: tuple[Any, ...] = ()
 
     def start(self) -> None:
         """Run the user's callback for a process that will compute."""
-        if self.recipe.on_start:
-            self._started = (self.recipe.on_start(self.device),)
+        if self.spec.on_start:
+            self._on_start_result = (self.spec.on_start(self.device),)
 
     def sum(self, slot: int) -> FlatBuffer:
         while len(self.sums) <= slot:
@@ -70,12 +71,12 @@ class Replica:
     ) -> dict[int, PieceResult]:
         """Leave the sum for `nodes[i]` in `self.sum(i)`. The pieces are the nodes' terms, in order."""
         self.statistics.store(self.learner.statistics())
-        counters, waiting, outcomes = self.learner.counters(), iter(pieces), {}
+        counters, waiting, results = self.learner.counters(), iter(pieces), {}
 
         def add_up(node: sum_order.Node, slot: int) -> None:
             if node[1] - node[0] == 1:
                 piece = next(waiting)
-                outcomes[piece.index] = self._differentiate(step, piece, self.sum(slot))
+                results[piece.index] = self._differentiate(step, piece, self.sum(slot))
                 self.learner.set_counters(counters)
                 return
             left, right = sum_order.children(node)
@@ -85,30 +86,28 @@ class Replica:
 
         for slot, node in enumerate(nodes):
             add_up(node, slot)
-        return outcomes
+        return results
 
-    def apply(
-        self, step: Step, total: FlatBuffer, outcomes: Sequence[PieceResult], statistics: Any
-    ) -> Scores:
-        """Update by the pieces' sum, whose changes apply to the flat `statistics`. Returns the penalty."""
-        if not all(math.isfinite(outcome.scores["loss"][0]) for outcome in outcomes):
-            return {}  # the driver stops the run
+    def apply(self, step: Step, total: FlatBuffer, results: Sequence[PieceResult], statistics: Any) -> Scores:
+        """Update by the pieces' sum, adding its changes to the flat `statistics`. Returns the penalty."""
+        if not all(math.isfinite(result.scores["loss"][0]) for result in results):
+            return {}  # the training loop stops the run
         gradients, changes = total.split(self._parameter_count)
-        _divide(changes, math.fsum(outcome.share for outcome in outcomes))
+        _divide(changes, math.fsum(result.share for result in results))
         changes += statistics
         total.load_into(self.learner.statistics())
-        self.learner.set_counters(outcomes[0].counters)
-        _divide(gradients, math.fsum(outcome.weight for outcome in outcomes))
+        self.learner.set_counters(results[0].counters)
+        _divide(gradients, math.fsum(result.weight for result in results))
         if not self.scale.accepts(gradients, self._xp):
             return {}
-        unused = set.intersection(*(set(outcome.unused) for outcome in outcomes))
+        unused = set.intersection(*(set(result.unused) for result in results))
         views = total.views[: self._parameter_count]
         self.learner.set_gradients([None if i in unused else view for i, view in enumerate(views)])
         self._seed(step.index, "update")
         penalty = self._penalise()
-        if self.recipe.clip_norm is not None:
-            self.learner.clip(self.recipe.clip_norm)
-        self._follow(step.settings, step.rate_factor)
+        if self.spec.clip_norm is not None:
+            self.learner.clip(self.spec.clip_norm)
+        self._apply_settings(step.settings, step.rate_factor)
         self.learner.update()
         return penalty
 
@@ -135,7 +134,7 @@ class Replica:
         self.learner.set_gradients([None] * self._parameter_count)
         with self.learner.mode(training=True):
             result, output, target = self._evaluate(piece)
-            # The batch's true count is known only once the ranks meet. This guess is mostly right.
+            # The batch's true count is known only after the ranks' exchange; `apply` corrects this guess.
             expected = _expected_count(result, piece)
             value, factor = (result[0], 1 / expected) if isinstance(result, tuple) else (result, piece.share)
             if np.prod(getattr(value, "shape", ())) != 1:
@@ -158,9 +157,9 @@ class Replica:
 
     def _evaluate(self, piece: Piece) -> tuple[Any, Any, Any]:
         x = map_leaves(self.learner.to_device, piece.x)
-        if self.recipe.on_batch:
+        if self.spec.on_batch:
             with self.learner.mixed_precision():
-                return self.recipe.on_batch(self.learner.model, x, *self._started), None, None
+                return self.spec.on_batch(self.learner.model, x, *self._on_start_result), None, None
         y = map_leaves(self.learner.to_device, piece.y)
         output = self.learner.forward(x)
         return self._loss(output, y), output, y
@@ -169,8 +168,8 @@ class Replica:
         amount, count = self._sum_and_count(loss, piece)
         scores = {"loss": (np.asarray(amount).item(), np.asarray(count).item())}
         with self.learner.without_graph():
-            output = map_leaves(self.learner.detach, output) if self.recipe.metrics else None
-            for name, metric in self.recipe.metrics.items():
+            output = map_leaves(self.learner.detach, output) if self.spec.metrics else None
+            for name, metric in self.spec.metrics.items():
                 scores[name] = self._sum_and_count(metric(output, target), piece)
         return scores
 
@@ -186,43 +185,44 @@ class Replica:
         return array if array.ndim else float(array)
 
     def _penalise(self) -> Scores:
-        if self.recipe.penalty is None:
+        if self.spec.penalty is None:
             return {}
         with self.learner.mode(training=True):
-            value = self.recipe.penalty(self.learner.model)
+            value = self.spec.penalty(self.learner.model)
             self.learner.backward(value, 1.0)
         return {"penalty": (self.learner.to_host(value).item(), 1)}
 
-    def _follow(self, ordered: Settings, rate_factor: float) -> None:
-        changes, rate = _changes(self._ordered, ordered), self.learner.rate_name
-        for changed, group in zip(changes, ordered, strict=True):
+    def _apply_settings(self, requested: Settings, rate_factor: float) -> None:
+        """Apply only what the caller has changed, since an optimizer may change its other settings itself."""
+        changes, rate = _changes(self._requested, requested), self.learner.rate_name
+        for changed, group in zip(changes, requested, strict=True):
             if rate and group.get(rate) is not None:
                 changed[rate] = group[rate] * rate_factor
         self.learner.change_settings(changes)
-        self._ordered = ordered
+        self._requested = requested
         self._applied = [old | changed for old, changed in zip(self._applied, changes, strict=True)]
 
     def _seed(self, *key: int | str) -> None:
-        seed = seed_host(self.recipe.seed, *key)
+        seed = seed_host(self.spec.seed, *key)
         if self.device.is_gpu:
             self.learner.seed_gpu(seed)
 
 
 @contextmanager
 def on_device(packed: PackedSpec, device: Device) -> Iterator[ReplicaSpec]:
-    """The recipe, with its learner ready to compute here."""
+    """The spec, with its learner ready to compute here."""
     keep_heap()
-    recipe = packed.unpack(device)
+    spec = packed.unpack(device)
     del packed
-    with recipe.learner.occupying(device, recipe.precision, deterministic=recipe.microbatch is not None):
-        yield recipe
+    with spec.learner.occupying(device, spec.precision, deterministic=spec.microbatch is not None):
+        yield spec
 
 
-def report_of(step: int, outcomes: dict[int, PieceResult], penalty: Scores, work: Work) -> Reply:
-    scores = {index: outcome.scores for index, outcome in outcomes.items()}
+def step_reply(step: int, results: dict[int, PieceResult], penalty: Scores, work: Work) -> Reply:
+    scores = {index: result.scores for index, result in results.items()}
     if 0 in scores:
         scores[0] = scores[0] | penalty
-    samples = {index: outcome.samples for index, outcome in outcomes.items()}
+    samples = {index: result.samples for index, result in results.items()}
     return Reply(scores, step, samples, work=[work])
 
 

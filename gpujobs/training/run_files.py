@@ -15,26 +15,26 @@ from gpujobs.training.messages import ReplicaSpec
 METRICS = "metrics.jsonl"
 
 
-def fingerprint(recipe: ReplicaSpec) -> dict[str, Any]:
-    """What must stay the same for a run to be continued, by the words that an error uses for it."""
-    learner = recipe.learner
+def fingerprint(spec: ReplicaSpec) -> dict[str, Any]:
+    """What must stay the same for a run to be continued, under the names that an error uses."""
+    learner = spec.learner
     shapes = sorted((key, list(getattr(value, "shape", ()))) for key, value in learner.weights().items())
     groups = len(learner.settings())
     return {
         "architecture": hashlib.sha256(json.dumps([learner.layers(), shapes]).encode()).hexdigest()[:16],
         "optimizer": type(learner.optimizer).__name__ + (f" with {groups} groups" if groups > 1 else ""),
-        "seed": recipe.seed,
-        "strategy": recipe.strategy,
+        "seed": spec.seed,
+        "strategy": spec.strategy,
     }
 
 
 class RunFiles:
-    """Without a run directory it keeps nothing."""
+    """Without a run directory, nothing is written and nothing is found."""
 
     def __init__(self, run: RunDir | None) -> None:
         self.run = run
 
-    def recall(self, identity: dict[str, Any], fresh: bool) -> Checkpoint | None:
+    def last_checkpoint(self, fingerprint: dict[str, Any], fresh: bool) -> Checkpoint | None:
         """The checkpoint to continue from. A different run's checkpoints are an error, and are left alone."""
         if self.run is None:
             return None
@@ -42,18 +42,18 @@ class RunFiles:
             self.clear()
         if not (found := files.checkpoint_files(self.run.path)):
             return None
-        # With the last one gone, as after damage, the newest of the others stands in.
+        # With the last one gone, as after damage, the newest of the others is used.
         path = (
             found[0] if found[0].name == files.LAST else max(found, key=lambda path: path.stat().st_mtime_ns)
         )
         checkpoint = files.read_checkpoint(path)
         earlier = checkpoint.state["fingerprint"]
-        changed = [name for name in identity if earlier.get(name) != identity[name]]
+        changed = [name for name in fingerprint if earlier.get(name) != fingerprint[name]]
         if changed and checkpoint.state["standing"]["step"] == 0:
             return None  # it holds only initial weights
         if changed:
             name = changed[0]
-            values = "" if name == "architecture" else f" ({earlier.get(name)}, not {identity[name]})"
+            values = "" if name == "architecture" else f" ({earlier.get(name)}, not {fingerprint[name]})"
             raise InputError(
                 f"{self.run.path} holds a run with another {name}{values}; "
                 "choose another run directory, or start afresh, which deletes its checkpoints"
@@ -61,7 +61,7 @@ class RunFiles:
         return checkpoint
 
     def begin(self, records: list[dict[str, Any]], **manifest: Any) -> None:
-        """Record this sitting, and drop the metrics of epochs that will be run again."""
+        """Record this attempt, and drop the metrics of epochs that will be run again."""
         if self.run:
             self.run.write_manifest(**manifest)
             with atomic(self.run.path / METRICS) as partial:

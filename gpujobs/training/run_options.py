@@ -38,16 +38,16 @@ class RunOptions:
     def out_of_time(self, seconds: float) -> bool:
         return self.minutes is not None and seconds >= self.minutes * 60
 
-    def position(self, standing: TrainingProgress, seconds: float) -> Position:
-        epochs = standing.epoch + min(1.0, standing.batch / (standing.epoch_length or math.inf))
+    def position(self, progress: TrainingProgress, seconds: float) -> Position:
+        epochs = progress.epoch + min(1.0, progress.batch / (progress.epoch_length or math.inf))
         used = max(epochs / (self.num_epoch or math.inf), seconds / 60 / (self.minutes or math.inf))
-        return Position(standing.step, standing.epoch, min(1.0, used))
+        return Position(progress.step, progress.epoch, min(1.0, used))
 
-    def total_steps(self, standing: TrainingProgress) -> int | None:
-        if self.num_epoch is None or self.minutes is not None or standing.epoch_length is None:
+    def total_steps(self, progress: TrainingProgress) -> int | None:
+        if self.num_epoch is None or self.minutes is not None or progress.epoch_length is None:
             return None
-        return standing.step + max(
-            0, (self.num_epoch - standing.epoch) * standing.epoch_length - standing.batch
+        return progress.step + max(
+            0, (self.num_epoch - progress.epoch) * progress.epoch_length - progress.batch
         )
 
     def checkpoint_due(self, step: int, steps_since: int, seconds_since: float) -> bool:

@@ -1,4 +1,4 @@
-"""All of a run that must survive: the standing, the schedule and the replicas' state, as one checkpoint."""
+"""All of a run that must survive: its progress, the schedule and the replicas' state, as one checkpoint."""
 
 import copy
 import time
@@ -20,61 +20,60 @@ class RunState:
     """It holds the last checkpoint in memory too, so that a run without a directory can also go back."""
 
     def __init__(
-        self, learner: Learner, schedule: Schedule, journal: RunFiles, fingerprint: dict[str, Any]
+        self, learner: Learner, schedule: Schedule, files: RunFiles, fingerprint: dict[str, Any]
     ) -> None:
-        self.learner, self.schedule, self.journal, self.fingerprint = learner, schedule, journal, fingerprint
-        self.standing = TrainingProgress()
+        self.learner, self.schedule, self.files, self.fingerprint = learner, schedule, files, fingerprint
+        self.progress = TrainingProgress()
         self._given_settings = learner.settings()
         self._given_schedule = repr((schedule.kind, schedule.state()))
-        self._origin = self._kept_at = time.monotonic()
-        self.state: State = {"weights": learner.weights(), "optimizer": learner.optimizer_state()}
+        self._origin = self._saved_at = time.monotonic()
+        self.replica: State = {"weights": learner.weights(), "optimizer": learner.optimizer_state()}
         """The replicas' state when they were last asked for it."""
         self.last = self.checkpoint()
 
     @property
     def seconds(self) -> float:
-        """The run's time so far, over all its sittings."""
+        """The run's time so far, earlier attempts included."""
         return time.monotonic() - self._origin
 
     @property
-    def kept_step(self) -> int:
+    def saved_step(self) -> int:
         return int(self.last.state["standing"]["step"])
 
     @property
-    def seconds_unkept(self) -> float:
-        return time.monotonic() - self._kept_at
+    def seconds_unsaved(self) -> float:
+        return time.monotonic() - self._saved_at
 
-    def take(self, state: State) -> None:
+    def set_replica(self, state: State) -> None:
         """Take the replicas' state, and put it into the caller's model and optimizer."""
         spoiled = [key for key, value in state["weights"].items() if _has_nan(value)]
         if spoiled:
-            step = self.standing.step - 1
+            step = self.progress.step - 1
             raise JobError(
                 f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
             )
-        self.state = {name: part for name, part in state.items() if name != "drift"}
+        self.replica = {name: part for name, part in state.items() if name != "drift"}
         self.learner.load_state(state)
 
-    def keep(self, *also: str) -> None:
-        """Make a checkpoint of the state that was last taken, also under these names."""
-        self.standing.seconds = self.seconds
+    def save(self, *also: str) -> None:
+        """Make a checkpoint of the state that was last set, also under these names."""
+        self.progress.seconds = self.seconds
         self.last = self.checkpoint()
-        self.journal.save(self.last, *also, LAST)
-        self._kept_at = time.monotonic()
+        self.files.save(self.last, *also, LAST)
+        self._saved_at = time.monotonic()
 
     def checkpoint(self) -> Checkpoint:
-        # An extra state that isn't an array can't stand among the weights.
-        weights = {
-            key: value for key, value in self.state["weights"].items() if isinstance(value, np.ndarray)
-        }
-        extra = {key: value for key, value in self.state["weights"].items() if key not in weights}
-        standing = vars(self.standing) | {"records": list(self.standing.records)}
+        # An extra state that isn't an array can't be stored among the weights.
+        held = self.replica["weights"]
+        weights = {key: value for key, value in held.items() if isinstance(value, np.ndarray)}
+        extra = {key: value for key, value in held.items() if key not in weights}
+        copies = {"records": list(self.progress.records), "epoch_scores": dict(self.progress.epoch_scores)}
         return Checkpoint(
             weights,
             {
                 "fingerprint": self.fingerprint,
-                "standing": standing | {"epoch_scores": dict(self.standing.epoch_scores)},
-                "replica": self.state | {"weights": extra},
+                "standing": vars(self.progress) | copies,
+                "replica": self.replica | {"weights": extra},
                 "settings": self.learner.settings(),
                 "given_settings": self._given_settings,
                 "given_schedule": self._given_schedule,
@@ -83,21 +82,18 @@ class RunState:
         )
 
     def go_back(self) -> None:
-        """Put the standing, the schedule and the caller's objects as they were at the last checkpoint."""
+        """Put the progress, the schedule and the caller's objects as they were at the last checkpoint."""
         self._load(self.last)
         self.schedule.load(copy.deepcopy(self.last.state["schedule"][1]))
 
     def resume(self, checkpoint: Checkpoint, monitor: str) -> list[str]:
-        """Take up an earlier sitting's run. Returns what the caller has edited since, which stands."""
+        """Continue from an earlier attempt. Settings edited since are kept, and their names returned."""
         stored = checkpoint.state
-        edits = [
-            {name: value for name, value in now.items() if then.get(name, value) != value != last.get(name)}
-            for now, then, last in zip(
-                self._given_settings, stored["given_settings"], stored["settings"], strict=True
-            )
-        ]
+        groups = zip(self._given_settings, stored["given_settings"], stored["settings"], strict=True)
+        edits = [_edited_settings(*group) for group in groups]
         edited = sorted({name for edit in edits for name in edit} - {"initial_lr"})
         if stored["given_schedule"] != self._given_schedule and self._catch_up(stored["standing"], monitor):
+            # Catching up has moved the optimizer's settings to where the new schedule has them.
             for edit, before, now in zip(edits, self._given_settings, self.learner.settings(), strict=True):
                 edit |= {n: v for n, v in now.items() if v != before.get(n) or n == self.learner.rate_name}
             edited.append("schedule")
@@ -105,20 +101,28 @@ class RunState:
             self.schedule.load(copy.deepcopy(stored["schedule"][1]))
         self._load(checkpoint)
         self.learner.change_settings(edits)
-        self._origin -= self.standing.seconds
+        self._origin -= self.progress.seconds
         self.last = self.checkpoint()
         return edited
 
-    def _catch_up(self, standing: dict[str, Any], monitor: str) -> bool:
-        scores = [overall(record[monitor]) for record in standing["records"] if monitor in record]
-        return self.schedule.catch_up(standing["step"], scores)
+    def _catch_up(self, progress: dict[str, Any], monitor: str) -> bool:
+        scores = [overall(record[monitor]) for record in progress["records"] if monitor in record]
+        return self.schedule.catch_up(progress["step"], scores)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         stored = checkpoint.state
-        self.standing = read_record(TrainingProgress, copy.deepcopy(stored["standing"]))
-        self.state = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
-        self.learner.load_state(self.state)
+        self.progress = read_record(TrainingProgress, copy.deepcopy(stored["standing"]))
+        self.replica = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
+        self.learner.load_state(self.replica)
         self.learner.change_settings(stored["settings"])
+
+
+def _edited_settings(
+    given: dict[str, Any], given_before: dict[str, Any], saved: dict[str, Any]
+) -> dict[str, Any]:
+    """A setting that equals the saved one is no edit: the caller's optimizer has been through the run."""
+    changed = [name for name in given if name in given_before and given[name] != given_before[name]]
+    return {name: given[name] for name in changed if given[name] != saved.get(name)}
 
 
 def _has_nan(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One call's part of a run: open the run directory, find the place, and drive a crew from there."""
+"""One call's part of a run: open the run directory, resume from its checkpoint, and run the loop."""
 
 import os
 import sys
@@ -9,9 +9,9 @@ from typing import Any
 
 from gpujobs.errors import GpujobsError
 from gpujobs.kernels.frameworks.learner import Schedule
-from gpujobs.loaders.randomness import seed_host
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.seeding import seed_host
 from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.text import note
@@ -19,92 +19,96 @@ from gpujobs.training.epoch_reader import EpochReader
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Hooks, Launcher
 from gpujobs.training.loop import TrainingLoop
-from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.messages import ReplicaSpec, State
 from gpujobs.training.run_files import RunFiles, fingerprint
 from gpujobs.training.run_options import RunOptions
 from gpujobs.training.run_state import RunState
 
-SAVING_PATIENCE = 20.0
+SECONDS_TO_SAVE = 20.0
 """Seconds that a signal waits for the steps under way. Slurm follows SIGTERM with SIGKILL after 30."""
 
 
 @dataclass
 class TrainingCall:
-    """What one call does of a run, which may have had earlier sittings."""
+    """The checked arguments of one `train_multi` call, which may continue a run of earlier attempts."""
 
-    recipe: ReplicaSpec
-    plan: RunOptions
+    spec: ReplicaSpec
+    options: RunOptions
     schedule: Schedule
     loader: Any
     validate: Any
     run_dir: str | os.PathLike[str] | None
     fresh: bool
-    progress: bool | None
+    show: bool | None
 
-    def run(self, crew: Launcher) -> tuple[History, RunState]:
-        crew.prepare(self.recipe)
-        feed, validation = self._feed(self.loader, "loader"), None
+    def run(self, launcher: Launcher) -> tuple[History, State]:
+        """The history, and the replicas' state at the end."""
+        launcher.prepare(self.spec)
+        reader, validation = self._reader(self.loader, "loader"), None
         if self.validate is not None:
-            (validation := self._feed(self.validate, "validate")).first()
+            (validation := self._reader(self.validate, "validate")).first()
         with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:
-            keeper = self._keeper(RunFiles(run), feed)
-            interrupts = Interrupts(SAVING_PATIENCE if run else GRACE)
-            with self._tracker(crew, keeper, feed) as tracker, _closing(crew, keeper), interrupts.held_back():
-                crew.hooks = Hooks(tracker.note, interrupts.deliver_if_overdue)
-                driver = TrainingLoop(
-                    self.recipe, self.plan, feed, validation, crew, keeper, tracker, interrupts
+            state = self._initial_state(RunFiles(run), reader)
+            interrupts = Interrupts(SECONDS_TO_SAVE if run else GRACE)
+            with (
+                self._tracker(launcher, state, reader) as tracker,
+                _closing(launcher, state),
+                interrupts.held_back(),
+            ):
+                launcher.hooks = Hooks(tracker.note, interrupts.deliver_if_overdue)
+                loop = TrainingLoop(
+                    self.spec, self.options, reader, validation, launcher, state, tracker, interrupts
                 )
-                return driver.run(), keeper
+                return loop.run(), state.replica
 
-    def _feed(self, loader: Any, name: str) -> EpochReader:
-        feed = EpochReader(loader, name, self.recipe.seed, self.recipe.learner.to_host)
-        if self.plan.num_epoch != 1:
-            feed.refuse_single_use()
-        return feed
+    def _reader(self, loader: Any, name: str) -> EpochReader:
+        return EpochReader(
+            loader, name, self.spec.seed, self.spec.learner.to_host, self.options.num_epoch == 1
+        )
 
-    def _keeper(self, journal: RunFiles, feed: EpochReader) -> RunState:
-        """The run's books, at its start or where it was left."""
-        learner, first = self.recipe.learner, feed.first()
-        seed_host(self.recipe.seed, "initial weights")
+    def _initial_state(self, files: RunFiles, reader: EpochReader) -> RunState:
+        """The run's state at its start, or at the checkpoint that it continues from."""
+        learner, first = self.spec.learner, reader.first()
+        seed_host(self.spec.seed, "initial weights")
         learner.size_lazy_parts(first.pieces(1, 2)[0].x)
-        keeper = RunState(learner, self.schedule, journal, fingerprint(self.recipe))
-        if (checkpoint := journal.recall(keeper.fingerprint, self.fresh)) is None:
-            keeper.standing.epoch_length = feed.likely_length()
-            keeper.keep()
+        state = RunState(learner, self.schedule, files, fingerprint(self.spec))
+        if (checkpoint := files.last_checkpoint(state.fingerprint, self.fresh)) is None:
+            state.progress.epoch_length = reader.likely_length()
+            state.save()
         else:
-            edited = keeper.resume(checkpoint, self.plan.monitor)
-            standing, changes = keeper.standing, f", with the new {', '.join(edited)}" if edited else ""
+            edited = state.resume(checkpoint, self.options.monitor)
+            progress, changes = state.progress, f", with the new {', '.join(edited)}" if edited else ""
             note(
-                f"continuing the run in {self.run_dir} after {standing.step:,} steps, in epoch "
-                f"{standing.epoch}{changes}; --fresh, or fresh=True in Python, starts over"
+                f"continuing the run in {self.run_dir} after {progress.step:,} steps, in epoch "
+                f"{progress.epoch}{changes}; --fresh, or fresh=True in Python, starts over"
             )
-        if learner.has_batch_norm() and self.recipe.microbatch is None and self.recipe.strategy == "sync":
+        if learner.has_batch_norm() and self.spec.microbatch is None and self.spec.strategy == "sync":
             note(
                 "with BatchNorm, the result depends on the number of devices; set microbatch to prevent that"
             )
-        return keeper
+        return state
 
-    def _tracker(self, crew: Launcher, keeper: RunState, feed: EpochReader) -> Tracker:
+    def _tracker(self, launcher: Launcher, state: RunState, reader: EpochReader) -> Tracker:
         return Tracker(
-            keeper.journal.run,
+            state.files.run,
             "train",
-            total=self.plan.total_steps(keeper.standing) if feed.length or keeper.standing.epoch else None,
+            total=self.options.total_steps(state.progress) if reader.length or state.progress.epoch else None,
             unit="steps",
-            workers=[placement.label for placement in crew.placements],
-            done=keeper.standing.step,
-            show=sys.stderr.isatty() if self.progress is None else self.progress,
+            workers=[placement.label for placement in launcher.placements],
+            done=state.progress.step,
+            show=sys.stderr.isatty() if self.show is None else self.show,
         )
 
 
 @contextmanager
-def _closing(crew: Launcher, keeper: RunState) -> Iterator[None]:
+def _closing(launcher: Launcher, state: RunState) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        crew.close(grace=0)
-        if keeper.journal.run:  # or a second try with the same objects would find their scheduler ahead
-            keeper.go_back()
-        if isinstance(error, GpujobsError) and keeper.kept_step == 0:
-            keeper.journal.clear()  # initial weights mustn't pass for a trained model
+        launcher.close(grace=0)
+        if state.files.run:  # or a second try with the same objects would find their scheduler ahead
+            state.go_back()
+        if isinstance(error, GpujobsError) and state.saved_step == 0:
+            state.files.clear()  # initial weights mustn't pass for a trained model
         raise
-    crew.close(GRACE)
+    launcher.close(GRACE)

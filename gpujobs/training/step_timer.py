@@ -23,10 +23,10 @@ class StepTimer:
         finally:
             self._exchanged += time.time() - began
 
-    def stop(self, order: Step | Score) -> Work:
-        """The pause before the order counts as reading, as far as the loader was at work on its batch."""
-        read = max(0.0, min(order.loading, self._began - self._ended))
+    def stop(self, message: Step | Score) -> Work:
+        """The pause before the message counts as reading, as far as the loader was at work on its batch."""
+        read = max(0.0, min(message.loading, self._began - self._ended))
         self._ended = time.time()
         compute = max(0.0, self._ended - self._began - self._exchanged)
-        pieces = [piece.index for piece in order.pieces]
+        pieces = [piece.index for piece in message.pieces]
         return Work(self._rank, pieces, self._began - read, read, compute, self._exchanged)

@@ -1,4 +1,4 @@
-"""`train_multi`: check the options, and choose the crew."""
+"""`train_multi`: check the options, and choose the launcher."""
 
 import os
 import sys
@@ -9,11 +9,10 @@ from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import InputError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
-from gpujobs.loaders.randomness import generators_restored
+from gpujobs.scheduler.seeding import generators_restored
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
 from gpujobs.training.history import History
-from gpujobs.training.launchers.base import Launcher
 from gpujobs.training.launchers.local import LocalLauncher
 from gpujobs.training.messages import ReplicaSpec
 from gpujobs.training.run_options import RunOptions, monitored
@@ -66,25 +65,27 @@ def train_multi(
     """
     metrics = {} if metrics is None else metrics
     monitor = monitored(monitor, metrics, validated=validate is not None)
-    plan = RunOptions(num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every)
+    options = RunOptions(
+        num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every
+    )
     learner = learner_for(model, optimizer)
-    recipe = ReplicaSpec(
+    spec = ReplicaSpec(
         learner,
         loss,
         penalty,
         dict(metrics),
         strategy,
-        _own_option("sync_every", sync_every, strategy, "average", default=8) or 1,
+        _strategy_option("sync_every", sync_every, strategy, "average", default=8) or 1,
         microbatch,
         clip_norm,
         precision,
         whole_number("seed", seed, least=0),
     )
-    max_staleness = _own_option("max_staleness", max_staleness, strategy, "async", least=0)
+    max_staleness = _strategy_option("max_staleness", max_staleness, strategy, "async", least=0)
     if schedule is not None and learner.rate_name is None:
         raise InputError(f"{type(learner.optimizer).__name__} has no learning rate to schedule")
     rates = learner.schedule(schedule) or schedule_for(schedule)
-    sitting = TrainingCall(recipe, plan, rates, loader, validate, run_dir, fresh, progress)
+    call = TrainingCall(spec, options, rates, loader, validate, run_dir, fresh, progress)
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
         threads = thread_share(sys.maxsize)
@@ -92,24 +93,20 @@ def train_multi(
         if uses_mpi(cluster):
             from gpujobs.training.launchers.mpi import train_on_mpi
 
-            return train_on_mpi(sitting, device_list, threads)
-        return sitting.run(_local_crew(strategy, device_list, threads, max_staleness))[0]
+            return train_on_mpi(call, device_list, threads)
+        placements = place(device_list, threads=threads)
+        launcher = (
+            AsyncLauncher(placements, max_staleness) if strategy == "async" else LocalLauncher(placements)
+        )
+        return call.run(launcher)[0]
 
 
-def _own_option(
+def _strategy_option(
     name: str, value: int | None, strategy: str, owner: str, default: int | None = None, least: int = 1
 ) -> int | None:
+    """Check an option that belongs to one strategy, its `owner`."""
     if value is not None and strategy != owner:
         raise InputError(f"{name} belongs to strategy={owner!r}, not {strategy!r}")
     if value is None:
         return default if strategy == owner else None
     return whole_number(name, value, least)
-
-
-def _local_crew(
-    strategy: str, device_list: DeviceList, threads: int | None, max_staleness: int | None
-) -> Launcher:
-    placements = place(device_list, threads=threads)
-    if strategy == "async":
-        return AsyncLauncher(placements, max_staleness)
-    return LocalLauncher(placements)

@@ -80,9 +80,9 @@ def test_a_time_limit_ends_even_an_endless_epoch_with_a_record(any_kit):
 
 
 def test_a_runs_fraction_is_that_of_its_steps_or_its_time_whichever_is_more():
-    plan = RunOptions(4, 2.0, "loss", False, None, None, None, None)
-    standing = TrainingProgress(epoch=1, batch=5, step=15, epoch_length=10)
-    assert [plan.position(standing, seconds).fraction for seconds in (12, 90, 500)] == [0.375, 0.75, 1]
+    options = RunOptions(4, 2.0, "loss", False, None, None, None, None)
+    progress = TrainingProgress(epoch=1, batch=5, step=15, epoch_length=10)
+    assert [options.position(progress, seconds).fraction for seconds in (12, 90, 500)] == [0.375, 0.75, 1]
 
 
 def test_the_run_directory_and_the_display_follow_the_run(any_kit, capfd):

@@ -8,7 +8,7 @@ import numpy as np
 from gpujobs.loaders.foreign import END
 from gpujobs.loaders.prefetch_pool.gpu_upload import Exporter
 from gpujobs.loaders.prefetch_pool.parcels import Parcel, pack
-from gpujobs.loaders.randomness import take_over_globals
+from gpujobs.scheduler.seeding import take_over_globals
 from gpujobs.scheduler.shared_memory import Segment, attach
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure

@@ -20,7 +20,7 @@ from gpujobs.training.asynchronous.protocol import (
 from gpujobs.training.asynchronous.staleness import Staleness
 from gpujobs.training.launchers.base import reporting_failure
 from gpujobs.training.messages import Reply
-from gpujobs.training.replica import Replica, on_device, report_of
+from gpujobs.training.replica import Replica, on_device, step_reply
 
 CALLER = -1
 """Stands for the rank in the answer to a request of the caller's own."""
@@ -119,7 +119,7 @@ class _ServerLoop:
         # Statistics become the pusher's own: stale changes, added up, could make a variance negative.
         statistics = seat.weights.split(len(self._replica.learner.parameters()))[1]
         penalty = self._replica.apply(push.step, seat.gradient, list(push.outcomes.values()), statistics)
-        report = report_of(push.step.index, push.outcomes, penalty, push.work)
+        report = step_reply(push.step.index, push.outcomes, penalty, push.work)
         report.staleness = self._ledger.apply(rank)
         return report
 

@@ -15,7 +15,7 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of, reporting_failure
 from gpujobs.training.messages import Message, ReplicaSpec, Reply, State
 from gpujobs.training.slots import Slot, SlotReader, Ticket
-from gpujobs.training.strategies import joining
+from gpujobs.training.strategies import open_strategy
 
 _HAND_OVER = "hand over"
 
@@ -151,12 +151,12 @@ def _merged(replies: list[Reply | _Stranded]) -> Reply:
 
 def _serve(channel: Channel, world: World) -> None:
     stranded, slots = None, SlotReader()
-    with reporting_failure(channel), joining(world.team(), *channel.recv()) as strategy:
+    with reporting_failure(channel), open_strategy(world.team(), *channel.recv()) as strategy:
         while True:
             if (ticket := channel.recv()) == _HAND_OVER:
                 channel.send(Reply(state=strategy.replica.state()))
                 continue
             try:
-                channel.send(stranded or strategy.obey(slots.take(ticket)))
+                channel.send(stranded or strategy.handle(slots.take(ticket)))
             except RankGone as error:
                 channel.send(stranded := _Stranded(Failure.of(error)))

@@ -18,19 +18,19 @@ from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher, failure_of
 from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, State
 from gpujobs.training.start_run import TrainingCall
-from gpujobs.training.strategies import Strategy, joining
+from gpujobs.training.strategies import Strategy, open_strategy
 
 
 def train_on_mpi(sitting: TrainingCall, device_list: DeviceList, threads: int | None) -> History:
     """Only rank 0 reads the loader. At the end, every rank's model and optimizer hold the result."""
-    if sitting.recipe.strategy == "async":
+    if sitting.spec.strategy == "async":
         raise InputError("strategy='async' runs on one machine; under MPI use 'sync' or 'average'")
-    learner = sitting.recipe.learner
+    learner = sitting.spec.learner
     with mpi.joined(device_list, threads) as job:
         crew = MpiLauncher(team := job.world.team(), job.placements)
         if team.rank == 0:
-            history, keeper = sitting.run(crew)
-            crew.dismiss((history, keeper.state, learner.settings()))
+            history, state = sitting.run(crew)
+            crew.dismiss((history, state, learner.settings()))
         else:
             # A launcher signals every rank. Rank 0 needs the others in order to save, and then ends them.
             with Interrupts(math.inf).held_back():
@@ -87,11 +87,11 @@ class MpiLauncher(Launcher):
 
     def _join(self, recipe: PackedSpec, state: State) -> None:
         with self._blame(None):
-            self._strategy = self._stack.enter_context(joining(self._team, recipe, state))
+            self._strategy = self._stack.enter_context(open_strategy(self._team, recipe, state))
 
     def _obey(self, order: Message) -> list[Reply]:
         with self._blame(order):
-            report = self._strategy.obey(order)
+            report = self._strategy.handle(order)
         others = self._team.deliver("reports", {0: report} if self._team.rank else {})
         return [report, *others.values()]
 
