@@ -1,6 +1,5 @@
 """One function on every device, with a communicator."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
 from gpujobs.scheduler.workers import process
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.scheduler.workers.startup import keep_heap
 
@@ -37,9 +37,9 @@ def launch(
     if uses_mpi(cluster):
         return _on_mpi(f, device_list, args, threads)
     task = _pack(f, args)
-    preload = (__name__, "torch") if "torch" in sys.modules else (__name__,)
     with exit_on_sigterm():
-        ranks = LocalRanks(place(device_list, threads=threads), _run, preload)
+        placements = place(device_list, threads=threads)
+        ranks = LocalRanks(placements, _run, preload_for(placements, [__name__, *frameworks_in(f, *args)]))
         try:
             for each in ranks.workers:
                 each.send(task)

@@ -11,13 +11,14 @@ from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.scheduler.workers import process
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.preload import Preload
 
 
 class LocalRanks:
     """One worker for each placement, which runs `main(channel, world)`."""
 
     def __init__(
-        self, placements: Sequence[Placement], main: Callable[[Channel, World], None], preload: Sequence[str]
+        self, placements: Sequence[Placement], main: Callable[[Channel, World], None], preload: Preload
     ) -> None:
         self.pipes = Pipes(len(placements))
         self.workers: list[process.Worker] = []

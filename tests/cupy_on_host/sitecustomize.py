@@ -1,5 +1,6 @@
 """In every process that a test with simulated GPUs starts, PyTorch gets them too once it is imported."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -14,8 +15,8 @@ class _AfterTorch:
 
         def execute_and_simulate(module):
             execute(module)
-            if "gpujobs.training" in sys.modules:
-                import_module("torch._dynamo")  # once in the forkserver, rather than in every worker
+            if "multiprocess.forkserver" in sys.modules and os.getsid(0) == os.getpid():
+                import_module("torch._dynamo")  # once in the forkserver, rather than in every replica
             import torch_on_host
 
             torch_on_host.install()

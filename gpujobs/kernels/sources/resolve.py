@@ -23,6 +23,7 @@ from gpujobs.kernels.sources.weights import read_weights, weights_file
 from gpujobs.log.stored import Stamp, key_of, stamp_of
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.seeding import Seeder
+from gpujobs.scheduler.workers.preload import frameworks_imported_by
 from gpujobs.text import note
 
 BUILT_IN = {"blobs": Blobs}
@@ -94,9 +95,9 @@ class ResolvedModel:
 
     @property
     def preload(self) -> list[str]:
-        return sorted(
-            {name for member in self.members for name in frameworks.PRELOADS.get(member.adapter, ())}
-        )
+        known = [name for member in self.members for name in frameworks.PRELOADS.get(member.adapter, ())]
+        homes = [member.source.rpartition(":")[0] for member in self.members if member.kind == "factory"]
+        return known + [name for home in homes for name in frameworks_imported_by(home)]
 
     @property
     def files(self) -> list[Path]:

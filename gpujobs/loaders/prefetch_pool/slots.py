@@ -6,7 +6,6 @@
 A batch is handed out as views of its slot, which is used again only once they are all gone.
 """
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
 from gpujobs.loaders.prefetch_pool.parcels import LoaderPickler, pack
 from gpujobs.loaders.prefetch_pool.worker_loop import BatchRequest, Filled
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import Worker, stop, wait
 
 Key = tuple[int, int]
@@ -70,10 +70,7 @@ class PrefetchPool:
         self._queues: dict[Worker, deque[_PendingBatch]] = {}
         self.close = weakref.finalize(self, _close, self._queues, self._slots, gpu)
         arguments = (parcel, self._loader_memory.address, self._loader_memory.size, ipc)
-        # PyTorch takes seconds to import, so workers that will need it are forked with it.
-        preload = (
-            ("torch",) if "torch" in sys.modules and b"torch" in parcel.data else (worker_loop.__name__,)
-        )
+        preload = preload_for(placements, [worker_loop.__name__, *frameworks_in(loader)])
         for placement in placements:
             self._queues[Worker(placement, worker_loop.serve, arguments, preload=preload)] = deque()
 

@@ -2,12 +2,10 @@
 
 import itertools
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, place
@@ -100,16 +98,6 @@ def start_engine(
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
     return Engine(DaskBackend(cluster, terms, paths))
-
-
-def worth_preloading(*functions: Any) -> tuple[str, ...]:
-    """What the forkserver should import once, for all workers and calls: PyTorch if a function names it."""
-    for function in functions:
-        names = getattr(getattr(function, "__code__", None), "co_names", ())
-        used = [getattr(function, "__globals__", {}).get(name) for name in names]
-        if any(isinstance(each, ModuleType) and each.__name__.partition(".")[0] == "torch" for each in used):
-            return ("torch",)
-    return ("numpy", "threadpoolctl") if "numpy" in sys.modules else ()
 
 
 def pack_function(name: str, function: Any, shelf: SharedCopies | None) -> Packed:

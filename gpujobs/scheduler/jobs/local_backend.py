@@ -14,6 +14,7 @@ from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.scheduler.workers import forkserver, process
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.preload import preload_for
 from gpujobs.scheduler.workers.startup import CallerState
 
 MOST_STARTS = 3
@@ -64,7 +65,7 @@ class LocalBackend:
         self.placements = list(placements)
         self._seats = {placement.rank: _LocalWorker(placement) for placement in placements}
         self._setup, self._patience = setup, patience
-        self._preload = (serve.__module__, *preload)
+        self._preload = preload_for(placements, [serve.__module__, *preload])
         self._surroundings = surroundings or CallerState()
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._bell).atexit = False

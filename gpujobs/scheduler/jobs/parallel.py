@@ -10,9 +10,10 @@ from gpujobs.devices import Device, DeviceList
 from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
-from gpujobs.scheduler.jobs.engine import Engine, open_engine, worth_preloading
+from gpujobs.scheduler.jobs.engine import Engine, open_engine
 from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.workers.preload import frameworks_in
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.text import counted, note
 
@@ -59,7 +60,7 @@ def task_parallel(
         if run:
             todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
         options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
-        preload = worth_preloading(f, setup)
+        preload = frameworks_in(f, setup)
         engine = stack.enter_context(open_engine(device_list, preload=preload, seed=policy.seed, **options))
         stream = JobReader(engine, f, todo, policy, fixed)
         with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:

@@ -13,9 +13,10 @@ from typing import Any, Literal, TypeVar
 from gpujobs.devices import Device, DeviceList
 from gpujobs.errors import check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
-from gpujobs.scheduler.jobs.engine import start_engine, worth_preloading
+from gpujobs.scheduler.jobs.engine import start_engine
 from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.messages import JobFunction
+from gpujobs.scheduler.workers.preload import frameworks_in
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class DevicePool(Executor):
             per_device=per_device,
             setup=setup,
             seed=self._policy.seed,
-            preload=worth_preloading(setup),
+            preload=frameworks_in(setup),
         )
         self._dispatcher = self._engine.dispatcher
         _dispatchers.add(self._dispatcher)

@@ -1,29 +1,41 @@
 """New processes from multiprocess's forkserver.
 
-We keep servers of our own rather than the library's global one: one per set of preloaded modules, in a
+We keep servers of our own rather than the library's global one: one for each set of frameworks, in a
 session that the terminal's Ctrl-C doesn't reach, and with children that never import `__main__`.
 """
 
 import atexit
+import gc
 import io
 import os
+import pickle
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from multiprocess import context, forkserver, popen_forkserver, reduction, util
 
 from gpujobs.scheduler.workers.orphans import SERVER_MARK
+from gpujobs.scheduler.workers.preload import FRAMEWORKS, Preload
 
-# Read once by the interpreter or a preloaded library, so a change needs a new server.
+# The interpreter or NumPy reads these once, so another value needs another server.
 _READ_AT_START = (
-    *("LD_", "PYTHON", "MALLOC_", "TZ", "LANG", "LC_"),
-    *("OMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "TORCH", "PYTORCH"),
+    "LD_",
+    "PYTHON",
+    "MALLOC_",
+    "TZ",
+    "LANG",
+    "LC_",
+    "OMP_",
+    "KMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "NPY_",
 )
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
@@ -33,13 +45,13 @@ _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 _SERVER = f"""{SERVER_MARK}
 import sys
 address, listener, alive, preload, *sys.path[:] = sys.argv[1:]
-import os, signal
+import gc, os, signal
+gc.disable()
 signal.signal(signal.SIGTERM, lambda *_: None)
 try:
-    from multiprocess.forkserver import main
-    from gpujobs.scheduler.workers import orphans
+    from gpujobs.scheduler.workers import forkserver, orphans, startup
     orphans.adopt_orphans()
-    main(int(listener), int(alive), preload.split())
+    forkserver.serve(int(listener), int(alive), preload.split())
 except Exception:
     sys.excepthook(*sys.exc_info())
 finally:
@@ -54,33 +66,40 @@ finally:
 """
 
 
-class _Server(forkserver.ForkServer):
-    def __init__(self, preload: tuple[str, ...]) -> None:
-        super().__init__()
-        self._modules = ("gpujobs.scheduler.workers.startup", *preload)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._settings: object = None
-        self._forkserver_address = ""
+def serve(listener: int, alive: int, modules: list[str]) -> None:
+    """The library's server, which before each fork also imports the modules that the request names."""
+    receive_fds = reduction.recvfds
 
-    def ensure_running(self) -> None:
-        settings = _inherited()
-        alive = self._process and self._process.poll() is None and os.path.exists(self._forkserver_address)
-        if alive and settings == self._settings:
-            return
-        self.release()
-        self._settings = settings
+    def receive_and_import(connection: socket.socket, most: int) -> list[int]:
+        *fds, request = receive_fds(connection, most)
+        with open(request, "rb") as file, suppress(Exception):  # a worker then meets the error itself
+            directory, sys.path[:], wanted = pickle.load(file)
+            if missing := [name for name in wanted if name not in sys.modules]:
+                os.chdir(directory)  # the one that the server started in may have been deleted
+                for name in missing:
+                    __import__(name)
+        gc.freeze()  # or a worker's collections would visit, and so copy, all that was imported
+        return fds
+
+    reduction.recvfds = receive_and_import
+    os.register_at_fork(after_in_child=lambda: setattr(reduction, "recvfds", receive_fds))
+    forkserver.main(listener, alive, modules)
+
+
+class _Server:
+    def __init__(self, modules: Sequence[str]) -> None:
         parent = tempfile.gettempdir()
         short = len(os.fsencode(parent)) <= _LONGEST_SOCKET_FOLDER
         folder = tempfile.mkdtemp(prefix="gpujobs-", dir=parent if short else "/tmp")
-        self._forkserver_address = os.path.join(folder, "server")
-        alive_r, self._forkserver_alive_fd = os.pipe()
+        self._address = os.path.join(folder, "server")
+        alive_r, self._alive_fd = os.pipe()
         with socket.socket(socket.AF_UNIX) as listener, open(alive_r, "rb"):
             listener.setblocking(True)
-            listener.bind(self._forkserver_address)
+            listener.bind(self._address)
             listener.listen()
             fds = (listener.fileno(), alive_r)
-            arguments = [self._forkserver_address, *map(str, fds), " ".join(self._modules), *_import_path()]
-            self._process = subprocess.Popen(
+            arguments = [self._address, *map(str, fds), " ".join(modules), *_import_path()]
+            self.process = subprocess.Popen(
                 [sys.executable, *util._args_from_interpreter_flags(), "-c", _SERVER, *arguments],
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL,
@@ -88,29 +107,30 @@ class _Server(forkserver.ForkServer):
                 start_new_session=True,
             )
 
-    def connect_to_new_process(self, fds: Sequence[int]) -> tuple[int, int]:
-        """As the library's, but without starting its resource tracker: we make nothing that it tracks."""
-        self.ensure_running()
+    def is_reachable(self) -> bool:
+        return self.process.poll() is None and os.path.exists(self._address)
+
+    def fork(self, fds: Sequence[int], modules: Sequence[str]) -> tuple[int, int]:
+        """As the library's `connect_to_new_process`, but without starting a resource tracker."""
         with ExitStack() as theirs, ExitStack() as ours, socket.socket(socket.AF_UNIX) as client:
             (status, status_end), (data_end, data) = os.pipe(), os.pipe()
-            no_tracker = os.open(os.devnull, os.O_WRONLY)
-            theirs.callback(util.close_fds, status_end, data_end, no_tracker)
+            no_tracker, request = os.open(os.devnull, os.O_WRONLY), os.memfd_create("gpujobs")
+            theirs.callback(util.close_fds, status_end, data_end, no_tracker, request)
             ours.callback(util.close_fds, status, data)
-            client.connect(self._forkserver_address)
-            reduction.sendfds(client, [data_end, status_end, self._forkserver_alive_fd, no_tracker, *fds])
+            os.pwrite(request, pickle.dumps((os.getcwd(), _import_path(), modules)), 0)
+            client.connect(self._address)
+            reduction.sendfds(client, [data_end, status_end, self._alive_fd, no_tracker, *fds, request])
             ours.pop_all()
         return status, data
 
     def release(self) -> None:
         """Let the server end once its workers have."""
-        if self._process:
-            os.close(self._forkserver_alive_fd)
-            _released.append(self._process)
-            self._process = None
-        _released[:] = [process for process in _released if process.poll() is None]
+        os.close(self._alive_fd)
+        _released[:] = [process for process in (*_released, self.process) if process.poll() is None]
 
 
-_servers: dict[tuple[str, ...], _Server] = {}
+_servers: dict[tuple[object, object], _Server] = {}
+"""By frameworks and by what the server inherited, with the one that was used last at the end."""
 _released: list[subprocess.Popen[bytes]] = []
 _lock = threading.Lock()
 
@@ -118,7 +138,7 @@ _lock = threading.Lock()
 class Child(popen_forkserver.Popen):
     """A process that runs `target(*fds)`, with `.pid`, `.sentinel`, `.wait()` and `.close()`."""
 
-    def __init__(self, target: Callable[..., None], fds: Sequence[int], preload: tuple[str, ...]) -> None:
+    def __init__(self, target: Callable[..., None], fds: Sequence[int], preload: Preload) -> None:
         self._target, self._passed, self._preload = target, fds, preload
         super().__init__(None)
 
@@ -133,30 +153,44 @@ class Child(popen_forkserver.Popen):
         finally:
             context.set_spawning_popen(None)
         with _lock:
-            self.sentinel, pipe = _server(self._preload).connect_to_new_process(self._fds)
+            self.sentinel, pipe = _server(self._preload).fork(self._fds, self._preload.modules)
         self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel,))
         with open(pipe, "wb") as file:
             file.write(data.getbuffer())
         self.pid = forkserver.read_signed(self.sentinel)
 
 
-def warm_up(preload: Sequence[str] = ()) -> None:
-    """Start the server now, so that it imports `preload` while the caller does something else."""
+def warm_up(preload: Preload) -> None:
+    """Start the server now, so that its imports pass while the caller does something else."""
     with _lock:
-        _server(tuple(preload)).ensure_running()
+        _server(preload)
 
 
-def _server(preload: tuple[str, ...]) -> _Server:
-    if preload not in _servers:
-        _servers[preload] = _Server(preload)
-    return _servers[preload]
+def _server(preload: Preload) -> _Server:
+    kind = (preload.frameworks, preload.on_gpu)
+    key = (kind, _inherited(preload.frameworks))
+    if key in _servers and not _servers[key].is_reachable():
+        _servers.pop(key).release()
+    _servers[key] = _servers.pop(key) if key in _servers else _Server(preload.modules)
+    # The previous environment's server stays, for a program that changes a variable and changes it back.
+    for old in [other for other in _servers if other[0] == kind][:-2]:
+        _servers.pop(old).release()
+    return _servers[key]
 
 
-def _inherited() -> object:
+def _inherited(frameworks: Sequence[str]) -> object:
     """What workers take from the server as it was started, and not from the caller."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+    prefixes = (*_READ_AT_START, *(prefix for name in frameworks for prefix in FRAMEWORKS[name]))
+    variables = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(prefixes))
+    # Importing a library sets these in the caller, just as it does in the server.
+    defaults = {("KMP_DUPLICATE_LIB_OK", "True"), ("CHAINER_CUDNN", "0")}
+    cache = os.path.join(tempfile.gettempdir(), "torchinductor_")
+    defaults |= {
+        each for each in variables if each[0] == "TORCHINDUCTOR_CACHE_DIR" and each[1].startswith(cache)
+    }
     with open("/proc/thread-self/status", "rb") as status:
-        return variables, [line for line in status if line.startswith((b"Umask:", b"Cpus_allowed:"))]
+        limits = tuple(line for line in status if line.startswith((b"Umask:", b"Cpus_allowed:")))
+    return variables - defaults, limits
 
 
 def _import_path() -> list[str]:
@@ -166,9 +200,8 @@ def _import_path() -> list[str]:
 @atexit.register
 def _disown() -> None:
     """The servers end just after this process, which `Popen` would otherwise warn of."""
-    for process in (*_released, *(server._process for server in _servers.values())):
-        if process:
-            process.returncode = 0
+    for process in (*_released, *(server.process for server in _servers.values())):
+        process.returncode = 0
 
 
 def _forget_in_child() -> None:

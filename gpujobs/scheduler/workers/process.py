@@ -14,6 +14,7 @@ from gpujobs.scheduler.workers import startup
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.forkserver import Child
 from gpujobs.scheduler.workers.orphans import kill_descendants
+from gpujobs.scheduler.workers.preload import Preload
 
 GRACE = 2.0
 KILL_WAIT = 10.0
@@ -25,8 +26,7 @@ _lifelines: set[int] = set()
 class Worker:
     """A process that runs `main(channel, *args)` on a placement.
 
-    It and its children end with the parent, even by SIGKILL. `preload` names modules to import once in
-    the forkserver, where they must not start CUDA. What `main` raises is printed, and ends the worker.
+    It and its children end with the parent, even by SIGKILL. What `main` raises is printed, and ends it.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Worker:
         main: Callable[..., None],
         args: tuple[Any, ...] = (),
         *,
-        preload: Sequence[str] = (),
+        preload: Preload | None = None,
         surroundings: startup.CallerState | None = None,
     ) -> None:
         self.placement = placement
@@ -46,7 +46,8 @@ class Worker:
         _lifelines.add(self._lifeline)
         try:
             with theirs, open(their_lifeline, "rb"):
-                self._process = Child(startup.run, [theirs.fileno(), their_lifeline, 1, 2], tuple(preload))
+                fds = [theirs.fileno(), their_lifeline, 1, 2]
+                self._process = Child(startup.run, fds, preload or Preload())
         except BaseException as error:
             self._cut_off()
             if isinstance(error, OSError | EOFError):

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import fcntl
+import gc
 import os
 import select
 import signal
@@ -51,6 +52,7 @@ class CallerState:
 def run(*handles: Any) -> None:
     """The target of every worker process."""
     connection, lifeline, stdout, stderr = (handle.detach() for handle in handles)
+    gc.enable()  # the server imports faster without it
     _die_with(lifeline)
     _print_to(stdout, stderr)
     # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.

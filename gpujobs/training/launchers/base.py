@@ -15,6 +15,7 @@ from gpujobs.grouping import groupby
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.forkserver import warm_up
+from gpujobs.scheduler.workers.preload import Preload, frameworks_in, preload_for
 from gpujobs.text import note
 from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, State, Step
 
@@ -48,10 +49,9 @@ class Launcher(ABC):
     def pieces_per_step(self) -> int:
         return len(self.placements)
 
-    def preload(self, recipe: ReplicaSpec) -> tuple[str, ...]:
-        """The same for all strategies, so that they share a forkserver."""
-        on_gpu = any(placement.device.is_gpu for placement in self.placements)
-        return (f"{__package__}.local", *recipe.learner.preload(on_gpu))
+    def preload(self, recipe: ReplicaSpec) -> Preload:
+        frameworks = frameworks_in(recipe.learner.model, training=True)
+        return preload_for(self.placements, [type(self).__module__, *frameworks])
 
     def prepare(self, recipe: ReplicaSpec) -> None:
         """Begin the workers' imports, so that they pass while the loader makes its first batch."""
