@@ -23,32 +23,29 @@ from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.balanced import members
-from gpujobs.loaders.base import Loader
+from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.patches import PatchLoader
 from gpujobs.loaders.randomness import RandomStream, generator
-from gpujobs.loaders.training_volumes import Scan
+from gpujobs.loaders.training_volumes import TrainingVolumes, normalized
 from gpujobs.text import note
 
 MOST_SCORED = 2000
-"""Held-out positions of each class that are scored after every epoch."""
+"""At most this many held-out positions of each class are scored after every epoch."""
 NEGATIVES_EACH, NEAREST_NEGATIVE = 4, 5
 BACKGROUND = "0"
 
 
 class Classification(Dataset):
     network, metric = "classifier", "accuracy"
-    turning, shading = (
-        RandomAffine(p=0.3),
-        RandomIntensity(),
-    )  # mild: classes may differ in size or brightness
+    # These are mild, since classes may differ in just their size or brightness.
+    affine, intensity = RandomAffine(p=0.3), RandomIntensity()
 
-    def __init__(self, request: TrainOptions) -> None:
-        super().__init__(request)
-        rng = generator(request.seed, RandomStream.SURVEY)
-        tables = read_labelled(request)
+    def __init__(self, options: TrainOptions) -> None:
+        super().__init__(options)
+        rng = generator(options.seed, RandomStream.SURVEY)
+        tables = read_labelled(options)
         self._only_positives = _only_positives(tables)
         if self._only_positives:
             tables = [_with_negatives(table, rng) for table in tables]
@@ -56,9 +53,9 @@ class Classification(Dataset):
         self._voxels = np.concatenate([table.voxels for table in tables])
         self._scans = np.repeat(np.arange(len(tables)), [len(table.voxels) for table in tables])
         self._number_classes([name for table in tables for name in table.names or ()])
-        if request.hard_negatives and self._names[0] != BACKGROUND:
+        if options.hard_negatives and self._names[0] != BACKGROUND:
             raise InputError("--hard-negatives adds to the class 0; give the negatives that class")
-        self.marks = [self._marks(rows) for rows in map(self._rows_of, range(len(tables)))]
+        self.class_voxels = [self._class_voxels(scan) for scan in range(len(tables))]
         rows = np.column_stack([self._scans, self._voxels, self._classes])
         self.digest = str([*map(checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
         self._held = self._split(rng)
@@ -84,13 +81,14 @@ class Classification(Dataset):
     def _rows_of(self, scan: int) -> np.ndarray:
         return np.arange(*np.searchsorted(self._scans, [scan, scan + 1]))
 
-    def _marks(self, rows: np.ndarray) -> configure.Marks:
+    def _class_voxels(self, scan: int) -> configure.ClassVoxels:
+        rows = self._rows_of(scan)
         classes = self._classes[rows]
         return {int(number): self._voxels[rows[classes == number]] for number in np.unique(classes)}
 
     def _split(self, rng: np.random.Generator) -> np.ndarray:
-        """Whole scans if each side then has every class; else each class's last positions along the depth."""
-        share = self.request.validation
+        """Hold out whole scans if each side then has every class; else each class's deepest positions."""
+        share = self.options.validation
         held = configure.held_out(len(self.volumes), share, rng)[self._scans]
         if not share or all(
             len(np.unique(self._classes[side])) == len(self.values) for side in (held, ~held)
@@ -102,37 +100,36 @@ class Classification(Dataset):
             held[order[group]] = np.sort(configure.held_out(len(group), share, rng))
         return held
 
-    def describe(self, budget: Budget) -> Description:
-        size = (
-            training_volumes.crop_size(self.request.patch, self.volumes)
-            if self.request.patch
-            else configure.patch_for(*self.typical([volume.shape for volume in self.volumes]))
-        )
-        names = None if all(map(str.isdecimal, self._names)) else tuple(self._names)
-        return self.description(size, budget, activation="softmax", patch=size, names=names)
+    def default_size(self, budget: Budget) -> Size:
+        return configure.patch_for(*self.typical([volume.shape for volume in self.volumes]))
 
-    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
-        request, size = self.request, description.patch
+    def inference_fields(self, size: Size) -> dict[str, Any]:
+        names = None if all(map(str.isdecimal, self._names)) else tuple(self._names)
+        return {"activation": "softmax", "patch": size, "names": names}
+
+    def loaders(self, description: Description, batching: BatchChoices) -> tuple[Loader, Loader | None]:
+        options, size = self.options, description.patch
         assert size
-        surveyed = [Scan.survey(volume, description.normalize) for volume in self.volumes]
-        by_scan = list(map(self._rows_of, range(len(surveyed))))
+        images = [normalized(volume, description.normalize) for volume in self.volumes]
+        by_scan = list(map(self._rows_of, range(len(images))))
         rows = [some[~self._held[some]] for some in by_scan]
-        hard = 0.5 * self._only_positives if request.hard_negatives is None else request.hard_negatives
+        hard = 0.5 * self._only_positives if options.hard_negatives is None else options.hard_negatives
         training = PatchLoader(
-            surveyed,
+            images,
             [self._voxels[some] for some in rows],
             [self._classes[some] for some in rows],
             size,
-            feeding.batch_size,
+            batching.batch_size,
             hard_negatives=hard,
             avoid=[self._voxels[some[self._held[some] & (self._classes[some] > 0)]] for some in by_scan],
-            jitter=int(self._only_positives) if request.jitter is None else request.jitter,
-            batches=epoch_batches(sum(map(len, rows)), feeding.batch_size),
-            seed=request.seed,
-            augment=self.augmentation(size, description.normalize, feeding),
+            jitter=int(self._only_positives) if options.jitter is None else options.jitter,
+            batches=epoch_batches(sum(map(len, rows)), batching.batch_size),
+            seed=options.seed,
+            augment=self.augmentation(size, description.normalize, batching),
         )
         scored = (self._scans[self._scored], self._voxels[self._scored], self._classes[self._scored])
-        return training, _EachOnce(surveyed, *scored, size, feeding.batch_size) if len(self._scored) else None
+        validation = _EachOnce(TrainingVolumes(images, size), *scored, batching.batch_size)
+        return training, validation if len(self._scored) else None
 
     def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
         by_class = dict(zip(self._names, best[f"val_{self.metric}"], strict=True))
@@ -145,20 +142,21 @@ class Classification(Dataset):
 
 @dataclass
 class _EachOnce(Loader):
-    scans: list[Scan]
+    """The patches of held-out positions in order, each once, however unequal the classes."""
+
+    images: TrainingVolumes
     numbers: np.ndarray
     voxels: np.ndarray
     classes: np.ndarray
-    size: Size
     minibatch: int
 
     def __len__(self) -> int:
         return ceil_div(len(self.classes), self.minibatch)
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         rows = slice(index * self.minibatch, (index + 1) * self.minibatch)
-        sites = zip(self.numbers[rows], self.voxels[rows], strict=True)
-        return np.stack([self.scans[n].patch(voxel, self.size) for n, voxel in sites]), self.classes[rows]
+        return self.images.patches(self.numbers[rows], self.voxels[rows]), self.classes[rows]
 
 
 def _only_positives(tables: list[Labelled]) -> bool:

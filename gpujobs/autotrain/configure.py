@@ -1,4 +1,4 @@
-"""What is chosen from the data: the patch, the network, the normalisation and the mirroring."""
+"""What is choices from the data: the patch, the network, the normalisation and the mirroring."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.kernels.sources.trained_folder import Architecture
 
 Size = tuple[int, ...]
-Marks = dict[int, np.ndarray]
+ClassVoxels = dict[int, np.ndarray]
 """For each class, some of the voxels that have it, as rows of indices."""
 
 SMALLEST_LEVEL = 4
@@ -24,7 +24,7 @@ class Budget:
     """What one kind of device can train in fair time and memory."""
 
     crop_voxels: dict[int, int]
-    """By the crop's rank."""
+    """The most voxels in a crop, by the number of its axes."""
     piece_voxels: int
     width: int
     widest: int
@@ -81,16 +81,16 @@ def _levels(size: Size, spacing: Sequence[float]) -> tuple[tuple[Size, ...], tup
         lengths, steps = lengths // stride, steps * stride
 
 
-def turning_axes(size: Size, spacing: Sequence[float]) -> list[int]:
-    """The axes among which a crop can be turned without distorting it or filling it with its rim."""
+def rotation_axes(size: Size, spacing: Sequence[float]) -> list[int]:
+    """The axes among which a crop can be turned without distorting it or filling it with mirrored edges."""
     fine = np.array(spacing) < 1.5 * min(spacing)
     return np.flatnonzero(fine & (np.array(size) * 3 >= max(size))).tolist()
 
 
-def mirror_axes(marks: Sequence[Marks], shapes: Sequence[Size]) -> list[int]:
+def mirror_axes(class_voxels: Sequence[ClassVoxels], shapes: Sequence[Size]) -> list[int]:
     """The axes along which no two classes keep an order from scan to scan, as left and right kidneys do."""
     offsets: dict[tuple[int, int], list[np.ndarray]] = {}
-    for classes, shape in zip(marks, shapes, strict=True):
+    for classes, shape in zip(class_voxels, shapes, strict=True):
         centres = {value: voxels.mean(axis=0) / shape for value, voxels in sorted(classes.items())}
         for first, second in combinations(centres, 2):
             offsets.setdefault((first, second), []).append(centres[first] - centres[second])

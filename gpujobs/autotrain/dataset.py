@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from gpujobs.autotrain import configure
-from gpujobs.autotrain.configure import Budget, Marks, Size
+from gpujobs.autotrain.configure import Budget, ClassVoxels, Size
 from gpujobs.autotrain.file_pairs import Problems
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity, RandomMirror
 from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.training_volumes import Scratch, crop_size, not_finite, read_blocks
 from gpujobs.loaders.volumes import Volume
-from gpujobs.text import counted, note
+from gpujobs.loaders.volumes.normalize import Normalize
+from gpujobs.text import counted, note, table
 from gpujobs.training.metrics import overall
 
 MOST_CLASSES = 256
@@ -50,13 +51,12 @@ class Scores:
     def mean(self) -> float:
         return overall(list(self.by_class.values()))
 
-    def table(self) -> list[str]:
+    def table(self) -> str:
         """A class that the held-out data lacks has no score."""
         rows = [("class", f"held-out {self.metric}")]
         for name, value in [*self.by_class.items(), ("mean", self.mean)]:
             rows.append((name, "absent" if math.isnan(value) else f"{value:.4f}"))
-        width = max(len(name) for name, _ in rows)
-        return [f"{name:<{width}}  {value}" for name, value in rows]
+        return table(rows)
 
 
 class Dataset(ABC):
@@ -64,45 +64,46 @@ class Dataset(ABC):
 
     network: str
     metric: str
-    turning: RandomAffine
-    shading: RandomIntensity
+    affine: RandomAffine
+    intensity: RandomIntensity
     volumes: list[Volume]
-    marks: list[Marks]
-    """Of each volume."""
+    class_voxels: list[ClassVoxels]
     values: list[int]
     """The label value of each class."""
     digest: str
     """Changes with the data, but not when the files are moved or copied."""
     summary: str
 
-    def __init__(self, request: TrainOptions) -> None:
-        self.request, self.scratch = request, training_volumes.Scratch()
+    def __init__(self, options: TrainOptions) -> None:
+        self.options, self.scratch = options, Scratch()
 
     @abstractmethod
-    def describe(self, budget: Budget) -> Description: ...
+    def default_size(self, budget: Budget) -> Size:
+        """The patch that the model sees, where --patch doesn't say."""
 
     @abstractmethod
-    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
+    def inference_fields(self, size: Size) -> dict[str, Any]:
+        """The part of the `Description` that says how the model is applied."""
+
+    @abstractmethod
+    def loaders(self, description: Description, batching: BatchChoices) -> tuple[Loader, Loader | None]:
         """For training, and for validation if anything is held out. Targets are class numbers."""
 
     @abstractmethod
     def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
-        """`best` is the record of the epoch whose weights the folder stands for."""
+        """`best` is the record of the epoch whose weights `infer` will use."""
 
     def mirror_axes(self, size: Size) -> list[int]:
-        """Counted among the patch's axes."""
-        if self.request.mirror is not None:
-            return list(range(len(size) * self.request.mirror))
-        free = configure.mirror_axes(self.marks, [volume.shape for volume in self.volumes])
+        """The axes of the patch along which samples may be mirrored."""
+        if self.options.mirror is not None:
+            return list(range(len(size) * self.options.mirror))
+        free = configure.mirror_axes(self.class_voxels, [volume.shape for volume in self.volumes])
         return [number for number, axis in enumerate(self._axes(len(size))) if axis in free]
 
     def typical(self, shapes: Sequence[Size]) -> tuple[list[float], list[float]]:
         """The median shape and spacing, along the axes that a patch has."""
         shape = np.median(shapes, axis=0)
-        if self.request.patch:
-            rank = len(training_volumes.crop_size(self.request.patch, self.volumes))
-        else:
-            rank = 2 if shape[self.volumes[0].depth_axis] < configure.THINNEST_VOLUME else len(shape)
+        rank = 2 if shape[self.volumes[0].depth_axis] < configure.THINNEST_VOLUME else len(shape)
         return shape[self._axes(rank)].tolist(), self.spacing(rank)
 
     def spacing(self, rank: int) -> list[float]:
@@ -110,39 +111,39 @@ class Dataset(ABC):
         return np.median(known, axis=0)[self._axes(rank)].tolist() if known else [1.0] * rank
 
     def _axes(self, rank: int) -> list[int]:
-        first = self.volumes[0]
-        return [
-            axis for axis in range(len(first.shape)) if rank == len(first.shape) or axis != first.depth_axis
-        ]
+        """The volumes' axes that a patch of this rank has."""
+        axes = range(len(self.volumes[0].shape))
+        return [axis for axis in axes if rank == len(axes) or axis != self.volumes[0].depth_axis]
 
-    def description(self, size: Size, budget: Budget, **applying: Any) -> Description:
+    def describe(self, budget: Budget) -> Description:
+        size = (
+            crop_size(self.options.patch, self.volumes) if self.options.patch else self.default_size(budget)
+        )
         shape = (self.volumes[0].channels, len(self.values), size, self.spacing(len(size)))
-        widths = (self.request.width or budget.width, budget.widest)
+        widths = (self.options.width or budget.width, budget.widest)
         architecture = (
-            None if self.request.model else configure.architecture_for(self.network, *shape, *widths)
+            None if self.options.model else configure.architecture_for(self.network, *shape, *widths)
         )
         labels = None if self.values == list(range(len(self.values))) else tuple(self.values)
-        return Description(architecture, self._normalization(), labels=labels, **applying)
+        return Description(architecture, self._normalization(), labels=labels, **self.inference_fields(size))
 
-    def _normalization(self) -> training_volumes.Normalize:
+    def _normalization(self) -> Normalize:
         """CT has absolute units, which each scan's own statistics would throw away."""
-        if self.request.normalize is not None:
-            return None if self.request.normalize == "none" else self.request.normalize
-        some = list(zip(self.volumes, self.marks, strict=True))[:: 1 + len(self.volumes) // 20]
+        if self.options.normalize is not None:
+            return None if self.options.normalize == "none" else self.options.normalize
+        some = list(zip(self.volumes, self.class_voxels, strict=True))[:: 1 + len(self.volumes) // 20]
         if not all(volume.channels == 1 and configure.is_hounsfield(_thinned(volume)) for volume, _ in some):
             return "zscore"
-        near = [values for volume, marks in some for values in _surroundings(volume, marks)]
+        near = [values for volume, class_voxels in some for values in _surroundings(volume, class_voxels)]
         return (near and configure.intensity_window(np.concatenate(near))) or "zscore"
 
-    def augmentation(
-        self, size: Size, normalize: training_volumes.Normalize, feeding: BatchChoices
-    ) -> list[Augment]:
-        axes = configure.turning_axes(size, self.spacing(len(size)))
-        steps: list[Augment] = [replace(self.turning, axes=axes)] if axes else []
-        if feeding.mirror_axes:
-            steps.append(RandomMirror(feeding.mirror_axes))
+    def augmentation(self, size: Size, normalize: Normalize, batching: BatchChoices) -> list[Augment]:
+        axes = configure.rotation_axes(size, self.spacing(len(size)))
+        steps: list[Augment] = [replace(self.affine, axes=axes)] if axes else []
+        if batching.mirror_axes:
+            steps.append(RandomMirror(batching.mirror_axes))
         # Without a z-score, the intensities themselves may carry the meaning.
-        return [*steps, self.shading if normalize == "zscore" else RandomIntensity(shift=0.02)]
+        return [*steps, self.intensity if normalize == "zscore" else RandomIntensity(shift=0.02)]
 
 
 def epoch_batches(samples: int, batch_size: int) -> int:
@@ -174,11 +175,11 @@ def check_classes(values: Sequence[Any]) -> None:
 
 
 def checksum(volume: Volume) -> int:
-    """Of the values. This pass sees every voxel whatever the normalisation, so it also checks them."""
+    """A CRC of the values. It also refuses NaN, since only some normalisations look at every voxel."""
     total = zlib.crc32(repr(volume.shape).encode())
-    for _, values in training_volumes.pieces(volume):
+    for _, values in read_blocks(volume):
         if not np.isfinite(values).all():
-            raise InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")
+            raise not_finite(volume)
         total = zlib.crc32(values.tobytes(), total)
     return total
 
@@ -187,9 +188,12 @@ def _thinned(volume: Volume) -> np.ndarray:
     return volume.read(tuple(slice(None, None, 1 + length // 32) for length in volume.shape))
 
 
-def _surroundings(volume: Volume, marks: Marks) -> list[np.ndarray]:
+def _surroundings(volume: Volume, class_voxels: ClassVoxels) -> list[np.ndarray]:
     """The values at and beside some voxels of each foreground class."""
     voxels = [
-        voxel for value, rows in marks.items() if value for voxel in rows[:: 1 + len(rows) // 64].tolist()
+        voxel
+        for value, rows in class_voxels.items()
+        if value
+        for voxel in rows[:: 1 + len(rows) // 64].tolist()
     ]
     return [volume.read(tuple(slice(max(i - 3, 0), i + 4) for i in voxel)).ravel() for voxel in voxels]

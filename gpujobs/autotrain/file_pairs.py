@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from gpujobs.errors import InputError, MissingExtraError
-from gpujobs.loaders.array_files import files_in, natural_key
-from gpujobs.loaders.volumes import is_volume_file, split_name
+from gpujobs.loaders.volumes.formats import is_folder, natural_order, split_name, volumes_in
 
 MOST_LISTED = 50
 _ROLES = {
@@ -41,19 +40,14 @@ def listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:MOST_LISTED])) + more
 
 
-def is_folder(path: Path) -> bool:
-    """A Zarr store is a folder on the disk, but stands for one file."""
-    return path.is_dir() and not is_volume_file(path.resolve())
-
-
-def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = files_in) -> list[Path]:
+def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = volumes_in) -> list[Path]:
     """The given files and those in the given folders, by name, whatever order they were typed in."""
     files: set[Path] = set()
     for path in map(Path.expanduser, paths):
         if not path.exists():
             raise InputError(f"{path} doesn't exist; check the path")
         files.update(inside(path) if is_folder(path) else [path])
-    return sorted(files, key=lambda path: (natural_key(path.name), path))
+    return sorted(files, key=natural_order)
 
 
 def pair_given(

@@ -10,10 +10,11 @@ from gpujobs.autotrain import file_pairs
 from gpujobs.autotrain.dataset import check_alike
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.positions import Positions, Table, read_positions, read_table
 from gpujobs.loaders.positions.table import number, scan_name
+from gpujobs.loaders.training_volumes import open_for_training
 from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.formats import is_folder
 
 CLASS_HEADINGS = ("class", "label", "category", "type")
 _SUFFIXES = (".csv", ".tsv", ".txt", ".npy")
@@ -27,11 +28,11 @@ class Labelled:
     """None if the table has no column of classes. Numbers are spelt plainly, and words in lower case."""
 
 
-def read_labelled(request: TrainOptions) -> list[Labelled]:
+def read_labelled(options: TrainOptions) -> list[Labelled]:
     problems, found = file_pairs.Problems(), []
-    for path, table in _tables(request, problems):
+    for path, table in _tables(options, problems):
         try:
-            volume = training_volumes.open_still(path, request.axes, request.dataset)
+            volume = open_for_training(path, options.axes, options.dataset)
             positions = read_positions(table, volume)
             found.append(Labelled(volume, positions.voxels, _names(positions)))
         except InputError as error:
@@ -40,12 +41,12 @@ def read_labelled(request: TrainOptions) -> list[Labelled]:
     return found
 
 
-def _tables(request: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
+def _tables(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
     """Each image's table: its own, or one that names the scan in every row."""
-    assert request.positions
-    images, files = file_pairs.expand(request.images), file_pairs.expand(request.positions, _tables_in)
-    if len(files) > 1 or len(images) == 1 or file_pairs.is_folder(request.positions[0].expanduser()):
-        return [*file_pairs.pair_given(request.images, images, files, problems)]
+    assert options.positions
+    images, files = file_pairs.expand(options.images), file_pairs.expand(options.positions, _tables_in)
+    if len(files) > 1 or len(images) == 1 or is_folder(options.positions[0].expanduser()):
+        return [*file_pairs.pair_given(options.images, images, files, problems)]
     table = read_table(files[0])
     if not table.scans:
         raise InputError(
@@ -56,7 +57,7 @@ def _tables(request: TrainOptions, problems: file_pairs.Problems) -> list[tuple[
     for name, image in named.items():
         if name not in table.scans:
             problems.add(f"images without a row in {table.name}", image.name)
-    if any(file_pairs.is_folder(path.expanduser()) for path in request.images):
+    if any(is_folder(path.expanduser()) for path in options.images):
         for name in (name for name in table.scans if name not in named):
             problems.add(f"scans in {table.name} without an image", name)
     return [(image, table) for image in images if scan_name(image.name) in table.scans]

@@ -9,7 +9,7 @@ from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, check_positive, whole_number
 
 DEFAULT_EPOCHS = 100
-LASTING = (
+FIXED = (
     "patch",
     "normalize",
     "width",
@@ -93,9 +93,9 @@ class TrainOptions:
     def num_epoch(self) -> int | None:
         return self.epochs or (None if self.minutes else DEFAULT_EPOCHS)
 
-    def lasting(self) -> dict[str, Any]:
-        """As JSON gives them back."""
-        values = {name: getattr(self, name) for name in LASTING}
+    def fixed(self) -> dict[str, Any]:
+        """The values of `FIXED`, with lists for tuples so that they compare equal to the stored ones."""
+        values = {name: getattr(self, name) for name in FIXED}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 

@@ -1,7 +1,6 @@
 """The model's folder: `training.json` holds what a continued run must keep, and `scores.json` the result."""
 
 import hashlib
-import math
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -16,6 +15,7 @@ from gpujobs.log.checkpoint import checkpoint_files
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import NewerFormatError, check_format, read_record
+from gpujobs.training.metrics import for_json
 from gpujobs.training.run_files import RunFiles
 
 FORMAT = 1
@@ -24,41 +24,40 @@ _WAYS_OUT = "choose another -o, or add --fresh, which deletes its checkpoints"
 
 
 @dataclass(frozen=True)
-class Chosen:
+class Choices:
     description: Description
-    feeding: BatchChoices
+    batching: BatchChoices
     threads: int
 
 
-def recall(request: TrainOptions, digest: str) -> Chosen | None:
+def stored_choices(options: TrainOptions, digest: str) -> Choices | None:
     """The choices of the run that this one continues. Another run's checkpoints are an error."""
-    folder = request.out
+    folder = options.out
     if not (folder / CHOICES).exists() and folder.is_dir():
         read_description(folder)  # refuses another program's model.json
-    if request.fresh or not checkpoint_files(folder):
+    if options.fresh or not checkpoint_files(folder):
         return None
-    stored, description = _read_choices(folder), read_description(folder)
-    if stored is None or description is None:
+    if not (folder / CHOICES).exists() or (description := read_description(folder)) is None:
         raise InputError(f"{folder} holds a run that gpujobs train didn't start; {_WAYS_OUT}")
-    data, options, feeding, threads = stored
-    for name, value in request.lasting().items():
-        if (earlier := options.get(name)) != value:
+    data, fixed, batching, threads = _read_choices(folder)
+    for name, value in options.fixed().items():
+        if (earlier := fixed.get(name)) != value:
             raise InputError(f"{folder} was started {_spelt(name, earlier)}; repeat that, {_WAYS_OUT}")
-    if description.builtin != (request.model is None):
+    if description.builtin != (options.model is None):
         raise InputError(f"{folder} was started with{'out' * description.builtin} --model; {_WAYS_OUT}")
     if data != _short(digest):
         raise InputError(f"{folder} was trained on other images or labels; {_WAYS_OUT}")
-    return Chosen(description, feeding, threads)
+    return Choices(description, batching, threads)
 
 
-def begin(request: TrainOptions, digest: str, chosen: Chosen) -> None:
-    """Old weights go first, so that they never stand beside a new description."""
-    with open_run(request.out, "training") as run:
+def begin(options: TrainOptions, digest: str, choices: Choices) -> None:
+    """Old weights go first, so that they are never found beside a new description."""
+    with open_run(options.out, "training") as run:
         RunFiles(run).clear()
         (run.path / SCORES).unlink(missing_ok=True)
-        choices = {"data": _short(digest), "options": request.lasting(), "feeding": asdict(chosen.feeding)}
-        write_json(run.path / CHOICES, {"format": FORMAT, **choices, "threads": chosen.threads}, durable=True)
-        write_description(run.path, chosen.description)
+        stored = {"data": _short(digest), "options": options.fixed(), "feeding": asdict(choices.batching)}
+        write_json(run.path / CHOICES, {"format": FORMAT, **stored, "threads": choices.threads}, durable=True)
+        write_description(run.path, choices.description)
 
 
 def link_from(log_dir: Path, folder: Path) -> None:
@@ -71,21 +70,19 @@ def link_from(log_dir: Path, folder: Path) -> None:
 
 
 def write_scores(folder: Path, scores: Scores) -> None:
-    def plain(value: float) -> float | None:
-        return None if math.isnan(value) else value
-
-    by_class = {name: plain(value) for name, value in scores.by_class.items()}
-    mean = plain(scores.mean)
-    write_json(folder / SCORES, {"format": FORMAT, **asdict(scores), "by_class": by_class, "mean": mean})
+    write_json(folder / SCORES, for_json({"format": FORMAT, **asdict(scores), "mean": scores.mean}))
 
 
-def _read_choices(folder: Path) -> tuple[str, dict[str, Any], BatchChoices, int] | None:
+def _read_choices(folder: Path) -> tuple[str, dict[str, Any], BatchChoices, int]:
     try:
-        if (stored := read_json(folder / CHOICES)) is None:
-            return None
+        stored: Any = read_json(folder / CHOICES)
         check_format(stored["format"], FORMAT, folder)
-        feeding = read_record(BatchChoices, stored["feeding"])
-        return stored["data"], dict(stored["options"]), feeding, stored["threads"]
+        return (
+            stored["data"],
+            dict(stored["options"]),
+            read_record(BatchChoices, stored["feeding"]),
+            stored["threads"],
+        )
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):

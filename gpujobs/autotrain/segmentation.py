@@ -1,13 +1,14 @@
 """Training on images and their label maps."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpujobs.autotrain import configure, file_pairs
-from gpujobs.autotrain.configure import Budget, Marks
+from gpujobs.autotrain.configure import Budget, ClassVoxels, Size
 from gpujobs.autotrain.dataset import (
     MOST_CLASSES,
     BatchChoices,
@@ -21,15 +22,16 @@ from gpujobs.autotrain.dataset import (
 )
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
-from gpujobs.loaders.base import Loader
+from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import RandomStream, generator
-from gpujobs.loaders.training_volumes import LabelMap, Scan
+from gpujobs.loaders.training_volumes import LabelMap, label_axes, normalized, open_for_training, read_blocks
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, whole
+from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume
 from gpujobs.loaders.volumes.views import region_of
 from gpujobs.text import counted
 from gpujobs.training.metrics import overall
@@ -41,16 +43,16 @@ USER_MODEL_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class _Part:
-    """A scan, or with a `box` the piece of it that is trained on or held out."""
+    """A scan, or with a `box` the region of it that is trained on or held out."""
 
     image: Volume
     labels: LabelMap
-    """Of the piece."""
+    """The labels within the box, whereas `image` is always the whole scan."""
     box: Box | None = None
 
-    def scan(self, normalize: training_volumes.Normalize) -> Scan:
+    def normalized(self, normalize: Normalize) -> NormalizedVolume:
         """Normalised by the whole image, as it will be in inference."""
-        scan = Scan.survey(self.image, normalize)
+        scan = normalized(self.image, normalize)
         return replace(scan, volume=region_of(self.image, self.box)) if self.box else scan
 
     @property
@@ -61,15 +63,18 @@ class _Part:
 
 class Segmentation(Dataset):
     network, metric = "unet", "dice"
-    turning = RandomAffine(degrees=20, zoom=0.2, p=0.7)
-    shading = RandomIntensity(scale=0.25, shift=0.2, noise=0.15, gamma=0.5, blur=0.8)
+    affine = RandomAffine(degrees=20, zoom=0.2, p=0.7)
+    intensity = RandomIntensity(scale=0.25, shift=0.2, noise=0.15, gamma=0.5, blur=0.8)
 
-    def __init__(self, request: TrainOptions) -> None:
-        super().__init__(request)
-        opened = [tuple(map(self.scratch.mapped, pair)) for pair in _open_pairs(request)]
-        parts = [_Part(image, self._survey(labels)) for image, labels in opened]
-        self.volumes, self.marks = [part.image for part in parts], [_marks(part.labels) for part in parts]
-        self.values = sorted({value for marks in self.marks for value in marks})
+    def __init__(self, options: TrainOptions) -> None:
+        super().__init__(options)
+        opened = [tuple(map(self.scratch.mapped, pair)) for pair in _open_pairs(options)]
+        parts = [_Part(image, self._label_map(labels)) for image, labels in opened]
+        self.volumes, self.class_voxels = (
+            [part.image for part in parts],
+            [_class_voxels(part.labels) for part in parts],
+        )
+        self.values = sorted({value for class_voxels in self.class_voxels for value in class_voxels})
         check_classes(self.values)
         if self.values[0] < 0:
             raise InputError(
@@ -77,27 +82,24 @@ class Segmentation(Dataset):
             )
         self.digest = str([checksum(volume) for pair in opened for volume in pair])
         self._training, self._held = self._split(parts)
-        held = "its far end" if parts[1:] == [] and self._held else len(self._held)
+        held = "its far end" if len(parts) == 1 and self._held else len(self._held)
         self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
 
-    def _survey(self, volume: Volume) -> LabelMap:
-        found = LabelMap.survey(volume, generator(self.request.seed, RandomStream.SURVEY), MOST_CLASSES + 1)
-        return LabelMap(
-            volume, {v: rows for v, rows in found.voxels.items() if v != self.request.ignore_label}
-        )
+    def _label_map(self, volume: Volume) -> LabelMap:
+        found = LabelMap.sample(volume, generator(self.options.seed, RandomStream.SURVEY), MOST_CLASSES + 1)
+        if self.options.ignore_label is not None:
+            found.voxels.pop(self.options.ignore_label, None)
+        return found
 
     def _split(self, parts: list[_Part]) -> tuple[list[_Part], list[_Part]]:
-        share = self.request.validation
+        share = self.options.validation
         if len(parts) == 1 and share:
             return self._cut(parts[0], share)
-        held = configure.held_out(len(parts), share, generator(self.request.seed, RandomStream.ORDER))
+        held = configure.held_out(len(parts), share, generator(self.options.seed, RandomStream.ORDER))
         for value in self.values:  # a class must not be held out whole
             having = [number for number, part in enumerate(parts) if value in part.labels.voxels]
             held[having[0]] &= not held[having].all()
-        sides = (
-            [part for part, out in zip(parts, held, strict=True) if out == side] for side in (False, True)
-        )
-        return next(sides), next(sides)
+        return list(compress(parts, ~held)), list(compress(parts, held))
 
     def _cut(self, part: _Part, share: float) -> tuple[list[_Part], list[_Part]]:
         """Hold out a lone scan's last slices, or the end of its longest axis where it has few."""
@@ -105,58 +107,50 @@ class Segmentation(Dataset):
         if len(shape) == 2 or shape[axis] < configure.THINNEST_VOLUME:
             axis = int(np.argmax(shape))
         cut = max(1, shape[axis] - max(1, round(shape[axis] * share)))
-        before, after = (
-            (*whole(shape)[:axis], side, *whole(shape)[axis + 1 :])
-            for side in (slice(0, cut), slice(cut, shape[axis]))
-        )
-        training, held = (
-            _Part(part.image, self._survey(region_of(part.labels.volume, box)), box)
-            for box in (before, after)
-        )
+
+        def side(start: int, stop: int) -> _Part:
+            box = (*whole(shape)[:axis], slice(start, stop), *whole(shape)[axis + 1 :])
+            return _Part(part.image, self._label_map(region_of(part.labels.volume, box)), box)
+
+        training, held = side(0, cut), side(cut, shape[axis])
         if lost := [value for value in self.values if value not in training.labels.voxels]:
             raise InputError(
                 f"the label {lost[0]} occurs only in {held.name}, which would be held out; use --validation 0"
             )
         return [training], [held]
 
-    def describe(self, budget: Budget) -> Description:
+    def default_size(self, budget: Budget) -> Size:
         shape, spacing = self.typical([part.labels.volume.shape for part in self._training])
-        multiple = USER_MODEL_MULTIPLE if self.request.model else None
-        size = (
-            training_volumes.crop_size(self.request.patch, self.volumes)
-            if self.request.patch
-            else configure.crop_for(shape, spacing, budget.crop_voxels[len(shape)], multiple)
-        )
-        return self.description(size, budget, activation="argmax", window=size)
+        multiple = USER_MODEL_MULTIPLE if self.options.model else None
+        return configure.crop_for(shape, spacing, budget.crop_voxels[len(shape)], multiple)
 
-    def loaders(self, description: Description, feeding: BatchChoices) -> tuple[Loader, Loader | None]:
+    def inference_fields(self, size: Size) -> dict[str, Any]:
+        return {"activation": "argmax", "window": size}
+
+    def loaders(self, description: Description, batching: BatchChoices) -> tuple[Loader, Loader | None]:
         size, normalize = description.window, description.normalize
         assert size
 
         def crops(parts: list[_Part], batches: int, augment: Any = None) -> Loader:
-            images, labels = [part.scan(normalize) for part in parts], [part.labels for part in parts]
-            options = {"batches": batches, "seed": self.request.seed, "augment": augment}
-            return _Numbered(CropLoader(images, labels, size, feeding.batch_size, **options), self.values)
+            images, labels = [part.normalized(normalize) for part in parts], [part.labels for part in parts]
+            more = {"batches": batches, "seed": self.options.seed, "augment": augment}
+            return _Numbered(CropLoader(images, labels, size, batching.batch_size, **more), self.values)
 
         training, held = (
             sum(crops_to_cover(part.labels.volume.shape, size) for part in parts)
             for parts in (self._training, self._held)
         )
-        batches = epoch_batches(training, feeding.batch_size)
-        checked = min(-(-2 * held // feeding.batch_size), batches // 5)
-        augment = self.augmentation(size, normalize, feeding)
-        return crops(self._training, batches, augment), crops(self._held, checked) if held else None
+        batches = epoch_batches(training, batching.batch_size)
+        validated = min(ceil_div(2 * held, batching.batch_size), batches // 5)
+        augment = self.augmentation(size, normalize, batching)
+        return crops(self._training, batches, augment), crops(self._held, validated) if held else None
 
     def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
-        """On whole scans, unlike the validation after each epoch."""
-        found = [
-            dice(segment(part.image, part.box), part.labels.volume, self.values, self.request.ignore_label)
-            for part in self._held
-        ]
-        means = {
-            str(value): overall(row) for value, row in zip(self.values, np.transpose(found), strict=True)
-        }
-        means.pop("0", None)
+        """Dice on whole scans, unlike the validation after each epoch, which is on crops."""
+        ignored = self.options.ignore_label
+        found = [dice(segment(p.image, p.box), p.labels.volume, self.values, ignored) for p in self._held]
+        by_class = zip(self.values, np.transpose(found), strict=True)
+        means = {str(value): overall(by_scan) for value, by_scan in by_class if value != 0}
         return Scores(self.metric, means, [part.name for part in self._held])
 
 
@@ -169,6 +163,7 @@ class _Numbered(Loader):
     def __len__(self) -> int:
         return len(self._crops)
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         x, y = self._crops.batch(epoch, index)
         numbers = np.full(y.shape, IGNORED, np.int16)
@@ -178,9 +173,9 @@ class _Numbered(Loader):
 
 
 def dice(predicted: Any, labels: Volume, values: list[int], ignored: int | None) -> np.ndarray:
-    """For each value; NaN for one that neither map holds."""
+    """The Dice score of each value; NaN for one that neither map holds."""
     common, either = np.zeros((2, len(values)))
-    for box, block in training_volumes.pieces(labels):
+    for box, block in read_blocks(labels):
         true = np.rint(block[0]) if block.dtype.kind == "f" else block[0]
         known = ... if ignored is None else true != ignored
         true, found = true[known], np.asarray(predicted[box])[known]
@@ -191,20 +186,18 @@ def dice(predicted: Any, labels: Volume, values: list[int], ignored: int | None)
     return np.divide(2 * common, either, out=np.full(len(values), np.nan), where=either > 0)
 
 
-def _marks(labels: LabelMap) -> Marks:
+def _class_voxels(labels: LabelMap) -> ClassVoxels:
     shape = labels.volume.shape
     return {value: np.column_stack(np.unravel_index(flat, shape)) for value, flat in labels.voxels.items()}
 
 
-def _open_pairs(request: TrainOptions) -> list[tuple[Volume, Volume]]:
-    """Only headers are read, so that all that they show is listed at once."""
+def _open_pairs(options: TrainOptions) -> list[tuple[Volume, Volume]]:
+    """Only headers are read, so that every problem that they show can be listed at once."""
     problems, opened = file_pairs.Problems(), []
-    for image_path, label_path in _paths(request, problems):
+    for image_path, label_path in _paths(options, problems):
         try:
-            image = training_volumes.open_still(image_path, request.axes, request.dataset)
-            labels = training_volumes.open_still(
-                label_path, training_volumes.label_axes(request.axes), request.label_dataset
-            )
+            image = open_for_training(image_path, options.axes, options.dataset)
+            labels = open_for_training(label_path, label_axes(options.axes), options.label_dataset)
         except InputError as error:
             problems.add_unreadable(error)
             continue
@@ -218,16 +211,16 @@ def _open_pairs(request: TrainOptions) -> list[tuple[Volume, Volume]]:
     return opened
 
 
-def _paths(request: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path]]:
-    assert request.labels
-    images, labels = file_pairs.expand(request.images), file_pairs.expand(request.labels)
+def _paths(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path]]:
+    assert options.labels
+    images, labels = file_pairs.expand(options.images), file_pairs.expand(options.labels)
     same = {path.resolve() for path in images} & {path.resolve() for path in labels}
-    if same and request.dataset == request.label_dataset:
+    if same and options.dataset == options.label_dataset:
         raise InputError(
             f"{min(same).name} is given as an image and as labels; keep them apart, "
             "or name the arrays of one file with --dataset and --label-dataset"
         )
-    return file_pairs.pair_given(request.images, images, labels, problems)
+    return file_pairs.pair_given(options.images, images, labels, problems)
 
 
 def _orientation(volume: Volume) -> tuple[int, ...] | None:

@@ -46,7 +46,9 @@ def _add_model(group: Any) -> None:
 
 def _add_training(group: Any) -> None:
     group.add_argument("--epochs", type=int, metavar="N", help=f"train this long (default: {DEFAULT_EPOCHS})")
-    group.add_argument("--minutes", type=float, metavar="M", help="train this long, over all sittings")
+    group.add_argument(
+        "--minutes", type=float, metavar="M", help="train this long, earlier attempts included"
+    )
     group.add_argument("--batch-size", type=int, metavar="N", help="patches in an update, over all devices")
     group.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
     group.add_argument(
@@ -65,6 +67,6 @@ def run(args: argparse.Namespace) -> int:
 
     given = {field.name: getattr(args, field.name) for field in fields(TrainOptions)}
     given |= {"out": args.out.expanduser(), "normalize": options.normalization(args)}
-    if outcome := train(TrainOptions(**given)):
-        print(*(outcome.scores.table() if outcome.scores else []), given["out"], sep="\n")
+    for line in train(TrainOptions(**given)):
+        print(line)
     return 0

@@ -1,12 +1,13 @@
 """Ranks that mpiexec or srun has started: each takes a device, and they talk through MPI."""
 
+import io
 import os
 import pickle
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from gpujobs.comm.mailbox import Mailbox, RankGone
 from gpujobs.comm.mpi_device import MpiDevice, check_launcher, occupying, take_seat
 from gpujobs.comm.transport import Transfers, Transport
 from gpujobs.devices import DeviceList, Placement
-from gpujobs.errors import InputError, MissingExtraError, require
+from gpujobs.errors import GpujobsError, InputError, MissingExtraError, require
 from gpujobs.grouping import groupby
 from gpujobs.scheduler.workers.failures import Failure
 
@@ -116,7 +117,6 @@ class MpiJob:
 def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
     everyone = library().COMM_WORLD
-    check_launcher(everyone.size)
     seats = _seat_all(everyone, device_list, threads)
     notices, data = everyone.Dup(), everyone.Dup()  # so that the program's own messages stay apart
     mailbox, placements = MpiMailbox(notices), [seat.placement for seat in seats]
@@ -137,20 +137,39 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
 
 
 def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> list[MpiDevice]:
-    """Every rank's seat. A refusal is raised on all ranks, so that none is left waiting."""
+    """Every rank's device."""
+    check_launcher(everyone.size)
     node = everyone.Split_type(library().COMM_TYPE_SHARED)
     neighbours = node.allgather(os.sched_getaffinity(0))
-    outcome: MpiDevice | Exception
-    try:
-        outcome = take_seat(device_list, threads, everyone.rank, node.rank, neighbours, socket.gethostname())
-    except Exception as refusal:
-        outcome = refusal
+    on_node = node.rank
     node.Free()
-    seats = everyone.allgather(outcome)
-    for seat in seats:
-        if isinstance(seat, Exception):
-            raise seat
-    return list(seats)
+    with raised_on_all_ranks():
+        own = take_seat(device_list, threads, everyone.rank, on_node, neighbours, socket.gethostname())
+    return list(everyone.allgather(own))
+
+
+def planned_placements(device_list: DeviceList, threads: int | None) -> list[Placement]:
+    """Where `joined` will put each rank. All must call this."""
+    with redirect_stderr(io.StringIO()):  # `joined` will tell of a fallback to the CPU
+        return [each.placement for each in _seat_all(library().COMM_WORLD, device_list, threads)]
+
+
+@contextmanager
+def raised_on_all_ranks() -> Iterator[None]:
+    """For work outside `joined`, where a rank that failed alone would leave the others waiting."""
+    try:
+        yield
+    except BaseException as error:
+        # Only our own errors are sure to pickle.
+        sent = error if isinstance(error, InputError) else GpujobsError(str(error) or type(error).__name__)
+        library().COMM_WORLD.allgather(sent)
+        raise
+    for theirs in filter(None, library().COMM_WORLD.allgather(None)):
+        raise theirs
+
+
+def from_first_rank(value: Any) -> Any:
+    return library().COMM_WORLD.bcast(value)
 
 
 def _part(

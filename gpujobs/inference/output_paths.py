@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpujobs.errors import InputError
 from gpujobs.inference.results import is_table
-from gpujobs.loaders.volumes import is_volume_file, split_name
+from gpujobs.loaders.volumes.formats import is_folder, is_volume_file, split_name, volumes_in
 
 
 class Places:
@@ -20,8 +20,9 @@ class Places:
     ) -> None:
         if "" in (*names, out):  # as from a shell variable that isn't set; a Path would make it "."
             raise InputError("a volume or -o has an empty name; for the current folder write a dot")
-        self.sources = _volumes(names)
-        self.several = len(names) > 1 or _is_folder(Path(names[0]))
+        found = (path for name in names for path in volumes_in(Path(name)))
+        self.sources = list({os.path.realpath(path): path for path in found}.values())
+        self.several = len(names) > 1 or is_folder(Path(names[0]))
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._log_dir, self._options, self._tables = log_dir.absolute(), options, positions is not None
         self.inputs = frozenset(os.path.realpath(path) for path in [*self.sources, positions] if path)
@@ -63,18 +64,3 @@ class Places:
     def _run_dir(self, name: str, key: str) -> Path:
         stem = re.sub(r"[^\w.-]", "_", split_name(name)[0])[:40]
         return self._log_dir / f"infer-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
-
-
-def _volumes(names: Sequence[str]) -> list[Path]:
-    """A folder stands for the volumes in it."""
-    sources = []
-    for path in map(Path, names):
-        inside = sorted(filter(is_volume_file, path.iterdir())) if _is_folder(path) else [path]
-        if not inside:
-            raise InputError(f"there is no volume in the folder {path}")
-        sources += inside
-    return list({os.path.realpath(path): path for path in sources}.values())
-
-
-def _is_folder(path: Path) -> bool:
-    return os.path.isdir(path) and not is_volume_file(path)

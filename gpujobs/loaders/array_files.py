@@ -1,7 +1,6 @@
 """Arrays that are no volumes, such as stored batches and videos, given as files or as they are."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import whole
-from gpujobs.loaders.volumes.formats import is_volume_file, open_array
+from gpujobs.loaders.volumes.formats import is_folder, is_path, open_array, volumes_in
 from gpujobs.loaders.volumes.source import Source
 
 
@@ -34,30 +33,12 @@ class StoredArray:
         return self.source.read(box if stop is None else (slice(start, stop), *box[1:]))
 
 
-def is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
-
-
 def open_all(given: Any, name: str, dataset: str | None = None) -> list[StoredArray]:
     """A list of files or arrays, the files of a folder, or a single file or array."""
-    if is_path(given) and (folder := Path(given).expanduser()).is_dir() and not is_volume_file(folder):
-        items = files_in(folder)
+    if is_path(given) and is_folder(folder := Path(given).expanduser()):
+        items = volumes_in(folder)
     else:
         items = [given] if is_path(given) or hasattr(given, "shape") else list(given)
     if not items:
         raise InputError(f"{name} is empty; give at least one file or array")
     return [StoredArray.open(item, f"{name}[{number}]", dataset) for number, item in enumerate(items)]
-
-
-def files_in(folder: Path) -> list[Path]:
-    """A folder's array files, in the order of their names, with 2 before 10."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder; check the path")
-    files = sorted(filter(is_volume_file, folder.iterdir()), key=lambda path: natural_key(path.name))
-    if not files:
-        raise InputError(f"{folder} holds no .npy, .npz, NIfTI, TIFF, HDF5 or Zarr file; check the path")
-    return files
-
-
-def natural_key(name: str) -> tuple[list[Any], str]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))], name

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.grouping import groupby
-from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.randomness import Deck
 from gpujobs.nested import leaves, map_leaves
 
@@ -36,6 +36,7 @@ class ArrayLoader(Loader):
     def __len__(self) -> int:
         return len(self._groups)
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         group, before = self._groups[index], epoch * len(self._rows)
         if self._deck is None:

@@ -8,7 +8,7 @@ import numpy as np
 from gpujobs.errors import InputError, whole_number
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.arrays import Rows
-from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.randomness import Deck
 
 
@@ -40,6 +40,7 @@ class BalancedLoader(Loader):
     def __len__(self) -> int:
         return self._batches
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         return self._rows.take(self._balance.draw(epoch * len(self) + index, self._minibatch, rng))
 

@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,13 @@ from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.scheduler.seeding import with_seeded_globals
 
 Augment = Callable[..., Any]
+Make = TypeVar("Make", bound=Callable[..., Any])
+
+
+def draws_only_from_rng(make: Make) -> Make:
+    """Marks a `make` that leaves the global generators alone. A subclass's own `make` is unmarked again."""
+    vars(make)["draws_only_from_rng"] = True
+    return make
 
 
 class Loader(ABC):
@@ -53,8 +60,8 @@ class Loader(ABC):
             return self._augmented(batch, rng) if self._augments else batch
 
         # Seeding takes longer than a small batch does, and only users' code draws from the globals.
-        foreign = self._augments or not type(self).make.__module__.startswith("gpujobs.")
-        return with_seeded_globals(build, self.seed, epoch, index) if foreign else build()
+        needs_seeding = self._augments or not hasattr(self.make, "draws_only_from_rng")
+        return with_seeded_globals(build, self.seed, epoch, index) if needs_seeding else build()
 
     def _augmented(self, batch: Any, rng: np.random.Generator) -> Any:
         labelled = isinstance(batch, tuple)

@@ -8,7 +8,7 @@ import numpy as np
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.arrays import ArrayLoader
-from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.crop_and_mirror import CropAndMirror
 
 
@@ -53,8 +53,8 @@ class ClipLoader(Loader):
         self._span = (self._length - 1) * self._step + 1
         self._order = tuple(axes.upper().index(axis) for axis in "TCYX")
         self._flow, self._stacked, self._centred = flow, stacked, centred
-        self._framing = CropAndMirror(mean, crop, centred, mirror)
-        self._shape = self._framing.common_shape({v.name: self._frame_shape(v) for v in self._videos})
+        self._cropping = CropAndMirror(mean, crop, centred, mirror)
+        self._shape = self._cropping.common_shape({v.name: self._frame_shape(v) for v in self._videos})
         if flow and mirror and mean is None and any(v.source.dtype.kind == "u" for v in self._videos):
             raise InputError(
                 "a mirror can't negate unsigned flow; give the value of no motion, as in mean=128"
@@ -64,6 +64,7 @@ class ClipLoader(Loader):
     def __len__(self) -> int:
         return len(self._picks)
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         picks = self._picks.make(epoch, index, rng)
         numbers, y = picks if isinstance(picks, tuple) else (picks, None)
@@ -82,8 +83,8 @@ class ClipLoader(Loader):
         room = video.shape[0] - self._span
         first = room // 2 if self._centred else int(rng.integers(room + 1))
         frames = video.read(first, first + self._span)[:: self._step].transpose(self._order)
-        view = self._framing.draw(frames.shape[1:], rng)
-        self._framing.apply(frames, view, out)
+        view = self._cropping.draw(frames.shape[1:], rng)
+        self._cropping.apply(frames, view, out)
         if self._flow and view.mirrored:
             out[:, 0] *= -1
 

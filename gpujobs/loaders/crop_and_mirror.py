@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders.array_files import StoredArray, is_path
+from gpujobs.loaders.array_files import StoredArray
+from gpujobs.loaders.volumes.formats import is_path
 
 
 @dataclass(frozen=True)

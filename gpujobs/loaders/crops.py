@@ -8,11 +8,19 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.grouping import ceil_div
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import epoch_length
-from gpujobs.loaders.base import Augment, Loader, stack
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng, stack
 from gpujobs.loaders.randomness import Deck, RandomStream, generator
-from gpujobs.loaders.training_volumes import LabelMap, Scan
+from gpujobs.loaders.training_volumes import (
+    LabelMap,
+    TrainingVolumes,
+    as_list,
+    box_at,
+    label_axes,
+    open_for_training,
+)
+from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.normalize import Normalize
 
 
 class CropLoader(Loader):
@@ -32,7 +40,7 @@ class CropLoader(Loader):
         minibatch: int = 2,
         *,
         foreground: float = 1 / 3,
-        normalize: training_volumes.Normalize = None,
+        normalize: Normalize = None,
         axes: str | None = None,
         batches: int | None = None,
         seed: int = 0,
@@ -42,54 +50,48 @@ class CropLoader(Loader):
         if not 0 <= foreground <= 1:
             raise InputError(f"foreground is a share of the crops, between 0 and 1, not {foreground!r}")
         self._minibatch, self._foreground = whole_number("minibatch", minibatch), foreground
-        self._scratch = training_volumes.Scratch()
-        self._scans = training_volumes.open_scans(images, normalize, axes, self._scratch)
-        self._size = training_volumes.crop_size(size, [scan.volume for scan in self._scans])
-        self._maps = [] if labels is None else self._open_labels(training_volumes.as_list(labels), axes)
+        self._images = TrainingVolumes(images, size, normalize, axes)
+        volumes, labels = self._images.volumes, [] if labels is None else as_list(labels)
+        if labels and len(labels) != len(volumes):
+            raise InputError(f"there are {len(labels)} label maps for {len(volumes)} images; give one each")
+        self._maps = [self._label_map(given, volumes[i], axes) for i, given in enumerate(labels)]
         self._classes = [[value for value in labelled.voxels if value > 0] for labelled in self._maps]
         self._labelled = [number for number, classes in enumerate(self._classes) if classes]
-        self._deck = Deck(len(self._scans), self.seed)
-        crops = sum(crops_to_cover(scan.volume.shape, self._size) for scan in self._scans)
+        self._deck = Deck(len(volumes), self.seed)
+        crops = sum(crops_to_cover(volume.shape, self._images.size) for volume in volumes)
         self._batches = epoch_length(batches, crops, self._minibatch)
 
     def __len__(self) -> int:
         return self._batches
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         first = (epoch * len(self) + index) * self._minibatch
-        return stack([self._sample(place, rng) for place in range(first, first + self._minibatch)])
+        return stack([self._sample(first + i, rng) for i in range(self._minibatch)])
 
-    def _sample(self, place: int, rng: np.random.Generator) -> Any:
-        number, voxel = self._deck.at(place), None
-        # By place rather than by chance, so that even small batches get their share.
-        if self._labelled and int((place + 1) * self._foreground) > int(place * self._foreground):
+    def _sample(self, index: int, rng: np.random.Generator) -> Any:
+        number, voxel = self._deck.at(index), None
+        # By the sample's index rather than by chance, so that even small batches get their share.
+        if self._labelled and int((index + 1) * self._foreground) > int(index * self._foreground):
             number = number if self._classes[number] else rng.choice(self._labelled)
             labels = self._maps[number]
             flat = rng.choice(labels.voxels[rng.choice(self._classes[number])])
             voxel = np.array(np.unravel_index(flat, labels.volume.shape))
-        scan = self._scans[number]
-        extent = training_volumes.extent_in(scan.volume, self._size)
-        start = crop_start(np.array(scan.volume.shape), extent, voxel, rng)
-        x = scan.crop(start, extent).reshape(-1, *self._size)
-        return (x, self._maps[number].crop(start, extent).reshape(self._size)) if self._maps else x
+        shape, extent = np.array(self._images.volumes[number].shape), self._images.extents[number]
+        box = box_at(crop_start(shape, extent, voxel, rng), extent)
+        x = self._images.crop(number, box)
+        return (x, self._maps[number].crop(box).reshape(self._images.size)) if self._maps else x
 
-    def _open_labels(self, labels: list[Any], axes: str | None) -> list[LabelMap]:
-        if len(labels) != len(self._scans):
-            raise InputError(
-                f"there are {len(labels)} label maps for {len(self._scans)} images; give one each"
-            )
-        return [self._label_map(given, scan, axes) for given, scan in zip(labels, self._scans, strict=True)]
-
-    def _label_map(self, given: Any, scan: Scan, axes: str | None) -> LabelMap:
+    def _label_map(self, given: Any, image: Volume, axes: str | None) -> LabelMap:
         if isinstance(given, LabelMap):
             return given
-        image, volume = scan.volume, training_volumes.open_still(given, training_volumes.label_axes(axes))
+        volume = open_for_training(given, label_axes(axes))
         if volume.shape != image.shape:
             raise InputError(
                 f"the labels ({volume.name}) have the shape {volume.shape}, "
                 f"but their image ({image.name}) has {image.shape}"
             )
-        return LabelMap.survey(self._scratch.mapped(volume), generator(self.seed, RandomStream.SURVEY))
+        return LabelMap.sample(self._images.scratch.mapped(volume), generator(self.seed, RandomStream.SURVEY))
 
 
 def crop_start(

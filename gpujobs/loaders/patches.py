@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders import training_volumes
 from gpujobs.loaders.balanced import Balance, class_numbers, epoch_length, members
-from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
+from gpujobs.loaders.training_volumes import SEVERAL, TrainingVolumes, extent_in
 from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.normalize import Normalize
 
 Lengths = int | Sequence[int]
 SHIFTS_TRIED = 32
@@ -39,7 +40,7 @@ class PatchLoader(Loader):
         shift: tuple[Lengths, Lengths] = (5, 14),
         avoid: Any = None,
         jitter: Lengths = 0,
-        normalize: training_volumes.Normalize = None,
+        normalize: Normalize = None,
         axes: str | None = None,
         batches: int | None = None,
         seed: int = 0,
@@ -47,36 +48,33 @@ class PatchLoader(Loader):
     ) -> None:
         super().__init__(seed=seed, augment=augment)
         self._minibatch = whole_number("minibatch", minibatch)
-        self._scratch = training_volumes.Scratch()
-        self._scans = training_volumes.open_scans(volume, normalize, axes, self._scratch)
-        volumes = [scan.volume for scan in self._scans]
-        self._size = training_volumes.crop_size(size, volumes)
-        if not isinstance(volume, training_volumes.SEVERAL):
+        self._images = TrainingVolumes(volume, size, normalize, axes)
+        volumes = self._images.volumes
+        if not isinstance(volume, SEVERAL):
             positions, labels, avoid = [positions], [labels], None if avoid is None else [avoid]
         avoid = [()] * len(volumes) if avoid is None else list(avoid)
-        self._sites = Sites(volumes, list(positions), list(labels), avoid)
-        self._moves = _Moves(self._sites, volumes, self._size, hard_negatives, shift, jitter)
-        self._groups = members(self._sites.classes)
-        if hard_negatives and not np.any(self._sites.classes == 0):
-            self._groups.insert(0, np.array([-1]))  # stands for a negative that is yet to be made
-        if len(self._groups) < 2:
-            only = self._sites.classes[0]
+        self._samples = _Samples(volumes, list(positions), list(labels), avoid)
+        self._moves = _Moves(self._samples, self._images, hard_negatives, shift, jitter)
+        groups = members(self._samples.classes)
+        if hard_negatives and not np.any(self._samples.classes == 0):
+            groups.insert(0, np.array([-1]))  # stands for a negative that is yet to be made
+        if len(groups) < 2:
+            only = self._samples.classes[0]
             raise InputError(f"all positions have the label {only}; a classifier needs two classes or more")
-        self._balance = Balance(self._groups, self.seed)
-        self._batches = epoch_length(batches, len(self._sites.classes), self._minibatch)
+        self._balance = Balance(groups, self.seed)
+        self._batches = epoch_length(batches, len(self._samples.classes), self._minibatch)
 
     def __len__(self) -> int:
         return self._batches
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         rows = self._balance.draw(epoch * len(self) + index, self._minibatch, rng)
-        x = np.empty((len(rows), self._scans[0].volume.channels, *self._size), np.float32)
-        for out, number, centre in zip(x, *self._moves.centres(rows, rng), strict=True):
-            out[...] = self._scans[number].patch(centre, self._size)
-        return x, np.where(rows < 0, 0, self._sites.classes[rows])
+        x = self._images.patches(*self._moves.centres(rows, rng))
+        return x, np.where(rows < 0, 0, self._samples.classes[rows])
 
 
-class Sites:
+class _Samples:
     """The labelled positions of all volumes, checked: a voxel, a volume's number and a class in each row."""
 
     def __init__(
@@ -114,23 +112,23 @@ class _Moves:
     """Jitters positives, and shifts them to make negatives."""
 
     def __init__(
-        self, sites: Sites, volumes: list[Volume], size: tuple[int, ...], hard: float, shift: Any, jitter: Any
+        self, samples: _Samples, images: TrainingVolumes, hard: float, shift: Any, jitter: Any
     ) -> None:
         if not 0 <= hard <= 1:
             raise InputError(f"hard_negatives is a share of the negatives, between 0 and 1, not {hard!r}")
         if not isinstance(shift, Sequence) or len(shift) != 2:
             raise InputError(f"shift is the least and the most distance, as in (5, 14), not {shift!r}")
-        self._sites, self._hard = sites, hard
-        self._shapes = np.array([volume.shape for volume in volumes])
-        self._low, self._high = (_per_axis("shift", end, volumes, size) for end in shift)
-        self._jitter = _per_axis("jitter", jitter, volumes, size)
-        self._positives = np.flatnonzero(sites.classes > 0)
+        self._samples, self._hard = samples, hard
+        self._shapes = np.array([volume.shape for volume in images.volumes])
+        self._low, self._high = (_per_axis("shift", end, images) for end in shift)
+        self._jitter = _per_axis("jitter", jitter, images)
+        self._positives = np.flatnonzero(samples.classes > 0)
         if hard:
             self._check_shift(shift, jitter)
             from scipy.spatial import KDTree
 
-            taken = [self._scaled(np.full(len(rows), n), rows) for n, rows in enumerate(sites.avoided)]
-            taken.append(self._scaled(sites.volumes[self._positives], sites.voxels[self._positives]))
+            taken = [self._scaled(np.full(len(rows), n), rows) for n, rows in enumerate(samples.avoided)]
+            taken.append(self._scaled(samples.volumes[self._positives], samples.voxels[self._positives]))
             self._tree = KDTree(np.concatenate(taken))
 
     def _check_shift(self, shift: Any, jitter: Any) -> None:
@@ -144,9 +142,9 @@ class _Moves:
             raise InputError("hard negatives are made from positives, but all labels are 0")
 
     def centres(self, rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """The volume and the voxel for each row of the sites. Row -1 has no negative to fall back on."""
-        numbers, centres = self._sites.volumes[rows], self._sites.voxels[rows]
-        positive = (rows >= 0) & (self._sites.classes[rows] > 0)
+        """The volume and the voxel for each of these rows. Row -1 is a negative that has to be made."""
+        numbers, centres = self._samples.volumes[rows], self._samples.voxels[rows]
+        positive = (rows >= 0) & (self._samples.classes[rows] > 0)
         reach = self._jitter[numbers] * positive[:, None]
         centres = np.clip(centres + rng.integers(-reach, reach + 1), 0, self._shapes[numbers] - 1)
         wanted = np.flatnonzero((rows < 0) | (~positive & (rng.random(len(rows)) < self._hard)))
@@ -162,9 +160,9 @@ class _Moves:
 
     def _shifted(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = rng.choice(self._positives, count)
-        numbers = self._sites.volumes[rows]
+        numbers = self._samples.volumes[rows]
         steps = rng.integers(self._low[numbers], self._high[numbers] + 1)
-        places = self._sites.voxels[rows] + steps * rng.choice([-1, 1], steps.shape)
+        places = self._samples.voxels[rows] + steps * rng.choice([-1, 1], steps.shape)
         distances, _ = self._tree.query(self._scaled(numbers, places), p=np.inf, distance_upper_bound=1)
         inside = np.all((places >= 0) & (places < self._shapes[numbers]), axis=1)
         return numbers, places, inside & (distances > 1 - 1e-6)
@@ -174,10 +172,11 @@ class _Moves:
         return np.column_stack([numbers, voxels / np.maximum(self._low[numbers], 1)])
 
 
-def _per_axis(name: str, value: Any, volumes: list[Volume], size: tuple[int, ...]) -> np.ndarray:
+def _per_axis(name: str, value: Any, images: TrainingVolumes) -> np.ndarray:
     """A length along each axis of each volume. It is 0 across the slices, for 2-D patches."""
+    rank = len(images.size)
     lengths = [whole_number(name, length, least=0) for length in np.atleast_1d(value).tolist()]
-    if len(lengths) not in (1, len(size)):
-        raise InputError(f"{name} takes one number, or one for each of the patch's {len(size)} axes")
-    per_axis = tuple(lengths * (len(size) // len(lengths)))
-    return np.array([training_volumes.extent_in(volume, per_axis, across=0) for volume in volumes])
+    if len(lengths) not in (1, rank):
+        raise InputError(f"{name} takes one number, or one for each of the patch's {rank} axes")
+    per_axis = tuple(lengths * (rank // len(lengths)))
+    return np.array([extent_in(volume, per_axis, across=0) for volume in images.volumes])

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.array_files import StoredArray, open_all
-from gpujobs.loaders.base import Augment, Loader
+from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.crop_and_mirror import CropAndMirror
 from gpujobs.loaders.randomness import Deck
 
@@ -44,8 +44,8 @@ class FileLoader(Loader):
         for file in self._files:
             if len(file.shape) < 2:
                 raise InputError(f"{file.name} has the shape {file.shape}, but a batch is (N, C, *size)")
-        self._framing, self._per_sample = CropAndMirror(mean, crop, centred, mirror), per_sample
-        self._shape = self._framing.common_shape({file.name: file.shape[1:] for file in self._files})
+        self._cropping, self._per_sample = CropAndMirror(mean, crop, centred, mirror), per_sample
+        self._shape = self._cropping.common_shape({file.name: file.shape[1:] for file in self._files})
         if labels is None and label_dataset is not None:
             labels = [file.name for file in self._files]
         self._labels = None if labels is None else _labels_by_batch(labels, label_dataset, self._files)
@@ -54,13 +54,14 @@ class FileLoader(Loader):
     def __len__(self) -> int:
         return len(self._files)
 
+    @draws_only_from_rng
     def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
         if self._deck is not None:
             index = self._deck.at(epoch * len(self) + index)
         images = self._files[index].read()
         x = np.empty((len(images), *self._shape), np.float32)
         for rows in [slice(i, i + 1) for i in range(len(x))] if self._per_sample else [slice(None)]:
-            self._framing.apply(images[rows], self._framing.draw(images.shape[1:], rng), x[rows])
+            self._cropping.apply(images[rows], self._cropping.draw(images.shape[1:], rng), x[rows])
         if self._labels is None:
             return x
         y = self._labels[index].read()

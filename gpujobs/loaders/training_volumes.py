@@ -1,5 +1,6 @@
-"""Volumes made ready for sampling: mapped, surveyed once, and cut into crops of one size."""
+"""Volumes made ready for sampling: mapped, normalised, and cut into crops of one size."""
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,14 +13,21 @@ import numpy as np
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.balanced import members
 from gpujobs.loaders.volumes import Volume, open_volume
-from gpujobs.loaders.volumes.boxes import Box, blocks, overlap, whole
+from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, within
+from gpujobs.loaders.volumes.normalize import (
+    Moments,
+    Normalize,
+    NormalizedVolume,
+    box_groups,
+    measure,
+    scaling_for,
+)
 from gpujobs.log.files import temporary_folder
 
-Normalize = str | tuple[float, float] | None
 SEVERAL = (list, tuple, Iterator)
 MOST_VALUES = 2**16
 VOXELS_KEPT = 2048
-"""Of each class in each label map: the places that foreground crops can aim at."""
+"""How many voxels of each class in a label map are remembered, for foreground crops to aim at."""
 
 
 class Scratch:
@@ -29,7 +37,7 @@ class Scratch:
         self._folder: Path | None = None
 
     def __reduce__(self) -> tuple[type["Scratch"], tuple[()]]:
-        return Scratch, ()  # the folder stays its creator's
+        return Scratch, ()  # a worker's copy must not remove the folder
 
     def mapped(self, volume: Volume) -> Volume:
         if volume.source.direct or volume.in_memory:
@@ -41,7 +49,7 @@ class Scratch:
         return volume.staged(self._folder)
 
 
-def open_still(source: Any, axes: str | None, dataset: str | None = None) -> Volume:
+def open_for_training(source: Any, axes: str | None, dataset: str | None = None) -> Volume:
     volume = open_volume(source, axes=axes, dataset=dataset)
     if (volume.times or 1) > 1:
         raise InputError(f"{volume.name} has {volume.times} time points; save each by itself to train on it")
@@ -71,71 +79,68 @@ def extent_in(volume: Volume, size: tuple[int, ...], across: int = 1) -> np.ndar
     return np.array(size) if len(size) == len(volume.shape) else np.insert(size, volume.depth_axis, across)
 
 
-def _cut(volume: Volume, start: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """What a crop holds of the volume, and the part of `out`, of shape (C, *extent), where that belongs."""
-    box = tuple(map(slice, start.tolist(), (start + out.shape[1:]).tolist()))
-    inside = overlap(box, whole(volume.shape))
-    place = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(inside, box, strict=True))
-    return volume.read(inside), out[(slice(None), *place)]
-
-
-def pieces(volume: Volume) -> Iterator[tuple[Box, np.ndarray]]:
+def read_blocks(volume: Volume) -> Iterator[tuple[Box, np.ndarray]]:
     """All the values, a bounded block at a time."""
     return ((box, volume.read(box)) for box in blocks(volume.shape, 8 * volume.channels))
 
 
-@dataclass(frozen=True)
-class Scan:
-    """An image and the map `(value - shift) * gain` that normalises each channel."""
-
-    volume: Volume
-    shift: np.ndarray
-    gain: np.ndarray
-    clipped: bool = False
-
-    @classmethod
-    def survey(cls, volume: Volume, normalize: Normalize) -> "Scan":
-        if normalize is None or isinstance(normalize, str):
-            shift, span = _statistics(volume, normalize or "none")
-        elif np.shape(normalize) == (2,) and normalize[0] < normalize[1]:
-            shift, span = np.array(normalize[0]), np.array(normalize[1] - normalize[0])
-        else:
-            raise InputError(f"normalize needs intensities (low, high), low below high, not {normalize!r}")
-        column = (-1, *[1] * len(volume.shape))
-        gain = 1 / np.where(span > 0, span, 1)
-        clipped = not isinstance(normalize, str | None)
-        return cls(volume, shift.astype(np.float64).reshape(column), gain.reshape(column), clipped)
-
-    def patch(self, centre: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-        extent = extent_in(self.volume, size)
-        return self.crop(centre - extent // 2, extent).reshape(-1, *size)
-
-    def crop(self, start: np.ndarray, extent: np.ndarray) -> np.ndarray:
-        """Float32 `(C, *extent)`, normalised, with zeros outside the volume."""
-        out = np.zeros((self.volume.channels, *extent), np.float32)
-        values, place = _cut(self.volume, start, out)
-        np.multiply(values - self.shift, self.gain, out=place, casting="unsafe")
-        return np.clip(out, 0, 1, out=out) if self.clipped else out
+def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
+    """The volume with the scaling that inference would find for it."""
+    if normalize is None or (isinstance(normalize, str) and normalize in ("none", "")):
+        return NormalizedVolume(volume)
+    moments = [Moments()] * volume.channels
+    if isinstance(normalize, str):
+        if normalize not in ("zscore", "minmax"):
+            raise InputError(
+                f"normalize must be 'zscore', 'minmax' or intensities (low, high), not {normalize!r}"
+            )
+        parts = [measure(volume, 0, boxes) for boxes in box_groups(volume.shape)]
+        moments = [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
+        # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
+        if any(channel.count < math.prod(volume.shape) for channel in moments):
+            raise not_finite(volume)
+    elif np.shape(normalize) == (2,) and normalize[0] < normalize[1]:
+        normalize = float(normalize[0]), float(normalize[1])
+    else:
+        raise InputError(f"normalize needs intensities (low, high), low below high, not {normalize!r}")
+    return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
 
 
-def _statistics(volume: Volume, kind: str) -> tuple[np.ndarray, np.ndarray]:
-    """For each channel, the value that becomes 0 and the difference that becomes 1."""
-    if kind == "none":
-        return np.array(0), np.array(1)
-    if kind not in ("zscore", "minmax"):
-        raise InputError(f"normalize must be 'zscore', 'minmax' or intensities (low, high), not {kind!r}")
-    counts, rows = [], []
-    for _, values in pieces(volume):
-        flat = values.astype(np.float64, order="C").reshape(len(values), -1)
-        if not np.isfinite(flat).all():
-            raise InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")
-        counts.append(flat.shape[1])
-        rows.append((flat.mean(1), flat.var(1)) if kind == "zscore" else (flat.min(1), flat.max(1)))
-    first, second = np.swapaxes(rows, 0, 1)
-    if kind == "minmax":
-        return first.min(0), second.max(0) - first.min(0)
-    mean = np.average(first, 0, counts)
-    return mean, np.sqrt(np.average(second + (first - mean) ** 2, 0, counts))
+def not_finite(volume: Volume) -> InputError:
+    return InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")
+
+
+class TrainingVolumes:
+    """Normalised images, from which samples of one `size` are cut. A `NormalizedVolume` is taken as it is."""
+
+    def __init__(self, given: Any, size: Any, normalize: Normalize = None, axes: str | None = None) -> None:
+        # Every file is opened before any is read, so that a bad one is refused at once.
+        opened = [
+            v if isinstance(v, NormalizedVolume) else open_for_training(v, axes) for v in as_list(given)
+        ]
+        self.scratch = Scratch()
+        self._images = [
+            normalized(self.scratch.mapped(v), normalize) if isinstance(v, Volume) else v for v in opened
+        ]
+        self.volumes = [image.volume for image in self._images]
+        self.size = crop_size(size, self.volumes)
+        self.extents = np.array([extent_in(volume, self.size) for volume in self.volumes])
+
+    def crop(self, number: int, box: Box) -> np.ndarray:
+        """Float32 `(C, *size)`, with zeros outside the volume."""
+        return self._images[number].values(box).reshape(-1, *self.size)
+
+    def patches(self, numbers: np.ndarray, centres: np.ndarray) -> np.ndarray:
+        """Likewise `(N, C, *size)`, around a voxel in each of these volumes."""
+        x = np.zeros((len(numbers), self.volumes[0].channels, *self.size), np.float32)
+        extents = self.extents[numbers]
+        for out, number, start, lengths in zip(x, numbers, centres - extents // 2, extents, strict=True):
+            self._images[number].values(box_at(start, lengths), out.reshape(-1, *lengths))
+        return x
+
+
+def box_at(start: np.ndarray, lengths: np.ndarray) -> Box:
+    return tuple(map(slice, start.tolist(), (start + lengths).tolist()))
 
 
 @dataclass(frozen=True)
@@ -146,11 +151,11 @@ class LabelMap:
     voxels: dict[int, np.ndarray]
 
     @classmethod
-    def survey(cls, volume: Volume, rng: np.random.Generator, most: int = MOST_VALUES) -> "LabelMap":
+    def sample(cls, volume: Volume, rng: np.random.Generator, most: int = MOST_VALUES) -> "LabelMap":
         if volume.channels > 1:
             raise InputError(f"{volume.name} has {volume.channels} channels; labels are one class per voxel")
         kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        for box, values in pieces(volume):
+        for box, values in read_blocks(volume):
             flat = _whole_numbers(values, volume.name).reshape(-1)
             before = np.ravel_multi_index([part.start for part in box], volume.shape)  # a block is contiguous
             if len(groups := members(flat)) > most or len(kept) > most:
@@ -168,12 +173,12 @@ class LabelMap:
                 kept[value] = keys[lowest], chosen[lowest]
         return cls(volume, {value: kept[value][1] for value in sorted(kept)})
 
-    def crop(self, start: np.ndarray, extent: np.ndarray) -> np.ndarray:
-        """Int64 of shape `extent`, with zeros outside the volume."""
-        out = np.zeros((1, *extent), np.int64)
-        values, place = _cut(self.volume, start, out)
-        place[...] = np.rint(values) if values.dtype.kind == "f" else values
-        return out[0]
+    def crop(self, box: Box) -> np.ndarray:
+        """Int64, with zeros outside the volume."""
+        out, inside = np.zeros(extent(box), np.int64), overlap(box, whole(self.volume.shape))
+        (values,) = self.volume.read(inside)
+        out[within(inside, box)] = np.rint(values) if values.dtype.kind == "f" else values
+        return out
 
 
 def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
@@ -191,9 +196,3 @@ def as_list(volumes: Any) -> list[Any]:
     if not items:
         raise InputError("the list of volumes is empty; give at least one")
     return items
-
-
-def open_scans(images: Any, normalize: Normalize, axes: str | None, scratch: Scratch) -> list[Scan]:
-    """All files are opened before the first is read. A `Scan` is taken as it is."""
-    opened = [image if isinstance(image, Scan) else open_still(image, axes) for image in as_list(images)]
-    return [v if isinstance(v, Scan) else Scan.survey(scratch.mapped(v), normalize) for v in opened]

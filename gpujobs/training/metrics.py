@@ -1,11 +1,13 @@
 """Losses and metrics as sums and counts, which add up exactly over pieces, devices and batches."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.nested import map_leaves
 
 Scores = dict[str, tuple[Any, Any]]
 """For each name a sum and a count: floats, or arrays of one shape, as for a score per class."""
@@ -32,4 +34,9 @@ def means(totals: Scores, prefix: str = "") -> dict[str, Any]:
 def overall(value: Any) -> float:
     """One number for a score, which may be a list by class."""
     known = [number for number in np.ravel(value).tolist() if not np.isnan(number)]
-    return sum(known) / len(known) if known else float("nan")
+    return sum(known) / len(known) if known else math.nan
+
+
+def for_json(scores: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    return map_leaves(lambda v: None if isinstance(v, float) and not math.isfinite(v) else v, scores)

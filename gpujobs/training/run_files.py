@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from typing import Any
 
 from gpujobs.errors import GpujobsError, InputError
@@ -11,6 +10,7 @@ from gpujobs.log.checkpoint import Checkpoint
 from gpujobs.log.files import atomic
 from gpujobs.log.rundir import RunDir
 from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.metrics import for_json
 
 METRICS = "metrics.jsonl"
 
@@ -87,11 +87,4 @@ class RunFiles:
 
 
 def _line(record: dict[str, Any]) -> str:
-    return json.dumps({name: _without_nan(value) for name, value in record.items()}) + "\n"
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, list):
-        return [_without_nan(item) for item in value]
-    return value if math.isfinite(value) else None
+    return json.dumps(for_json(record)) + "\n"

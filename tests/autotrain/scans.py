@@ -28,7 +28,7 @@ def save_scans(count=6, **options):
             np.save(f"{folder}/case{number}.npy", array)
 
 
-def request(**options):
+def train_options(**options):
     given = {"images": [Path("images")], "out": Path("model")}
     return TrainOptions(**given | ({} if "positions" in options else {"labels": [Path("labels")]}) | options)
 

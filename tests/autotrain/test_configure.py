@@ -28,7 +28,7 @@ def test_thick_slices_are_left_alone_until_the_plane_is_as_coarse():
     assert network.kernels[:3] == ((1, 3, 3), (1, 3, 3), (3, 3, 3))
     assert network.strides[:4] == ((1, 1, 1), (1, 2, 2), (1, 2, 2), (2, 2, 2))
     assert network.widths == (32, 64, 128, 256, 320, 320)
-    assert configure.turning_axes(size, spacing) == [1, 2]
+    assert configure.rotation_axes(size, spacing) == [1, 2]
     assert configure.patch_for((40, 512, 512), spacing) == (5, 25, 25)
 
 

@@ -11,13 +11,13 @@ from gpujobs.autotrain import configure, file_pairs
 from gpujobs.autotrain.classification import Classification
 from gpujobs.autotrain.dataset import BatchChoices
 from gpujobs.autotrain.segmentation import Segmentation
-from tests.autotrain.scans import request, save_scans, scan
+from tests.autotrain.scans import save_scans, scan, train_options
 
 
 def planned(kind=Segmentation, **options):
-    task = kind(request(**options))
-    description = task.describe(configure.CPU)
-    return task, description, task.loaders(description, BatchChoices(8, 2, []))
+    dataset = kind(train_options(**options))
+    description = dataset.describe(configure.CPU)
+    return dataset, description, dataset.loaders(description, BatchChoices(8, 2, []))
 
 
 def paired(images, labels):
@@ -72,8 +72,8 @@ def test_every_missing_and_mismatched_pair_is_listed_at_once():
 
 def test_images_given_as_files_are_a_selection():
     save_scans()
-    task, *_ = planned(images=[Path("images/case4.npy"), Path("images/case2.npy")])
-    assert [volume.name for volume in task.volumes] == ["case2.npy", "case4.npy"]
+    dataset, *_ = planned(images=[Path("images/case4.npy"), Path("images/case2.npy")])
+    assert [volume.name for volume in dataset.volumes] == ["case2.npy", "case4.npy"]
 
 
 def test_labels_that_point_another_way_are_refused():
@@ -168,10 +168,10 @@ def test_one_table_and_a_table_for_each_scan_give_the_same_data():
     Path("tables").mkdir()
     for n in range(3):
         table(f"tables/case{n}_points.csv", rows, "Y,X,Label")
-    (task, description, (_, held)), (other, *_) = (
+    (dataset, description, (_, held)), (other, *_) = (
         planned(Classification, positions=p) for p in (one, [Path("tables")])
     )
-    assert (task.digest, description.names) == (other.digest, ("normal", "tumour"))
+    assert (dataset.digest, description.names) == (other.digest, ("normal", "tumour"))
     assert [y.tolist() for _, y in held.get(0)] == [[1, 0, 1]]
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpujobs import InputError
+from gpujobs import InputError, Model, Tiles, infer
 from gpujobs.loaders import CropLoader, prefetch
 from gpujobs.loaders.volumes import boxes
 
@@ -58,6 +58,14 @@ def test_each_channel_is_normalised_as_a_whole_and_padded_afterwards(normalize, 
     np.testing.assert_allclose(x, np.pad(expected, [(0, 0)] * 3 + [(1, 2)]), atol=1e-6)
 
 
+@pytest.mark.parametrize("normalize", ["zscore", "minmax", (10, 900)])
+def test_a_model_gets_the_same_bits_in_training_as_in_inference(normalize):
+    image = np.random.default_rng(0).integers(0, 1000, (1100, 9), np.int16)  # its moments are summed in parts
+    seen = infer(image, Model(lambda x: x, normalize=normalize), ["cpu"], tiling=Tiles(halo=0))
+    (x,) = CropLoader(image, None, image.shape, 1, normalize=normalize).batch(0, 0)
+    np.testing.assert_array_equal(x[0], seen, strict=True)
+
+
 def test_two_numbers_cut_slices_along_the_images_depth():
     nibabel = pytest.importorskip("nibabel")
     image = numbered(4, 5, 6).astype("f4")
@@ -90,7 +98,9 @@ def test_compressed_files_give_the_same_crops_in_workers_and_leave_nothing(tmp_p
         ([np.ones((4, 4))] * 2, [np.ones((4, 4))], {}, "1 label maps for 2 images"),
         ([np.ones((4, 4)), np.ones((4, 4, 4))], None, {}, "same axes and channels"),
         (np.ones((4, 4)), np.full((4, 4), 0.5), {}, "whole numbers"),
-        (np.full((4, 4), np.nan), None, {"normalize": "zscore"}, "NaN"),
+        (np.where(np.eye(4), np.nan, 1), None, {"normalize": "zscore"}, "NaN"),
+        (np.where(np.eye(4), np.inf, 1), None, {"normalize": "minmax"}, "infinite"),
+        (np.ones((4, 4)), None, {"normalize": (5, 5)}, "low below high"),
         (np.ones((4, 4)), None, {"normalize": "unit"}, "normalize must be"),
         (np.ones((4, 4)), None, {"foreground": 33}, "between 0 and 1"),
         ([], None, {}, "empty"),

@@ -27,8 +27,6 @@ class Positions:
     table: Table
     """The same N rows with their own columns."""
     coordinate_columns: tuple[int, ...]
-    skipped: int = 0
-    """The rows that belong to other scans."""
 
     def __len__(self) -> int:
         return len(self.voxels)
@@ -86,8 +84,7 @@ def read_positions(source: Any, volume: Volume, *, required: bool = True) -> Pos
     table that names only other scans gives no positions; otherwise one that names a single scan is
     taken to mean this one.
     """
-    everything = read_table(source)
-    table = _rows_of(everything, volume, required)
+    table = _rows_of(read_table(source), volume, required)
     if table.headings is None:
         table = _name_by_order(table, volume)
     assert table.headings is not None
@@ -99,7 +96,7 @@ def read_positions(source: Any, volume: Volume, *, required: bool = True) -> Pos
     # Fiji puts a pixel's centre at .0 for points and at .5 for areas. Rounding halves down suits both.
     rounded = np.ceil(exact - 0.5) if found.fiji else np.rint(exact)
     _check_inside(rounded, values, table, found, volume)
-    return Positions(rounded.astype(np.int64), table, found.columns, len(everything.rows) - len(table.rows))
+    return Positions(rounded.astype(np.int64), table, found.columns)
 
 
 def _rows_of(table: Table, volume: Volume, required: bool) -> Table:

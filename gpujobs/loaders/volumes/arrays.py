@@ -46,10 +46,7 @@ class SharedArray(Source):
     segment: Segment
     shape: tuple[int, ...]
     dtype: np.dtype
-
-    @property
-    def direct(self) -> bool:
-        return True
+    direct = True
 
     def read(self, box: Box) -> np.ndarray:
         view = self.segment.array(self.shape, self.dtype)[box]

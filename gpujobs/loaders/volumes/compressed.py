@@ -40,15 +40,15 @@ class CompressedArray(Source):
 
     def read(self, box: Box) -> np.ndarray:
         values = np.empty(extent(box), self.dtype, "F" if self.fortran else "C")
-        for block, piece in self._pieces(box):
+        for block, piece in self._read_blocks(box):
             if places := share(box, block):
                 values[places[1]] = piece[places[0]]
         return values
 
-    def pieces(self) -> Iterator[tuple[Box, np.ndarray]]:
-        return self._pieces(whole(self.shape))
+    def read_blocks(self) -> Iterator[tuple[Box, np.ndarray]]:
+        return self._read_blocks(whole(self.shape))
 
-    def _pieces(self, wanted: Box) -> Iterator[tuple[Box, np.ndarray]]:
+    def _read_blocks(self, wanted: Box) -> Iterator[tuple[Box, np.ndarray]]:
         check_unchanged(self.path, self.stamp)
         order = -1 if self.fortran else 1
         end = self.offset

@@ -1,6 +1,8 @@
-"""Which module reads and writes which file, and the checks that they all share."""
+"""The table of formats, and what goes by it: finding volumes, opening them, and planning a result."""
 
 import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -17,11 +19,22 @@ from gpujobs.loaders.volumes.writer import ResultSpec, Writer
 
 @dataclass(frozen=True)
 class Format:
+    suffixes: tuple[str, ...]
+    """In lower case, and each before any shorter one that it ends in."""
     reader: str
+    """A module of this package with `read_header(path, dataset)`, which returns a `Source` and a `Header`."""
     writer: str
+    """A subclass of `Writer`, as "module.Class"."""
     library: str = "numpy"
     extra: str = ""
     has_datasets: bool = True
+    adopts: bool = False
+    """Whether the reader also has `adopt(array)`, for the library's open arrays."""
+    markers: tuple[str, ...] = ()
+    """For a format that is a folder: files of which any one makes a folder a volume, whatever its name."""
+
+    def marks(self, folder: Path) -> bool:
+        return any(os.path.isfile(folder / name) for name in self.markers)
 
     def load(self, module: str, name: str) -> Any:
         require(self.library, self.extra, name)
@@ -34,41 +47,51 @@ class Format:
         with reading(path.name):
             return reader.read_header(path, dataset)
 
-    def plan(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:
-        module, _, name = self.writer.partition(".")
-        return getattr(self.load(module, out.name), name)(out, spec, like, token)
+
+FORMATS = (
+    Format((".npy",), "npy", "writer.FileWriter", has_datasets=False),
+    Format((".npz",), "npz", "npz.NpzWriter"),
+    Format((".nii", ".nii.gz"), "nifti", "nifti.NiftiWriter", "nibabel", "nifti", has_datasets=False),
+    Format(
+        (".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"),
+        "tiff",
+        "tiff_writer.TiffWriter",
+        "tifffile",
+        "tiff",
+    ),
+    Format((".h5", ".hdf5", ".hdf"), "hdf5", "hdf5.Hdf5Writer", "h5py", "hdf5", adopts=True),
+    Format(
+        (".ome.zarr", ".zarr"),
+        "zarr",
+        "zarr_writer.ZarrWriter",
+        "zarr",
+        "zarr",
+        adopts=True,
+        markers=("zarr.json", ".zarray", ".zgroup"),
+    ),
+)
 
 
-_NIFTI = Format("nifti", "nifti.NiftiWriter", "nibabel", "nifti", has_datasets=False)
-_TIFF = Format("tiff", "tiff_writer.TiffWriter", "tifffile", "tiff")
-_HDF5 = Format("hdf5", "hdf5.Hdf5Writer", "h5py", "hdf5")
-_ZARR = Format("zarr", "zarr_writer.ZarrWriter", "zarr", "zarr")
-_FORMATS = {
-    ".npy": Format("npy", "writer.FileWriter", has_datasets=False),
-    ".npz": Format("npz", "npz.NpzWriter"),
-    **dict.fromkeys([".nii.gz", ".nii"], _NIFTI),
-    **dict.fromkeys([".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"], _TIFF),
-    **dict.fromkeys([".h5", ".hdf5", ".hdf"], _HDF5),
-    **dict.fromkeys([".ome.zarr", ".zarr"], _ZARR),
-}
-_SUFFIXES = ".npy, .npz, .nii, .nii.gz, .tif, .h5 or .zarr"
+def _known_suffixes() -> str:
+    *some, last = (suffix for kind in FORMATS for suffix in kind.suffixes if not suffix.startswith(".ome."))
+    return f"{', '.join(some)} or {last}"
 
 
 def split_name(name: str | os.PathLike) -> tuple[str, str]:
     """A file's name as stem and suffix, with .nii.gz and its like kept together."""
     name = Path(name).name
-    for suffix in _FORMATS:
+    for suffix in (suffix for kind in FORMATS for suffix in kind.suffixes):
         if name.lower().endswith(suffix):
             return name[: -len(suffix)], name[-len(suffix) :]
     return os.path.splitext(name)
 
 
-def _is_store(path: Path) -> bool:
-    return any(os.path.isfile(path / name) for name in ("zarr.json", ".zarray", ".zgroup"))
+def _format_named(path: Path) -> Format | None:
+    return next((kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes)), None)
 
 
 def _format_of(path: Path) -> Format | None:
-    return _ZARR if _is_store(path) else _FORMATS.get(split_name(path)[1].lower())
+    return next((kind for kind in FORMATS if kind.marks(path)), None) or _format_named(path)
 
 
 def is_volume_file(path: str | os.PathLike) -> bool:
@@ -76,53 +99,79 @@ def is_volume_file(path: str | os.PathLike) -> bool:
     return not Path(path).name.startswith(".") and _format_of(Path(path)) is not None
 
 
+def is_folder(path: Path) -> bool:
+    """A Zarr store is a folder on the disk, but stands for one file."""
+    return os.path.isdir(path) and _format_of(path) is None
+
+
+def volumes_in(path: Path) -> list[Path]:
+    """A folder's volumes, in `natural_order`. Any other path stands for itself."""
+    files = sorted(filter(is_volume_file, path.iterdir()), key=natural_order) if is_folder(path) else [path]
+    if not files:
+        raise InputError(f"there is no volume in the folder {path}: no file ends in {_known_suffixes()}")
+    return files
+
+
+def natural_order(path: Path) -> tuple[list[Any], str, Path]:
+    """A key that sorts by name, with 2 before 10."""
+    return (
+        [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))],
+        path.name,
+        path,
+    )
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
 def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = None) -> Volume:
     """Read the header of a file, or wrap an array, and refuse what can't be a volume."""
     if isinstance(source, Volume):
         return source
-    path: Path | None
-    if isinstance(source, str | os.PathLike):
-        path = Path(os.path.abspath(os.path.expanduser(source)))
-        name = path.name
-        stored, header = _readable_format(path, os.fspath(source)).read_header(path, dataset)
-    else:
-        if dataset is not None:
-            raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
-        stored, header = _open_array(source)
-        path = getattr(stored, "path", None)
-        name = path.name if path else "the array"
+    if dataset is not None and not is_path(source):
+        raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
+    stored, header = _open(source, dataset)
+    path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
+    name = path.name if path else "the array"
     check_array(name, stored.shape, stored.dtype)
     return Volume(name, path, stored, resolve_axes(name, stored.shape, header.axes, axes), header)
 
 
 def open_array(given: Any, dataset: str | None, name: str) -> Source:
     """A file's or the caller's numbers, of any rank and with no meaning given to the axes."""
-    if isinstance(given, str | os.PathLike):
-        path, name = Path(os.path.abspath(os.path.expanduser(given))), os.fspath(given)
-        stored, _ = _readable_format(path, name).read_header(path, dataset)
-    else:
-        stored, _ = _open_array(given)
-    check_array(name, stored.shape, stored.dtype)
+    stored, _ = _open(given, dataset)
+    check_array(os.fspath(given) if is_path(given) else name, stored.shape, stored.dtype)
     return stored
 
 
-def _open_array(array: Any) -> tuple[Source, Header]:
-    """An array of a format's own library is read from its file where it has one, and not copied."""
-    library = type(array).__module__.partition(".")[0]
-    for kind in (_ZARR, _HDF5):
-        if library == kind.library and (found := kind.load(kind.reader, "the array").adopt(array)):
+def _absolute(path: Any) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
+    if is_path(given):
+        return _readable_format(_absolute(given), os.fspath(given)).read_header(_absolute(given), dataset)
+    # An array of a format's own library is read from its file where it has one, and not copied.
+    library = type(given).__module__.partition(".")[0]
+    for kind in FORMATS:
+        if (
+            kind.adopts
+            and kind.library == library
+            and (found := kind.load(kind.reader, "the array").adopt(given))
+        ):
             return found
-    return array_source(array), Header()
+    return array_source(given), Header()
 
 
 def _readable_format(path: Path, given: str) -> Format:
     if not os.path.exists(path):
         raise InputError(f"{given} doesn't exist: check the path")
     kind = _format_of(path)
-    if path.is_dir() and not _is_store(path):
+    if path.is_dir() and not (kind and kind.marks(path)):
         raise InputError(f"{given} is a folder and not a Zarr store: name the files in it")
     if kind is None:
-        raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_SUFFIXES}")
+        raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_known_suffixes()}")
     if not path.is_dir() and not (path.is_file() and path.stat().st_size):
         raise InputError(f"{given} is empty: copy or save it again")
     return kind
@@ -131,11 +180,19 @@ def _readable_format(path: Path, given: str) -> Format:
 def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:
     """Check that the result can be written to `out`, and say how. Nothing is created yet."""
     out = Path(out).expanduser()
-    kind = _FORMATS.get(split_name(out)[1].lower())
-    if kind is None:
-        raise InputError(f"can't tell a format from the name {out}: end it with {_SUFFIXES}")
+    if (kind := _format_named(out)) is None:
+        raise InputError(f"can't tell a format from the name {out}: end it with {_known_suffixes()}")
     _check_destination(out, kind, like.path)
-    return kind.plan(out, spec, like, token)
+    module, _, name = kind.writer.partition(".")
+    return getattr(kind.load(module, out.name), name)(out, spec, like, token)
+
+
+def refuse_overwriting(out: Path, inputs: Collection[str]) -> None:
+    """`inputs` are real paths. With Zarr's folders, one may lie in the result, or the result in one."""
+    real = Path(os.path.realpath(out))
+    inside = real.is_dir() and any(path.startswith(f"{real}/") for path in inputs)
+    if inside or any(str(path) in inputs for path in (real, *real.parents)):
+        raise InputError(f"writing {out} would overwrite an input: choose another name")
 
 
 def _check_destination(out: Path, kind: Format, source: Path | None) -> None:
@@ -146,12 +203,9 @@ def _check_destination(out: Path, kind: Format, source: Path | None) -> None:
         raise InputError(f"the name {out.name[:40]}... is too long for a file: shorten it")
     if not os.access(real.parent, os.W_OK | os.X_OK) or (real.exists() and not os.access(real, os.W_OK)):
         raise InputError(f"there is no permission to write {out}: write elsewhere")
-    if source is not None and (
-        real.is_relative_to(source.resolve()) or source.resolve().is_relative_to(real)
-    ):
-        raise InputError(f"writing {out} would overwrite the input {source.name}: choose another name")
+    refuse_overwriting(out, [os.path.realpath(source)] if source else [])
     if real.is_dir():
-        if kind is not _ZARR or (not _is_store(real) and any(real.iterdir())):
+        if not kind.markers or (not kind.marks(real) and any(real.iterdir())):
             raise InputError(f"{out} is a folder and not an earlier result: choose another name")
-    elif real.exists() and (kind is _ZARR or not real.is_file()):
+    elif real.exists() and (kind.markers or not real.is_file()):
         raise InputError(f"{out} exists and is not an earlier result: choose another name")

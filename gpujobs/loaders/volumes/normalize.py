@@ -1,18 +1,27 @@
-"""Intensities as the model should see them: by the whole volume's statistics, never by a block's."""
+"""Intensities as the model should see them: by the whole volume's statistics, never by a block's.
 
-from collections.abc import Sequence
+Inference and training both go through this module, so that they give a model the same values.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from gpujobs.loaders.volumes.boxes import Box, extent, overlap, whole, within
+from gpujobs.loaders.volumes.boxes import Box, cells, extent, overlap, whole, within
 from gpujobs.loaders.volumes.volume import Volume
+
+Normalize = str | tuple[float, float] | None
+# The same boxes and groups for every format and device list, so that the sums round alike.
+_SIDE = {2: 1024, 3: 128}
+_BOXES_IN_A_GROUP = 8
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Of one channel's finite values. Those of parts add up to those of the whole."""
+    """The statistics of one channel's finite values. Those of parts add up to those of the whole."""
 
     count: int = 0
     mean: float = 0.0
@@ -53,6 +62,20 @@ class Moments:
         return self.low, self.high - self.low
 
 
+def box_groups(shape: Sequence[int]) -> Iterator[list[Box]]:
+    """The parts of a volume to `measure`, whose moments must be added in this order."""
+    everything = whole(shape)
+    boxes = (overlap(cell, everything) for _, cell in cells(everything, [_SIDE[len(shape)]] * len(shape)))
+    while group := list(itertools.islice(boxes, _BOXES_IN_A_GROUP)):
+        yield group
+
+
+def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
+    """Each channel's moments over some boxes."""
+    parts = [[Moments.of(channel) for channel in volume.read(box, time)] for box in boxes]
+    return [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
+
+
 @dataclass(frozen=True)
 class Scaling:
     """`(x - shift) / scale` for each channel, clipped to 0..1 if asked. Without channels, no change."""
@@ -78,7 +101,7 @@ class Scaling:
             xp.clip(out, 0, 1, out=out)
 
 
-def scaling_for(normalize: Any, moments: Sequence[Moments]) -> Scaling:
+def scaling_for(normalize: Normalize, moments: Sequence[Moments]) -> Scaling:
     if isinstance(normalize, tuple):
         return Scaling(((normalize[0], normalize[1] - normalize[0]),) * len(moments), clip=True)
     return Scaling(tuple(each.shift_and_scale(normalize) for each in moments) if normalize else ())
@@ -94,7 +117,7 @@ class NormalizedVolume:
 
     @property
     def when(self) -> str:
-        """What a message adds to a place."""
+        """The words that name the time point in a message, if the volume has several."""
         return f" of time point {self.time}" if self.volume.times else ""
 
     def read(self, box: Box) -> np.ndarray:
@@ -103,14 +126,15 @@ class NormalizedVolume:
 
     def prepare(self, xp: Any, stored: Any, box: Box, out: Any = None) -> Any:
         """From what `read` gave to normalised float32 values for all of `box`, zero outside the volume."""
+        padded = stored.shape[1:] != extent(box)
         if out is None:
-            padded = stored.shape[1:] != extent(box)
             out = (xp.zeros if padded else xp.empty)((len(stored), *extent(box)), np.float32)
-        self.scaling.apply(xp, stored, out[:, *within(self._inside(box), box)])
+        self.scaling.apply(xp, stored, out[:, *within(self._inside(box), box)] if padded else out)
         return out
 
-    def values(self, box: Box) -> np.ndarray:
-        return self.prepare(np, self.read(box), box)
+    def values(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+        """`read` and `prepare` in one. An `out` must hold zeros."""
+        return self.prepare(np, self.read(box), box, out)
 
     def _inside(self, box: Box) -> Box:
         return overlap(box, whole(self.volume.shape))

@@ -38,6 +38,7 @@ class RawArray(Source):
     dtype: np.dtype
     fortran: bool = False
     stamp: Stamp = (0, 0)
+    direct = True
 
     @classmethod
     def checked(cls, path: Path, offset: int, shape: Any, dtype: Any, fortran: bool = False) -> "RawArray":
@@ -46,10 +47,6 @@ class RawArray(Source):
         check_array(path.name, raw.shape, raw.dtype)
         check_length(path.name, raw.end, raw.stamp[0])
         return raw
-
-    @property
-    def direct(self) -> bool:
-        return True
 
     @property
     def end(self) -> int:

@@ -31,7 +31,7 @@ class Header(Keyed):
     spacing: tuple[float, ...] | None = None
     offset: tuple[float, ...] | None = None
     unit: str | None = None
-    """Of length, as OME-Zarr spells it: "micrometer"."""
+    """The unit of length, as OME-Zarr spells it: "micrometer"."""
     scaling: tuple[float, float] | None = None
     """The slope and intercept that turn stored values into real ones."""
     affine: tuple[float, ...] | None = None
@@ -63,7 +63,7 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> str: ...
 
-    def pieces(self) -> Iterator[tuple[Box, np.ndarray]]:
+    def read_blocks(self) -> Iterator[tuple[Box, np.ndarray]]:
         """All the values, a bounded block at a time."""
         for box in blocks(self.shape, self.dtype.itemsize, self.chunks):
             yield box, self.read(box)

@@ -46,7 +46,7 @@ class Volume:
 
     @property
     def dtype(self) -> np.dtype:
-        """Of what `read` returns."""
+        """The type of what `read` returns."""
         return np.dtype(np.float64) if self.header.scaling else self.source.dtype
 
     @property
@@ -108,7 +108,7 @@ class Volume:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic(path, durable=True) as partial:
                 copy = npy.create(partial, self.source.shape, self.source.dtype, self.source.fortran)
-                for box, values in self.source.pieces():
+                for box, values in self.source.read_blocks():
                     copy.write(box, values)
         return replace(self, source=npy.read_header(path, None)[0], copy_of=fingerprint)
 

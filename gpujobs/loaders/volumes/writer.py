@@ -32,7 +32,7 @@ class ResultSpec:
 
 
 class Writer(ABC):
-    """Making one touches no file. It pickles small, and every copy writes to the same result."""
+    """Constructing one touches no file. It pickles small, and every copy writes to the same result."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         self.out = Path(os.path.realpath(out))
@@ -92,7 +92,7 @@ class Writer(ABC):
 
     @abstractmethod
     def exists(self) -> bool:
-        """Whether an earlier attempt left a pending result that can be continued."""
+        """Whether an earlier attempt left a partial result that can be continued."""
 
     @abstractmethod
     def create(self) -> None:
@@ -107,8 +107,8 @@ class Writer(ABC):
         """What was written so far, like `open_finished`. It is quick even for a format that gets packed."""
 
     @abstractmethod
-    def finish(self) -> Any:
-        """Put the result under its name in one step, and return it. It can be repeated after a kill."""
+    def finish(self) -> None:
+        """Put the result under its name in one step. It can be repeated after a kill."""
 
     @abstractmethod
     def open_finished(self) -> Any:
@@ -139,12 +139,12 @@ class FileWriter(Writer):
     """One file whose values are uncompressed and are written in place: a .npy, unless overridden."""
 
     packed = False
-    """Whether `_pack` has to turn the pending file into the final one."""
+    """Whether `_pack` has to turn the partial file into the final one."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
-        self.spare = self.path.with_suffix(f".new{PARTIAL_SUFFIX}")
-        self.paths.append(self.spare)
+        self.temporary = self.path.with_suffix(f".new{PARTIAL_SUFFIX}")
+        self.paths.append(self.temporary)
 
     def _lay_out(self, path: Path) -> None:
         """Write a file of the full length whose values are zero."""
@@ -182,11 +182,11 @@ class FileWriter(Writer):
     def create(self) -> None:
         self.discard()
         try:
-            self._lay_out(self.spare)
-            reserve(self.spare)
-            os.replace(self.spare, self.path)
+            self._lay_out(self.temporary)
+            reserve(self.temporary)
+            os.replace(self.temporary, self.path)
         finally:
-            self.spare.unlink(missing_ok=True)
+            self.temporary.unlink(missing_ok=True)
         self._raw = self._locate(self.path)
 
     def sync(self) -> None:
@@ -195,18 +195,17 @@ class FileWriter(Writer):
     def peek(self) -> Any:
         return arrange(self._raw.map(), self.stored_axes, self.axes)
 
-    def finish(self) -> Any:
+    def finish(self) -> None:
         if self.path.exists() and self.packed:
             try:
-                self._pack(self.spare)
-                sync(self.spare)
-                os.replace(self.spare, self.out)
+                self._pack(self.temporary)
+                sync(self.temporary)
+                os.replace(self.temporary, self.out)
             finally:
-                self.spare.unlink(missing_ok=True)
+                self.temporary.unlink(missing_ok=True)
             self.discard()
         elif self.path.exists():
             os.replace(self.path, self.out)
-        return self.open_finished()
 
     def open_finished(self) -> Any:
         return arrange(self._locate(self.out).map(), self.stored_axes, self.axes)

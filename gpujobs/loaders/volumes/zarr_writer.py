@@ -1,6 +1,6 @@
 """Writing Zarr in place. Writers take turns on each chunk, or shard, that their boxes share.
 
-The pending folder holds the `store`, and a file `lock` with one byte range for each chunk. The lock
+The partial result's folder holds the `store`, and a file `lock` with one byte range for each chunk. The lock
 file also names the store's inode, which tells the new store from the old one that it is swapped with.
 """
 
@@ -127,7 +127,7 @@ class ZarrWriter(Writer):
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
     @contextmanager
-    def _holding(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
+    def _locking(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
         """zarr replaces a chunk's file in one step, so a writer that is killed leaves the old one."""
         grid = [ceil_div(n, size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
         with locked(self.lock, int(np.ravel_multi_index(place, grid)), count):
@@ -139,14 +139,14 @@ class ZarrWriter(Writer):
         first, last = box[-1].start // width, (box[-1].stop - 1) // width
         for place, cell in cells(box, (*size, self.shape[-1])):
             if places := share(box, cell):
-                with self._holding((*place[:-1], first), last - first + 1):
+                with self._locking((*place[:-1], first), last - first + 1):
                     self._array[overlap(box, cell)] = values[places[1]]
 
     def _write_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
         numbers = rows // self.chunks[0]
         for number in np.unique(numbers):
             chosen = numbers == number
-            with self._holding((number, *[0] * (len(self.shape) - 1))):
+            with self._locking((number, *[0] * (len(self.shape) - 1))):
                 self._array.oindex[rows[chosen]] = values[chosen]
 
     def _files(self) -> Iterator[Path]:
@@ -166,7 +166,7 @@ class ZarrWriter(Writer):
     def peek(self) -> Any:
         return zarr.open_array(self._array_path(self.store), mode="r")
 
-    def finish(self) -> Any:
+    def finish(self) -> None:
         if self.exists():
             for path in self._files():
                 if path.suffix == PARTIAL_SUFFIX:  # zarr's own temporary file, from a writer that was killed
@@ -176,7 +176,6 @@ class ZarrWriter(Writer):
                     self.out.rename(self.path / "old")
                 self.store.rename(self.out)
         self.discard()
-        return self.open_finished()
 
     def open_finished(self) -> Any:
         return zarr.open_array(self._array_path(self.out), mode="r")

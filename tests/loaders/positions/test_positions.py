@@ -150,7 +150,7 @@ def test_world_coordinates_go_through_the_affine_and_other_scans_are_left_out():
     heading = "seriesuid,coordX,coordY,coordZ,class\n"
     assert read(heading + "".join(rows), unlisted).voxels.tolist() == VOXELS
     positions = read(heading + rows[0] + "1.3.6.2,9e9,0,0,7\n" + rows[1], volume)
-    assert (positions.voxels.tolist(), positions.skipped) == (VOXELS, 1)
+    assert positions.voxels.tolist() == VOXELS
     assert (positions.column("label", "Class"), positions.column("size")) == (["0", "1"], None)
     assert len(read_positions(read_table("p.csv"), unlisted, required=False)) == 0
     with pytest.raises(InputError, match="covers 2 scans"):

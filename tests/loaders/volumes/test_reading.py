@@ -248,7 +248,7 @@ def test_numpy_files_need_no_optional_library_and_others_name_their_extra():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["zarr", "h5py", "nibabel", "tifffile", "torch"]))
-from gpujobs.loaders import positions, preview, volumes
+from gpujobs.loaders import positions, volumes
 print(volumes.open_volume("packed.npz").shape)
 volumes.open_volume("plain.nii")
 """

@@ -35,16 +35,21 @@ def cut(shape, seed=0, cuts=1):
     return list(itertools.product(*([slice(*pair) for pair in itertools.pairwise(e)] for e in edges)))
 
 
+def finished(writer):
+    writer.finish()
+    return writer.open_finished()
+
+
 def store(out, values, like=None, **spec):
     """Write (T, K, *spatial) values through a copy of the plan, as a worker does."""
-    pending = plan(out, ResultSpec(values.shape[2:], values.dtype, **spec), like)
-    copy = pickle.loads(pickle.dumps(pending))
-    pending.create()
+    writer = plan(out, ResultSpec(values.shape[2:], values.dtype, **spec), like)
+    copy = pickle.loads(pickle.dumps(writer))
+    writer.create()
     for time, box in itertools.product(range(len(values)), cut(values.shape[2:])):
         copy.write(box, values[(time, slice(None), *box)], time)
-    pending.sync()
-    so_far = np.array(pending.peek())
-    np.testing.assert_array_equal(result := pending.finish(), so_far, strict=True)
+    writer.sync()
+    so_far = np.array(writer.peek())
+    np.testing.assert_array_equal(result := finished(writer), so_far, strict=True)
     return result
 
 
@@ -90,8 +95,8 @@ def test_an_older_result_stays_until_the_new_one_is_whole_and_a_plan_continues(o
     assert second.exists()
     second.write((slice(2, 4), slice(None), slice(None)), new[0, :, 2:4])
     new[0, 0, 4] = 0
-    for pending in (second, first):
-        np.testing.assert_array_equal(pending.finish(), new[0, 0])
+    for writer in (second, first):
+        np.testing.assert_array_equal(finished(writer), new[0, 0])
     first.create()
     first.discard()
     assert os.listdir() == [out]
@@ -104,11 +109,11 @@ def test_equal_results_are_equal_files_with_their_space_reserved(out):
     first = Path(out).read_bytes()
     store(out, noise((1, 1, 5, 9, 7)))
     assert Path(out).read_bytes() == first
-    pending = plan(out, ResultSpec((64, 64, 64), "f4"))
-    pending.create()
-    assert pending.path.stat().st_blocks * 512 >= 4 * 64**3
-    os.truncate(pending.path, 500_000)
-    assert not pending.exists()
+    writer = plan(out, ResultSpec((64, 64, 64), "f4"))
+    writer.create()
+    assert writer.path.stat().st_blocks * 512 >= 4 * 64**3
+    os.truncate(writer.path, 500_000)
+    assert not writer.exists()
 
 
 def test_gzip_in_many_pieces_is_one_stream(monkeypatch):
@@ -130,11 +135,11 @@ def test_a_full_disk_is_an_error_at_the_start_and_leaves_nothing(monkeypatch):
 
 WRITER = """
 import pickle, sys
-for pending, parts in pickle.load(sys.stdin.buffer):
+for writer, parts in pickle.load(sys.stdin.buffer):
     print(flush=True)
     sys.stdin.buffer.read(1)
     for box, values in parts:
-        pending.write(box, values)
+        writer.write(box, values)
 """
 
 
@@ -146,22 +151,22 @@ def test_four_processes_write_boxes_that_share_chunks_and_pages():
     likes |= dict.fromkeys(["o.npy", "o.nii", "o.tif", "o.h5"])
     plans = {out: plan(out, ResultSpec(values.shape[1:], "u2"), like) for out, like in likes.items()}
     parts = [(box, values[(slice(None), *box)]) for box in cut(values.shape[1:], cuts=2)]
-    for pending in plans.values():
-        pending.create()
+    for writer in plans.values():
+        writer.create()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER], **pipes) for _ in range(4)]
-    for rank, writer in enumerate(writers):
-        pickle.dump([(pending, parts[rank::4]) for pending in plans.values()], writer.stdin)
-        writer.stdin.flush()
+    processes = [subprocess.Popen([sys.executable, "-c", WRITER], **pipes) for _ in range(4)]
+    for rank, process in enumerate(processes):
+        pickle.dump([(writer, parts[rank::4]) for writer in plans.values()], process.stdin)
+        process.stdin.flush()
     for _ in plans:
-        assert all(writer.stdout.readline() for writer in writers)
-        for writer in writers:
-            os.write(writer.stdin.fileno(), b"!")
-    for writer in writers:
-        writer.communicate()
-        assert writer.returncode == 0
-    for out, pending in plans.items():
-        pending.finish()
+        assert all(process.stdout.readline() for process in processes)
+        for process in processes:
+            os.write(process.stdin.fileno(), b"!")
+    for process in processes:
+        process.communicate()
+        assert process.returncode == 0
+    for out, writer in plans.items():
+        writer.finish()
         np.testing.assert_array_equal(load(out), values[0])
     assert zarr.open_array("o-two.zarr").metadata.zarr_format == 2
     assert zarr.open_array("o-shards.zarr").shards
@@ -169,17 +174,17 @@ def test_four_processes_write_boxes_that_share_chunks_and_pages():
 
 def test_a_killed_writer_neither_blocks_a_chunk_nor_damages_its_neighbours_part():
     values = noise((1, 64, 64, 64))
-    pending = plan("o.zarr", ResultSpec(values.shape[1:], "u2"))
-    pending.create()
+    writer = plan("o.zarr", ResultSpec(values.shape[1:], "u2"))
+    writer.create()
     mine, theirs = np.s_[:30, :, :], np.s_[30:, :, :]
-    pending.write(mine, values[:, :30])
-    with subprocess.Popen([sys.executable, "-c", WRITER], stdin=subprocess.PIPE) as writer:
-        writer.stdin.write(pickle.dumps([(pending, [(theirs, values[:, 30:])] * 100_000)]) + b"!")
-        writer.stdin.flush()
-        wait_until(lambda: zarr.open_array(pending.store, mode="r")[-1, 0, 0])
-        writer.kill()
-    pending.write(theirs, values[:, 30:])
-    np.testing.assert_array_equal(pending.finish(), values[0])
+    writer.write(mine, values[:, :30])
+    with subprocess.Popen([sys.executable, "-c", WRITER], stdin=subprocess.PIPE) as process:
+        process.stdin.write(pickle.dumps([(writer, [(theirs, values[:, 30:])] * 100_000)]) + b"!")
+        process.stdin.flush()
+        wait_until(lambda: zarr.open_array(writer.store, mode="r")[-1, 0, 0])
+        process.kill()
+    writer.write(theirs, values[:, 30:])
+    np.testing.assert_array_equal(finished(writer), values[0])
     assert os.listdir("o.zarr/c/0/0") == ["0"]
 
 
@@ -199,12 +204,12 @@ def test_threads_fill_a_table_row_by_row(out, one_host, monkeypatch):
     monkeypatch.setattr(raw, "on_one_host", lambda folder: one_host)
     for shape in ((50,), (50, 2, 3), (0, 2)):
         values = noise(shape, "f4")
-        pending = plan(out, ResultSpec(shape, "f4", table=True))
-        pending.create()
+        writer = plan(out, ResultSpec(shape, "f4", table=True))
+        writer.create()
         groups = np.array_split(np.random.default_rng(0).permutation(shape[0]), 6)
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(pending.write, groups, [values[rows] for rows in groups]))
-        np.testing.assert_array_equal(pending.finish(), values)
+            list(pool.map(writer.write, groups, [values[rows] for rows in groups]))
+        np.testing.assert_array_equal(finished(writer), values)
 
 
 @pytest.mark.parametrize("can_swap", [True, False])
@@ -212,13 +217,13 @@ def test_a_store_that_was_stopped_just_after_its_swap_is_not_swapped_back(can_sw
     if not can_swap:
         monkeypatch.setattr(zarr_writer, "_exchange", lambda one, other: False)
     store("o.zarr", noise((1, 1, 4, 4)))
-    pending = plan("o.zarr", ResultSpec((4, 4), "u2"))
-    pending.create()
-    (pending.store / "0.abc.partial").touch()
+    writer = plan("o.zarr", ResultSpec((4, 4), "u2"))
+    writer.create()
+    (writer.store / "0.abc.partial").touch()
     with monkeypatch.context() as patch:
-        patch.setattr(pending, "discard", lambda: None)
-        pending.finish()
-    assert not pending.finish()[...].any()
+        patch.setattr(writer, "discard", lambda: None)
+        writer.finish()
+    assert not finished(writer)[...].any()
     assert os.listdir() == ["o.zarr"] and os.listdir("o.zarr") == ["zarr.json"]
 
 
@@ -312,9 +317,9 @@ def test_a_lazy_result_behaves_as_an_array():
     [
         ("o.png", {}, "can't tell a format"),
         ("absent/o.npy", {}, "folder absent doesn't exist"),
-        ("three.zarr", {}, "would overwrite the input"),
-        ("link.zarr", {}, "would overwrite the input"),
-        ("three.zarr/o.npy", {}, "would overwrite the input"),
+        ("three.zarr", {}, "would overwrite an input"),
+        ("link.zarr", {}, "would overwrite an input"),
+        ("three.zarr/o.npy", {}, "would overwrite an input"),
         ("photos.zarr", {}, "is a folder and not an earlier result"),
         ("o" * 300 + ".npy", {}, "too long"),
         ("o.nii", {"dtype": "f2"}, "can't hold float16"),
@@ -332,10 +337,10 @@ def test_a_result_that_cannot_be_written_is_refused_by_the_plan(out, spec, messa
 
 def test_a_btf_name_gives_bigtiff():
     values = np.arange(60, dtype=np.uint8).reshape(1, 3, 4, 5)
-    pending = plan_result(Path("o.ome.btf"), ResultSpec((3, 4, 5), "u1"), open_volume(values[0]), "t")
-    pending.create()
-    pending.write((slice(None),) * 3, values)
-    pending.finish()
+    writer = plan_result(Path("o.ome.btf"), ResultSpec((3, 4, 5), "u1"), open_volume(values[0]), "t")
+    writer.create()
+    writer.write((slice(None),) * 3, values)
+    writer.finish()
     with tifffile.TiffFile("o.ome.btf") as file:
         assert file.is_bigtiff
     assert np.array_equal(open_volume("o.ome.btf").read((slice(None),) * 3), values)
