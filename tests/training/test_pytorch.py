@@ -231,9 +231,23 @@ def test_rerouted_dense_layers_give_the_same_outputs_and_first_and_second_deriva
     torch.testing.assert_close(results(model), results(wide()), rtol=1e-4, atol=1e-4)
 
 
+class OnAnyProcessor:
+    """A worker that unpickles this takes its processor for one on which oneDNN's dense layers pay."""
+
+    def __reduce__(self):
+        return setattr, (cpu_linear, "pays_here", lambda: True)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 def test_wide_layers_have_the_same_bits_on_any_number_of_devices():
+    def loss(output, target):
+        rerouted = "_Product" in str(output.grad_fn.next_functions[0][0])
+        assert rerouted == (len(output) == 16)  # the last piece has too few rows for it
+        return F.cross_entropy(output, target)
+
     models = [wide(), wide()]
     for devices, model in zip((1, 3), models, strict=True):
-        train_multi(batches(50, 50), cpus(devices), 1, model=model, microbatch=16)
+        model.anywhere = OnAnyProcessor()
+        train_multi(batches(50, 50), cpus(devices), 1, model=model, loss=loss, microbatch=16)
     assert bits(kit.weights(models[0])) == bits(kit.weights(models[1]))
     assert "forward" not in vars(models[0][2])

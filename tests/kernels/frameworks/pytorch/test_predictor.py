@@ -12,7 +12,7 @@ from gpujobs.devices import Device
 from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import resolve
 from tests.inference.models import CPUS, noise, patches_by_loop
-from tests.kernels.nets import meshnet, one_pass, small_net
+from tests.kernels.nets import ResidualUNet, meshnet, one_pass, small_net
 
 
 def loaded(model, values):
@@ -40,10 +40,8 @@ def test_a_2d_network_goes_slice_by_slice():
 
 
 def test_a_unets_halo_and_stride_are_found():
-    from monai.networks.nets import UNet
-
     torch.manual_seed(0)
-    net, image = UNet(2, 1, 3, (4, 8, 8), (2, 2), num_res_units=2, norm="batch"), noise(90, 131)
+    net, image = ResidualUNet(), noise(90, 131)
     result = infer(image, net, ["cpu"], tiling=Tiles(size=30), run_dir="run")
     assert layout()["align"] == [4, 4]
     np.testing.assert_allclose(
@@ -53,8 +51,10 @@ def test_a_unets_halo_and_stride_are_found():
 
 def test_dilated_convolutions_reach_46_voxels():
     torch.manual_seed(0)
-    infer(noise(8, 8, 8), meshnet(), ["cpu"], run_dir="run")
-    assert (layout()["halo"], layout()["align"]) == ([46] * 3, [1] * 3)
+    net, image = meshnet(layer=nn.Conv2d), noise(120, 130)
+    result = infer(image, net, ["cpu"], tiling=Tiles(size=64), run_dir="run")
+    assert (layout()["halo"], layout()["align"]) == ([46] * 2, [1] * 2)
+    np.testing.assert_allclose(result, one_pass(net, image[None]), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +90,14 @@ def test_a_classifier_that_flattens_with_view_equals_a_plain_loop():
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 5e-2), ("fp16", 5e-3)])
 def test_half_precision_is_close_to_full_and_not_the_same(precision, tolerance):
-    net, volume = small_net(), noise(12, 14, 16)
-    error = abs(infer(volume, Model(net, precision=precision), ["cpu"]) - one_pass(net, volume[None])).max()
-    assert 1e-5 < error < tolerance
+    net, volume = small_net(), noise(1, 12, 14, 16)
+    assert (
+        1e-5 < abs(loaded(Model(net, precision=precision), volume) - one_pass(net, volume)).max() < tolerance
+    )
+
+    net, image = small_net(rank=2), noise(1, 20, 24)  # in tiles, whose halo is found despite the rounding
+    result = infer(image[0], Model(net, precision=precision), ["cpu"], tiling=Tiles(size=12))
+    assert 1e-5 < abs(result - one_pass(net, image)).max() < tolerance
 
 
 @pytest.mark.parametrize("form", ["state", "file", "wrapped", "nested", "safetensors", "npz"])
@@ -116,6 +121,14 @@ def test_weights_come_in_every_usual_form(form):
     np.testing.assert_allclose(
         loaded(Model(small_net(), weights=weights), values), one_pass(trained, values), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_plain_function_may_return_a_tensor_with_its_graph(dtype):
+    def doubled(batch):
+        return 2 * torch.from_numpy(batch).to(dtype).requires_grad_()
+
+    assert loaded(doubled, np.ones((1, 2, 2), np.float32)).tolist() == [[[2, 2], [2, 2]]]
 
 
 def test_a_list_of_weights_is_an_ensemble():
