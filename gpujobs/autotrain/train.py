@@ -17,7 +17,7 @@ from gpujobs.autotrain.output_folder import Choices
 from gpujobs.autotrain.segmentation import Segmentation
 from gpujobs.comm import mpi
 from gpujobs.devices.limits import memory_limit
-from gpujobs.errors import InputError, require
+from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.inference.api import infer
 from gpujobs.kernels.frameworks import objectives
@@ -53,10 +53,8 @@ def train(options: TrainOptions) -> list[str]:
     first_rank = not options.cluster or mpi.world_rank() == 0
     dataset, setup, loaders = None, None, (None, None)
     with mpi.raised_on_all_ranks() if options.cluster else nullcontext():
-        if not options.model:
-            require("torch", "torch", "training a built-in network")
         own_model = _seeded(options, partial(call_factory, options.model)) if options.model else None
-        framework = objectives.framework_of(own_model, options.model)
+        framework = objectives.objectives_for(own_model, options.model)
         if own_model is not None and options.precision:
             _check_precision(options, own_model)
         if first_rank:

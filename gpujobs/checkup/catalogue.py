@@ -5,14 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from gpujobs.checkup.verdicts import Entries, Skipped
-
-
-@dataclass(frozen=True)
-class Framework:
-    adapter: str
-    """Its module in `frameworks`."""
-    package: str
-    extra: str
+from gpujobs.kernels.frameworks import FRAMEWORKS, Framework
 
 
 @dataclass(frozen=True)
@@ -24,18 +17,13 @@ class Check:
     framework: Framework | None = None
 
     def __call__(self, entries: Entries) -> str:
+        if (framework := self.framework) and not find_spec(framework.library):
+            extras = ", or ".join(framework.extras)
+            raise Skipped(f"{framework.library} is not installed; the extra is {extras}")
         module, _, name = self.function.partition(".")
-        adapters = []
-        if framework := self.framework:
-            if not find_spec(framework.package):
-                raise Skipped(f"{framework.package} is not installed; the extra is {framework.extra}")
-            adapters = [import_module(f"gpujobs.kernels.frameworks.{framework.adapter}.self_test")]
-        return str(getattr(import_module(f"{__package__}.{module}"), name)(entries, *adapters))
+        function = getattr(import_module(f"{__package__}.{module}"), name)
+        return function(entries, framework.module("self_test")) if framework else function(entries)
 
-
-_TORCH = Framework("pytorch", "torch", "torch")
-_CHAINER = Framework("chainer", "chainer", "chainer")
-_ONNX = Framework("onnx", "onnxruntime", "onnx, or onnx-gpu")
 
 CHECKS = (
     Check("peer copy", "transfers.peer_copy"),
@@ -43,9 +31,9 @@ CHECKS = (
     Check("prefetch to a GPU", "transfers.prefetching"),
     Check("inference, blobs", "computing.blobs"),
     Check("inference, blending", "computing.blending"),
-    Check("inference, PyTorch", "computing.inference", _TORCH),
-    Check("training, PyTorch", "computing.training", _TORCH),
-    Check("inference, Chainer", "computing.inference", _CHAINER),
-    Check("training, Chainer", "computing.training", _CHAINER),
-    Check("inference, ONNX Runtime", "computing.inference", _ONNX),
+    *(
+        Check(f"{work}, {framework.title}", f"computing.{work}", framework)
+        for framework in FRAMEWORKS
+        for work in (("inference", "training") if framework.learner else ("inference",))
+    ),
 )

@@ -1,17 +1,19 @@
-"""Checks of inference on each device against SciPy, and of a training step on all against one process."""
+"""Checks of inference on each device against SciPy, and of a training step on all devices against NumPy."""
 
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import ndimage, special
 
 from gpujobs.checkup.verdicts import Entries, Wrong, deviation
 from gpujobs.errors import GpujobsError
 from gpujobs.inference.api import infer
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.kernels.blobs import SCALES
+from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.kernels.model import Model
 from gpujobs.text import counted
 from gpujobs.training.train import train_multi
@@ -19,16 +21,13 @@ from gpujobs.training.train import train_multi
 TOLERANCE = 1e-4
 TF32_TOLERANCE = 1e-2
 """The frameworks let recent GPUs convolve in TF32, which keeps 10 bits of each factor."""
-RATE = 1.0
+FILTERS = (np.sin(np.arange(108) ** 2) / 4).astype(np.float32).reshape(4, 1, 3, 3, 3)
+"""The weights of the one convolution that each framework builds: 1 channel to 4, padded, no bias.
+A shipped model file holds them too, so they come from a formula: NumPy's random streams may change."""
 
 
 def _noise(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def _filters() -> np.ndarray:
-    """The weights of the one convolution that each framework builds: 1 channel to 4, padded, no bias."""
-    return _noise(4, 1, 3, 3, 3) / 4
 
 
 def blobs(entries: Entries) -> str:
@@ -42,11 +41,10 @@ def blending(entries: Entries) -> str:
     return _on_each(entries, volume, model, Windows(16), 2 * volume + 1, TOLERANCE)
 
 
-def inference(entries: Entries, framework: ModuleType) -> str:
-    volume, filters = _noise(24, 40, 48), _filters()
-    expected = np.stack([ndimage.correlate(volume, kernel, mode="constant") for (kernel,) in filters])
-    with framework.convolution(filters) as model:
-        return _on_each(entries, volume, model, Tiles(halo=1, size=24), expected, TF32_TOLERANCE)
+def inference(entries: Entries, self_test: ModuleType) -> str:
+    volume, model = _noise(24, 40, 48), self_test.convolution(FILTERS)
+    expected = np.stack([ndimage.correlate(volume, kernel, mode="constant") for (kernel,) in FILTERS])
+    return _on_each(entries, volume, model, Tiles(halo=1, size=24), expected, TF32_TOLERANCE)
 
 
 def _on_each(
@@ -67,12 +65,18 @@ def _on_each(
         return f"within {max(threads.map(error_on, distinct)):.0e} of SciPy"
 
 
-def training(entries: Entries, framework: ModuleType) -> str:
-    x, filters = _noise(2 * len(entries) + 1, 1, 8, 8, 8), _filters()
-    y = (x[:, 0] > 0).astype(np.int32)
-    with framework.convolution(filters) as model:
-        expected = RATE * framework.gradient(model, x, y)
-        train_multi([(x, y)], entries, 1, model=model, optimizer=framework.sgd(model, RATE), progress=False)
-        error = deviation("the update", filters - framework.filters_of(model), expected, TF32_TOLERANCE)
-    workers = counted(len(entries), "workers")
-    return f"a step on {workers}, within {error:.0e} of one CPU process"
+def training(entries: Entries, self_test: ModuleType) -> str:
+    x, model = _noise(2 * len(entries) + 1, 1, 8, 8, 8), self_test.convolution(FILTERS)
+    y, optimizer = (x[:, 0] > 0).astype(np.int32), self_test.sgd(model, rate=1.0)
+    train_multi([(x, y)], entries, 1, model=model, optimizer=optimizer, progress=False)
+    (trained,) = learner_for(model, optimizer).weights().values()
+    error = deviation("the update", FILTERS - trained, _gradient(x, y), TF32_TOLERANCE)
+    return f"a step on {counted(len(entries), 'workers')}, within {error:.0e} of NumPy"
+
+
+def _gradient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The gradient of the convolution's mean cross-entropy with respect to its filters."""
+    padded = np.pad(x[:, 0], [(0, 0), (1, 1), (1, 1), (1, 1)])
+    patches = sliding_window_view(padded, (1, 3, 3, 3)).reshape(y.size, -1)
+    errors = special.softmax(patches @ FILTERS.reshape(4, -1).T, axis=1) - np.eye(4)[y.ravel()]
+    return (errors.T @ patches / y.size).reshape(FILTERS.shape)

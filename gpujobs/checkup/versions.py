@@ -6,10 +6,10 @@ from importlib import metadata
 
 from gpujobs import __version__
 from gpujobs.devices.gpus import nvml
+from gpujobs.kernels.frameworks import FRAMEWORKS
 
-_RELEVANT = re.compile(
-    r"numpy|scipy|torch|chainer|onnxruntime(-gpu)?|cupy.*|nvidia-(nccl|cudnn|cuda-nvrtc).*"
-)
+_LIBRARIES = "|".join(framework.library for framework in FRAMEWORKS)
+_RELEVANT = re.compile(rf"numpy|scipy|({_LIBRARIES})(-gpu)?|cupy.*|nvidia-(nccl|cudnn|cuda-nvrtc).*")
 
 
 def versions() -> list[str]:

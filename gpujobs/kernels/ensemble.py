@@ -1,4 +1,4 @@
-"""A recipe's networks, loaded on one device and called as one."""
+"""A model's networks, loaded on one device and called as one."""
 
 import itertools
 import re
@@ -26,15 +26,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Ensemble:
-    """Averages over an ensemble and over mirror images, and gives float32 arrays of its backend."""
+    """Averages over the members and over mirror images. Its outputs are float32 arrays of `backend.xp`."""
 
-    def __init__(self, recipe: ResolvedModel, device: Device, threads: int) -> None:
-        self.options = model = recipe.options
+    def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
+        self.options = model = resolved.options
         options = PredictorOptions(device, threads, model.precision, model.on_device)
-        loaded = [member.load(options) for member in recipe.members]
-        self._members = [adapter for adapter, _ in loaded]
+        loaded = [member.load(options) for member in resolved.members]
+        self._members = [predictor for predictor, _ in loaded]
         self.digest = "".join(digest for _, digest in loaded)
-        """Of what factories built."""
+        """A digest of the networks that factories built, which the caller's fingerprint can't cover."""
         self.signature = _common([member.signature for member in self._members])
         self.input_errors = tuple(error for member in self._members for error in member.input_errors)
         on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
@@ -57,7 +57,7 @@ class Ensemble:
         return {key: value / np.float32(len(passes)) for key, value in total.items()}
 
     def working_bytes(self, batch: Any) -> int:
-        return max(member.working_bytes(self._fed(member, batch.copy())) for member in self._members)
+        return max(member.working_bytes(self._input_for(member, batch.copy())) for member in self._members)
 
     def release(self) -> None:
         """Hand cached memory back, after running out of it."""
@@ -73,15 +73,15 @@ class Ensemble:
     def _run(self, member: Predictor, batch: Any) -> dict[Key, Any]:
         fixed, count = member.signature.batch or len(batch), len(batch)
         if fixed == count:
-            return self._outputs(member(self._fed(member, batch)), count)
+            return self._outputs(member(self._input_for(member, batch)), count)
         parts = []
         for start in range(0, count, fixed):
-            outputs = self._outputs(member(self._fed(member, batch[start : start + fixed])), fixed)
+            outputs = self._outputs(member(self._input_for(member, batch[start : start + fixed])), fixed)
             parts.append({key: value.copy() for key, value in outputs.items()})
         return {key: self.backend.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
 
-    def _fed(self, member: Predictor, batch: Any) -> Any:
-        """The batch on the member's side of the bus, filled up to its batch size if that is fixed."""
+    def _input_for(self, member: Predictor, batch: Any) -> Any:
+        """The batch as the member takes it: on the host or the GPU, and filled up to a fixed batch size."""
         missing = (member.signature.batch or 0) - len(batch)
         if missing > 0:
             batch = self.backend.xp.concatenate([batch, *[batch[-1:]] * missing])
@@ -112,7 +112,7 @@ class Ensemble:
 
 
 def _chosen(found: dict[Key, Any], wanted: str | int) -> Any:
-    """By key or by place. From the command line both come as text."""
+    """The output with that key or index. They are compared as text, which is what the command line gives."""
     by_name = {str(place): value for place, value in enumerate(found.values())}
     by_name |= {str(key): value for key, value in found.items()}
     if str(wanted) not in by_name:

@@ -38,13 +38,12 @@ class Postprocess(Keyed):
         self.dtype(classes)
 
     def __call__(self, xp: Any, scores: Any, weight: Any = None) -> Any:
-        """Finish `(K, ...)` scores, or sums of them with their `weight`. Argmax gives `(1, ...)`."""
+        """Postprocess `(K, ...)` scores, or sums of them with their `weight`. Argmax gives `(1, ...)`."""
         dtype = self.dtype(len(scores))
         if self.activation == "argmax":  # dividing by the weight wouldn't change the order
             classes = _argmax(xp, scores)
-            return (xp.asarray(self.labels)[classes] if self.labels else classes).astype(dtype, copy=False)[
-                None
-            ]
+            labels = xp.asarray(self.labels)[classes] if self.labels else classes
+            return labels.astype(dtype, copy=False)[None]
         with np.errstate(all="ignore"):
             values = scores if weight is None else scores / weight
             if self.activation == "softmax":

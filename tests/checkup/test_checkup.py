@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from gpujobs.checkup import running
-from gpujobs.checkup.catalogue import CHECKS, Check, Framework
+from gpujobs.checkup.catalogue import CHECKS, Check
 from gpujobs.checkup.verdicts import Wrong, deviation
 from gpujobs.cli import main
+from gpujobs.kernels.frameworks import PYTORCH
 from tests.support import command, gone
 
 WITHOUT_FRAMEWORK = [check for check in CHECKS if check.framework is None]
@@ -21,16 +22,25 @@ def _results(output):
     return dict(re.findall(r"^(.+?) +(ok|skipped|FAILED) +\d", output, re.MULTILINE))
 
 
-def test_without_a_gpu_it_runs_what_applies_and_says_what_it_skipped():
-    for package in ("torch", "chainer", "onnxruntime"):
-        pytest.importorskip(package)
-    finished = command("devices", "--check")
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    skipped = {"peer copy": "skipped", "prefetch to a gpu": "skipped"}
-    assert _results(finished.stdout) == {check.name: "ok" for check in CHECKS} | skipped
-    assert "needs 2 GPUs" in finished.stdout
-    assert f"numpy {np.__version__}" in finished.stdout
+def test_without_a_gpu_it_runs_what_applies_and_says_what_it_skipped(monkeypatch, capsys):
+    # Each framework's checks start processes that import it anew, so one framework stands for all here.
+    pytest.importorskip("chainer")
+    checks = [check for check in CHECKS if not check.framework or check.framework.library == "chainer"]
+    monkeypatch.setattr("gpujobs.checkup.catalogue.CHECKS", checks)
+    code, output = main(["devices", "--check"]), capsys.readouterr().out
+    assert code == 0, output
+    skipped = {"peer copy": "skipped", "prefetch to a GPU": "skipped"}
+    assert _results(output) == {check.name: "ok" for check in checks} | skipped
+    assert "needs 2 GPUs" in output
+    assert f"numpy {np.__version__}" in output and "chainer 7.8.1" in output
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("name", ["inference, PyTorch", "training, PyTorch", "inference, ONNX Runtime"])
+def test_the_other_frameworks_pass_on_cpu_workers(name):
+    (check,) = (check for check in CHECKS if check.name == name)
+    pytest.importorskip(check.framework.library)
+    assert float(re.search(r"within (\S+) of", check(["cpu", "cpu"]))[1]) < 1e-4
 
 
 @pytest.mark.gpu
@@ -73,7 +83,9 @@ class _Scripted:
 
 
 def test_a_crash_or_an_error_is_a_row_and_the_checks_go_on():
-    absent = Check("absent", "computing.inference", Framework("pytorch", "not_installed", "some"))
+    absent = Check(
+        "absent", "computing.inference", PYTORCH._replace(library="not_installed", extras=("some",))
+    )
     verdicts = running.run_checks([*map(_Scripted, ["crash", "error", "fine"]), absent])
     assert [(verdict.result, verdict.detail) for verdict in verdicts] == [
         ("FAILED", "its process was killed by SIGKILL"),

@@ -1,59 +1,99 @@
-"""One interface to every kind of model. Each framework's name appears in its own module only.
+"""The one table of frameworks. To add one, give it a row in `FRAMEWORKS` and a folder here, which holds:
 
-An adapter module has `adapt(model, options)`. Those for objects also have `pack`, `unpack` and `identity`.
+predictor.py    its `Predictor`, for inference
+self_test.py    the small network of `gpujobs devices --check`
+learner.py      its `Learner`, if it can train
+objectives.py   the optimizer, losses and metric of `gpujobs train`, if it can train
+common.py       `to_array`, if it has an array class of its own, and whatever else its files share
+
+`import gpujobs` loads this file, so it imports a framework only when one is asked for.
 """
 
 import sys
 from importlib import import_module
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpujobs.errors import InputError, require
 
-# The module that a model's class comes from, the class, and the adapter module that takes it.
-_CLASSES = (
-    ("torch.nn", "Module", "pytorch"),
-    ("torch.export", "ExportedProgram", "pytorch"),
-    ("chainer", "Link", "chainer"),
-)
-FILE_KINDS = {
-    ".onnx": "onnx",
-    **dict.fromkeys((".pt", ".pth", ".ts", ".pt2", ".torchscript", ".jit"), "pytorch"),
-}
-# What an adapter module needs, and the extra that brings it.
-_NEEDS = {
-    "onnx": ("onnxruntime", "onnx"),
-    "pytorch": ("torch", "torch"),
-    "chainer": ("chainer", "chainer"),
-}
-PRELOADS = {"pytorch": ("torch",), "chainer": ("chainer",)}
-"""What is slow to import and safe to import before a fork."""
+
+class Framework(NamedTuple):
+    """Classes are given by name, so that a row can be read and sent to a worker without importing them."""
+
+    title: str
+    folder: str
+    library: str
+    extras: tuple[str, ...]
+    """The extras of gpujobs that install the library, the usual one first."""
+    predictor: str
+    learner: str = ""
+    model_classes: tuple[str, ...] = ()
+    """The classes of its models. A learner takes only the first."""
+    array_class: str = ""
+    suffixes: tuple[str, ...] = ()
+    """Those of the model files that it opens."""
+
+    def module(self, name: str, purpose: str = "this model") -> Any:
+        require(self.library, self.extras[0], purpose)
+        return import_module(f"{self.folder}.{name}")
+
+    def predictor_class(self) -> Any:
+        return getattr(self.module("predictor"), self.predictor)
 
 
-def framework_of(model: Any) -> str | None:
-    """The adapter module for a framework's own object."""
-    for library, kind, name in _CLASSES:
-        if isinstance(model, getattr(sys.modules.get(library), kind, ())):
-            return name
-    return None
+FRAMEWORKS = [
+    PYTORCH := Framework(
+        "PyTorch",
+        f"{__name__}.pytorch",
+        library="torch",
+        extras=("torch",),
+        predictor="TorchPredictor",
+        learner="TorchLearner",
+        model_classes=("torch.nn.Module", "torch.export.ExportedProgram"),
+        array_class="torch.Tensor",
+        suffixes=(".pt", ".pth", ".ts", ".pt2", ".torchscript", ".jit"),
+    ),
+    Framework(
+        "Chainer",
+        f"{__name__}.chainer",
+        library="chainer",
+        extras=("chainer",),
+        predictor="ChainerPredictor",
+        learner="ChainerLearner",
+        model_classes=("chainer.Link",),
+        array_class="chainer.Variable",
+    ),
+    Framework(
+        "ONNX Runtime",
+        f"{__name__}.onnx",
+        library="onnxruntime",
+        extras=("onnx", "onnx-gpu"),
+        predictor="OnnxPredictor",
+        suffixes=(".onnx",),
+    ),
+]
+FUNCTIONS = Framework("NumPy", f"{__name__}.function", "numpy", ("",), "FunctionPredictor")
+"""It takes any callable that no framework claims."""
+TRAINABLE = " or ".join(each.model_classes[0] for each in FRAMEWORKS if each.learner)
 
 
-def name_for(model: Any) -> str:
-    """The adapter module for a model or its file. No framework is imported to tell."""
-    if isinstance(model, Path):
-        return FILE_KINDS[model.suffix.lower()]
+def is_instance(value: Any, *class_names: str) -> bool:
+    """This imports nothing, since a class that hasn't been imported has no instances."""
+    parts = (name.rpartition(".") for name in class_names)
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in parts)
+
+
+def for_inference(model: Any) -> Framework:
     if isinstance(model, type):
         raise InputError(f"the model is the class {model.__name__}; pass an instance of it")
-    name = framework_of(model)
-    if name is None and not callable(model):
-        raise InputError(
-            f"a {type(model).__name__} is not a model; give a PyTorch module, a Chainer link, "
-            "a function or a file"
-        )
-    return name or "function"
+    framework = next((each for each in FRAMEWORKS if is_instance(model, *each.model_classes)), FUNCTIONS)
+    if framework is FUNCTIONS and not callable(model):
+        raise InputError(f"a {type(model).__name__} is not a model; give a {TRAINABLE}, a function or a file")
+    return framework
 
 
-def named(name: str) -> Any:
-    if name in _NEEDS:
-        require(*_NEEDS[name], "this model")
-    return import_module(f"{__name__}.{name}" + ".predictor" * (name in _NEEDS))
+def for_training(model: Any, what: str = "model") -> Framework:
+    for framework in FRAMEWORKS:
+        if framework.learner and is_instance(model, framework.model_classes[0]):
+            return framework
+    found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+    raise InputError(f"{what} must be an instance of {TRAINABLE}, not {found}")

@@ -1,16 +1,16 @@
 """What training needs of a framework."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels import frameworks
 from gpujobs.nested import map_leaves
 
 Settings = list[dict[str, Any]]
@@ -20,7 +20,7 @@ Loss = Callable[[Any, Any], Any]
 
 
 class Learner(ABC):
-    """In the caller's process it wraps the caller's objects. A pickled copy computes on each device.
+    """A model with its optimizer. The original wraps the caller's objects, and each device gets a copy.
 
     An "array" here is the framework's own kind, outside any graph.
     """
@@ -31,6 +31,11 @@ class Learner(ABC):
     rate_name: str | None = "lr"
     """The setting that a schedule scales."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached properties, which each copy works out for its own model."""
+        cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
     # What the model is like
 
     @abstractmethod
@@ -39,10 +44,10 @@ class Learner(ABC):
 
     @abstractmethod
     def unsized(self) -> list[str]:
-        """The parameters that will be sized by the first batch."""
+        """The names of the lazy parameters, whose shapes the first batch decides."""
 
     def size_lazy_parts(self, x: Any) -> None:
-        """Size them now, by a forward pass that changes nothing else, so that all replicas start alike."""
+        """Give lazy parameters their shapes by a forward pass, so that all replicas start alike."""
         if self.unsized():
             with self.mode(training=False):
                 self.forward(map_leaves(self.to_device, x))
@@ -66,21 +71,21 @@ class Learner(ABC):
 
     @abstractmethod
     def weights(self) -> dict[str, Any]:
-        """Copies, by the keys that the framework saves them under."""
+        """Copies of the model's arrays, by the keys that the framework saves them under."""
 
     @abstractmethod
     def load_weights(self, weights: dict[str, Any]) -> None: ...
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        """Copies, by parameter name. A parameter that was never updated has no entry."""
+        """Copies of the optimizer's state, by parameter name. One that was never updated has no entry."""
 
     @abstractmethod
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         """Replace the state of the parameters named. An empty entry clears it."""
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Take those parts of a replica's state that it has."""
+        """Load a replica's state, which may lack the weights or the changes to the settings."""
         if "weights" in state:
             self.load_weights(state["weights"])
             self.load_optimizer_state(state["optimizer"])
@@ -94,10 +99,6 @@ class Learner(ABC):
     def change_settings(self, changes: Settings) -> None: ...
 
     # On the way to a device
-
-    @abstractmethod
-    def preload(self, on_gpu: bool) -> tuple[str, ...]:
-        """Modules that are slow to import and start no CUDA."""
 
     @abstractmethod
     def to_host(self, value: Any) -> Any:
@@ -119,7 +120,7 @@ class Learner(ABC):
 
     @abstractmethod
     def recognise(self, loss: Loss | None) -> Loss:
-        """The default loss, or the given one made to tell its count if it is one of the framework's."""
+        """The given or the default loss. The framework's own losses are made to return `(sum, count)`."""
 
     @abstractmethod
     def seed_gpu(self, seed: int) -> None: ...
@@ -165,11 +166,11 @@ class Learner(ABC):
 
     @abstractmethod
     def parameters(self) -> list[Any]:
-        """Those that are trained."""
+        """The arrays of the parameters that are trained."""
 
     @abstractmethod
     def gradients(self) -> list[Any]:
-        """For each of `parameters`, None if it was unused."""
+        """The gradient of each of `parameters`, or None for one that was unused."""
 
     @abstractmethod
     def set_gradients(self, gradients: Sequence[Any]) -> None: ...
@@ -233,9 +234,5 @@ class Schedule:
 
 def learner_for(model: Any, optimizer: Any) -> Learner:
     """A learner around the caller's own objects, which are checked to belong together."""
-    for library, kind, name in (("torch.nn", "Module", "pytorch"), ("chainer", "Link", "chainer")):
-        if library in sys.modules and isinstance(model, getattr(sys.modules[library], kind)):
-            learner: Learner = import_module(f"{__package__}.{name}.learner").adapt(model, optimizer)
-            return learner
-    found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-    raise InputError(f"model must be an instance of torch.nn.Module or chainer.Link, not {found}")
+    framework = frameworks.for_training(model)
+    return getattr(framework.module("learner"), framework.learner)(model, optimizer)

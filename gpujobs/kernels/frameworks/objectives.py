@@ -1,10 +1,9 @@
 """The optimizer, loss and metric of `gpujobs train`, in each framework.
 
-A module has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`. PyTorch's also has
-`built_in_optimizer`.
+Each framework's `objectives.py` has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`.
+That of the built-in networks also has `built_in_optimizer`.
 """
 
-from importlib import import_module
 from typing import Any
 
 from gpujobs.errors import InputError
@@ -15,12 +14,10 @@ SMOOTHING = 1.0
 """Voxels added to both sides of the soft Dice, so that a class that a piece lacks counts as found."""
 
 
-def framework_of(model: Any, source: str | None) -> Any:
-    """Without a `source`, that of the built-in networks."""
-    name = frameworks.name_for(model) if source else "pytorch"
-    if name not in ("pytorch", "chainer"):
-        raise InputError(f"{source} must return a PyTorch module or a Chainer link to train")
-    return import_module(f"{__package__}.{name}.objectives")
+def objectives_for(model: Any, factory: str | None) -> Any:
+    """The objectives module for what `factory` built or, without a factory, for the built-in networks."""
+    framework = frameworks.for_training(model, f"what {factory} returns") if factory else frameworks.PYTORCH
+    return framework.module("objectives", "training a built-in network")
 
 
 def check_output(output: Any, target: Any, classes: int) -> None:
@@ -32,12 +29,12 @@ def check_output(output: Any, target: Any, classes: int) -> None:
 
 
 def dice(framework_counts: Any, output: Any, target: Any) -> tuple[Any, Any]:
-    """Of each class after the first, as a sum and a count."""
+    """The Dice score of each class but the background, as a sum and a count."""
     common, found, true = framework_counts(output, target)
     return 2 * common[1:], (found + true)[1:]
 
 
 def accuracy(framework_counts: Any, output: Any, target: Any) -> tuple[Any, Any]:
-    """Of each class, as a sum and a count."""
+    """The accuracy on each class, as a sum and a count."""
     common, _, true = framework_counts(output, target)
     return common, true

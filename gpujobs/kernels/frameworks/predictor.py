@@ -1,10 +1,12 @@
-"""What every adapter offers."""
+"""What inference needs of a framework."""
 
+import pickle
 import tracemalloc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from gpujobs.devices import Device
@@ -40,9 +42,15 @@ class Signature:
             )
         return cls(rank=len(shape) - 2, channels=shape[1], size=tuple(shape[2:]), batch=shape[0])
 
+    @classmethod
+    def of_weights(cls, ndims: Iterable[int]) -> "Signature":
+        """A network whose convolutions are all 2-D, or all 3-D, visibly takes such input."""
+        ranks = {ndim - 2 for ndim in ndims} & {2, 3}
+        return cls(rank=ranks.pop() if len(ranks) == 1 else None)
+
 
 class Predictor:
-    """A model, ready on its device."""
+    """A model, ready on its device. A framework's subclass is made from `(model or its file, options)`."""
 
     signature = Signature()
     takes_device_arrays = True
@@ -50,12 +58,21 @@ class Predictor:
     input_errors: tuple[type[Exception], ...] = (ValueError, IndexError, AssertionError)
     """What a call raises for an input of the wrong size, rank or number of channels."""
 
+    pack: Any = staticmethod(cloudpickle.dumps)
+    unpack: Any = staticmethod(pickle.loads)
+    """These two carry a model object from the caller to the workers."""
+
+    @staticmethod
+    def identity(model: Any) -> list[Any]:
+        """What a model object's fingerprint covers. List each layer, so that its class's code counts."""
+        return [model]
+
     def __call__(self, batch: Any) -> Any:
         """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`."""
         raise NotImplementedError
 
     def weights(self) -> Any:
-        """The values that it has learnt, where they can be seen."""
+        """The learnt values, for the fingerprint of what a factory built. None where they can't be seen."""
 
     def working_bytes(self, batch: Any) -> int:
         """An estimate of the memory that this call takes. It must not vary, since plans follow from it."""

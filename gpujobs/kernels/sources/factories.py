@@ -8,17 +8,45 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels import frameworks
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions
+from gpujobs.kernels.sources.base import ModelSource
+from gpujobs.scheduler.fingerprints import Fingerprinter
+from gpujobs.scheduler.seeding import Seeder
+from gpujobs.scheduler.workers.preload import frameworks_imported_by
 
 _SPEC = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
 
-def locate(spec: str) -> str | None:
+class FactorySource(ModelSource):
+    HINT = "file.py:name (with --weights for its weights)"
+
+    @classmethod
+    def recognise(cls, name: str, path: Path) -> Self | None:
+        return cls(name, located) if (located := _locate(name)) else None
+
+    def preload(self) -> list[str]:
+        return frameworks_imported_by(self.source.rpartition(":")[0])
+
+    def make_predictor(self, options: PredictorOptions) -> tuple[Predictor, str]:
+        # Every worker calls the factory, and all must get the same network even if it draws its weights.
+        Seeder().seed(0, 0)
+        model, code = _build(self.source)
+        if isinstance(model, str | os.PathLike):
+            from gpujobs.kernels.sources.resolve import source_for  # which imports this module
+
+            inner = source_for(model, self.weights)
+            return inner.load(options)[0], code + inner.digest_of_files()
+        predictor = frameworks.for_inference(model).predictor_class()(model, options)
+        return predictor, code + Fingerprinter([], fixed=True)(predictor.weights()).hex()
+
+
+def _locate(spec: str) -> str | None:
     """The same factory with its file's path made absolute. None if `spec` names no factory."""
     if not (match := _SPEC.fullmatch(spec)):
         return None
@@ -32,18 +60,17 @@ def locate(spec: str) -> str | None:
 
 def call_factory(spec: str) -> Any:
     """Import a factory and call it."""
-    return build(spec)[0]
+    return _build(spec)[0]
 
 
-def build(spec: str) -> tuple[Any, str]:
+def _build(spec: str) -> tuple[Any, str]:
     """What a factory returns, and a digest of the file that defines it."""
-    located = locate(spec)
-    if located is None:
+    if (located := _locate(spec)) is None:
         raise InputError(f"{spec!r} is not of the form file.py:name or package.module:name")
     home, _, name = located.rpartition(":")
     try:
         module = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
-        model = _call(_member(module, name, spec), spec)
+        model = _call(module, name, spec)
     except GpujobsError:
         raise
     except SystemExit:
@@ -76,18 +103,14 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _member(module: ModuleType, name: str, spec: str) -> Any:
-    found: Any = module
+def _call(module: ModuleType, name: str, spec: str) -> Any:
+    factory: Any = module
     for part in name.split("."):
-        if not hasattr(found, part):
+        if not hasattr(factory, part):
             raise InputError(f"the model {spec} could not be built: there is no {name} in that module")
-        found = getattr(found, part)
-    return found
-
-
-def _call(factory: Any, spec: str) -> Any:
-    if frameworks.framework_of(factory):
-        return factory
+        factory = getattr(factory, part)
+    if any(frameworks.is_instance(factory, *each.model_classes) for each in frameworks.FRAMEWORKS):
+        return factory  # the name is that of the model itself
     try:
         inspect.signature(factory).bind()
     except (TypeError, ValueError):

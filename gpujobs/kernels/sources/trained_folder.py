@@ -3,11 +3,14 @@
 It can name only built-in networks, so that opening a folder runs no foreign code.
 """
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from gpujobs.errors import InputError, require
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks import PYTORCH
+from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
@@ -58,13 +61,27 @@ class Description(Keyed):
         return self.architecture is not None
 
     def build(self) -> Any:
-        """The network, as an untrained `torch.nn.Module`."""
-        if self.architecture is None:
-            raise InputError("this folder holds the weights of your own model; give that model with them")
-        require("torch", "torch", "a built-in network")
-        from gpujobs.kernels.frameworks.pytorch import builtin_networks
+        """The built-in network, untrained."""
+        return PYTORCH.module("builtin_networks", "a built-in network").build(self.architecture)
 
-        return builtin_networks.build(self.architecture)
+
+class TrainedFolderSource(ModelSource):
+    HINT = "a folder from gpujobs train"
+
+    @classmethod
+    def recognise(cls, name: str, path: Path) -> Self | None:
+        if not os.path.isdir(path):
+            return None
+        description = read_description(path)
+        if description is None or not description.builtin:
+            raise InputError(
+                f"{name} describes no built-in network. If it holds the weights of your own, "
+                f"name that too: --model file.py:name --weights {name}"
+            )
+        return cls(name, description, PYTORCH, weights=path, description=description)
+
+    def build(self) -> Any:
+        return self.source.build()
 
 
 def write_description(folder: Path, description: Description) -> None:

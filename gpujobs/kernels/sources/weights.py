@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.errors import InputError, require
-from gpujobs.kernels import frameworks
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks import PYTORCH
 from gpujobs.log import checkpoint
 
 
@@ -23,17 +23,13 @@ def weights_file(path: Path) -> Path:
 def read_weights(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
         return checkpoint.read_weights(path)
-    if path.suffix.lower() == ".safetensors":
-        require("safetensors", "torch", f"reading {path.name}")
-        return frameworks.named("pytorch").read_safetensors(path)
-    if _is_npz(path):
+    if path.suffix.lower() != ".safetensors" and _is_npz(path):
         return _read_npz(path)
-    require("torch", "torch", f"reading {path.name}")
-    return frameworks.named("pytorch").read_weights(path)
+    return PYTORCH.module("predictor", f"reading {path.name}").read_weights(path)
 
 
 def _is_npz(path: Path) -> bool:
-    """By content, since Chainer saves under any name: `model.npz`, `mlp.model`, `snapshot_iter_100`."""
+    """This goes by content, since Chainer saves under any name, such as `snapshot_iter_100`."""
     if not zipfile.is_zipfile(path):
         return path.suffix.lower() == ".npz"
     with zipfile.ZipFile(path) as archive:

@@ -1,14 +1,13 @@
-from importlib import import_module
-
 import numpy as np
 import pytest
 from scipy.special import softmax
 
+from gpujobs.kernels.frameworks import FRAMEWORKS
 
-@pytest.mark.parametrize(("name", "library"), [("pytorch", "torch"), ("chainer_link", "chainer")])
-def test_the_loss_and_the_counts_leave_out_ignored_voxels(name, library):
-    library = pytest.importorskip(library)
-    framework = import_module(f"gpujobs.kernels.frameworks.objectives.{name}")
+
+@pytest.mark.parametrize("row", [row for row in FRAMEWORKS if row.learner], ids=lambda row: row.library)
+def test_the_loss_and_the_counts_leave_out_ignored_voxels(row):
+    library, framework = pytest.importorskip(row.library), row.module("objectives")
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(2, 3, 4, 5)), rng.integers(-1, 3, (2, 4, 5), np.int16)
     array = getattr(library, "from_numpy", np.asarray)

@@ -15,7 +15,8 @@ from chainer.functions.loss.softmax_cross_entropy import SoftmaxCrossEntropy
 from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
 
 from gpujobs.devices import Device
-from gpujobs.errors import DeviceError, InputError
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
@@ -31,10 +32,8 @@ class ChainerLearner(Learner):
             raise InputError("a Classifier computes its own loss; train its .predictor, and pass loss=")
         if not list(model.params()):
             raise InputError("the model has no parameters to train")
-        self.model, self.optimizer = (
-            model,
-            chainer.optimizers.Adam().setup(model) if optimizer is None else optimizer,
-        )
+        self.model = model
+        self.optimizer = chainer.optimizers.Adam().setup(model) if optimizer is None else optimizer
         if not isinstance(self.optimizer, chainer.optimizer.GradientMethod):
             raise InputError(f"a Chainer model needs one of chainer.optimizers, not {optimizer!r}")
         if self.optimizer.target is not model:
@@ -42,11 +41,6 @@ class ChainerLearner(Learner):
             raise InputError(f"the optimizer was {which}; call optimizer.setup(model)")
         self.rate_name = next((name for name in ("lr", "alpha") if name in self.settings()[0]), None)
         self._default_dtype = chainer.get_dtype()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)} | {
-            "rate_name": self.rate_name
-        }
 
     @cached_property
     def _trained(self) -> dict[str, Any]:
@@ -113,21 +107,17 @@ class ChainerLearner(Learner):
     def change_settings(self, changes: Settings) -> None:
         vars(self.optimizer.hyperparam).update(changes[0])
 
-    def preload(self, on_gpu: bool) -> tuple[str, ...]:
-        return () if on_gpu else (__name__,)  # Chainer imports CuPy, which may ask CUDA for its GPUs
-
     def to_host(self, value: Any) -> Any:
-        array = self.detach(value)
+        array = to_array(value)
         return array.get() if isinstance(array, chainer.cuda.ndarray) else np.asarray(array)
 
     @staticmethod
     def dumps(value: Any) -> bytes:
-        return bytes(cloudpickle.dumps(value, protocol=4))  # arrays from protocol 5 can come back read-only
+        return cloudpickle.dumps(value, protocol=4)  # arrays from protocol 5 can come back read-only
 
     @staticmethod
     def loads(data: bytes, device: Device) -> Any:
-        if device.is_gpu and not chainer.cuda.available:
-            raise DeviceError("Chainer needs CuPy for the GPUs: pip install 'gpujobs[cuda13]' (or cuda12)")
+        check_device(device)
         return pickle.loads(data)
 
     @contextmanager
@@ -166,7 +156,7 @@ class ChainerLearner(Learner):
 
     @cached_property
     def _float(self) -> Any:
-        """The narrowest, since BatchNorm keeps float32 in a float16 model."""
+        """The model's float type is its narrowest, since BatchNorm keeps float32 in a float16 model."""
         sized = [p.dtype for p in self._trained.values() if p.array is not None]
         return min(sized, key=lambda dtype: dtype.itemsize, default=self._default_dtype)
 
@@ -174,11 +164,10 @@ class ChainerLearner(Learner):
         return self.model(*(x if isinstance(x, tuple) else (x,)))
 
     def without_graph(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = chainer.no_backprop_mode()
-        return context
+        return chainer.no_backprop_mode()
 
     def detach(self, value: Any) -> Any:
-        return value.array if isinstance(value, chainer.Variable) else value
+        return to_array(value)
 
     def backward(self, value: Any, factor: float) -> None:
         if not isinstance(value, chainer.Variable):
@@ -247,18 +236,15 @@ class ChainerLearner(Learner):
             chainer.backend.copyto(target, source.astype(target.dtype, copy=False))
 
 
-adapt = ChainerLearner
-
-
 def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: Any) -> Any:
-    """Labels as loaders give them: of any type, and perhaps with a channel axis."""
+    """Apply a loss to labels as loaders give them: of any type, and perhaps with a channel axis."""
     by_class = function is F.softmax_cross_entropy
     labels = target[:, 0] if by_class and target.shape[1:2] == (1,) and target.ndim == output.ndim else target
     return function(output, labels.astype(np.int32), **options)
 
 
 class _LossRecorder(chainer.FunctionHook):
-    """It hears the cross-entropies that a loss applies, so one within a lambda is recognised too."""
+    """Records the cross-entropies that a loss applies, so that one within a lambda is recognised too."""
 
     def __init__(self) -> None:
         self.labels: dict[Any, Any] = {}
@@ -270,23 +256,21 @@ class _LossRecorder(chainer.FunctionHook):
 
 def _counted(loss: Loss, output: Any, target: Any) -> Any:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
-    with (
-        _LossRecorder() as heard,
-        chainer.force_backprop_mode(),
-    ):  # the graph tells what the result is made of
+    # The graph tells what the result is made of, so it is needed during validation too.
+    with _LossRecorder() as recorder, chainer.force_backprop_mode():
         result = loss(output, target)
-    terms = _terms(getattr(result, "creator_node", None) if heard.labels else None)
-    if not all(term in heard.labels for term in terms):
+    terms = _terms(getattr(result, "creator_node", None) if recorder.labels else None)
+    if not all(term in recorder.labels for term in terms):
         return result
-    if len({(id(heard.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
+    if len({(id(recorder.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
         return result
-    labels = heard.labels[term := terms[0]]
+    labels = recorder.labels[term := terms[0]]
     count = int((labels != term.ignore_label).sum()) if term.normalize else len(labels)
     return result * count, count
 
 
 def _terms(node: Any) -> list[Any]:
-    """The functions of whose results this one's is a weighted sum."""
+    """The nodes of the graph whose results add up, each with some factor, to this node's."""
     if isinstance(node, Add | MulConstant) or (isinstance(node, AddConstant) and not np.any(node.value)):
         return [term for operand in node.inputs for term in _terms(operand.creator_node)]
     return [node]

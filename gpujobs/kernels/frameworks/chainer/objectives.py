@@ -1,4 +1,4 @@
-"""For Chainer links."""
+"""The objectives of `gpujobs train`, in Chainer."""
 
 from typing import Any
 
@@ -36,7 +36,5 @@ def counts(output: Any, target: Any) -> Any:
 
 
 def _one_hot(target: Any, classes: int) -> Any:
-    return (
-        target.reshape(len(target), 1, -1)
-        == chainer.backend.get_array_module(target).arange(classes)[:, None]
-    )
+    numbers = chainer.backend.get_array_module(target).arange(classes)
+    return target.reshape(len(target), 1, -1) == numbers[:, None]

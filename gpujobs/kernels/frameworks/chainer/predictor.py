@@ -1,7 +1,6 @@
-"""Chainer links."""
+"""Inference with Chainer links."""
 
 import copy
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,26 +8,12 @@ import chainer
 import cloudpickle
 import numpy as np
 
-from gpujobs.errors import DeviceError, InputError
-from gpujobs.kernels.frameworks.predictor import (
-    Predictor,
-    PredictorOptions,
-    Signature,
-    check_weights,
-)
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, check_weights
 from gpujobs.nested import map_leaves
 
-unpack = pickle.loads
 _SNAPSHOT_PREFIXES = ("updater/model:main/", "predictor/")  # of a Trainer's snapshot, and of a Classifier
-
-
-def pack(link: Any) -> bytes:
-    return bytes(cloudpickle.dumps(link if link.xp is np else copy.deepcopy(link).to_cpu()))
-
-
-def identity(link: Any) -> list[Any]:
-    """What a fingerprint has to cover. Each link is listed, so that the code of its class counts."""
-    return list(link.links())
 
 
 class ChainerPredictor(Predictor):
@@ -37,8 +22,7 @@ class ChainerPredictor(Predictor):
     def __init__(self, link: Any, options: PredictorOptions) -> None:
         if options.precision == "bf16":
             raise InputError("Chainer has no bf16; use fp16 or fp32")
-        if options.device.is_gpu and not chainer.cuda.available:
-            raise DeviceError("Chainer needs CuPy for the GPUs: pip install 'gpujobs[cuda13]' (or cuda12)")
+        check_device(options.device)
         # A Classifier wants labels as well and returns a loss; the network is its predictor.
         self._link = link = link.predictor if isinstance(link, chainer.links.Classifier) else link
         if options.weights is not None:
@@ -52,19 +36,22 @@ class ChainerPredictor(Predictor):
         _cast(link, self._dtype)
         if options.device.is_gpu:
             link.to_gpu(int(options.device))
-        ranks = {p.ndim - 2 for name, p in link.namedparams() if name.endswith("/W")} & {2, 3}
-        self.signature = Signature(rank=ranks.pop() if len(ranks) == 1 else None)
+        self.signature = Signature.of_weights(p.ndim for name, p in link.namedparams() if name.endswith("/W"))
+
+    @staticmethod
+    def pack(link: Any) -> bytes:
+        return cloudpickle.dumps(link if link.xp is np else copy.deepcopy(link).to_cpu())
+
+    @staticmethod
+    def identity(link: Any) -> list[Any]:
+        return list(link.links())
 
     def __call__(self, batch: Any) -> Any:
         with chainer.using_config("train", False), chainer.no_backprop_mode():
-            output = self._link(batch.astype(self._dtype, copy=False))
-        return map_leaves(lambda value: value.array if isinstance(value, chainer.Variable) else value, output)
+            return map_leaves(to_array, self._link(batch.astype(self._dtype, copy=False)))
 
     def weights(self) -> Any:
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}
-
-
-adapt = ChainerPredictor
 
 
 def _load_weights(link: Any, weights: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""ONNX files, on ONNX Runtime."""
+"""Inference with ONNX files, on ONNX Runtime."""
 
 from pathlib import Path
 from typing import Any
@@ -53,9 +53,6 @@ class OnnxPredictor(Predictor):
 
     def working_bytes(self, batch: Any) -> int:
         return int(batch[:, 0].size) * _ASSUMED_BYTES_PER_VOXEL
-
-
-adapt = OnnxPredictor
 
 
 def _open(path: Path, options: PredictorOptions) -> Any:

@@ -1,8 +1,6 @@
 """Training PyTorch modules."""
 
-import io
 import os
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -12,22 +10,20 @@ import numpy as np
 import torch
 
 from gpujobs.devices import Device
-from gpujobs.errors import DeviceError, InputError
+from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Schedule, Settings
-from gpujobs.kernels.frameworks.pytorch import cpu_linear, optimizers, pickling
+from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, optimizers, pickling
 from gpujobs.kernels.frameworks.pytorch.loss_counts import recognise
 from gpujobs.nested import map_leaves
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 
 class TorchLearner(Learner):
-    PRECISIONS = ("fp32", *_HALF)
+    PRECISIONS = ("fp32", *common.HALF_TYPES)
 
     def __init__(self, model: Any, optimizer: Any) -> None:
-        while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-            model = model.module
+        model = common.without_data_parallel(model)
         self.model, self.optimizer = model, optimizers.checked(optimizer, model)
         self._device = next(model.parameters()).device
         self._half: Any = None
@@ -40,8 +36,7 @@ class TorchLearner(Learner):
         self._onednn = torch.backends.mkldnn.enabled
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
-        return own | {"optimizer": optimizers.Whole(self.optimizer)}
+        return super().__getstate__() | {"optimizer": optimizers.WithAttributes(self.optimizer)}
 
     @cached_property
     def _trained(self) -> dict[str, Any]:
@@ -52,7 +47,7 @@ class TorchLearner(Learner):
 
     @cached_property
     def _buffers(self) -> list[tuple[Any, str]]:
-        """By owner and name, since a forward pass may replace the tensor."""
+        """Each buffer's module and name. The tensor isn't kept, since a forward pass may replace it."""
         return [
             (module, name)
             for module in self.model.modules()
@@ -89,8 +84,10 @@ class TorchLearner(Learner):
         self.model.load_state_dict(state)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        states = {name: self.optimizer.state.get(p) for name, p in self._trained.items()}
-        return {name: optimizers.exported(state) for name, state in states.items() if state}
+        return optimizers.exported(self._states())
+
+    def _states(self) -> dict[str, dict[str, Any]]:
+        return {name: state for name, p in self._trained.items() if (state := self.optimizer.state.get(p))}
 
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         optimizers.load_state(self.optimizer, {p: state[n] for n, p in self._trained.items() if n in state})
@@ -102,33 +99,21 @@ class TorchLearner(Learner):
         for group, changed in zip(self.optimizer.param_groups, changes, strict=True):
             group.update(changed)
 
-    def preload(self, on_gpu: bool) -> tuple[str, ...]:
-        # An optimizer's first step imports the compiler. That takes a second, and may ask CUDA for its GPUs.
-        return (__name__,) if on_gpu else (__name__, "torch._dynamo")
-
     def to_host(self, value: Any) -> Any:
-        if hasattr(value, "__cuda_array_interface__") and not torch.is_tensor(value):
-            return value.get()
-        if not torch.is_tensor(value):
-            return np.asarray(value)
-        tensor = value.detach().as_subclass(torch.Tensor).cpu().resolve_conj()
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        if torch.is_tensor(value):
+            return common.to_array(value)
+        return value.get() if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
 
-    @staticmethod
-    def dumps(value: Any) -> bytes:
-        pickling.save(value, buffer := io.BytesIO())
-        return buffer.getvalue()
+    dumps = staticmethod(pickling.dumps)
 
     @staticmethod
     def loads(data: bytes, device: Device) -> Any:
-        if device.is_gpu and not torch.cuda.is_available():
-            raise DeviceError(f"PyTorch {torch.__version__} can't use the GPUs; install its CUDA build")
-        # These bytes come from `dumps`, never from a file. Tensors that a loss holds move along.
-        return torch.load(io.BytesIO(data), str(device), pickle, weights_only=False)
+        common.check_device(device)
+        return pickling.loads(data, str(device))  # tensors that a loss holds move to the device too
 
     @contextmanager
     def occupying(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
-        self._device, self._half = torch.device(str(device)), _HALF.get(precision)
+        self._device, self._half = torch.device(str(device)), common.HALF_TYPES.get(precision)
         torch.set_default_dtype(self._default_dtype)
         torch.set_float32_matmul_precision(self._matmul_precision)
         if not self.model.training:  # otherwise a layer in evaluation mode was frozen on purpose
@@ -141,7 +126,7 @@ class TorchLearner(Learner):
                 parameter.register_hook(hook)
         optimizers.fuse(self.optimizer)
         self.load_optimizer_state(self.optimizer_state())  # puts each tensor where this optimizer wants it
-        with _kernels(deterministic and device.is_gpu, self._cudnn_benchmark):
+        with _kernel_choice(deterministic and device.is_gpu, self._cudnn_benchmark):
             yield
 
     def recognise(self, loss: Loss | None) -> Loss:
@@ -170,10 +155,7 @@ class TorchLearner(Learner):
         )
 
     def mixed_precision(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = torch.autocast(
-            self._device.type, self._half, bool(self._half)
-        )
-        return context
+        return torch.autocast(self._device.type, self._half, bool(self._half))
 
     def forward(self, x: Any) -> Any:
         inputs = x if isinstance(x, tuple) else (x,)
@@ -184,8 +166,7 @@ class TorchLearner(Learner):
         return map_leaves(lambda y: y.float() if getattr(y, "dtype", None) == self._half else y, output)
 
     def without_graph(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = torch.no_grad()
-        return context
+        return torch.no_grad()
 
     def detach(self, value: Any) -> Any:
         return value.detach() if torch.is_tensor(value) else value
@@ -230,8 +211,7 @@ class TorchLearner(Learner):
             counter.fill_(value)
 
     def moments(self) -> dict[str, tuple[float, list[Any]]]:
-        states = {name: self.optimizer.state.get(p) for name, p in self._trained.items()}
-        return {name: optimizers.moments(state) for name, state in states.items() if state}
+        return {name: optimizers.moments(state) for name, state in self._states().items()}
 
     def set_updates(self, updates: dict[str, float]) -> None:
         for name, count in updates.items():
@@ -251,24 +231,19 @@ class TorchLearner(Learner):
             torch._foreach_copy_(list(targets), list(sources))
 
 
-adapt = TorchLearner
-
-
 @contextmanager
-def _kernels(deterministic: bool, benchmark: bool) -> Iterator[None]:
+def _kernel_choice(deterministic: bool, benchmark: bool) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.deterministic
-    ask = deterministic and not torch.are_deterministic_algorithms_enabled()
-    cudnn.benchmark, cudnn.deterministic = (
-        benchmark and not deterministic,
-        cudnn.deterministic or deterministic,
-    )
-    if ask:
+    switch_on = deterministic and not torch.are_deterministic_algorithms_enabled()
+    cudnn.benchmark = benchmark and not deterministic
+    cudnn.deterministic = cudnn.deterministic or deterministic
+    if switch_on:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)  # some layers have no such kernel
     try:
         yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before
-        if ask:
+        if switch_on:
             torch.use_deterministic_algorithms(False)

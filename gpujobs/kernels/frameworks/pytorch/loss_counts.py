@@ -1,4 +1,4 @@
-"""PyTorch's losses whose mean is not over samples, made to tell their sum and count."""
+"""Finds the sum and the count behind a PyTorch loss, whose mean need not be over samples."""
 
 from functools import partial
 from numbers import Real
@@ -17,10 +17,10 @@ def recognise(loss: Loss | None) -> Loss:
 
 
 def _counted(loss: Loss, output: Any, target: Any) -> Any:
-    with _ReductionRecorder() as listener:
+    with _ReductionRecorder() as recorder:
         result = loss(output, target)
-    if heard := listener.about(result):
-        return result * heard.count if heard.total is None else heard.total, heard.count
+    if reduction := recorder.reduction_of(result):
+        return result * reduction.count if reduction.total is None else reduction.total, reduction.count
     summed = getattr(loss, "reduction", None) == "sum" and not isinstance(result, tuple)
     return (result, None) if summed else result
 
@@ -28,7 +28,7 @@ def _counted(loss: Loss, output: Any, target: Any) -> Any:
 class _Reduction(NamedTuple):
     value: Any
     version: int
-    """The value's when it was heard, since `loss += more` keeps the object."""
+    """The tensor's version when it was recorded, which tells whether `loss += more` has changed it since."""
     total: Any
     count: Any = None
     """None for a plain sum."""
@@ -37,44 +37,44 @@ class _Reduction(NamedTuple):
 
 
 class _ReductionRecorder(torch.overrides.TorchFunctionMode):
-    """It hears the calls that a loss makes, so a module, a partial and a lambda are all recognised."""
+    """Records the calls that a loss makes, so that a module, a partial and a lambda are all recognised."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._heard: dict[int, _Reduction] = {}
+        self._recorded: dict[int, _Reduction] = {}
 
-    def about(self, value: Any) -> _Reduction | None:
-        heard = self._heard.get(id(value))
-        return heard if heard and heard.version == value._version else None
+    def reduction_of(self, value: Any) -> _Reduction | None:
+        reduction = self._recorded.get(id(value))
+        return reduction if reduction and reduction.version == value._version else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         reduction = options.get("reduction")
         by_old_names = options.get("size_average") is not None or options.get("reduce") is not None
         if reduction not in ("mean", "sum") or by_old_names:
-            mean = self._mean_kept_by(function, args) if self._heard and not options else None
+            mean = self._mean_kept_by(function, args) if self._recorded and not options else None
             result = function(*args, **options)
-            return self._hear(result, None, mean.count, mean.basis) if mean else result
+            return self._record(result, None, mean.count, mean.basis) if mean else result
         if function in (F.cross_entropy, F.nll_loss):
             total, count = _by_class(function, options, *args)
             if reduction == "sum":
-                return self._hear(total, total)
+                return self._record(total, total)
             basis = (args[1], options.get("weight"), options.get("ignore_index"))
             # A piece with nothing to count adds nothing to a larger loss, rather than NaN.
-            return self._hear(total / (count + (count == 0)), total, count, basis)
+            return self._record(total / (count + (count == 0)), total, count, basis)
         result = function(*args, **options)
-        return self._hear(result, result) if reduction == "sum" else result
+        return self._record(result, result) if reduction == "sum" else result
 
-    def _hear(self, value: Any, total: Any, count: Any = None, basis: tuple[Any, ...] = ()) -> Any:
+    def _record(self, value: Any, total: Any, count: Any = None, basis: tuple[Any, ...] = ()) -> Any:
         if torch.is_tensor(value):
-            self._heard[id(value)] = _Reduction(value, value._version, total, count, basis)
+            self._recorded[id(value)] = _Reduction(value, value._version, total, count, basis)
         return value
 
     def _mean_kept_by(self, function: Any, args: Any) -> _Reduction | None:
         """A multiple of a mean, or a sum of means over the same labels, is a mean over those too."""
-        if len(args) != 2 or not (mean := self.about(args[0])) or mean.count is None:
+        if len(args) != 2 or not (mean := self.reduction_of(args[0])) or mean.count is None:
             return None
-        name, other = getattr(function, "__name__", "").strip("_"), self.about(args[1])
+        name, other = getattr(function, "__name__", "").strip("_"), self.reduction_of(args[1])
         if isinstance(args[1], Real):
             kept = name in _SCALING or (name in _ADDING and args[1] == 0)
         else:

@@ -1,4 +1,4 @@
-"""For PyTorch modules."""
+"""The objectives of `gpujobs train`, in PyTorch."""
 
 from typing import Any
 
@@ -34,9 +34,8 @@ def counts(output: Any, target: Any) -> Any:
     """For each class, how often it is rightly predicted, how often predicted, and how often true."""
     classes = output.shape[1]
     cells = (target.long() + 1) * classes + output.max(1).indices  # the ignored fall in the first row
-    table = torch.bincount(cells.flatten(), minlength=(classes + 1) * classes)[classes:].view(
-        classes, classes
-    )
+    totals = torch.bincount(cells.flatten(), minlength=(classes + 1) * classes)
+    table = totals[classes:].view(classes, classes)
     return table.diagonal(), table.sum(0), table.sum(1)
 
 

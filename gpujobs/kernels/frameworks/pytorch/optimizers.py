@@ -10,6 +10,7 @@ import torch
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Schedule, Settings
+from gpujobs.kernels.frameworks.pytorch.common import from_array, to_array
 from gpujobs.nested import map_leaves
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -41,7 +42,7 @@ def checked(optimizer: Any, model: Any) -> Any:
     return optimizer
 
 
-class Whole:
+class WithAttributes:
     """Pickles as the optimizer with all its attributes. Its own pickle drops those of a subclass."""
 
     def __init__(self, optimizer: Any) -> None:
@@ -87,16 +88,11 @@ def _plain(value: Any) -> list[Any]:
 
 def exported(state: Any) -> Any:
     """A copy with NumPy arrays for tensors."""
-    return map_leaves(lambda value: _as_array(value) if torch.is_tensor(value) else value, state)
-
-
-def _as_array(tensor: Any) -> np.ndarray:
-    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype  # which NumPy lacks
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
+    return map_leaves(lambda value: to_array(value, copy=True) if torch.is_tensor(value) else value, state)
 
 
 def imported(state: Any) -> Any:
-    return map_leaves(lambda value: torch.tensor(value) if isinstance(value, np.ndarray) else value, state)
+    return map_leaves(from_array, state)
 
 
 def load_state(optimizer: Any, states: dict[Any, dict[str, Any]]) -> None:
@@ -140,7 +136,7 @@ def scheduler_for(option: Any, optimizer: Any) -> Schedule | None:
 
 
 class _Scheduler(Schedule):
-    """It changes the caller's optimizer, whose settings travel with every step."""
+    """A PyTorch scheduler. It changes the caller's optimizer, whose settings are sent with every step."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self.kind = scheduler, type(scheduler).__name__

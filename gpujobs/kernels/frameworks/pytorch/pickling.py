@@ -1,7 +1,9 @@
 """Pickling PyTorch modules for a worker, also those that PyTorch itself refuses to pickle."""
 
+import io
+import pickle
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
 import torch
@@ -16,7 +18,12 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def save(value: Any, file: IO[bytes]) -> None:
-    """`torch.load` reads it back."""
+def dumps(value: Any) -> bytes:
     pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=_Pickler)
-    torch.save(value, file, pickle_module=pickling, pickle_protocol=5)
+    torch.save(value, buffer := io.BytesIO(), pickle_module=pickling, pickle_protocol=5)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, device: str) -> Any:
+    """All tensors arrive on `device`. This runs code, so the bytes must come from `dumps`, never a file."""
+    return torch.load(io.BytesIO(data), device, pickle, weights_only=False)

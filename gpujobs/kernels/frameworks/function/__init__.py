@@ -1,0 +1,1 @@
+"""Plain functions of NumPy or CuPy arrays."""

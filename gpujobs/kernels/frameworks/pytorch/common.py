@@ -1,0 +1,39 @@
+"""What inference and training with PyTorch both need."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpujobs.devices import Device
+from gpujobs.errors import DeviceError
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+def check_device(device: Device) -> None:
+    if device.is_gpu and not torch.cuda.is_available():
+        raise DeviceError(
+            f"PyTorch {torch.__version__} can't use the GPUs; install its CUDA build, or use --devices cpu"
+        )
+
+
+def without_data_parallel(model: Any) -> Any:
+    while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def to_array(tensor: Any, dtype: Any = None, copy: bool = False) -> np.ndarray:
+    """A tensor's values on the host. Floats that NumPy lacks become float32, and a copy is contiguous."""
+    if dtype is None and tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        dtype = torch.float32
+    layout = torch.contiguous_format if copy else torch.preserve_format
+    plain = tensor.detach().as_subclass(torch.Tensor)
+    return plain.to("cpu", dtype, copy=copy, memory_format=layout).resolve_conj().numpy()
+
+
+def from_array(value: Any) -> Any:
+    """A copy of a NumPy array as a tensor. Any other value stays as it is."""
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value
