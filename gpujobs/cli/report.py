@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from gpujobs import __version__
 from gpujobs.cli.options import add_log_dir
 from gpujobs.errors import InputError
 from gpujobs.log.status import named_runs
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     folder, status = max(runs, key=lambda run: (run[1].state != "starting", run[1].updated))
     if len(runs) > 1:
         note(f"{folder} is the latest of {len(runs)} runs; gpujobs status lists them")
-    path, verdict = write_report(folder, status, args.out, __version__)
-    note(verdict)
+    path, bottleneck = write_report(folder, status, args.out)
+    note(bottleneck)
     print(path)
     return 0

@@ -2,12 +2,16 @@
 
 import argparse
 import json
+import time
 from dataclasses import asdict
+from pathlib import Path
 
 from gpujobs.cli.options import add_log_dir
-from gpujobs.log.status import named_runs
-from gpujobs.log.status_table import status_table
-from gpujobs.text import note
+from gpujobs.log.status import Status, named_runs
+from gpujobs.text import duration, note, printable, table
+
+_HEADINGS = ("RUN", "KIND", "STATE", "PROGRESS", "STARTED", "TIME", "")
+_NOTE_LENGTH = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,36 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps([{"run": str(path), **asdict(status)} for path, status in runs], indent=1))
     elif runs:
-        print(status_table(runs))
+        print(table([_HEADINGS, *(list(map(printable, _row(path, status))) for path, status in runs)]))
     else:
         note(f"no runs in {args.log_dir}; name a run's directory, or give --log-dir")
     return 0
+
+
+def _row(path: Path, status: Status) -> tuple[str, ...]:
+    if not status.unit:
+        return str(path), "", status.state, "", "", "", status.error
+    count = f"{status.done:,}" if status.total is None else f"{status.done:,}/{status.total:,}"
+    end = time.time() if status.state == "running" else status.updated
+    remark = ", ".join(filter(None, _remarks(status)))
+    return (
+        str(path),
+        status.kind,
+        status.state,
+        f"{count} {status.unit}",
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(status.started)),
+        duration(max(0.0, end - status.started)),
+        remark if len(remark) <= _NOTE_LENGTH else remark[: _NOTE_LENGTH - 3] + "...",
+    )
+
+
+def _remarks(status: Status) -> list[str]:
+    failed = f"{status.failed:,} failed" if status.failed else ""
+    if status.error:
+        return [status.error.partition("\n")[0]]
+    if status.state in ("killed", "stopped"):
+        return [failed, "repeat its command to continue"]
+    if status.state != "running":
+        return [failed, status.detail]
+    estimate = f"{duration(left)} left" if (left := status.seconds_left) else ""
+    return [failed, estimate, status.detail, f"pid {status.pid} on {status.host}"]

@@ -54,7 +54,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def weights_file(run_dir: Path) -> Path:
-    """The checkpoint that stands for a run: its best if it was validated, else its last."""
+    """The checkpoint that inference takes from a run: its best if it was validated, else its last."""
     for name in (BEST, LAST):
         if (run_dir / name).is_file():
             return run_dir / name
@@ -64,8 +64,8 @@ def weights_file(run_dir: Path) -> Path:
 def read_weights(run_dir: Path) -> dict[str, np.ndarray]:
     """The model's arrays from `weights_file(run_dir)`."""
     with _opened(weights_file(run_dir)) as (archive, index):
-        standing = dict(index["state"]["dict"]).get("standing")
-        if standing and dict(standing["dict"])["step"] == 0:
+        progress = dict(index["state"]["dict"]).get("standing")  # the stored name for the run's progress
+        if progress and dict(progress["dict"])["step"] == 0:
             raise InputError(f"the run in {run_dir} has saved no trained weights yet; let it go on")
         return _weights(archive)
 

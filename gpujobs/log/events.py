@@ -16,13 +16,18 @@ MAX_TEXT = 4000
 MAX_OF_A_KIND = 1000
 MAX_EARLIER_BYTES = 8 << 20
 FIRST_FAILURES, MAX_FAILURES = 50, 100
-_MIN_GRAIN = 0.01
+_FINEST = 0.01
 _NUMBERS = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def grain(elapsed: float, workers: int) -> float:
-    """The seconds of a worker's work that merge into one event: about a pixel of the timeline so far."""
-    return max(_MIN_GRAIN, elapsed / min(400, max(50, 6400 // max(workers, 1))))
+def timeline_bins(workers: int) -> int:
+    """How finely a report draws each worker's time. Events need be no finer than that."""
+    return min(400, max(50, 6400 // max(workers, 1)))
+
+
+def _resolution(elapsed: float, workers: int) -> float:
+    """The seconds of a worker's work that merge into one event."""
+    return max(_FINEST, elapsed / timeline_bins(workers))
 
 
 def cause_of(message: str) -> str:
@@ -31,7 +36,7 @@ def cause_of(message: str) -> str:
 
 
 def shortened(text: str) -> str:
-    """A traceback's start and end say the most."""
+    """Cut the middle out of a long text, since a traceback's start and end say the most."""
     if len(text) <= MAX_TEXT:
         return text
     start, end = text[: MAX_TEXT // 4], text[-MAX_TEXT * 3 // 4 :]
@@ -63,7 +68,7 @@ class EventLog:
         self._kinds: Counter[str] = Counter()
         self._causes: set[str] = set()
         self._next_progress = 0.0
-        self._grain = _MIN_GRAIN
+        self._longest_span = _FINEST
         self._lines: list[str] = []
         with suppress(OSError):
             if self._path.stat().st_size > MAX_EARLIER_BYTES:  # the events of earlier attempts have piled up
@@ -84,21 +89,23 @@ class EventLog:
 
     def work(self, worker: str, count: int, start: float, end: float, seconds: dict[str, float]) -> None:
         span = self._spans.get(worker)
-        if span is None or end - span.start > self._grain:
+        if span is None or end - span.start > self._longest_span:
             self._close_span(worker)
-            self._grain = grain(end - self._began, self._workers)
+            self._longest_span = _resolution(end - self._began, self._workers)
             span = self._spans[worker] = WorkSpan(start, end)
         span.add(count, start, end, seconds)
 
     def progress(self, time: float, done: int, failed: int) -> None:
-        """How far a run had come is known from these, if it is killed."""
+        """Record the counts now and then, so that the report of a killed run knows how far it came."""
         if time >= self._next_progress:
-            self._next_progress = time + grain(time - self._began, 1)
+            self._next_progress = time + _resolution(time - self._began, 1)
             self._append("progress", time=round(time, 4), done=done, failed=failed)
 
     def close_spans(self, now: float) -> None:
-        """Those that nothing could be added to any more."""
-        for worker in [worker for worker, span in self._spans.items() if now - span.start > self._grain]:
+        """Close the spans that are too old for more work to be merged into them."""
+        for worker in [
+            worker for worker, span in self._spans.items() if now - span.start > self._longest_span
+        ]:
             self._close_span(worker)
 
     def take(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and scratch folders that outlive nobody."""
+"""Files that appear whole or not at all, and scratch folders that are removed even after a kill."""
 
 import json
 import os
@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-# The second attempt catches a file that a dying worker was still writing.
-_JANITOR = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
-JANITOR_NAME = "gpujobs-janitor"
+# The script waits until its stdin closes. The second `rm` catches what a dying worker still wrote.
+_CLEANUP_SCRIPT = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
+CLEANUP_NAME = "gpujobs-cleanup"
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -62,8 +62,8 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
 @contextmanager
 def removed_afterwards(*paths: Path) -> Iterator[None]:
     """Have a small watcher process remove these files or folders on exit, even if we are killed."""
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, JANITOR_NAME, *paths],
+    watcher = subprocess.Popen(
+        ["/bin/sh", "-c", _CLEANUP_SCRIPT, CLEANUP_NAME, *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -72,4 +72,4 @@ def removed_afterwards(*paths: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        janitor.communicate(b"\n")
+        watcher.communicate(b"\n")

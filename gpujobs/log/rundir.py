@@ -6,13 +6,13 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gpujobs.errors import InputError
-from gpujobs.log.files import PARTIAL_SUFFIX, read_json, temporary_folder, write_json
+from gpujobs.log.files import PARTIAL_SUFFIX, read_json, write_json
 from gpujobs.log.stored import check_format
 
 FORMAT = 1
@@ -26,11 +26,12 @@ _locks: set[int] = set()
 
 @dataclass(frozen=True)
 class RunDir:
-    """A run directory that this process has locked."""
+    """A run directory that this process owns."""
 
     path: Path
     kind: str
-    temporary: bool
+    temporary: bool = False
+    """True for a scratch folder that is deleted with its run, and so needs no lock or safe writes."""
     opened: float = field(default_factory=time.time)
 
     def manifest(self) -> dict[str, Any] | None:
@@ -58,34 +59,27 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def open_run(path: str | os.PathLike[str] | None, kind: str) -> Iterator[RunDir]:
-    """Create or reopen a run directory and hold its lock. Without a path it is temporary."""
-    if not isinstance(path, str | os.PathLike | None):
+def open_run(path: str | os.PathLike[str], kind: str) -> Iterator[RunDir]:
+    """Create or reopen a run directory and hold its lock."""
+    if not isinstance(path, str | os.PathLike):
         raise InputError(f"the run directory must be a path, not {path!r}")
-    with ExitStack() as stack:
-        folder = stack.enter_context(temporary_folder()) if path is None else Path(path).absolute()
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(folder))
-        except OSError as error:
-            raise InputError(f"can't use {folder} as the run directory: {error.strerror}") from None
+    with _locked(folder := Path(path).absolute()):
         manifest = read_manifest(folder)
         if manifest and manifest["kind"] != kind:
             raise InputError(f"{folder} holds a {manifest['kind']} run; choose another run directory")
         if manifest:
-            # Only what `atomic` left: a result that grows here has a longer name, and will be continued.
+            # This matches only the files of `atomic`. A half-written result has a longer name, and stays.
             for leftover in folder.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
                 leftover.unlink()
-        yield RunDir(folder, kind, temporary=path is None)
+        yield RunDir(folder, kind)
 
 
 def is_in_use(folder: Path) -> bool:
     """Whether a run holds the directory's lock. Asking never gets in the way of one that is starting."""
     try:
         with open(folder / LOCK, "rb") as file:
-            return (
-                struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK
-            )
+            (held,) = struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))
+            return held != fcntl.F_UNLCK
     except OSError:
         return False
 
@@ -100,13 +94,16 @@ def last_holder(folder: Path) -> str:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     # The kernel drops the lock with its holder, so there is no stale lock to break.
-    fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    _locks.add(fd)
+    fd = -1
     try:
         try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _locks.add(fd := os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666))
             fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
         except BlockingIOError:
             raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
+        except OSError as error:
+            raise InputError(f"can't use {folder} as the run directory: {error.strerror}") from None
         with suppress(OSError):
             os.pwrite(fd, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
         yield

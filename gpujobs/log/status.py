@@ -14,8 +14,8 @@ from gpujobs.log.stored import NewerFormatError, check_format, read_record
 
 STATUS = "status.json"
 FORMAT = 1
-SILENCE = 60.0
-"""Some file systems show a lock only to its own host. Elsewhere, a run silent this long counts as killed."""
+MAX_SILENCE = 60.0
+"""Some file systems show a lock only to its own host. To others, a run silent this long is killed."""
 _DEPTH = 3
 
 
@@ -28,7 +28,7 @@ class Status:
     unit: str = ""
     total: int | None = None
     done: int = 0
-    """The units that are over, with those that `failed` and those `reused` from an earlier start."""
+    """The units that are over, with those that `failed` and those `reused` from an earlier attempt."""
     failed: int = 0
     reused: int = 0
     workers: int = 0
@@ -50,18 +50,18 @@ class Status:
 
 
 def read_status(folder: Path) -> Status | None:
-    """What is true of a run now, which its own last words may not say. None if no run has started there."""
+    """What is true of a run now, which a killed run's file doesn't say. None if no run has started there."""
     in_use = is_in_use(folder)
     status = _stored(folder)
     if in_use and status and last_holder(folder) in ("", f"{status.pid} {status.host}"):
-        return replace(status, state="running", error="")  # if only to tidy up
+        return replace(status, state="running", error="")  # even if it has ended and is cleaning up
     if in_use:
         return Status("starting", started=(now := time.time()), updated=now)
     if status is None:
         return None
     if status.state != "running" or is_in_use(folder):
         return status
-    elsewhere = status.host != socket.gethostname() and time.time() - status.updated < SILENCE
+    elsewhere = status.host != socket.gethostname() and time.time() - status.updated < MAX_SILENCE
     return status if elsewhere else replace(status, state="killed")
 
 

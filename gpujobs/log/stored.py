@@ -39,12 +39,12 @@ class Keyed:
         return f"{name}({', '.join(f'{name}={key_of(getattr(self, name))}' for name in names)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Likewise in a pickle, from which the fingerprint of a job's argument is made."""
+        """Leave unset later fields out of the pickle too, since a job's fingerprint is made from that."""
         later = self._later_fields()
         return {name: value for name, value in vars(self).items() if later.get(name, True)}
 
     def _later_fields(self: Any) -> dict[str, bool]:
-        """Whether each differs from its default."""
+        """For each field that `KEY` doesn't list, whether it differs from its default."""
         listed = self.KEY.removesuffix(")").partition("(")[2].split(", ")
         later = [each for each in fields(self) if each.repr and each.name not in listed]
         return {each.name: repr(getattr(self, each.name)) != repr(each.default) for each in later}
@@ -84,7 +84,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def append_lines(path: Path, lines: Iterable[str]) -> None:
-    """They begin on a line of their own, even after a torn one."""
+    """Append to a .jsonl file. If its last line is torn, the new ones still begin on a line of their own."""
     with open(path, "a+b") as file:
         if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
             file.write(b"\n")

@@ -21,8 +21,9 @@ from gpujobs.log.rundir import RunDir
 from gpujobs.log.status import Status
 from gpujobs.text import counted, duration, note, printable
 
-BEAT = 1.0
-QUIET_BEAT = 10.0
+WRITE_INTERVAL = 1.0
+HEARTBEAT_INTERVAL = 10.0
+"""An unchanged status is written this often, which shows other hosts that the run is alive."""
 
 
 class Tracker:
@@ -46,16 +47,26 @@ class Tracker:
     ) -> None:
         self._run = None if run is None or run.temporary else run
         self._label, self._unit, self._show = label, unit, bool(show)
-        self._total, done = None if total is None else int(total), int(done)
-        self.done, self.failed, self._reused = done, 0, done
+        self.done, self.failed = int(done), 0
         self._detail, self._started = "", time.time()
         self._counts = Counter(dict.fromkeys(workers, 0))
         self._busy: dict[str, float] = {}
         self._events = EventLog(self._run.path, self._started, len(workers)) if self._run else None
-        self._written = Status("")
+        self._written = Status(
+            "starting",
+            run.kind if run else "",
+            shortened(label),
+            unit,
+            total=None if total is None else int(total),
+            reused=self.done,
+            workers=len(workers),
+            started=self._started,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
         self._lock, self._over = threading.RLock(), threading.Event()
-        self._writer = threading.Thread(target=self._beat, name="gpujobs-tracker", daemon=True)
-        self._progress = Progress(label, total, unit, done) if show else None
+        self._writer = threading.Thread(target=self._keep_writing, name="gpujobs-tracker", daemon=True)
+        self._progress = Progress(label, total, unit, self.done) if show else None
 
     def __enter__(self) -> Self:
         if self._run:
@@ -64,12 +75,12 @@ class Tracker:
                 format=FORMAT,
                 kind=self._run.kind,
                 label=self._label,
-                total=self._total,
+                total=self._written.total,
                 done=self.done,
                 unit=self._unit,
                 workers=list(self._counts),
                 opened=round(self._run.opened, 4),
-                host=socket.gethostname(),
+                host=self._written.host,
                 command=_command(),
             )
             self._write("running")
@@ -99,7 +110,7 @@ class Tracker:
         """
         with self._lock:
             if seconds and worker not in self._busy:
-                # What a first piece spent in no phase went on imports and loading, which is starting up.
+                # Time that a worker's first unit spent in no phase went on imports, so it is start-up.
                 start = max(start, end - float(sum(seconds.values())))
             self._counts[worker] += count
             self._busy[worker] = self._busy.get(worker, 0.0) + end - start
@@ -149,9 +160,9 @@ class Tracker:
             lines.append(f"  {worker:<{width}}  {counted(count, self._unit):>{digits}}, busy {share:.0%}")
         return "\n".join(lines)
 
-    def _beat(self) -> None:
+    def _keep_writing(self) -> None:
         assert self._events
-        while not self._over.wait(BEAT):
+        while not self._over.wait(WRITE_INTERVAL):
             with self._lock:
                 self._events.close_spans(time.time())
                 self._events.progress(time.time(), self.done, self.failed)
@@ -169,32 +180,13 @@ class Tracker:
     def _write(self, state: str, error: str = "") -> None:
         assert self._run and self._events
         with self._lock:
-            lines, status = self._events.take(), self._status(state, error)
+            lines, last = self._events.take(), self._written
+            status = replace(last, state=state, done=self.done, failed=self.failed, detail=self._detail)
         self._events.write(lines)
-        last = self._written
-        if replace(last, updated=status.updated) != status or status.updated - last.updated >= QUIET_BEAT:
+        if status != last or time.time() - last.updated >= HEARTBEAT_INTERVAL:
             with suppress(OSError):
-                status.write(self._run.path)
+                (status := replace(status, error=error, updated=time.time())).write(self._run.path)
                 self._written = status
-
-    def _status(self, state: str, error: str) -> Status:
-        return Status(
-            state,
-            self._run.kind if self._run else "",
-            shortened(self._label),
-            self._unit,
-            total=self._total,
-            done=self.done,
-            failed=self.failed,
-            reused=self._reused,
-            workers=len(self._counts),
-            detail=self._detail,
-            error=error,
-            started=self._started,
-            updated=time.time(),
-            host=socket.gethostname(),
-            pid=os.getpid(),
-        )
 
 
 def _described(error: BaseException) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from gpujobs.cli import main
 from gpujobs.log.rundir import open_run
 from gpujobs.log.status import Status, read_status
 from tests.log.runs import RUN, failed, tracked
-from tests.support import command, wait_until
+from tests.support import wait_until
 
 STUCK_AT_THE_LAST_JOB = """
 import time, gpujobs
@@ -31,13 +31,12 @@ def test_another_process_sees_a_run_go_on_and_end(number, state, capsys):
     with subprocess.Popen([sys.executable, "-c", STUCK_AT_THE_LAST_JOB]) as process:
         try:
             wait_until(lambda: (status := read_status(RUN)) and status.done == 3)
-            shown = command("status").stdout
-            report = command("report")
+            assert main(["status"]) == main(["report"]) == 0
         finally:
             process.send_signal(number)
+    shown = capsys.readouterr().out
     assert re.search(rf"log/run +jobs +running +3/4 jobs .* left, pid {process.pid} on ", shown)
-    assert report.returncode == 0
-    assert ">running<" in Path(report.stdout.strip()).read_text()
+    assert ">running<" in Path(shown.splitlines()[-1]).read_text()
     (row,) = rows(capsys)
     assert row[:4] + row[-1:] == ["log/run", "jobs", state, "3/4 jobs", "repeat its command to continue"]
     assert main(["report"]) == 0
@@ -71,7 +70,7 @@ def test_a_run_that_is_still_preparing_is_shown_and_one_that_never_began_is_not(
     assert rows(capsys) == []
 
 
-def test_a_new_start_does_not_pass_off_a_killed_ones_progress_as_its_own(capsys):
+def test_a_new_attempt_does_not_pass_off_a_killed_ones_progress_as_its_own(capsys):
     with open_run(RUN, "jobs"):
         Status("running", "jobs", unit="jobs", done=5, host="elsewhere", pid=1).write(RUN)
         assert rows(capsys) == [["log/run", "starting"]]
@@ -86,7 +85,7 @@ def test_a_run_whose_lock_cannot_be_seen_from_this_host_lives_while_it_reports()
     assert read_status(RUN).state == "killed"
 
 
-def test_time_left_follows_from_the_work_of_this_start_alone():
+def test_time_left_follows_from_the_work_of_this_attempt_alone():
     assert Status("running", total=100, done=60, reused=50, started=0, updated=20).seconds_left == 80
     assert Status("running", total=100, done=50, reused=50, started=0, updated=20).seconds_left is None
 

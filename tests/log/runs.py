@@ -46,5 +46,5 @@ def events(kind=None):
     return [event for event in found if kind in (None, event["event"])]
 
 
-def sittings():
+def attempts():
     return read_attempts(RUN, read_status(RUN), 10)

@@ -63,7 +63,8 @@ def lines_left(shown):
 @pytest.mark.parametrize(("total", "count"), [(50_000, "50,000/50,000"), (None, "50,000")])
 def test_a_terminal_gets_a_bar_with_notes_above_it_and_its_cursor_back(total, count):
     stdout, shown = on_a_terminal(f"""
-from gpujobs.log.progress import Progress, note
+from gpujobs.log.progress import Progress
+from gpujobs.text import note
 display = Progress("[red]scan[/]", {total}, "tiles")
 for done in range(50_001):
     display.update(done)

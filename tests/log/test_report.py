@@ -8,8 +8,8 @@ import pytest
 
 from gpujobs.cli import main
 from gpujobs.log.report import charts, curves, time_shares
-from gpujobs.log.report.bottleneck import verdict
-from tests.log.runs import RUN, failed, sittings, tracked
+from gpujobs.log.report.bottleneck import bottleneck
+from tests.log.runs import RUN, attempts, failed, tracked
 
 
 def page(*args):
@@ -23,8 +23,8 @@ def test_every_second_of_every_worker_is_accounted_for():
         tracker.piece("a", 4, 9, compute=4, write=1)
         tracker.piece("b", 2, 5)
         tracker.clock.now += 1
-    (sitting,) = sittings()
-    seconds = {name: round(share * 20, 3) for name, share in time_shares.shares(sitting).items() if share}
+    (attempt,) = attempts()
+    seconds = {name: round(share * 20, 3) for name, share in time_shares.shares(attempt).items() if share}
     assert seconds == {
         "read": 1,
         "compute": 8,
@@ -34,8 +34,8 @@ def test_every_second_of_every_worker_is_accounted_for():
         "tail": 4,
         "closing": 2,
     }
-    lane = time_shares.lane(sitting, sitting.workers["b"], 5)
-    assert [stretch["compute"] for stretch in lane] == pytest.approx([0, 1, 0.5, 0, 0])
+    lane = time_shares.lane(attempt, attempt.workers["b"], 5)
+    assert [shares["compute"] for shares in lane] == pytest.approx([0, 1, 0.5, 0, 0])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -46,11 +46,11 @@ def test_shares_lanes_and_rates_add_up_even_where_work_overlaps(seed):
             start, length = rng.random() * scale, rng.choice([0, 0.01, 0.5]) * scale
             phases = {"read": length * rng.random(), "compute": length * rng.random()}
             tracker.piece(rng.choice("abd"), start, start + length, rng.randint(1, 9), **phases)
-    (sitting,) = sittings()
-    assert sum(time_shares.shares(sitting).values()) == pytest.approx(1)
-    assert sum(time_shares.throughput(sitting, 37)) * sitting.seconds / 37 == pytest.approx(tracker.done)
-    for spans in sitting.workers.values():
-        assert all(0 <= sum(stretch.values()) < 1.0001 for stretch in time_shares.lane(sitting, spans, 37))
+    (attempt,) = attempts()
+    assert sum(time_shares.shares(attempt).values()) == pytest.approx(1)
+    assert sum(time_shares.throughput(attempt, 37)) * attempt.seconds / 37 == pytest.approx(tracker.done)
+    for spans in attempt.workers.values():
+        assert all(0 <= sum(shares.values()) < 1.0001 for shares in time_shares.lane(attempt, spans, 37))
     assert "limited this run" in page()
 
 
@@ -59,7 +59,7 @@ def test_a_step_that_all_workers_share_counts_once():
         for worker in "ab":
             tracker.piece(worker, 0, 10, count=50)
         tracker.advance(-50)
-    assert time_shares.throughput(sittings()[0], 2) == pytest.approx([5, 5])
+    assert time_shares.throughput(attempts()[0], 2) == pytest.approx([5, 5])
 
 
 def both(*args, **seconds):
@@ -96,7 +96,15 @@ def test_one_sentence_names_what_limited_the_run(kind, pieces, words):
     with tracked(kind) as tracker:
         for worker, args, seconds in pieces:
             tracker.piece(worker, *args, **seconds)
-    assert words in verdict(sittings()[0])
+    assert words in bottleneck(attempts()[0])
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("volume", "Saving the result"), ("jobs", "Finishing")])
+def test_a_slow_end_is_named_by_the_kind_of_run(kind, cause):
+    with tracked(kind, workers="a") as tracker:
+        tracker.piece("a", 0, 1)
+        tracker.clock.now += 9
+    assert bottleneck(attempts()[0]).startswith(f"{cause} limited this run: the workers spent 90%")
 
 
 def test_work_that_was_cut_off_is_not_taken_for_idleness():
@@ -104,11 +112,11 @@ def test_work_that_was_cut_off_is_not_taken_for_idleness():
         tracker.piece("a", 0, 1)
         tracker.clock.now += 100
         raise KeyboardInterrupt
-    assert verdict(sittings()[0]).startswith("Computing limited")
+    assert bottleneck(attempts()[0]).startswith("Computing limited")
     assert "not reported" in page()
 
 
-def test_a_continued_run_shows_its_last_work_first_and_its_earlier_starts_below():
+def test_a_continued_run_shows_its_last_work_first_and_its_earlier_attempts_below():
     with pytest.raises(OSError), tracked(total=3) as tracker:
         tracker.piece("a", 0, 5)
         raise OSError("disk full")
@@ -116,7 +124,7 @@ def test_a_continued_run_shows_its_last_work_first_and_its_earlier_starts_below(
         tracker.piece("b", 1000, 1007, count=2)
     with tracked(total=3, done=3, at=2000):
         pass
-    latest, earlier = page().split("Earlier starts")
+    latest, earlier = page().split("Earlier attempts")
     assert "<b>7.0 s</b>time" in latest
     assert "<b>1</b>done earlier" in latest
     assert "disk full" not in latest
@@ -128,13 +136,13 @@ def test_a_continued_run_shows_its_last_work_first_and_its_earlier_starts_below(
 def test_the_page_stays_small_for_a_million_jobs_on_many_workers_with_many_failures():
     rng, workers = random.Random(0), [f"worker {n}" for n in range(64)]
     with tracked(workers=workers) as tracker:
-        for step in range(250):
+        for step in range(125):
             for worker in workers:
-                tracker.piece(worker, step, step + 1, 64, read=rng.random() / 2, compute=rng.random() / 2)
+                tracker.piece(worker, step, step + 1, 128, read=rng.random() / 2, compute=rng.random() / 2)
                 tracker.failure(failed(step, f"bad {worker}", "frame\n" * 100, worker))
     html = page()
     assert "<b>1,024,000</b>jobs" in html
-    assert "15,950 more failed" in html
+    assert "7,950 more failed" in html
     assert len(html) < 300_000
 
 

@@ -27,11 +27,10 @@ def test_a_run_finds_the_manifest_of_the_last_and_its_pending_result_but_no_torn
     interrupted.gen.close()
 
 
-def test_without_a_path_the_directory_is_temporary():
-    with open_run(None, "jobs") as run:
-        run.write_manifest()
-        assert run.temporary
-    assert not run.path.exists()
+@pytest.mark.parametrize("path", [None, 3])
+def test_the_directory_must_be_a_path(path):
+    with pytest.raises(InputError, match="must be a path"), open_run(path, "jobs"):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,10 +9,10 @@ import pytest
 from gpujobs.errors import InputError
 from gpujobs.log import events as events_module
 from gpujobs.log import tracker as tracker_module
-from gpujobs.log.rundir import open_run
+from gpujobs.log.rundir import RunDir
 from gpujobs.log.status import read_status
 from gpujobs.log.tracker import Tracker
-from tests.log.runs import RUN, ZERO, events, failed, sittings, tracked
+from tests.log.runs import RUN, ZERO, attempts, events, failed, tracked
 from tests.support import wait_until
 
 
@@ -35,12 +36,12 @@ def test_a_run_leaves_its_events_its_status_and_a_summary(capsys):
 
 
 def test_a_quiet_temporary_run_says_and_writes_nothing(capsys):
-    with open_run(None, "jobs") as run:
-        with Tracker(run, "f", total=1, unit="jobs", workers=["a"]) as tracker:
-            tracker.work("a", 1, 0, 1)
-            tracker.failure(failed(0, "no"))
-            tracker.facts(Input="x")
-        assert os.listdir(run.path) == [".gpujobs.lock"]
+    run = RunDir(Path(), "jobs", temporary=True)
+    with Tracker(run, "f", total=1, unit="jobs", workers=["a"]) as tracker:
+        tracker.work("a", 1, 0, 1)
+        tracker.failure(failed(0, "no"))
+        tracker.facts(Input="x")
+    assert os.listdir() == []
     assert capsys.readouterr() == ("", "")
 
 
@@ -63,10 +64,10 @@ def test_the_way_that_a_run_ended_is_recorded(error, state, text, has_traceback)
 
 
 def test_what_was_reported_reaches_the_files_while_nothing_else_happens(monkeypatch):
-    monkeypatch.setattr(tracker_module, "BEAT", 0.01)
+    monkeypatch.setattr(tracker_module, "WRITE_INTERVAL", 0.01)
     with tracked() as tracker:
         tracker.piece("a", 0, 1, count=5)
-        wait_until(lambda: read_status(RUN).done == 5 and sittings()[0].spans)
+        wait_until(lambda: read_status(RUN).done == 5 and attempts()[0].spans)
         tracker.clock.now += 30
         wait_until(lambda: read_status(RUN).updated == ZERO + 31)
 
@@ -96,23 +97,23 @@ def test_a_flood_of_failures_and_notes_is_bounded_and_a_late_new_cause_is_kept()
 
 
 def test_threads_lose_no_count(monkeypatch):
-    monkeypatch.setattr(tracker_module, "BEAT", 0.001)
+    monkeypatch.setattr(tracker_module, "WRITE_INTERVAL", 0.001)
     with tracked() as tracker, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda worker: [tracker.piece(worker, i, i + 1) for i in range(1000)], "aabb"))
     assert sum(event["count"] for event in events("work")) == read_status(RUN).done == 4000
 
 
-def test_a_line_torn_by_a_kill_does_not_swallow_the_next_start():
+def test_a_line_torn_by_a_kill_does_not_swallow_the_next_attempt():
     with tracked(label="first"):
         pass
     with open(RUN / "events.jsonl", "a") as file:
         file.write('{"event":"wo')
     with tracked(label="second"):
         pass
-    assert [sitting.label for sitting in sittings()] == ["first", "second"]
+    assert [attempt.label for attempt in attempts()] == ["first", "second"]
 
 
-def test_events_of_earlier_starts_do_not_pile_up(monkeypatch):
+def test_events_of_earlier_attempts_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(events_module, "MAX_EARLIER_BYTES", 100)
     for label in "abc":
         with tracked(label=label):

@@ -1,4 +1,7 @@
 """One self-contained HTML page about a run.
 
-events.jsonl -> sittings -> usage -> verdict, charts -> page
+events.jsonl --> read_events --> time_shares --> bottleneck, timeline --+--> page
+metrics.jsonl --> curves -----------------------------------------------+
+
+`charts` draws the axes and lines, and `markup` escapes all text.
 """

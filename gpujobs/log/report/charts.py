@@ -1,7 +1,7 @@
 """Line charts and their axes as SVG. Shapes stretch with the page, and text doesn't."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpujobs.grouping import ceil_div
@@ -36,7 +36,7 @@ def _round_values(low: float, high: float, most: int, least_step: float = 0.0) -
 
 
 def value_axis(values: Sequence[float], *, linear: bool = False) -> Axis:
-    """Logarithmic for a curve, such as a loss, that would otherwise hug the floor."""
+    """Unless `linear`, it is logarithmic for values that span over two decades, as a loss often does."""
     low, high = min(values), max(values)
     if not linear and low > 0 and high / low > 100:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
@@ -82,6 +82,12 @@ def plot(x: Axis, y: Axis, *shapes: Child, title: str) -> Markup:
     return tag("svg", grid, x_labels(x), stretched(100, shapes), cls="plot", role="img", aria_label=title)
 
 
+def legend(entries: Iterable[tuple[str, str, str]]) -> Markup:
+    """Each entry is the CSS class of its colour, a name, and a value that may be empty."""
+    spans = [tag("span", tag("i", cls=cls), name, value and tag("b", value)) for cls, name, value in entries]
+    return tag("p", spans, cls="legend")
+
+
 def line(x: Axis, y: Axis, points: Sequence[Point], cls: str) -> list[Markup]:
     """A curve, with a gap where a value is NaN, and dots if they are few."""
     path, dots, pen = [], [], "M"
@@ -96,7 +102,7 @@ def line(x: Axis, y: Axis, points: Sequence[Point], cls: str) -> list[Markup]:
 
 
 def steps(heights: Sequence[float], width: float = 1) -> str:
-    """The outline of bars side by side, whose heights are percentages. Equal neighbours cost nothing."""
+    """The outline of bars side by side, whose heights are percentages. Equal neighbours are merged."""
     path, last = [], 0
     for index, height in enumerate([*map(round, heights), 0]):
         if height != last:

@@ -11,7 +11,6 @@ from gpujobs.grouping import ceil_div
 from gpujobs.log.report import charts
 from gpujobs.log.report.charts import Point
 from gpujobs.log.report.markup import Markup, tag
-from gpujobs.log.report.timeline import key
 from gpujobs.log.stored import read_lines
 
 METRICS = "metrics.jsonl"
@@ -63,13 +62,8 @@ def _figure(title: str, curves: Curves) -> Markup | None:
     y = charts.value_axis(values, linear=title in _TITLES.values())
     styles = {name: "s1" if name == "validation" else f"s{index}" for index, name in enumerate(curves)}
     lines = [charts.line(x, y, points, styles[name]) for name, points in thinned.items()]
-    keys = [key(styles[name], name, charts.number(points[-1][1])) for name, points in curves.items()]
-    return tag(
-        "figure",
-        tag("figcaption", title),
-        charts.plot(x, y, lines, title=title),
-        tag("p", keys, cls="legend"),
-    )
+    legend = charts.legend((styles[name], name, charts.number(each[-1][1])) for name, each in curves.items())
+    return tag("figure", tag("figcaption", title), charts.plot(x, y, lines, title=title), legend)
 
 
 def _thinned(points: list[Point]) -> list[Point]:

@@ -8,11 +8,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from gpujobs import __version__
 from gpujobs.errors import InputError
 from gpujobs.log.events import cause_of
 from gpujobs.log.files import atomic
 from gpujobs.log.report import curves, timeline
-from gpujobs.log.report.bottleneck import verdict
+from gpujobs.log.report.bottleneck import bottleneck
 from gpujobs.log.report.markup import Child, Markup, tag
 from gpujobs.log.report.read_events import Attempt, read_attempts
 from gpujobs.log.status import Status
@@ -20,52 +21,52 @@ from gpujobs.text import duration, pace
 
 REPORT, PREVIEW = "report.html", "preview.png"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_SITTINGS_READ, _EARLIER_SHOWN, _NOTES_SHOWN = 50, 5, 100
+_ATTEMPTS_READ, _EARLIER_SHOWN, _NOTES_SHOWN = 50, 5, 100
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1f]")
 
 
-def write_report(folder: Path, status: Status, out: Path | None, version: str) -> tuple[Path, str]:
-    """Write the page, by default into the run directory. Returns its path and its verdict."""
-    sittings = read_attempts(folder, status, _SITTINGS_READ)
+def write_report(folder: Path, status: Status, out: Path | None) -> tuple[Path, str]:
+    """Write the page, by default into the run directory. Returns its path and its first sentence."""
+    attempts = read_attempts(folder, status, _ATTEMPTS_READ)
     # A command that was repeated only to find everything done says nothing about the run.
-    sittings = [each for each in sittings if each.spans or each.state != "done"] or sittings[-1:]
+    attempts = [each for each in attempts if each.spans or each.state != "done"] or attempts[-1:]
     out = (out or folder / REPORT).expanduser().resolve()
     out = out / REPORT if out.is_dir() else out
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"a report is a web page: end the name {out.name} with .html")
-    html = _page(folder, sittings[-1], sittings[-1 - _EARLIER_SHOWN : -1], version)
+    html = _page(folder, attempts[-1], attempts[-1 - _EARLIER_SHOWN : -1])
     try:
         with atomic(out) as partial:
             partial.write_text(html, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise InputError(f"can't write {out}: {error.strerror}; choose another place with -o") from None
-    return out, verdict(sittings[-1])
+    return out, bottleneck(attempts[-1])
 
 
-def _page(folder: Path, sitting: Attempt, earlier: list[Attempt], version: str) -> str:
+def _page(folder: Path, attempt: Attempt, earlier: list[Attempt]) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{sitting.label} - gpujobs report"),
+        tag("title", f"{attempt.label} - gpujobs report"),
         tag("style", Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))),
     )
     body = tag(
         "body",
-        tag("p", f"gpujobs report: {sitting.kind}", cls="kicker"),
-        tag("h1", sitting.label, " ", _badge(sitting)),
-        tag("p", verdict(sitting), cls="verdict"),
-        _figures(sitting),
-        _section("Failures", _failures(sitting)),
+        tag("p", f"gpujobs report: {attempt.kind}", cls="kicker"),
+        tag("h1", attempt.label, " ", _badge(attempt)),
+        tag("p", bottleneck(attempt), cls="bottleneck"),
+        _totals(attempt),
+        _section("Failures", _failures(attempt)),
         _section("Curves by epoch", (found := curves.figures(folder)) and tag("div", found, cls="curves")),
-        _section("Where the time went", _usage(sitting)),
-        _section("Throughput", sitting.spans and timeline.throughput(sitting)),
-        _section("Preview", _preview(folder) if sitting.state == "done" else None),
-        _section("Notes", _notes(sitting)),
-        _section("Run", _facts(folder, sitting)),
-        _section("Earlier starts", [_earlier(each) for each in reversed(earlier)]),
-        tag("footer", f"Written by gpujobs {version} on {_date(time.time())}."),
+        _section("Where the time went", _time_spent(attempt)),
+        _section("Throughput", attempt.spans and timeline.throughput(attempt)),
+        _section("Preview", _preview(folder) if attempt.state == "done" else None),
+        _section("Notes", _notes(attempt)),
+        _section("Run", _facts(folder, attempt)),
+        _section("Earlier attempts", [_earlier(each) for each in reversed(earlier)]),
+        tag("footer", f"Written by gpujobs {__version__} on {_date(time.time())}."),
     )
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
 
@@ -78,50 +79,50 @@ def _date(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
 
 
-def _badge(sitting: Attempt) -> Markup:
-    return tag("span", sitting.state, cls="badge", data_state=sitting.state)
+def _badge(attempt: Attempt) -> Markup:
+    return tag("span", attempt.state, cls="badge", data_state=attempt.state)
 
 
-def _count(sitting: Attempt) -> str:
-    whole = sitting.total in (None, sitting.done)
-    return f"{sitting.done:,}" if whole else f"{sitting.done:,} of {sitting.total:,}"
+def _count(attempt: Attempt) -> str:
+    whole = attempt.total in (None, attempt.done)
+    return f"{attempt.done:,}" if whole else f"{attempt.done:,} of {attempt.total:,}"
 
 
-def _figures(sitting: Attempt) -> Child:
-    new = sitting.done - sitting.reused
+def _totals(attempt: Attempt) -> Child:
+    new = attempt.done - attempt.reused
     figures = {
-        sitting.unit: _count(sitting),
-        "failed": sitting.failed and f"{sitting.failed:,}",
-        "done earlier": sitting.reused and f"{sitting.reused:,}",
-        "time": duration(sitting.seconds),
-        "mean rate": new > 0 and pace(new / sitting.seconds),
-        "workers": f"{len(sitting.workers):,}",
+        attempt.unit: _count(attempt),
+        "failed": attempt.failed and f"{attempt.failed:,}",
+        "done earlier": attempt.reused and f"{attempt.reused:,}",
+        "time": duration(attempt.seconds),
+        "mean rate": new > 0 and pace(new / attempt.seconds),
+        "workers": f"{len(attempt.workers):,}",
     }
     return tag("div", [tag("div", tag("b", v), name) for name, v in figures.items() if v], cls="figures")
 
 
-def _usage(sitting: Attempt) -> Child:
-    return (timeline.breakdown(sitting), timeline.lanes(sitting)) if sitting.spans else None
+def _time_spent(attempt: Attempt) -> Child:
+    return (timeline.breakdown(attempt), timeline.lanes(attempt)) if attempt.spans else None
 
 
-def _facts(folder: Path, sitting: Attempt) -> Child:
-    facts = {"Directory": str(folder.absolute()), "Started": _date(sitting.began), **sitting.facts}
+def _facts(folder: Path, attempt: Attempt) -> Child:
+    facts = {"Directory": str(folder.absolute()), "Started": _date(attempt.began), **attempt.facts}
     return tag("dl", [(tag("dt", name), tag("dd", text)) for name, text in facts.items()])
 
 
-def _failures(sitting: Attempt) -> list[Child]:
-    """Failures with one cause stand together, and the first of the first few causes are unfolded."""
-    kinds = defaultdict(list)
-    for failure in sitting.failures:
-        kinds[cause_of(failure["reason"])].append(failure)
+def _failures(attempt: Attempt) -> list[Child]:
+    """Failures are grouped by cause. For the first few causes, one example is shown unfolded."""
+    by_cause = defaultdict(list)
+    for failure in attempt.failures:
+        by_cause[cause_of(failure["reason"])].append(failure)
     blocks: list[Child] = []
-    if sitting.error and all(failure["error"] != sitting.error for failure in sitting.failures):
-        blocks.append(_failure({"error": sitting.error, "traceback": sitting.traceback, "detail": ""}, True))
-    for first, *others in kinds.values():
+    if attempt.error and all(failure["error"] != attempt.error for failure in attempt.failures):
+        blocks.append(_failure({"error": attempt.error, "traceback": attempt.traceback, "detail": ""}, True))
+    for first, *others in by_cause.values():
         alike = [_failure(other, False) for other in others]
         more = alike and tag("details", tag("summary", f"{len(alike)} more like it"), alike, cls="alike")
         blocks.append((_failure(first, len(blocks) < 3), more))
-    if (left_out := sitting.failed - len(sitting.failures)) > 0:
+    if (left_out := attempt.failed - len(attempt.failures)) > 0:
         blocks.append(tag("p", f"{left_out:,} more failed, and are not listed.", cls="quiet"))
     return blocks
 
@@ -143,22 +144,22 @@ def _preview(folder: Path) -> Child:
     return tag("img", src=f"data:image/png;base64,{data}", alt=caption), tag("p", caption, cls="quiet")
 
 
-def _notes(sitting: Attempt) -> Child:
-    notes = sitting.notes[:_NOTES_SHOWN]
-    rows = [(tag("dt", f"at {duration(when - sitting.began)}"), tag("dd", text)) for when, text in notes]
-    if len(sitting.notes) > len(notes):
+def _notes(attempt: Attempt) -> Child:
+    notes = attempt.notes[:_NOTES_SHOWN]
+    rows = [(tag("dt", f"at {duration(when - attempt.began)}"), tag("dd", text)) for when, text in notes]
+    if len(attempt.notes) > len(notes):
         rows.append((tag("dt"), tag("dd", "Later notes are not listed.")))
     return rows and tag("dl", rows)
 
 
-def _earlier(sitting: Attempt) -> Child:
-    title = f" {_date(sitting.began)}: {_count(sitting)} {sitting.unit} after {duration(sitting.seconds)}"
-    sitting.failures = sitting.failures[:5]
+def _earlier(attempt: Attempt) -> Child:
+    title = f" {_date(attempt.began)}: {_count(attempt)} {attempt.unit} after {duration(attempt.seconds)}"
+    attempt.failures = attempt.failures[:5]
     return tag(
         "details",
-        tag("summary", _badge(sitting), title),
-        tag("p", verdict(sitting)),
-        _failures(sitting),
-        _usage(sitting),
+        tag("summary", _badge(attempt), title),
+        tag("p", bottleneck(attempt)),
+        _failures(attempt),
+        _time_spent(attempt),
         cls="earlier",
     )

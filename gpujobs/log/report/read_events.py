@@ -1,4 +1,4 @@
-"""Reading `events.jsonl`. Each start of a run, up to its end or its death, is a sitting."""
+"""Reading `events.jsonl`. Each start of a run, up to its end or its death, is an attempt."""
 
 from collections import deque
 from contextlib import suppress
@@ -43,22 +43,18 @@ class Attempt:
         return [span for spans in self.workers.values() for span in spans]
 
     @property
-    def is_whole(self) -> bool:
-        """Work is reported when it ends, so of a sitting that was cut off, the last pieces are unknown."""
+    def is_complete(self) -> bool:
+        """False if it was cut off. Its last work is then unknown, since work is reported when it ends."""
         return self.state in ("done", "failed") and not self.error
 
-    def take(self, event: dict[str, Any]) -> None:
-        kind = event["event"]
-        if kind == "work":
-            return self._take_work(event)
-        time = float(event["time"])
+    def add_event(self, event: dict[str, Any]) -> None:
+        kind, time = event["event"], float(event["time"])
         self.ended = max(self.ended, time)
         if kind in ("progress", "end"):
             self.done, self.failed = int(event["done"]), int(event["failed"])
         if kind == "end":
-            self.state, self.error, self.traceback = (
-                str(event[key]) for key in ("state", "error", "traceback")
-            )
+            self.state, self.error = str(event["state"]), str(event["error"])
+            self.traceback = str(event["traceback"])
         elif kind == "failure":
             self.failures.append({"time": time, **{key: str(event[key]) for key in _FAILURE_TEXTS}})
             self.failed = max(self.failed, len(self.failures))
@@ -66,9 +62,8 @@ class Attempt:
             self.notes.append((time, str(event["text"])))
         elif kind == "facts":
             self.facts.update({name: str(text) for name, text in dict(event["facts"]).items()})
-        return None
 
-    def _take_work(self, event: dict[str, Any]) -> None:
+    def add_work(self, event: dict[str, Any]) -> None:
         seconds = {phase: max(0.0, float(event[phase])) for phase in PHASES if phase in event}
         start = float(event["start"])
         span = WorkSpan(start, max(start + 1e-6, float(event["end"])), int(event["count"]), seconds)
@@ -78,22 +73,24 @@ class Attempt:
 
 
 def read_attempts(folder: Path, status: Status, most: int) -> list[Attempt]:
-    """The last few sittings, oldest first. One that left no last words is as `status` finds it."""
-    sittings: deque[Attempt] = deque(maxlen=most)
+    """The last few attempts, oldest first. If the last has no `end` event, `status` says how it is."""
+    attempts: deque[Attempt] = deque(maxlen=most)
     for event in read_lines(folder / EVENTS):
         if isinstance(version := event.get("format"), int):
             check_format(version, FORMAT, folder)
         with suppress(KeyError, TypeError, ValueError):
             if event["event"] == "start":
-                sittings.append(_start(event, sittings[-1].ended if sittings else 0.0))
-            elif sittings:
-                sittings[-1].take(event)
-    if not sittings:
+                attempts.append(_start(event, attempts[-1].ended if attempts else 0.0))
+            elif attempts and event["event"] == "work":
+                attempts[-1].add_work(event)
+            elif attempts:
+                attempts[-1].add_event(event)
+    if not attempts:
         raise InputError(f"{folder} has no events yet: a run reports once its work has begun")
-    if (last := sittings[-1]).state == "killed" and status.state in ("running", "killed"):
+    if (last := attempts[-1]).state == "killed" and status.state in ("running", "killed"):
         last.state, last.done, last.failed = status.state, status.done, max(last.failed, status.failed)
         last.ended = max(last.ended, status.updated)
-    return list(sittings)
+    return list(attempts)
 
 
 def _start(event: dict[str, Any], earliest: float) -> Attempt:

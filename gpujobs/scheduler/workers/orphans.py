@@ -16,7 +16,7 @@ def kill_descendants(pid: int) -> bool:
     """Say whether any was alive. Our own helpers are spared: they are about to remove their files and end."""
     import psutil
 
-    from gpujobs.log.files import JANITOR_NAME
+    from gpujobs.log.files import CLEANUP_NAME
 
     children = defaultdict(list)
     with suppress(psutil.Error):
@@ -27,7 +27,7 @@ def kill_descendants(pid: int) -> bool:
     while waiting:
         process = waiting.pop()
         with suppress(psutil.Error):
-            if any(word == JANITOR_NAME or word.startswith(SERVER_MARK) for word in process.cmdline()):
+            if any(word == CLEANUP_NAME or word.startswith(SERVER_MARK) for word in process.cmdline()):
                 continue
             alive = process.status() != psutil.STATUS_ZOMBIE
             process.kill()
