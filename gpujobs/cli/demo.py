@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.inference.command import Command, infer_files
+    from gpujobs.inference.command import InferCommand, infer_files
     from gpujobs.inference.demo import write_demo_volume
-    from gpujobs.inference.request import InferOptions
+    from gpujobs.inference.options import InferOptions
     from gpujobs.kernels.model import Model
 
     devices = args.devices
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     volume = args.log_dir / "demo-volume.npy"
     write_demo_volume(volume)
     note(f"made {volume}; this is now the same as: gpujobs infer {volume}")
-    request = InferOptions(threads=args.threads, fresh=True)
-    infer_files([str(volume)], Command(Model("blobs"), request, None, args.log_dir, devices))
+    infer_options = InferOptions(threads=args.threads, fresh=True)
+    infer_files([str(volume)], InferCommand(Model("blobs"), infer_options, None, args.log_dir, devices))
     note("for a page on this run, with a picture of the result: gpujobs report")
     return 0

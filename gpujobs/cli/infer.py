@@ -62,10 +62,10 @@ def _add_tiling(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.inference.command import Command, infer_files
-    from gpujobs.inference.request import InferOptions
+    from gpujobs.inference.command import InferCommand, infer_files
+    from gpujobs.inference.options import InferOptions
 
-    request = InferOptions(
+    infer_options = InferOptions(
         _tiling(args),
         args.axes,
         args.dataset,
@@ -76,9 +76,9 @@ def run(args: argparse.Namespace) -> int:
         args.threads,
         args.fresh,
     )
-    command = Command(
+    command = InferCommand(
         _model(args),
-        request,
+        infer_options,
         args.out,
         args.log_dir,
         args.devices,

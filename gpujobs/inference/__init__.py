@@ -1,6 +1,7 @@
 """A model over a volume.
 
-api -> session -> volume_run: trial (on a worker) -> sizing -> Layout -> plan -> driver
-                                                                                   |  jobs
-in each worker, station:   blocks or patches -> shards -> joining -> the pending result
+api, command    check the options, open a `Domain` (a grid or points) and a `ModelPool`
+volume_run      chooses or continues a layout, and runs the `stages` in order
+planning        is the arithmetic behind both: layouts, numbered blocks, estimates
+worker          is what the stages send to the workers
 """

@@ -7,10 +7,11 @@ from typing import Any
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError
-from gpujobs.inference.request import InferOptions, open_subject
-from gpujobs.inference.session import Session
+from gpujobs.inference.domains import open_domain
+from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.options import InferOptions
 from gpujobs.inference.tiling import Points, Size, Tiling
-from gpujobs.inference.volume_run import open_volume_run
+from gpujobs.inference.volume_run import run_volume
 from gpujobs.kernels.sources.resolve import resolve
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
@@ -60,16 +61,15 @@ def infer(
         `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
         position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
     """
-    request = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
-    recipe = resolve(model, fingerprint=run_dir is not None)
-    subject = open_subject(volume, request, recipe)
+    options = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
+    resolved = resolve(model, fingerprint=run_dir is not None)
+    domain = open_domain(volume, options, resolved)
     with (
         exit_on_sigterm(),
-        Session(recipe, device_list, cluster, request.threads) as session,
-        open_volume_run(session, subject, request, _path("out", out), _path("run_dir", run_dir)) as run,
+        ModelPool(resolved, device_list, cluster, options.threads) as pool,
+        run_volume(pool, domain, _path("out", out), _path("run_dir", run_dir), progress) as results,
     ):
-        run.complete(progress)
-        return run.results.value()
+        return results.value()
 
 
 def multi_inference(

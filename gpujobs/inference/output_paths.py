@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpujobs.errors import InputError
-from gpujobs.inference.results import is_table
+from gpujobs.inference.domains.base import is_table
 from gpujobs.loaders.volumes.formats import is_folder, is_volume_file, split_name, volumes_in
 
 
-class Places:
+class OutputPaths:
     """`options` tells apart the runs of one input that have no `out`. `positions` is their table's path."""
 
     def __init__(

@@ -19,25 +19,38 @@ _COLOURS = 255 * np.array([colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.75, 1) for i 
 _HEAT = np.array([(0, 0, 0), (70, 15, 110), (190, 55, 85), (250, 140, 10), (255, 255, 170)])
 
 
-def write_preview(
-    path: str | os.PathLike, volume: Volume, result: Any, spec: ResultSpec, voxels: np.ndarray | None = None
-) -> None:
-    """One row for each central plane, at the first time point. For a table, `voxels` are marked instead."""
-    shape = volume.shape if spec.table else spec.shape
-    origin = (not spec.table and spec.origin) or (0,) * len(shape)
-    planes = _planes(volume, shape)
+Plane = tuple[tuple[slice, ...], tuple[int, int]]
+"""A strided index, and the axes that run down and across the picture."""
+
+
+def write_preview(path: str | os.PathLike, volume: Volume, result: Any, spec: ResultSpec) -> None:
+    """One row for each central plane of the result, at the first time point."""
+    planes, origin = _planes(volume, spec.shape), spec.origin or (0,) * len(spec.shape)
     images = _photos([_flat(volume.read(_moved(index, origin)), *axes) for index, axes in planes])
-    if spec.table:
-        rows = [
-            [image] if voxels is None else [image, _marked(image, voxels, index, *axes)]
-            for image, (index, axes) in zip(images, planes, strict=True)
-        ]
-    else:
-        colours = _coloured([_flat(_first_time(result, spec, index), *axes) for index, axes in planes])
-        rows = [
-            [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
-            for image, (colour, opacity) in zip(images, colours, strict=True)
-        ]
+    colours = _coloured([_flat(_first_time(result, spec, index), *axes) for index, axes in planes])
+    rows = [
+        [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
+        for image, (colour, opacity) in zip(images, colours, strict=True)
+    ]
+    _save(path, volume, spec.shape, planes, rows)
+
+
+def write_positions_preview(path: str | os.PathLike, volume: Volume, voxels: np.ndarray) -> None:
+    """The volume's central planes, each beside a copy on which `voxels` are marked."""
+    planes = _planes(volume, volume.shape)
+    images = _photos([_flat(volume.read(index), *axes) for index, axes in planes])
+    pairs = zip(images, planes, strict=True)
+    rows = [[image, _marked(image, voxels, index, *axes)] for image, (index, axes) in pairs]
+    _save(path, volume, volume.shape, planes, rows)
+
+
+def _save(
+    path: str | os.PathLike,
+    volume: Volume,
+    shape: tuple[int, ...],
+    planes: list[Plane],
+    rows: list[list[Any]],
+) -> None:
     lengths = np.multiply(shape, volume.spacing or 1.0)
     for row, (_, axes) in zip(rows, planes, strict=True):
         row[:] = [_resized(panel, lengths[list(axes)])[:: _vertical(volume, axes[0])] for panel in row]
@@ -45,8 +58,7 @@ def write_preview(
         partial.write_bytes(_png(_sheet(rows)))
 
 
-def _planes(volume: Volume, shape: tuple[int, ...]) -> list[tuple[tuple[slice, ...], tuple[int, int]]]:
-    """Each plane's strided index, and the axes that run down and across it."""
+def _planes(volume: Volume, shape: tuple[int, ...]) -> list[Plane]:
     strided = [slice(0, length, ceil_div(length, PANEL)) for length in shape]
     letters = volume.spatial_axes
     axes = sorted(range(len(shape)), key=lambda axis: "ZYX".index(letters[axis]))

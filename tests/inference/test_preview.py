@@ -4,12 +4,12 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from gpujobs.inference.preview import PANEL, write_preview
+from gpujobs.inference.preview import PANEL, write_positions_preview, write_preview
 from gpujobs.loaders.volumes import ResultSpec, open_volume
 
 
-def panels(volume, result, spec, **options):
-    write_preview("p.png", volume, result, spec, **options)
+def panels(volume, result, spec):
+    write_preview("p.png", volume, result, spec)
     return imagecodecs.png_decode(Path("p.png").read_bytes())
 
 
@@ -52,8 +52,8 @@ def test_only_samples_of_a_huge_volume_are_read():
 
 
 def test_positions_are_marked_on_the_input():
-    spec = ResultSpec((1, 2), "f4", table=True)
-    sheet = panels(open_volume(np.zeros((9, 9))), np.zeros((1, 2)), spec, voxels=np.array([[4, 4]]))
+    write_positions_preview("p.png", open_volume(np.zeros((9, 9))), np.array([[4, 4]]))
+    sheet = imagecodecs.png_decode(Path("p.png").read_bytes())
     assert centres(sheet, 1, 2) == [[(0, 0, 0), (255, 64, 64)]]
 
 

@@ -83,7 +83,44 @@ def test_the_volume_is_padded_at_its_far_end_up_to_the_alignment():
 )
 def test_a_model_that_is_not_local_is_asked_for_windows(model):
     with pytest.raises(InputError, match=r"tiles can't be exact.*--window"):
-        infer(noise(64, 64), model, ["cpu"])
+        infer(noise(64, 64), model, ["cpu"], tiling=Tiles(size=32))
+    with pytest.raises(InputError, match=r"tiles can't be exact.*--window"):
+        infer(noise(800, 800), model, ["cpu"])
+    # One tile is one pass, whatever the model looks at.
+    volume = noise(63, 64)
+    np.testing.assert_allclose(infer(volume, model, ["cpu"]), model(volume[None, None])[0, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tiling"), [((8, 8, 8), None), ((45, 51), Tiles(size=64)), ((3, 45, 51), Tiles(size=(45, 51)))]
+)
+def test_a_volume_that_is_one_tile_is_not_probed(shape, tiling, capfd):
+    def counted(x):
+        logged(x)
+        return box_filter(x)
+
+    volume = noise(*shape)
+    result = infer(volume, counted, ["cpu"], tiling=tiling, progress=True)
+    batch = volume[:, None] if shape == (3, 45, 51) else volume[None, None]
+    np.testing.assert_allclose(result, box_filter(batch).reshape(shape), atol=1e-6)
+    assert take_calls() == 2 + (batch.ndim - 2) + len(batch) and "one tile of" in capfd.readouterr().err
+
+
+def test_one_tile_is_padded_only_to_a_size_that_the_model_takes():
+    volume = noise(45, 51)
+    expected = pooled(np.pad(volume, [(0, 3), (0, 1)])[None, None])[0, 0, :45, :51]
+    np.testing.assert_allclose(infer(volume, pooled, ["cpu"], run_dir="run"), expected, atol=1e-5)
+    assert layout()["size"] == [48, 52]
+
+
+def test_one_tile_whose_halo_is_unknown_is_never_split():
+    def greedy(x):
+        if x.size > 5000:
+            raise MemoryError
+        return box_filter(x)
+
+    with pytest.raises(JobError, match="ran out of memory"):
+        infer(noise(150, 170), greedy, ["cpu"])
 
 
 def test_a_reach_that_only_real_data_shows_is_caught_at_a_seam(tmp_path):
@@ -150,16 +187,19 @@ def test_an_output_that_no_size_would_mend_is_refused_after_one_trial(change, ca
 
 
 @pytest.mark.parametrize(
-    ("raised", "error"), [(AssertionError(), InputError), (ValueError("64 only"), JobError)]
+    ("raised", "bad_input"),
+    [(AssertionError(), True), (ValueError("64 only"), True), (KeyError("size"), False)],
 )
-def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, error):
+def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, bad_input):
     def insisting(x):
         if x.shape[2:] != (64, 64):
             raise raised
         return x
 
-    with pytest.raises(error, match="--window"):
+    with pytest.raises(JobError, match="--window") as caught:
         infer(noise(70, 70), insisting, ["cpu"])
+    assert isinstance(caught.value, InputError) == bad_input
+    assert type(caught.value.__cause__) is type(raised) and "in insisting" in caught.value.traceback
 
 
 def test_tiles_that_are_mostly_halo_get_a_note(capfd):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpujobs import Model, Points, Tiles, Windows
-from gpujobs.inference.request import InferOptions
+from gpujobs.inference.options import InferOptions
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.trained_folder import Architecture, Description
 from gpujobs.loaders.volumes.source import Header

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from gpujobs.grouping import ceil_div
 
@@ -31,6 +31,15 @@ class WindowAxis:
     def count(self) -> int:
         return max(0, ceil_div(self.length - self.width, self.step)) + 1
 
+    @property
+    def seam(self) -> int:
+        """How far neighbours overlap."""
+        return self.width - self.step if self.count > 1 else 0
+
+    def covered(self, cuts: int) -> int:
+        """The length of so many in a row."""
+        return min(self.length, (cuts - 1) * self.step + self.width)
+
     def cut(self, index: int) -> Cut:
         spare = self.length - self.width
         start = min(index * self.step, spare) if spare >= 0 else ceil_div(spare, 2)
@@ -49,12 +58,16 @@ class TileAxis:
     """What the model takes from each side, beyond the halo."""
     fixed: bool = False
     """The model has one input size, so the tiles at the ends move inwards rather than shrink."""
+    seam: ClassVar[int] = 0
 
     @property
     def count(self) -> int:
         if self.fixed and self.length <= self.size + 2 * self.halo:
             return 1
         return ceil_div(self.length, self.size)
+
+    def covered(self, cuts: int) -> int:
+        return min(self.length, cuts * self.size + (2 * self.halo if self.count == 1 else 0))
 
     def cut(self, index: int) -> Cut:
         low = index * self.size
@@ -91,7 +104,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisBlocks:
     """The blocks of an axis that touch `low:high`.
 
     They stay where they are in the whole volume, so a region sums the same windows in the same order.

@@ -5,17 +5,16 @@ They follow from the model, the volume's shape and the kind of device, and never
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import Axis, TileAxis, round_up
-from gpujobs.inference.planning.layout import Layout
-from gpujobs.inference.tiling import Tiles, Windows
-from gpujobs.inference.worker.inspect_model import Traits
+from gpujobs.inference.planning.axis_grid import Axis, round_up
+from gpujobs.inference.planning.layout import GridLayout, PointLayout
+from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.tiling import Windows
 
 MOST_ITEMS = 2048
-"""In a batch, however small they are."""
+"""The most windows, tiles or patches in a batch, however small they are."""
 TILES_WANTED, TILE_OVERHEAD, LEAST_TILE = 16, 1.55, 1 << 18
 """Tiles that fit in memory are split further for more devices, while halos add no more work than this."""
 WASTEFUL = 8
@@ -26,73 +25,102 @@ LEAST_PANEL = 4
 
 
 @dataclass(frozen=True)
-class Appetite:
+class SizeTargets:
     block_bytes: int
     units: int
-    """Wanted at least, so that many devices finish together. Each more adds seams."""
+    """So many are wanted at least, so that many devices finish together. Each more adds seams."""
     batch_voxels: int
     patch_voxels: int
-    """In a batch of patches. Theirs are small enough for a CPU to keep every layer in its cache."""
+    """The same for a batch of patches, which is small enough for a CPU to keep every layer in its cache."""
     batch_bytes: int
 
 
-CPU = Appetite(128 << 20, 24, 1 << 20, 1 << 18, 256 << 20)
-GPU = Appetite(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
+CPU = SizeTargets(128 << 20, 24, 1 << 20, 1 << 18, 256 << 20)
+GPU = SizeTargets(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
 
 
-def choose(
-    traits: Traits, shape: tuple[int, ...], channels: int, *, positions: int, batch: int | None, threads: int
-) -> Layout:
-    appetite = GPU if traits.on_gpu else CPU
-    layout = Layout(
-        "points", traits.heads, (), traits.crop, traits.sliced, threads=threads, on_gpu=traits.on_gpu
+def for_points(profile: ModelProfile, positions: int, batch: int | None, threads: int) -> PointLayout:
+    targets, size = GPU if profile.on_gpu else CPU, profile.tiling.size
+    layout = PointLayout(heads=profile.heads, sliced=profile.sliced, threads=threads, on_gpu=profile.on_gpu)
+    voxels = math.prod(size)
+    item_bytes = voxels * (profile.voxel_bytes + 4 * profile.channels)
+    row_bytes = 8 * (profile.channels * voxels + layout.channels)
+    rows = max(1, min(_block_limit(profile) // row_bytes, ceil_div(positions, targets.units)))
+    batch = batch or _batch_size(profile, targets.patch_voxels // voxels, item_bytes, rows)
+    unit_bytes = rows * row_bytes + min(batch, rows) * item_bytes
+    return replace(
+        layout, size=size, blocks=(rows // batch * batch or rows,), batch=batch, unit_bytes=unit_bytes
     )
-    tiling: Any = traits.tiling
-    block_limit = min(appetite.block_bytes, traits.budget // 4)
-    stored = 8 * channels + 4 * (layout.channels + 1)
-    if isinstance(tiling, Windows | Tiles):
-        working = traits.voxel_bytes + 4 * (channels + layout.channels)
-        if isinstance(tiling, Windows):
-            layout = _windows(layout, tiling)
-        else:
-            layout = _tiles(layout, traits, shape, traits.budget // (working + stored))
-        axes = layout.axes(shape)
-        each = _cuts_in_a_block(axes, block_limit // stored, appetite.units)
-        layout = replace(
-            layout, blocks=tuple(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True))
-        )
-        layout = replace(layout, panel=_panel(layout, shape))
-        voxels, most = _input_voxels(axes, layout.crop), math.prod(each)
-        item_bytes, block_bytes = voxels * working, math.prod(block_shape(layout, shape)) * stored
-    else:
-        layout, voxels = replace(layout, size=tiling.size), math.prod(tiling.size)
-        item_bytes = voxels * (traits.voxel_bytes + 4 * channels)
-        row_bytes = 8 * (channels * voxels + layout.channels)
-        most = max(1, min(block_limit // row_bytes, ceil_div(positions, appetite.units)))
-        block_bytes = most * row_bytes
-    if batch is None:
-        room = min(appetite.batch_bytes, traits.budget // 2) // item_bytes
-        wanted = appetite.patch_voxels if layout.method == "points" else appetite.batch_voxels
-        fitting = max(1, min(wanted // voxels, room, MOST_ITEMS))
-        batch = traits.batch or min(1 << (fitting.bit_length() - 1), most)
-    if layout.method == "points":
-        layout = replace(layout, blocks=(most // batch * batch or most,))
-    return replace(layout, batch=batch, unit_bytes=block_bytes + min(batch, most) * item_bytes)
 
 
-def _windows(layout: Layout, tiling: Any) -> Layout:
-    size = tuple(length - 2 * crop for length, crop in zip(tiling.size, layout.crop, strict=True))
-    step = tuple(max(1, int(length * (1 - tiling.overlap))) for length in size)
-    return replace(layout, method="windows", size=size, step=step, blend=tiling.blend)
+def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, threads: int) -> GridLayout:
+    targets, windows = GPU if profile.on_gpu else CPU, isinstance(profile.tiling, Windows)
+    layout = GridLayout(
+        method="windows" if windows else "tiles",
+        heads=profile.heads,
+        crop=profile.crop,
+        sliced=profile.sliced,
+        threads=threads,
+        on_gpu=profile.on_gpu,
+    )
+    layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
+    axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
+    cuts = _cuts_in_a_block(axes, _block_limit(profile) // stored, targets.units)
+    blocks = tuple(ceil_div(axis.count, n) for axis, n in zip(axes, cuts, strict=True))
+    layout = _with_panels(replace(layout, blocks=blocks), shape)
+    voxels, items = _input_voxels(axes, layout.crop), math.prod(cuts)
+    batch = batch or _batch_size(profile, targets.batch_voxels // voxels, voxels * working, items)
+    unit_bytes = math.prod(layout.block_shape(shape)) * stored + min(batch, items) * voxels * working
+    return replace(layout, batch=batch, unit_bytes=unit_bytes)
 
 
-def _tiles(layout: Layout, traits: Traits, shape: tuple[int, ...], most_voxels: int) -> Layout:
-    tiling: Any = traits.tiling
-    align = tiling.align
-    halo = tuple(round_up(max(0, h - c), a) for h, c, a in zip(tiling.halo, layout.crop, align, strict=True))
-    layout = replace(layout, method="tiles", halo=halo, align=align, fixed=traits.fixed)
-    if any(traits.fixed):
-        size = tuple((n - 2 * (h + c)) for n, h, c in zip(tiling.size, halo, layout.crop, strict=True))
+def fits_one_tile(profile: ModelProfile, shape: tuple[int, ...]) -> bool:
+    """Whether a volume, or each of its slices, would be left whole whatever the halo and alignment are."""
+    if not profile.strip or profile.tiling.halo is not None:
+        return False
+    axes, size = [axis for axis in range(len(shape)) if axis != profile.sliced], profile.tiling.size or shape
+    voxels = math.prod(round_up(shape[i] + 2 * profile.crop[i], profile.strip.thin[i]) for i in axes)
+    small = voxels < 2 * LEAST_TILE and voxels <= _most_tile_voxels(profile)
+    return small and all(size[axis] >= shape[axis] for axis in axes)
+
+
+def _block_limit(profile: ModelProfile) -> int:
+    return min((GPU if profile.on_gpu else CPU).block_bytes, profile.budget // 4)
+
+
+def _voxel_bytes(profile: ModelProfile) -> tuple[int, int]:
+    """What a voxel takes while the model works on it, and in its block's input and sums."""
+    outputs = sum(channels for _, (channels,) in profile.heads)
+    return profile.voxel_bytes + 4 * (profile.channels + outputs), 8 * profile.channels + 4 * (outputs + 1)
+
+
+def _most_tile_voxels(profile: ModelProfile) -> int:
+    return profile.budget // sum(_voxel_bytes(profile))
+
+
+def _batch_size(profile: ModelProfile, wanted: int, item_bytes: int, in_a_block: int) -> int:
+    room = min((GPU if profile.on_gpu else CPU).batch_bytes, profile.budget // 2) // item_bytes
+    fitting = max(1, min(wanted, room, MOST_ITEMS))
+    return profile.batch or min(1 << (fitting.bit_length() - 1), in_a_block)
+
+
+def _windows(layout: GridLayout, profile: ModelProfile) -> GridLayout:
+    size = tuple(length - 2 * crop for length, crop in zip(profile.tiling.size, layout.crop, strict=True))
+    step = tuple(max(1, int(length * (1 - profile.tiling.overlap))) for length in size)
+    return replace(layout, size=size, step=step, blend=profile.tiling.blend)
+
+
+def _tiles(layout: GridLayout, profile: ModelProfile, shape: tuple[int, ...]) -> GridLayout:
+    tiling, align, crop = profile.tiling, profile.tiling.align, profile.crop
+    halo = tuple(round_up(max(0, h - c), a) for h, c, a in zip(tiling.halo, crop, align, strict=True))
+    fixed = tuple(axis != layout.sliced and (profile.fixed or profile.single) for axis in range(len(shape)))
+    layout = replace(layout, halo=halo, align=align, fixed=fixed, single=profile.single)
+    whole = tuple(1 if axis == layout.sliced else round_up(n, align[axis]) for axis, n in enumerate(shape))
+    if profile.single:
+        size = tuple(round_up(n + 2 * c, a) - 2 * c for n, c, a in zip(whole, crop, align, strict=True))
+        return replace(layout, size=size)
+    if profile.fixed:
+        size = tuple((n - 2 * (h + c)) for n, h, c in zip(tiling.size, halo, crop, strict=True))
         if any(n < 1 or n % a for n, a in zip(size, align, strict=True)):
             raise InputError(
                 f"a halo of {max(halo)} and align {max(align)} don't fit the model's fixed input"
@@ -100,25 +128,24 @@ def _tiles(layout: Layout, traits: Traits, shape: tuple[int, ...], most_voxels: 
         return replace(layout, size=size)
     if tiling.size:
         return replace(layout, size=tuple(map(round_up, tiling.size, align)))
-    size = tuple(1 if axis == layout.sliced else round_up(n, align[axis]) for axis, n in enumerate(shape))
-    return _split_tiles(replace(layout, size=size), shape, most_voxels)
+    return _split_tiles(replace(layout, size=whole), shape, _most_tile_voxels(profile))
 
 
-def _split_tiles(layout: Layout, shape: tuple[int, ...], most_voxels: int) -> Layout:
+def _split_tiles(layout: GridLayout, shape: tuple[int, ...], most_voxels: int) -> GridLayout:
     """From one tile for everything, always splitting the axis on which that adds the least work."""
     while options := [split for axis in range(len(shape)) if (split := _split(layout, shape, axis))]:
         voxels = _input_voxels(layout.axes(shape), layout.crop)
-        best = min(options, key=lambda option: (overhead(option, shape), max(option.size)))
+        best = min(options, key=lambda option: (option.overhead(shape), max(option.size)))
         few = math.prod(axis.count for axis in layout.axes(shape)) < TILES_WANTED
         if voxels <= most_voxels and not (
-            few and voxels >= 2 * LEAST_TILE and overhead(best, shape) <= TILE_OVERHEAD
+            few and voxels >= 2 * LEAST_TILE and best.overhead(shape) <= TILE_OVERHEAD
         ):
             break
         layout = best
     return layout
 
 
-def _split(layout: Layout, shape: tuple[int, ...], axis: int) -> Layout | None:
+def _split(layout: GridLayout, shape: tuple[int, ...], axis: int) -> GridLayout | None:
     """More tiles along an axis. Their number stays even while it is small, as that of most devices is."""
     count = ceil_div(shape[axis], layout.size[axis])
     size = round_up(ceil_div(shape[axis], 2 * count if count < 8 else count * 5 // 4), layout.align[axis])
@@ -127,16 +154,8 @@ def _split(layout: Layout, shape: tuple[int, ...], axis: int) -> Layout | None:
     return replace(layout, size=(*layout.size[:axis], size, *layout.size[axis + 1 :]))
 
 
-def overhead(layout: Layout, shape: tuple[int, ...]) -> float:
-    """The voxels that are computed for each that is kept."""
-    margins = (2 * (halo + crop) for halo, crop in zip(layout.halo, layout.crop, strict=True))
-    return math.prod(
-        1 + m * (axis.count - 1) / axis.length for m, axis in zip(margins, layout.axes(shape), strict=True)
-    )
-
-
 def _input_voxels(axes: list[Axis], crop: tuple[int, ...]) -> int:
-    """Of the largest window or tile."""
+    """The voxels that the model gets for the largest window or tile."""
     voxels = 1
     for axis, margin in zip(axes, crop, strict=True):
         cuts = map(axis.cut, {0, axis.count // 2})
@@ -144,56 +163,31 @@ def _input_voxels(axes: list[Axis], crop: tuple[int, ...]) -> int:
     return voxels
 
 
-def _length(axis: Axis, cuts: int) -> int:
-    if isinstance(axis, TileAxis):
-        return min(axis.length, cuts * axis.size + (2 * axis.halo if axis.count == 1 else 0))
-    return min(axis.length, (cuts - 1) * axis.step + axis.width)
-
-
-def _shared(axis: Axis) -> int:
-    """The thickness of a seam."""
-    return 0 if isinstance(axis, TileAxis) or axis.count == 1 else axis.width - axis.step
-
-
 def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int]:
     each = [axis.count for axis in axes]
     while True:
-        too_large = math.prod(map(_length, axes, each)) > most_voxels
+        too_large = math.prod(axis.covered(n) for axis, n in zip(axes, each, strict=True)) > most_voxels
         too_few = math.prod(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True)) < units
         # A block thinner than its seam would mostly write sums for others, which only memory is worth.
         thick = [
             i
             for i, axis in enumerate(axes)
-            if each[i] > 1 and (too_large or _length(axis, each[i] - 1) >= 2 * _shared(axis))
+            if each[i] > 1 and (too_large or axis.covered(each[i] - 1) >= 2 * axis.seam)
         ]
         if not thick or not (too_large or too_few):
             return each
         # Where windows don't overlap, a cut makes no seam.
-        place = max(
-            thick, key=lambda i: (not _shared(axes[i]), _length(axes[i], each[i]) if _shared(axes[i]) else -i)
-        )
+        place = max(thick, key=lambda i: (not axes[i].seam, axes[i].covered(each[i]) if axes[i].seam else -i))
         count = axes[place].count
         each[place] = ceil_div(count, ceil_div(count, min(each[place] - 1, each[place] * 9 // 10)))
 
 
-def block_shape(layout: Layout, shape: tuple[int, ...]) -> list[int]:
-    """Of the largest block's sums."""
-    pairs = zip(layout.axes(shape), layout.blocks, strict=True)
-    return [_length(axis, ceil_div(axis.count, blocks)) for axis, blocks in pairs]
-
-
-def seam_bytes(layout: Layout, shape: tuple[int, ...], panel: tuple[int, ...]) -> int:
-    """About the sums that wait on the disk for the next layer of blocks."""
-    slowest, block = layout.blocks.index(max(layout.blocks)), block_shape(layout, shape)
-    section = math.prod(block[axis] * panel[axis] for axis in range(len(shape)) if axis != slowest)
-    return 4 * (layout.channels + 1) * section * _shared(layout.axes(shape)[slowest])
-
-
-def _panel(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _with_panels(layout: GridLayout, shape: tuple[int, ...]) -> GridLayout:
+    """One panel, which is halved across the slowest axis until the seams that wait are small enough."""
     panel, slowest = list(layout.blocks), layout.blocks.index(max(layout.blocks))
-    while seam_bytes(layout, shape, tuple(panel)) > SEAM_BYTES:
+    while (layout := replace(layout, panel=tuple(panel))).seam_bytes(shape) > SEAM_BYTES:
         widest = max((axis for axis in range(len(shape)) if axis != slowest), key=panel.__getitem__)
         if panel[widest] <= LEAST_PANEL:
             break
         panel[widest] = max(LEAST_PANEL, ceil_div(panel[widest], 2))
-    return tuple(panel)
+    return layout

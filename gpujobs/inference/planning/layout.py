@@ -1,36 +1,27 @@
 """Every choice that shapes a run's units. It is kept in the manifest, so a continued run makes none anew."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from gpujobs.grouping import ceil_div
 from gpujobs.inference.planning.axis_grid import Axis, TileAxis, WindowAxis
-from gpujobs.kernels.ensemble import Key
-
-Head = tuple[Key, tuple[int, ...]]
-"""One output: its key, and `(K,)` for a map or the shape of a row for `Points`."""
+from gpujobs.kernels.batch_runner import BatchSpec, Head
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass(frozen=True, kw_only=True)
+class Layout(ABC):
     """Tuples have one number for each axis of the volume, that of the slices included."""
 
     method: str
-    """ "windows", "tiles" or "points"."""
+    """One of "windows", "tiles" and "points"."""
     heads: tuple[Head, ...]
-    size: tuple[int, ...]
+    size: tuple[int, ...] = ()
     """A window's output, the kept part of a tile, or a patch."""
-    crop: tuple[int, ...]
     sliced: int | None = None
     """The axis along which a 2-D model goes through a 3-D volume."""
-    step: tuple[int, ...] = ()
-    blend: str | None = None
-    halo: tuple[int, ...] = ()
-    align: tuple[int, ...] = ()
-    fixed: tuple[bool, ...] = ()
     blocks: tuple[int, ...] = ()
-    """How many blocks each axis has. For `Points`, the positions in one."""
-    panel: tuple[int, ...] = ()
-    """Blocks in a panel. Panels share no sums, which bounds the seams that wait on the disk."""
+    """How many blocks each axis has. For points, the positions in one."""
     batch: int = 1
     threads: int = 1
     unit_bytes: int = 0
@@ -42,23 +33,72 @@ class Layout:
         """The numbers that the model gives for each voxel or position."""
         return sum(math.prod(shape) for _, shape in self.heads)
 
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def _shown(self, numbers: tuple[int, ...]) -> str:
+        return "×".join(str(number) for axis, number in enumerate(numbers) if axis != self.sliced)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointLayout(Layout):
+    method: str = "points"
+
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(self.batch, self.heads, self.sliced, crop=None)
+
+    def describe(self) -> str:
+        return f"patches of {self._shown(self.size)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridLayout(Layout):
+    crop: tuple[int, ...]
+    """What the model's output lacks of its input, at each side."""
+    step: tuple[int, ...] = ()
+    blend: str | None = None
+    halo: tuple[int, ...] = ()
+    align: tuple[int, ...] = ()
+    fixed: tuple[bool, ...] = ()
+    """Tiles have one size, and can't be split."""
+    single: bool = False
+    """There is one tile for the volume or for each slice, and the model's halo is unknown."""
+    panel: tuple[int, ...] = ()
+    """Blocks in a panel. Panels share no sums, which bounds the seams that wait on the disk."""
+
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(self.batch, self.heads, self.sliced, self.crop)
+
     def axes(self, shape: tuple[int, ...]) -> list[Axis]:
         if self.method == "windows":
             return [WindowAxis(*numbers) for numbers in zip(shape, self.size, self.step, strict=True)]
         columns = zip(shape, self.size, self.halo, self.align, self.crop, self.fixed, strict=True)
         return [TileAxis(*numbers) for numbers in columns]
 
+    def overhead(self, shape: tuple[int, ...]) -> float:
+        """The voxels that tiles compute for each that they keep."""
+        parts = zip(self.halo, self.crop, self.axes(shape), strict=True)
+        return math.prod(1 + 2 * (halo + crop) * (axis.count - 1) / axis.length for halo, crop, axis in parts)
+
+    def block_shape(self, shape: tuple[int, ...]) -> list[int]:
+        """The shape of the largest block's sums."""
+        pairs = zip(self.axes(shape), self.blocks, strict=True)
+        return [axis.covered(ceil_div(axis.count, blocks)) for axis, blocks in pairs]
+
+    def seam_bytes(self, shape: tuple[int, ...]) -> int:
+        """About the sums that wait on the disk for the next layer of blocks."""
+        slowest, block = self.blocks.index(max(self.blocks)), self.block_shape(shape)
+        section = math.prod(block[axis] * self.panel[axis] for axis in range(len(shape)) if axis != slowest)
+        return 4 * (self.channels + 1) * section * self.axes(shape)[slowest].seam
+
     def describe(self) -> str:
-        if self.method == "points":
-            return f"patches of {self._shown(self.size)}"
         if self.method == "windows":
             inputs = tuple(size + 2 * crop for size, crop in zip(self.size, self.crop, strict=True))
             return f"windows of {self._shown(inputs)}, step {self._shown(self.step)}, {self.blend} blend"
+        if self.single:
+            return f"one tile of {self._shown(self.size)}{'' if self.sliced is None else ' for each slice'}"
         halo = tuple(halo + crop for halo, crop in zip(self.halo, self.crop, strict=True))
         return f"tiles of {self._shown(self.size)}, halo {self._brief(halo)}, align {self._brief(self.align)}"
-
-    def _shown(self, numbers: tuple[int, ...]) -> str:
-        return "×".join(str(number) for axis, number in enumerate(numbers) if axis != self.sliced)
 
     def _brief(self, numbers: tuple[int, ...]) -> str:
         parts = self._shown(numbers).split("×")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Errand:
-    """One job: units to compute, joins to make, and the joins whose shards can go."""
+class Assignment:
+    """One job: units to compute, joins to make, and finished joins whose shards can be removed."""
 
     units: tuple[int, ...]
     joins: range
-    sweep: range
+    acknowledged: range
 
 
-class _Mark:
+class _FirstMissing:
     """The first number that has not been added."""
 
     def __init__(self, start: int) -> None:
@@ -27,7 +27,7 @@ class _Mark:
             self.value += 1
 
 
-class Frontier:
+class BlockQueue:
     """Joins go out in plan order, each once all units up to its own are computed.
 
     `joined` joins are done already, and those after them may need units from `first` on. `present` tells
@@ -36,18 +36,18 @@ class Frontier:
 
     def __init__(self, count: int, joined: int, first: int, present: Callable[[int], bool]) -> None:
         self._count, self._present = count, present
-        self._computed, self._joined = _Mark(first), _Mark(joined)
-        self._next_unit, self._next_join, self._swept = first, joined, joined
+        self._computed, self._joined = _FirstMissing(first), _FirstMissing(joined)
+        self._next_unit, self._next_join, self._acknowledged = first, joined, joined
 
     @property
     def joined(self) -> int:
         """All joins before this one are done."""
         return self._joined.value
 
-    def take(self, run: int, ahead: int) -> Errand | None:
-        """Up to `run` units, none of them `ahead` or more past the joins. None if all must wait."""
+    def take(self, most_units: int, ahead: int) -> Assignment | None:
+        """Units that are less than `ahead` past the joins, and ready joins. None if all must wait."""
         units: list[int] = []
-        while len(units) < run and self._next_unit < min(self._count, self.joined + ahead):
+        while len(units) < most_units and self._next_unit < min(self._count, self.joined + ahead):
             if self._present(self._next_unit):
                 self._computed.add(self._next_unit)
             else:
@@ -61,12 +61,12 @@ class Frontier:
         if not units and not joins:
             return None
         # Shards stay until their join is acknowledged, since a join whose worker dies is made again.
-        sweep = range(self._swept, self.joined)
-        self._next_join, self._swept = joins.stop, sweep.stop
-        return Errand(tuple(units), joins, sweep)
+        acknowledged = range(self._acknowledged, self.joined)
+        self._next_join, self._acknowledged = joins.stop, acknowledged.stop
+        return Assignment(tuple(units), joins, acknowledged)
 
-    def finish(self, errand: Errand) -> None:
-        for unit in errand.units:
+    def finish(self, assignment: Assignment) -> None:
+        for unit in assignment.units:
             self._computed.add(unit)
-        for join in errand.joins:
+        for join in assignment.joins:
             self._joined.add(join)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import Cut, Span, Stretch
-from gpujobs.inference.planning.layout import Layout
+from gpujobs.inference.planning.axis_grid import AxisBlocks, Cut, Span
+from gpujobs.inference.planning.layout import GridLayout, PointLayout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
 
 FINISHED = -1
@@ -39,14 +39,23 @@ class Block:
     cuts: tuple[tuple[Cut, ...], ...]
     """Along each axis. The block's windows are all their combinations."""
     reach: Box
+    """All voxels that its windows add to."""
     shards: tuple[Shard, ...]
+
+    @property
+    def times(self) -> Sequence[int]:
+        return (self.time,)
 
 
 @dataclass(frozen=True)
 class Patches:
     index: int
+    times: Sequence[int]
     corners: np.ndarray
     shards: tuple[Shard, ...]
+
+
+Unit = Block | Patches
 
 
 @dataclass(frozen=True)
@@ -62,46 +71,49 @@ class Join:
 class _Panel:
     """A region whose blocks are numbered from 0, with the axes of `order` from slowest to fastest."""
 
-    def __init__(self, stretches: Sequence[Stretch], order: Sequence[int]) -> None:
-        self.stretches = stretches
+    def __init__(self, axes: Sequence[AxisBlocks], order: Sequence[int]) -> None:
+        self.axes = axes
         self.strides, self.count = [0] * len(order), 1
         for axis in reversed(order):
             self.strides[axis] = self.count
-            self.count *= len(stretches[axis].indices)
+            self.count *= len(axes[axis].indices)
 
     def blocks(self, number: int) -> list[int]:
-        pairs = zip(self.stretches, self.strides, strict=True)
+        pairs = zip(self.axes, self.strides, strict=True)
         return [each.indices[number // stride % len(each.indices)] for each, stride in pairs]
 
     def number(self, blocks: Sequence[int]) -> int:
-        parts = zip(blocks, self.stretches, self.strides, strict=True)
+        parts = zip(blocks, self.axes, self.strides, strict=True)
         return sum((block - each.indices.start) * stride for block, each, stride in parts)
 
     def spans(self, blocks: Sequence[int]) -> list[Span]:
-        return [each.span(block) for each, block in zip(self.stretches, blocks, strict=True)]
+        return [each.span(block) for each, block in zip(self.axes, blocks, strict=True)]
 
 
 class GridPlan:
     """Windows or tiles over `region` of a volume, for each of its time points."""
 
-    def __init__(self, layout: Layout, shape: tuple[int, ...], region: Box, times: int = 1) -> None:
+    def __init__(self, layout: GridLayout, shape: tuple[int, ...], region: Box, times: int = 1) -> None:
         parts = zip(layout.axes(shape), layout.blocks, region, strict=True)
-        whole = [Stretch(axis, blocks, part.start, part.stop) for axis, blocks, part in parts]
+        whole = [AxisBlocks(axis, blocks, part.start, part.stop) for axis, blocks, part in parts]
         # With the axis of the most blocks slowest, the seams that wait are those of the smallest section.
         order = sorted(range(len(shape)), key=lambda axis: -layout.blocks[axis])
         by_axis = [_panels(each, size) for each, size in zip(whole, layout.panel, strict=True)]
-        self._panels = [_Panel(stretches, order) for stretches in itertools.product(*by_axis)]
+        self._panels = [_Panel(axes, order) for axes in itertools.product(*by_axis)]
         self._firsts = [0, *itertools.accumulate(panel.count for panel in self._panels)]
         self.count = self._firsts[-1] * times
-        self.items = times * sum(math.prod(len(each.cuts) for each in p.stretches) for p in self._panels)
-        """Windows or tiles."""
+        self.items = times * sum(math.prod(len(each.cuts) for each in p.axes) for p in self._panels)
+        """The number of windows or tiles."""
         self.lag = max(map(_lag, self._panels)) if layout.blend else 0
         """No unit leaves a shard for one further ahead than this."""
+        self.shard_bytes = math.prod(layout.block_shape(shape)) * 4 * (layout.channels + bool(layout.blend))
+        """The most that one unit leaves on the disk."""
+        self.seam_bytes = layout.seam_bytes(shape)
 
     def unit(self, index: int) -> Block:
         time, first, panel = self._find(index)
         spans = panel.spans(panel.blocks(index - first))
-        pairs = list(zip(panel.stretches, spans, strict=True))
+        pairs = list(zip(panel.axes, spans, strict=True))
         reach = _reach(spans)
         shards = _finished(index, spans)
         for blocks in itertools.product(*(each.owners(span.start, span.reach) for each, span in pairs)):
@@ -114,7 +126,7 @@ class GridPlan:
         spans = panel.spans(panel.blocks(index - first))
         seams, shards = _seams(spans), _finished(index, spans)
         if seams:
-            pairs = zip(panel.stretches, spans, strict=True)
+            pairs = zip(panel.axes, spans, strict=True)
             for blocks in itertools.product(*(each.touching(span.start, span.stop) for each, span in pairs)):
                 shards += _sums(index, seams, first + panel.number(blocks), _reach(panel.spans(blocks)))
         return Join(index, time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
@@ -126,15 +138,15 @@ class GridPlan:
         return time, index - number + self._firsts[place], self._panels[place]
 
 
-def _panels(whole: Stretch, size: int) -> list[Stretch]:
+def _panels(whole: AxisBlocks, size: int) -> list[AxisBlocks]:
     owners = whole.owners(whole.low, whole.high)
     edges = [whole.low, *(whole.edge(block) for block in owners[size::size]), whole.high]
-    return [Stretch(whole.axis, whole.blocks, low, high) for low, high in itertools.pairwise(edges)]
+    return [AxisBlocks(whole.axis, whole.blocks, low, high) for low, high in itertools.pairwise(edges)]
 
 
 def _lag(panel: _Panel) -> int:
     lag = 0
-    for each, stride in zip(panel.stretches, panel.strides, strict=True):
+    for each, stride in zip(panel.axes, panel.strides, strict=True):
         first = each.axis.cut(0)
         step = max(1, each.axis.cut(1).low - first.low) if each.axis.count > 1 else first.high
         # A window overlaps this many later ones, the last of which may have moved back.
@@ -174,17 +186,18 @@ def _sums(target: int, seams: dict[int, Box], source: int, reach: Box) -> Iterat
 class PointPlan:
     """A patch at each of `voxels`. A unit has whole rows of the result, with all their time points."""
 
-    lag = 0
+    lag = seam_bytes = 0
 
-    def __init__(self, layout: Layout, voxels: np.ndarray) -> None:
+    def __init__(self, layout: PointLayout, voxels: np.ndarray, times: int) -> None:
         self._voxels, self._half, (self._each,) = voxels, np.array(layout.size) // 2, layout.blocks
         cells = voxels // _CELL[voxels.shape[1]]
         self._order = np.lexsort(cells.T[::-1])
         self.count, self.items = ceil_div(len(voxels), self._each), len(voxels)
+        self._times, self.shard_bytes = range(times), 4 * self._each * layout.channels * times
 
     def unit(self, index: int) -> Patches:
         join = self.join(index)
-        return Patches(index, self._voxels[join.place] - self._half, join.shards)
+        return Patches(index, self._times, self._voxels[join.place] - self._half, join.shards)
 
     def join(self, index: int) -> Join:
         rows = self._order[index * self._each : (index + 1) * self._each]

@@ -1,6 +1,5 @@
 """The memory and disk that a run will take, worked out before it begins."""
 
-import math
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -9,22 +8,21 @@ from pathlib import Path
 
 from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.choose_layout import block_shape, seam_bytes
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.planning.plan import Plan
-from gpujobs.inference.request import Subject
+from gpujobs.loaders.volumes import Volume
 from gpujobs.text import size
 
 JOBS_AHEAD = 6
 """For each worker: how far computing may run ahead of joining, which is what bounds the shards."""
-RUN_ON_GPU = 4
-"""Units in one job on a GPU, where copying one overlaps computing another."""
+UNITS_IN_A_GPU_JOB = 4
+"""Several, so that copying one overlaps computing another."""
 
 
 @dataclass(frozen=True)
-class Projection:
+class ResourceEstimate:
     memory: dict[str, int]
-    """Of this host, by what it is for."""
+    """The bytes of this host's memory, by what they are for."""
     disk: list[tuple[Path, str, int]]
     """A folder, what is put there, and its bytes. The scratch is the least that will do."""
     unit_scratch: int
@@ -62,8 +60,8 @@ class Projection:
         return [memory, *(f"disk     {text}" for text in disks)]
 
 
-def project(
-    subject: Subject,
+def estimate_resources(
+    inputs: Sequence[Volume],
     layout: Layout,
     plan: Plan,
     *,
@@ -73,15 +71,9 @@ def project(
     staged: bool,
     result_disk: Sequence[tuple[Path, int]],
     result_memory: int,
-) -> Projection:
+) -> ResourceEstimate:
     """`staged` says that an earlier attempt has converted the input already."""
-    inputs = [volume for volume in (subject.volume, subject.mask) if volume]
-    busy, shape = min(workers, plan.count), subject.volume.shape
-    if layout.method == "points":
-        unit, seams = 4 * layout.blocks[0] * layout.channels * (subject.volume.times or 1), 0
-    else:
-        unit = math.prod(block_shape(layout, shape)) * 4 * (layout.channels + bool(layout.blend))
-        seams = seam_bytes(layout, shape, layout.panel)
+    busy, unit, seams = min(workers, plan.count), plan.shard_bytes, plan.seam_bytes
     memory = {
         # A GPU's worker holds only blocks in transit; a cluster's is on another host.
         "the workers": busy * (3 * unit if layout.on_gpu else layout.unit_bytes) * local,
@@ -91,7 +83,7 @@ def project(
     copies = 0 if staged else sum(each.staging_bytes(local=local) for each in inputs)
     disk = [(folder, "the result", nbytes) for folder, nbytes in result_disk]
     disk.append((scratch, "scratch", min(plan.count * unit, seams + (busy + 1) * unit)))
-    return Projection(memory, [*disk, (scratch, "the unpacked input", copies)], unit, scratch)
+    return ResourceEstimate(memory, [*disk, (scratch, "the unpacked input", copies)], unit, scratch)
 
 
 def _listed(parts: dict[str, int]) -> str:

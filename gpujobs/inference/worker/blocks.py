@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpujobs.inference.batching import Batcher, Feed, check_finite
 from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
 from gpujobs.inference.planning.plan import FINISHED, Block
-from gpujobs.inference.worker.context import Task
+from gpujobs.inference.worker.context import GridContext
 from gpujobs.inference.worker.shards import NOTHING
+from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap, within
@@ -21,11 +21,12 @@ Window = tuple[Cut, ...]
 
 
 class BlockWork:
-    """Making one reads the block and sends it to the device; `compute` may run in another thread."""
-
-    def __init__(self, task: Task, scan: NormalizedVolume, unit: Block, backend: HostArrays) -> None:
-        self._task, self._scan, self._unit, self._backend = task, scan, unit, backend
-        self._allowed = task.allowed(unit.reach, unit.time)
+    def __init__(
+        self, context: GridContext, volumes: Mapping[int, NormalizedVolume], unit: Block, arrays: HostArrays
+    ) -> None:
+        volume = volumes[unit.time]
+        self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
+        self._allowed = context.allowed(unit.reach, unit.time)
         self._windows = [
             window for window in itertools.product(*unit.cuts) if self._wanted(self._used(window))
         ]
@@ -34,43 +35,42 @@ class BlockWork:
             self._box = tuple(
                 slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in columns
             )
-            self._stored = backend.upload(scan.read(self._box))
-            self._mask = None if self._allowed is None else backend.upload(self._allowed)
+            self._stored = arrays.upload(volume.read(self._box))
+            self._mask = None if self._allowed is None else arrays.upload(self._allowed)
 
-    def compute(self, batcher: Batcher) -> list[tuple[str, Any]]:
-        """The name and the values of each shard."""
-        sums = self._sums(batcher) if self._windows else None
+    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
+        sums = self._sums(runner) if self._windows else None
         shards: list[tuple[str, Any]] = []
         for shard in self._unit.shards:
-            names, part = self._task.shards.names([shard]), within(shard.box, self._unit.reach)
+            names, part = self._context.shards.names([shard]), within(shard.box, self._unit.reach)
             if sums is None or not self._wanted(shard.box):
                 values = [NOTHING] * len(names)
             elif shard.part == FINISHED:
                 mask = None if self._mask is None else self._mask[part]
-                values = self._task.finished(self._backend.xp, sums[:, *part], mask)
+                values = self._context.finished(self._arrays.xp, sums[:, *part], mask)
             else:
                 values = [sums[:, *part]]
             shards += zip(names, values, strict=True)
         return shards
 
-    def _sums(self, batcher: Batcher) -> Any:
-        xp, layout, reach = self._backend.xp, self._task.layout, self._unit.reach
-        values = self._scan.prepare(xp, self._stored, self._box)
+    def _sums(self, runner: BatchRunner) -> Any:
+        xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
+        values = self._volume.prepare(xp, self._stored, self._box)
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
         sums = Sums(xp, layout.channels, extent(reach), weights)
 
         def gather(windows: Sequence[Window]) -> Any:
             return xp.stack([values[:, *within(self._input(window), self._box)] for window in windows])
 
-        feed = Feed(gather, self._name, self._halves)
+        source = ItemSource(gather, self._name, self._halves)
         for size, alike in itertools.groupby(sorted(self._windows, key=self._size), self._size):
-            for windows, outputs in batcher.run(layout, feed, list(alike), math.prod(size)):
+            for windows, outputs in runner.run(layout.batch_spec(), source, list(alike), math.prod(size)):
                 for row, window in enumerate(windows):
                     if all(extent(used := self._used(window))):
                         output = tuple(slice(cut.start, cut.stop) for cut in window)
                         sums.add([head[row] for head in outputs], within(used, output), within(used, reach))
                 del outputs  # before the next batch needs the memory
-        check_finite(batcher.network, sums.array, values, self._name_voxel)
+        check_finite(runner.ensemble, sums.array, values, self._name_voxel)
         return sums.array
 
     def _wanted(self, box: Box) -> bool:
@@ -80,7 +80,7 @@ class BlockWork:
         return overlap(tuple(slice(cut.low, cut.high) for cut in window), self._unit.reach)
 
     def _input(self, window: Window) -> Box:
-        pairs = zip(window, self._task.layout.crop, strict=True)
+        pairs = zip(window, self._context.layout.crop, strict=True)
         return tuple(slice(cut.start - crop, cut.stop + crop) for cut, crop in pairs)
 
     def _size(self, window: Window) -> tuple[int, ...]:
@@ -89,7 +89,7 @@ class BlockWork:
     def _halves(self, window: Window) -> list[Window]:
         """A tile split along its longest axis, as long as that makes it clearly smaller."""
         place = int(np.argmax([cut.high - cut.low for cut in window]))
-        axis, cut = self._task.layout.axes(self._scan.volume.shape)[place], window[place]
+        axis, cut = self._context.layout.axes(self._volume.volume.shape)[place], window[place]
         if not isinstance(axis, TileAxis) or axis.fixed:
             return []
         middle = cut.low + round_up((cut.high - cut.low) // 2, axis.align)
@@ -100,7 +100,7 @@ class BlockWork:
 
     def _name(self, window: Window) -> str:
         ranges = ", ".join(f"{max(part.start, 0)}:{part.stop}" for part in self._input(window))
-        return f"the {self._task.layout.method[:-1]} [{ranges}]{self._scan.when}"
+        return f"the {self._context.layout.method[:-1]} [{ranges}]{self._volume.when}"
 
     def _name_voxel(self, index: tuple[int, ...]) -> str:
         voxel = tuple(part.start + offset for part, offset in zip(self._unit.reach, index[1:], strict=True))

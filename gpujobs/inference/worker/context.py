@@ -1,28 +1,47 @@
 """What a worker must know of a volume's run. It is small, and travels with every job."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from gpujobs.inference.planning.layout import Layout
+from gpujobs.inference.planning.layout import GridLayout
+from gpujobs.inference.planning.plan import Join
 from gpujobs.inference.worker.shards import ShardFolder
+from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.loaders.volumes import Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box
 
 
+class LoadedUnit(Protocol):
+    """A unit whose voxels have been read and sent to the device."""
+
+    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
+        """The name and the values of each shard. It may run in another thread than the loading did."""
+
+
 @dataclass(frozen=True)
-class Task:
+class JobContext:
     volume: Volume
+    layout: Any
+    postprocess: Postprocess
+    shards: ShardFolder
+    writers: tuple[Writer, ...]
+    digest: str
+    """The hash that the networks must have which the model's factories build."""
+    load: Callable[..., LoadedUnit]
+    """Takes the context, the volume by time point, a unit and the device's arrays."""
+    join: Callable[[Any, Join], None]
+    """Takes the context and a join, and writes that part of the results."""
+
+
+@dataclass(frozen=True)
+class GridContext(JobContext):
+    layout: GridLayout
     mask: Volume | None
     region: Box
-    layout: Layout
-    finish: Postprocess
-    shards: ShardFolder
-    results: tuple[Writer, ...]
-    digest: str
-    """Of what the model's factories must build."""
 
     def allowed(self, box: Box, time: int) -> np.ndarray | None:
         """Where the mask is set. None without a mask."""
@@ -39,7 +58,7 @@ class Task:
         weight = sums[-1] if self.layout.blend else None
         values, first = [], 0
         for _, (channels,) in self.layout.heads:
-            done = self.finish(xp, sums[first : first + channels], weight)
+            done = self.postprocess(xp, sums[first : first + channels], weight)
             values.append(done if allowed is None else xp.where(allowed, done, done.dtype.type(0)))
             first += channels
         return values

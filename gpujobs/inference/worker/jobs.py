@@ -1,4 +1,4 @@
-"""A worker's side of inference: its loaded network, and the jobs that it is given."""
+"""A worker's side of inference: its loaded model, and the jobs that it is given."""
 
 import gc
 import time
@@ -12,12 +12,9 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.inference.batching import Batcher
-from gpujobs.inference.planning.plan import Block, Join, Patches
-from gpujobs.inference.worker.blocks import BlockWork
-from gpujobs.inference.worker.context import Task
-from gpujobs.inference.worker.joining import join
-from gpujobs.inference.worker.patches import PatchSeries, PatchWork
+from gpujobs.inference.planning.plan import Join, Unit
+from gpujobs.inference.worker.context import JobContext, LoadedUnit
+from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import ResolvedModel
@@ -27,24 +24,24 @@ from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling
 from gpujobs.scheduler.workers.startup import keep_heap, limit_threads
 
 
-class Station:
-    """A worker's `state`. The network is loaded by the first job that needs it, so its errors are a job's."""
+class WorkerState:
+    """A worker's `state`. The model is loaded by the first job that needs it, so its errors are a job's."""
 
-    def __init__(self, recipe: ResolvedModel, device: Device) -> None:
-        self._recipe, self._device = recipe, device
-        self._batcher: Batcher | None = None
+    def __init__(self, model: ResolvedModel, device: Device) -> None:
+        self._model, self._device = model, device
+        self._runner: BatchRunner | None = None
         self._threads = 0
         keep_heap()
 
-    def batcher(self, threads: int) -> Batcher:
+    def runner(self, threads: int) -> BatchRunner:
         """`threads` is the run's, which may have begun on another device list: the last bits depend on it."""
-        if self._batcher is None or threads != self._threads:
-            self._batcher = None
+        if self._runner is None or threads != self._threads:
+            self._runner = None
             with _collector_paused():
-                self._batcher = Batcher(Ensemble(self._recipe, self._device, threads))
+                self._runner = BatchRunner(Ensemble(self._model, self._device, threads))
             self._threads = threads
             limit_threads(threads)
-        return self._batcher
+        return self._runner
 
 
 @contextmanager
@@ -59,17 +56,18 @@ def _collector_paused() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Job:
-    task: Task
-    units: list[Block | Patches]
+class BlockJob:
+    context: JobContext
+    units: list[Unit]
     scalings: dict[int, Scaling]
-    """For the time points of its units."""
+    """Only those of its units' time points."""
     joins: list[Join]
-    sweep: list[str]
+    used_up: list[str]
+    """The names of shards that no join needs any more."""
 
 
 @dataclass
-class Receipt:
+class JobReport:
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("read", "compute", "write"), 0.0)
     )
@@ -83,8 +81,8 @@ class Receipt:
         self.seconds[phase] += time.perf_counter() - start
 
 
-def load_network(threads: int, state: Station) -> str:
-    return state.batcher(threads).network.digest
+def load_model(threads: int, state: WorkerState) -> str:
+    return state.runner(threads).ensemble.digest
 
 
 def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
@@ -97,82 +95,78 @@ def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
     return totals
 
 
-def run_job(job: Job, state: Station) -> Receipt:
-    task, receipt = job.task, Receipt()
-    batcher = state.batcher(task.layout.threads)
-    if batcher.network.digest != task.digest:
+def run_job(job: BlockJob, state: WorkerState) -> JobReport:
+    context, report = job.context, JobReport()
+    runner = state.runner(context.layout.threads)
+    if runner.ensemble.digest != context.digest:
         raise InputError(
             "the model's function builds a different model each time; seed it, or give --weights"
         )
-    if batcher.network.backend.is_gpu:
-        _overlapped(job, batcher, receipt)
+    if runner.ensemble.backend.is_gpu:
+        _overlapped(job, runner, report)
     else:
-        _in_turn(job, batcher, receipt)
-    receipt.notes, batcher.notes = batcher.notes, []
-    return receipt
+        _in_turn(job, runner, report)
+    report.notes, runner.notes = runner.notes, []
+    return report
 
 
-def _in_turn(job: Job, batcher: Batcher, receipt: Receipt) -> None:
-    backend = batcher.network.backend
-    with receipt.timing("write"):
-        _tidy(job)
+def _in_turn(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
+    arrays = runner.ensemble.backend
+    with report.timing("write"):
+        _join(job)
     for unit in job.units:
-        with receipt.timing("read"):
-            work = _load(job, unit, backend)
-        with receipt.timing("compute"):
-            shards = work.compute(batcher)
-        with receipt.timing("write"):
-            _store(job.task, shards, backend)
+        with report.timing("read"):
+            work = _load(job, unit, arrays)
+        with report.timing("compute"):
+            shards = work.compute(runner)
+        with report.timing("write"):
+            _store(job.context, shards, arrays)
         del work, shards
 
 
-def _overlapped(job: Job, batcher: Batcher, receipt: Receipt) -> None:
+def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
     """While a block computes, the next one goes up, the last one comes down, and the joins are made."""
-    backend = batcher.network.backend
+    arrays = runner.ensemble.backend
     with ThreadPoolExecutor(3, "gpujobs-copy") as threads:
         start: Callable[..., Future[Any]] = threads.submit
-        tidied, stored = start(_tidy, job), None
-        loads = (start(_load, job, unit, backend) for unit in job.units)
+        joined, stored = start(_join, job), None
+        loads = (start(_load, job, unit, arrays) for unit in job.units)
         loading = next(loads, None)
         while loading:
-            with receipt.timing("read"):
+            with report.timing("read"):
                 work = loading.result()
             loading = next(loads, None)
-            with receipt.timing("compute"):
-                shards = [(name, _packed(values, backend)) for name, values in work.compute(batcher)]
-                backend.wait()  # the block's memory is free for another stream only after this
-            with receipt.timing("write"):
-                stored = _after(stored) or start(_store, job.task, shards, backend)
+            with report.timing("compute"):
+                shards = [(name, _contiguous(values, arrays)) for name, values in work.compute(runner)]
+                arrays.wait()  # the block's memory is free for another stream only after this
+            with report.timing("write"):
+                stored = _wait_for(stored) or start(_store, job.context, shards, arrays)
             del work, shards
-        with receipt.timing("write"):
-            _after(stored)
-            _after(tidied)
+        with report.timing("write"):
+            _wait_for(stored)
+            _wait_for(joined)
 
 
-def _after(future: Future[None] | None) -> Any:
+def _wait_for(future: Future[None] | None) -> Any:
     return future and future.result()
 
 
-def _packed(values: Any, backend: HostArrays) -> Any:
-    return values if isinstance(values, np.ndarray) else backend.xp.ascontiguousarray(values)
+def _contiguous(values: Any, arrays: HostArrays) -> Any:
+    return values if isinstance(values, np.ndarray) else arrays.xp.ascontiguousarray(values)
 
 
-def _load(job: Job, unit: Block | Patches, backend: HostArrays) -> BlockWork | PatchWork | PatchSeries:
-    task = job.task
-    scans = {time: NormalizedVolume(task.volume, time, scaling) for time, scaling in job.scalings.items()}
-    if isinstance(unit, Block):
-        return BlockWork(task, scans[unit.time], unit, backend)
-    if task.volume.times:
-        return PatchSeries(task, list(scans.values()), unit, backend)
-    return PatchWork(task, scans[0], unit, backend)
+def _load(job: BlockJob, unit: Unit, arrays: HostArrays) -> LoadedUnit:
+    context = job.context
+    volumes = {time: NormalizedVolume(context.volume, time, job.scalings[time]) for time in unit.times}
+    return context.load(context, volumes, unit, arrays)
 
 
-def _store(task: Task, shards: list[tuple[str, Any]], backend: HostArrays) -> None:
+def _store(context: JobContext, shards: list[tuple[str, Any]], arrays: HostArrays) -> None:
     for name, values in shards:
-        task.shards.save(name, values if isinstance(values, np.ndarray) else backend.download(values))
+        context.shards.save(name, values if isinstance(values, np.ndarray) else arrays.download(values))
 
 
-def _tidy(job: Job) -> None:
-    job.task.shards.remove(job.sweep)
-    for order in job.joins:
-        join(job.task, order)
+def _join(job: BlockJob) -> None:
+    job.context.shards.remove(job.used_up)
+    for join in job.joins:
+        job.context.join(job.context, join)

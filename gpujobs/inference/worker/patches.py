@@ -1,14 +1,14 @@
 """The patches of one unit of positions, from their voxels to their rows of the result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpujobs.inference.batching import Batcher, Feed, check_finite
-from gpujobs.inference.planning.plan import Patches
-from gpujobs.inference.worker.context import Task
+from gpujobs.inference.planning.plan import Join, Patches
+from gpujobs.inference.worker.context import JobContext
+from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
@@ -17,41 +17,55 @@ _DENSE = 2
 """Patches are cut from one box while it has at most this many times their voxels, and else read singly."""
 
 
-class PatchWork:
-    """Making one reads the voxels and sends them to the device; `compute` may run in another thread."""
+def load_patches(
+    context: JobContext, volumes: Mapping[int, NormalizedVolume], unit: Patches, arrays: HostArrays
+) -> "PatchWork | PatchSeries":
+    if context.volume.times:
+        return PatchSeries(context, list(volumes.values()), unit, arrays)
+    return PatchWork(context, volumes[0], unit, arrays)
 
-    def __init__(self, task: Task, scan: NormalizedVolume, unit: Patches, backend: HostArrays) -> None:
-        self._task, self._scan, self._unit, self._backend = task, scan, unit, backend
-        self._size = size = task.layout.size
+
+def join_rows(context: JobContext, join: Join) -> None:
+    for writer, rows in zip(context.writers, context.shards.load(join.shards[0]), strict=True):
+        writer.write(join.place, rows)
+
+
+class PatchWork:
+    def __init__(
+        self, context: JobContext, volume: NormalizedVolume, unit: Patches, arrays: HostArrays
+    ) -> None:
+        self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
+        self._size = size = context.layout.size
         self._box = _box(unit.corners.min(axis=0), np.ptp(unit.corners, axis=0) + size)
         self._dense = math.prod(extent(self._box)) <= _DENSE * len(unit.corners) * math.prod(size)
-        self._stored = backend.upload(scan.read(self._box) if self._dense else self._read_singly())
+        self._stored = arrays.upload(volume.read(self._box) if self._dense else self._read_singly())
 
     def _read_singly(self) -> np.ndarray:
-        patches = np.zeros((len(self._unit.corners), self._scan.volume.channels, *self._size), np.float32)
+        patches = np.zeros((len(self._unit.corners), self._volume.volume.channels, *self._size), np.float32)
         for patch, corner in zip(patches, self._unit.corners, strict=True):
             box = _box(corner, self._size)
-            self._scan.prepare(np, self._scan.read(box), box, patch)
+            self._volume.prepare(np, self._volume.read(box), box, patch)
         return patches
 
-    def compute(self, batcher: Batcher) -> list[tuple[str, Any]]:
-        """The name and the values of each shard."""
-        xp, layout, count = self._backend.xp, self._task.layout, len(self._unit.corners)
-        values, feed = self._feed()
+    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
+        xp, layout, count = self._arrays.xp, self._context.layout, len(self._unit.corners)
+        values, source = self._source()
         tables = [xp.empty((count, *shape), np.float32) for _, shape in layout.heads]
-        for rows, outputs in batcher.run(layout, feed, range(count), math.prod(self._size)):
+        for rows, outputs in runner.run(layout.batch_spec(), source, range(count), math.prod(self._size)):
             for table, output in zip(tables, outputs, strict=True):
                 table[rows[0] : rows[-1] + 1] = output
         for table in tables:
-            check_finite(batcher.network, table, values, lambda index: self._name(index[0]))
-        names = self._task.shards.names(self._unit.shards)
+            check_finite(runner.ensemble, table, values, lambda index: self._name(index[0]))
+        names = self._context.shards.names(self._unit.shards)
         return [(name, self._finished(table)) for name, table in zip(names, tables, strict=True)]
 
-    def _feed(self) -> tuple[Any, Feed[int]]:
-        xp = self._backend.xp
+    def _source(self) -> tuple[Any, ItemSource[int]]:
+        xp = self._arrays.xp
         if not self._dense:
-            return self._stored, Feed(lambda rows: self._stored[rows[0] : rows[-1] + 1].copy(), self._name)
-        values = self._scan.prepare(xp, self._stored, self._box)
+            return self._stored, ItemSource(
+                lambda rows: self._stored[rows[0] : rows[-1] + 1].copy(), self._name
+            )
+        values = self._volume.prepare(xp, self._stored, self._box)
         # Every patch of the box as a view, so that one indexing gathers a batch.
         places = [length - size + 1 for length, size in zip(values.shape[1:], self._size, strict=True)]
         shape, strides = (*places, len(values), *self._size), values.strides[1:] + values.strides
@@ -61,35 +75,35 @@ class PatchWork:
         def gather(rows: Sequence[int]) -> Any:
             return xp.ascontiguousarray(every[tuple(corners[:, rows[0] : rows[-1] + 1])])
 
-        return values, Feed(gather, self._name)
+        return values, ItemSource(gather, self._name)
 
     def _finished(self, table: Any) -> Any:
-        finish, xp = self._task.finish, self._backend.xp
+        postprocess, xp = self._context.postprocess, self._arrays.xp
         if table.ndim == 1:
-            return finish(xp, table[None])[0]
-        values = finish(xp, table.swapaxes(0, 1))
-        return values[0] if finish.activation == "argmax" else values.swapaxes(0, 1)
+            return postprocess(xp, table[None])[0]
+        values = postprocess(xp, table.swapaxes(0, 1))
+        return values[0] if postprocess.activation == "argmax" else values.swapaxes(0, 1)
 
     def _name(self, row: int) -> str:
         centre = self._unit.corners[row] + np.array(self._size) // 2
-        return f"the position {tuple(centre.tolist())}{self._scan.when}"
+        return f"the position {tuple(centre.tolist())}{self._volume.when}"
 
 
 class PatchSeries:
     """The same patches at one time point after another. Each row gets an axis of time."""
 
     def __init__(
-        self, task: Task, scans: Sequence[NormalizedVolume], unit: Patches, backend: HostArrays
+        self, context: JobContext, volumes: Sequence[NormalizedVolume], unit: Patches, arrays: HostArrays
     ) -> None:
-        self._works, self._backend = (PatchWork(task, scan, unit, backend) for scan in scans), backend
+        self._works, self._arrays = (PatchWork(context, volume, unit, arrays) for volume in volumes), arrays
 
-    def compute(self, batcher: Batcher) -> list[tuple[str, Any]]:
+    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
         series: dict[str, list[Any]] = {}
         for work in self._works:
-            for name, table in work.compute(batcher):
+            for name, table in work.compute(runner):
                 series.setdefault(name, []).append(table)
-            self._backend.wait()  # before the next upload can get this one's memory
-        return [(name, self._backend.xp.stack(tables, axis=1)) for name, tables in series.items()]
+            self._arrays.wait()  # before the next upload can get this one's memory
+        return [(name, self._arrays.xp.stack(tables, axis=1)) for name, tables in series.items()]
 
 
 def _box(corner: np.ndarray, size: Any) -> Box:

@@ -18,14 +18,14 @@ FIRST_LENGTH, MOST_LENGTH, MOST_VOXELS = 256, 2048, 1 << 22
 _GAP = 4
 """Outputs on each side of the middle that must stay as they were."""
 _ROUNDING = 1e-5
-_STRAYS = 1e-3
+_OUTLIERS = 1e-3
 """The share of values that may differ between two passes that agree: a tie inside an argmax, say."""
 
 
 @dataclass(frozen=True)
-class Reach:
+class ReceptiveField:
     halo: int
-    """Beyond what the model crops."""
+    """How far the model looks, beyond what it crops."""
     align: int
     spread: float
     """The range of the model's outputs, against which differences are judged."""
@@ -55,7 +55,7 @@ def spread_of(output: np.ndarray) -> float:
 
 
 def agree(one: np.ndarray, other: np.ndarray, margin: float) -> bool:
-    return one.shape == other.shape and bool(differing(one, other, margin).mean() < _STRAYS)
+    return one.shape == other.shape and bool(differing(one, other, margin).mean() < _OUTLIERS)
 
 
 class Probe:
@@ -74,14 +74,14 @@ class Probe:
         self._range = float(sample.max()) - self._low or 1.0
         self._random = np.random.default_rng(0)
 
-    def reach(self, axis: int) -> Reach | None:
+    def receptive_field(self, axis: int) -> ReceptiveField | None:
         """None for a model that isn't local along this axis."""
         for strip in self._strips(axis):
             base = self._output(strip)
             if (halo := self._halo(strip, base, axis)) is not None:
                 if (align := self._align(strip, base, axis, halo)) is None:
                     return None
-                return Reach(*self._traced(axis, halo, align), spread_of(base))
+                return ReceptiveField(*self._traced(axis, halo, align), spread_of(base))
         return None
 
     def stride(self, axis: int, halo: int) -> int:
@@ -93,23 +93,34 @@ class Probe:
             return exact if exact == 1 else self._traced(axis, halo, exact)[1]
         return next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis])
 
+    def size_step(self, axis: int) -> int:
+        """The number of which the model needs its input's length to be a multiple."""
+        thin = self._thin
+        for step in (n for n in range(1, thin[axis]) if thin[axis] % n == 0):
+            size = (*thin[:axis], thin[axis] + step, *thin[axis + 1 :])
+            expected = tuple(length - 2 * crop for length, crop in zip(size, self._crop, strict=True))
+            with suppress(Exception):  # that is how most models refuse a size
+                if self._output(fill(self._sample, size)).shape[1:] == expected:
+                    return step
+        return thin[axis]
+
     def _traced(self, axis: int, halo: int, align: int) -> tuple[int, int]:
-        """Both again, by the path of NaN. It shows the deep levels of a U-Net however little they add."""
+        """Halo and alignment by the path of NaN, which shows even the faintest level of a U-Net."""
         with suppress(Exception):  # a model may refuse such values
             for strip in self._strips(axis):
                 marked = _with_ends(strip, axis, np.nan)
-                shadow = np.isnan(self._output(marked)).astype(np.float32)
-                if (distance := self._distance(shadow, np.zeros_like(shadow), axis)) is not None:
+                tainted = np.isnan(self._output(marked)).astype(np.float32)
+                if (distance := self._distance(tainted, np.zeros_like(tainted), axis)) is not None:
                     # Kernels that work on blocks spread NaN in steps too, so this can't be the only sign.
-                    step = self._step(marked, shadow, axis, align) if align > 1 else align
+                    step = self._step(marked, tainted, axis, align) if align > 1 else align
                     return max(halo, distance), step
         return halo, align
 
-    def _step(self, marked: np.ndarray, shadow: np.ndarray, axis: int, align: int) -> int:
-        """The smallest multiple of `align` by which the shadow of NaN moves with its cause."""
+    def _step(self, marked: np.ndarray, tainted: np.ndarray, axis: int, align: int) -> int:
+        """The smallest multiple of `align` by which the NaN of the output move with those of the input."""
         quarter = marked.shape[1 + axis] // 4
-        for shift, output in self._shifted(marked, shadow, axis, align):
-            if np.array_equal(np.isnan(_from(output, axis, quarter - shift)), _from(shadow, axis, quarter)):
+        for shift, output in self._shifted(marked, tainted, axis, align):
+            if np.array_equal(np.isnan(_from(output, axis, quarter - shift)), _from(tainted, axis, quarter)):
                 return shift
         return align
 
@@ -123,7 +134,7 @@ class Probe:
                 return
 
     def _strip(self, size: tuple[int, ...]) -> np.ndarray:
-        """Real values, so that the model is awake, and noise, so that no part is flat."""
+        """Real values, to which the model responds, with noise so that no part is flat."""
         real = fill(self._sample, size)
         return (real + self._low + self._range * self._random.random(real.shape, np.float32)) / 2
 

@@ -46,10 +46,11 @@ class ShardFolder:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 
-    def keep_from(self, target: int) -> set[str]:
-        """Remove all but the whole shards for joins from `target` on, and return their names."""
+    def names_from(self, target: int) -> set[str]:
+        """The names of the whole shards that are there for joins from `target` on."""
+        names = os.listdir(self.path) if self.path.exists() else ()
+        return {name for name in names if (n := name.partition("-")[0]).isdecimal() and int(n) >= target}
+
+    def keep_only(self, names: set[str]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        names = set(os.listdir(self.path))
-        kept = {name for name in names if (n := name.partition("-")[0]).isdecimal() and int(n) >= target}
-        self.remove(names - kept)
-        return kept
+        self.remove(set(os.listdir(self.path)) - names)

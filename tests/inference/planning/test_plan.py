@@ -9,11 +9,11 @@ import pytest
 
 from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.axis_grid import TileAxis, WindowAxis
-from gpujobs.inference.planning.layout import Layout
-from gpujobs.inference.planning.next_work import Frontier
+from gpujobs.inference.planning.layout import GridLayout
+from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.planning.next_work import BlockQueue
 from gpujobs.inference.planning.plan import FINISHED, GridPlan
 from gpujobs.inference.tiling import Tiles, Windows
-from gpujobs.inference.worker.inspect_model import Traits
 from gpujobs.loaders.volumes.boxes import whole
 
 
@@ -23,10 +23,12 @@ def random_plan(seed):
     shape = tuple(draw.randint(1, 40 if rank == 2 else 16) for _ in range(rank))
     size = tuple(draw.randint(1, 9) for _ in shape)
     step = tuple(draw.randint(max(1, n // 4), n) for n in size)
-    layout = Layout("windows", ((None, (1,)),), size, (0,) * rank, step=step, blend="constant")
+    layout = GridLayout(
+        method="windows", heads=((None, (1,)),), size=size, crop=(0,) * rank, step=step, blend="constant"
+    )
     blocks = tuple(draw.randint(1, min(axis.count, 5)) for axis in layout.axes(shape))
     panel = tuple(draw.randint(1, 6) for _ in shape)
-    layout = Layout(**vars(layout) | {"blocks": blocks, "panel": panel})
+    layout = GridLayout(**vars(layout) | {"blocks": blocks, "panel": panel})
     starts = [draw.choice([0, draw.randrange(n)]) for n in shape]
     region = tuple(
         slice(a, draw.choice([n, draw.randint(a + 1, n)])) for a, n in zip(starts, shape, strict=True)
@@ -84,8 +86,8 @@ def test_tiles_are_aligned_have_their_halo_and_pad_only_the_far_end():
 
 
 def layout_for(tiling, shape, classes=4):
-    traits = Traits(tiling, None, ((None, (classes,)),), (0, 0, 0), 64, 1 << 30, False, None, (False,) * 3)
-    return choose_layout.choose(traits, shape, 1, positions=0, batch=None, threads=1)
+    profile = ModelProfile(tiling, 1, None, ((None, (classes,)),), (0, 0, 0), 64, 1 << 30, False)
+    return choose_layout.for_grid(profile, shape, batch=None, threads=1)
 
 
 @pytest.mark.parametrize("tiling", [Windows((64,) * 3), Tiles((24,) * 3, None, (4,) * 3)])
@@ -99,7 +101,7 @@ def test_a_plan_for_1e14_voxels_is_lazy_and_its_seams_are_bounded(tiling):
     tracemalloc.stop()
     assert peak < 20e6 and plan.count > 1e7 and plan.lag < 10_000
     assert [part.stop for part in last.place] == list(shape)
-    assert choose_layout.seam_bytes(layout, shape, layout.panel) <= choose_layout.SEAM_BYTES
+    assert plan.seam_bytes <= choose_layout.SEAM_BYTES
 
 
 @pytest.mark.parametrize("classes", [1, 32])
@@ -115,17 +117,17 @@ def test_joins_follow_their_units_and_a_slow_disk_holds_computing_back(seed):
     joined = draw.randint(0, count)
     first = draw.randint(0, joined)
     present = {n for n in range(first, count) if draw.random() < 0.2}
-    frontier = Frontier(count, joined, first, present.__contains__)
-    computed, joins, flying = set(present), [], []
-    while frontier.joined < count:
-        while errand := frontier.take(run, ahead):
-            assert all(unit < frontier.joined + ahead and unit not in computed for unit in errand.units)
-            assert all(computed >= set(range(first, join + 1)) for join in errand.joins)
-            assert errand.sweep.stop <= frontier.joined
-            joins += errand.joins
-            flying.append(errand)
+    queue = BlockQueue(count, joined, first, present.__contains__)
+    computed, joins, running = set(present), [], []
+    while queue.joined < count:
+        while assignment := queue.take(run, ahead):
+            assert all(unit < queue.joined + ahead and unit not in computed for unit in assignment.units)
+            assert all(computed >= set(range(first, join + 1)) for join in assignment.joins)
+            assert assignment.acknowledged.stop <= queue.joined
+            joins += assignment.joins
+            running.append(assignment)
         # Jobs that write to the result are the last to return.
-        flying.sort(key=lambda errand: (bool(errand.joins), draw.random()))
-        frontier.finish(errand := flying.pop(0))
-        computed.update(errand.units)
+        running.sort(key=lambda assignment: (bool(assignment.joins), draw.random()))
+        queue.finish(assignment := running.pop(0))
+        computed.update(assignment.units)
     assert joins == list(range(joined, count))

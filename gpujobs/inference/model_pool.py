@@ -1,4 +1,4 @@
-"""The workers of one call, with its model, shared by all of its volumes."""
+"""The workers of one call with its model loaded, which all of its volumes share."""
 
 import errno
 import math
@@ -15,34 +15,46 @@ import numpy as np
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference.batching import ModelFailure
-from gpujobs.inference.request import Subject
-from gpujobs.inference.worker import inspect_model
-from gpujobs.inference.worker import jobs as station
+from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.tiling import Tiling
+from gpujobs.inference.worker.jobs import WorkerState, load_model
+from gpujobs.kernels.batch_runner import ModelFailure
 from gpujobs.kernels.sources.resolve import ResolvedModel
+from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, scaling_for
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
+from gpujobs.text import note
 
 SAMPLE_VOXELS = 1 << 18
+_WORKER_MODULES = [
+    f"gpujobs.inference.worker.{name}"
+    for name in ("blocks", "joining", "patches", "inspect_grid", "seam_check")
+]
+Inspection = Callable[..., ModelProfile]
 
 
-class Session(ExitStack):
+class UnsuitedModelError(InputError, JobError):
+    """In a trial, the model raised what its framework raises for an input that doesn't suit it."""
+
+
+class ModelPool(ExitStack):
     """A context manager. Its workers start when the first volume has passed its checks."""
 
     engine: Engine
 
     def __init__(
-        self, recipe: ResolvedModel, device_list: DeviceList, cluster: Any, threads: int | None
+        self, model: ResolvedModel, device_list: DeviceList, cluster: Any, threads: int | None
     ) -> None:
         super().__init__()
-        self.recipe, self.cluster = recipe, cluster
+        self.model, self.cluster = model, cluster
         self.overall: Tracker | None = None
         """Follows all volumes, where there are several."""
         self._devices, self._threads = device_list, threads
         self._lock = threading.RLock()
-        self._traits: dict[tuple[int, ...], inspect_model.Traits] = {}
-        self._digest: str | None = None if recipe.has_factory else ""
+        self._profiles: dict[tuple[Any, ...], ModelProfile] = {}
+        self._noted: set[str] = set()
+        self._digest: str | None = None if model.has_factory else ""
 
     def start(self, paths: Iterable[Path | None]) -> None:
         """`paths` are what a cluster's workers must be able to see."""
@@ -52,15 +64,18 @@ class Session(ExitStack):
                     self._devices,
                     cluster=self.cluster,
                     threads=self._threads,
-                    preload=(inspect_model.__name__, *self.recipe.preload),
-                    paths=[*filter(None, paths), *self.recipe.files],
-                    setup=partial(station.Station, self.recipe),
+                    preload=(*_WORKER_MODULES, *self.model.preload),
+                    paths=[*filter(None, paths), *self.model.files],
+                    setup=partial(WorkerState, self.model),
                 )
             )
 
     @property
     def threads(self) -> int:
         return self._threads or min((worker.threads for worker in self.engine.workers), default=1)
+
+    def worker_labels(self) -> list[str]:
+        return [worker.label for worker in self.engine.workers]
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Done]:
         return self.engine.submit_unit(function, *args)
@@ -80,32 +95,43 @@ class Session(ExitStack):
         wait([future for future in futures if not future.cancel()])
 
     def digest(self) -> str:
-        """Of what the model's factories build."""
+        """A hash of the networks that the model's factories build, which only a worker can know."""
         with self._lock:
             if self._digest is None:
-                self._digest = self.load_network()
+                self._digest = self.load_model()
             return self._digest
 
-    def load_network(self) -> str:
-        return outcome(self._load_everywhere(len(self.engine.workers) or 1)[0]).value
+    def load_model(self) -> str:
+        return outcome(self._start_loading(len(self.engine.workers) or 1)[0]).value
 
-    def traits(self, subject: Subject) -> tuple[inspect_model.Traits, bool]:
-        """What a trial finds for volumes of this kind, and whether this is the first of them."""
-        volume = subject.volume
-        kind = (volume.channels, len(volume.shape), volume.depth_axis)
+    def inspect(self, volume: Volume, inspection: Inspection, tiling: Tiling) -> ModelProfile:
+        """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
+        normalize = self.model.options.normalize
+        return self._once(volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling))
+
+    def refine(self, volume: Volume, inspection: Inspection, profile: ModelProfile) -> ModelProfile:
+        """Have a worker find out more, likewise once."""
+        return self._once(volume, inspection, lambda: (profile,))
+
+    def note_once(self, topic: str, text: str) -> None:
+        """Say something of the model for the first volume to which it applies."""
         with self._lock:
-            first = kind not in self._traits
-            if first:
-                sample = _sample(subject, self.recipe.options.normalize)
-                future = self.submit(
-                    inspect_model.examine, sample, volume.depth_axis, subject.tiling, self.threads
-                )
-                self._load_everywhere(len(self.engine.workers) - 1)
-                self._traits[kind] = outcome(future).value
-            return self._traits[kind], first
+            if topic not in self._noted:
+                self._noted.add(topic)
+                note(text)
 
-    def _load_everywhere(self, count: int) -> list[Future[Done]]:
-        return [self.submit(station.load_network, self.threads) for _ in range(count)]
+    def _once(self, volume: Volume, inspection: Inspection, args: Callable[[], Any]) -> ModelProfile:
+        key = (inspection, volume.channels, len(volume.shape), volume.depth_axis)
+        with self._lock:
+            if key not in self._profiles:
+                future = self.submit(inspection, *args(), self.threads)
+                if not self._profiles:
+                    self._start_loading(len(self.engine.workers) - 1)
+                self._profiles[key] = outcome(future).value
+            return self._profiles[key]
+
+    def _start_loading(self, workers: int) -> list[Future[Done]]:
+        return [self.submit(load_model, self.threads) for _ in range(workers)]
 
 
 def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
@@ -118,6 +144,8 @@ def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
         raise cause
     if isinstance(cause, ModelFailure):
         error = cause.failure.error(index, error.device)
+        if cause.unsuited:
+            raise UnsuitedModelError(error.reason, index, error.device, error.traceback) from error.__cause__
     full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     advice = "; free some space, and run it again to continue" if full else ""
     where = " ".join(filter(None, [what and f"{what} failed", error.device and f"on {error.device}"]))
@@ -125,9 +153,8 @@ def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
     raise error
 
 
-def _sample(subject: Subject, normalize: Any) -> np.ndarray:
-    """From the middle, or from the corner of a file that would have to be unpacked up to there."""
-    volume = subject.volume
+def _sample(volume: Volume, normalize: Any) -> np.ndarray:
+    """Values from the middle, or from the corner of a file that would have to be unpacked up to there."""
     side = round(math.pow(SAMPLE_VOXELS, 1 / len(volume.shape)))
     cheap = volume.source.direct or volume.path is None
     starts = [max(0, length - side) // 2 * cheap for length in volume.shape]
@@ -135,6 +162,5 @@ def _sample(subject: Subject, normalize: Any) -> np.ndarray:
     stored = volume.read(box)
     scaling = scaling_for(normalize, [Moments.of(channel) for channel in stored])
     with np.errstate(all="ignore"):
-        return np.nan_to_num(
-            NormalizedVolume(volume, 0, scaling).prepare(np, stored, box), posinf=0, neginf=0
-        )
+        values = NormalizedVolume(volume, 0, scaling).prepare(np, stored, box)
+        return np.nan_to_num(values, posinf=0, neginf=0)

@@ -1,0 +1,24 @@
+"""Where in a volume the model is applied: over a grid of windows or tiles, or at points."""
+
+from typing import Any
+
+from gpujobs.inference.domains.base import Domain as Domain
+from gpujobs.inference.domains.grid import GridDomain
+from gpujobs.inference.domains.points import PointDomain
+from gpujobs.inference.options import InferOptions
+from gpujobs.inference.tiling import Points
+from gpujobs.kernels.sources.resolve import ResolvedModel
+from gpujobs.loaders.volumes import open_volume
+
+
+def open_domain(
+    source: Any, options: InferOptions, model: ResolvedModel, *, among_many: bool = False
+) -> Domain:
+    """Check the options against the volume's header, which needs no worker.
+
+    One table may hold the positions of many volumes, so a volume `among_many` may have none.
+    """
+    volume = open_volume(source, axes=options.axes, dataset=options.dataset)
+    if isinstance(options.tiling, Points):
+        return PointDomain(volume, options, model, options.tiling, required=not among_many)
+    return GridDomain(volume, options, model, options.tiling)

@@ -1,0 +1,76 @@
+"""What a run asks of a domain. Everything that differs between grids and points is behind it."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from gpujobs.errors import InputError
+from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.options import InferOptions
+from gpujobs.inference.planning.layout import Layout
+from gpujobs.inference.planning.plan import Plan
+from gpujobs.inference.tiling import Tiling, stated_sizes
+from gpujobs.inference.worker.context import JobContext
+from gpujobs.kernels.postprocess import Postprocess
+from gpujobs.kernels.sources.resolve import ResolvedModel
+from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
+
+TABLES = (".csv", ".tsv")
+AnyTiling = TypeVar("AnyTiling", bound=Tiling)
+
+
+def is_table(out: Path | None) -> bool:
+    return out is not None and out.suffix.lower() in TABLES
+
+
+def check_rank(tiling: AnyTiling, volume: Volume) -> AnyTiling:
+    for numbers in stated_sizes(tiling):
+        if len(numbers) > len(volume.shape):
+            raise InputError(f"{numbers} has three numbers, and {volume.name} is 2-D: {volume.shape}")
+    return tiling
+
+
+class Domain(ABC):
+    """One volume, and the places in it that get a result."""
+
+    layout_class: ClassVar[type[Layout]]
+
+    def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel, other_input: Any) -> None:
+        self.volume, self.options = volume, options
+        labels = model.description.labels if model.description else None
+        self.postprocess = Postprocess(model.options.activation, labels, options.dtype)
+        self.volumes = [volume]
+        """All that the workers read, with a mask."""
+        files = [file for file in (other_input, *model.files) if isinstance(file, str | os.PathLike)]
+        self.inputs = options.inputs | {os.path.realpath(os.path.expanduser(file)) for file in files}
+        """The real paths of the files that are read, which no result may replace."""
+
+    @abstractmethod
+    def key(self) -> str:
+        """The domain's part of a run's fingerprint. Stored runs depend on its exact text."""
+
+    @abstractmethod
+    def trial_spec(self, out: Path) -> ResultSpec:
+        """Some result of this kind, for checking a destination before the model's output is known."""
+
+    @abstractmethod
+    def choose_layout(self, pool: ModelPool) -> tuple[Layout, float | None]:
+        """Try the model and choose. With it comes the range of the outputs if a probed halo needs a check."""
+
+    @abstractmethod
+    def plan(self, layout: Any) -> Plan: ...
+
+    @abstractmethod
+    def result_spec(self, shape: tuple[int, ...]) -> ResultSpec:
+        """The result for an output that has this shape for each voxel or position."""
+
+    @abstractmethod
+    def job_context(self, staged: list[Volume], **common: Any) -> JobContext:
+        """`staged` are the `volumes` as workers read them, and `common` the fields of every context."""
+
+    @abstractmethod
+    def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None: ...
+
+    def export(self, path: Path, result: Writer) -> None:  # noqa: B027
+        """Make the user's file from a finished array, if it is not that array."""

@@ -1,0 +1,50 @@
+"""The options that all volumes of one call share, checked before any file is opened."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError, whole_number
+from gpujobs.inference.tiling import Points, Tiling
+from gpujobs.log.stored import Keyed
+
+
+@dataclass(frozen=True)
+class InferOptions(Keyed):
+    KEY = "Request(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)"
+
+    tiling: Tiling | None = None
+    axes: str | None = None
+    dataset: str | None = None
+    mask: Any = None
+    roi: Any = None
+    dtype: Any = None
+    batch_size: int | None = None
+    threads: int | None = None
+    fresh: bool = False
+    inputs: frozenset[str] = field(default=frozenset(), repr=False)
+    """The real paths of other files that the command reads."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tiling, Tiling | None):
+            raise InputError(f"tiling must be Windows(...), Tiles(...) or Points(...), not {self.tiling!r}")
+        if isinstance(self.tiling, Points) and (self.mask is not None or self.roi is not None):
+            raise InputError(
+                "every position gets its row, so a mask or roi has no meaning; filter the positions"
+            )
+        for name in ("batch_size", "threads"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", _dtype(self.dtype))
+
+
+def _dtype(given: Any) -> str:
+    try:
+        dtype = np.dtype(given.lower() if isinstance(given, str) and len(given) > 3 else given)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "buif" or dtype.itemsize > 8:
+        raise InputError(f"dtype must be a type of number such as float16 or uint8, not {given!r}")
+    return dtype.name

@@ -1,0 +1,94 @@
+"""What a stage is, and what the stages of one run share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from gpujobs.inference.domains import Domain
+from gpujobs.inference.manifest import Manifest
+from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.planning.plan import Plan
+from gpujobs.inference.reporter import Reporter
+from gpujobs.inference.results import Results
+from gpujobs.inference.worker.context import JobContext
+from gpujobs.inference.worker.shards import ShardFolder
+from gpujobs.log.rundir import RunDir
+from gpujobs.log.stored import read_record
+
+AnyStage = TypeVar("AnyStage", bound="Stage")
+
+
+@dataclass
+class Stage(ABC):
+    """One step of a run. Its dataclass fields are its record of what it has done, which the manifest keeps.
+
+    The manifest has all stages' fields side by side, so each needs a name of its own and a default.
+    """
+
+    @classmethod
+    def read(cls, records: Mapping[str, Any]) -> Self:
+        return read_record(cls, records)
+
+    def is_done(self) -> bool:
+        """Never, for a stage that is simply repeated or finds its own place."""
+        return False
+
+    def is_intact(self, run: "VolumeRun") -> bool:
+        """Whether the files are still as this stage left them, so that the next can go on from there."""
+        return all(writer.exists() for writer in run.results.writers)
+
+    def prepare(self, run: "VolumeRun") -> int:
+        """Refuse what can't work, before any stage changes a file. Returns the blocks left to compute."""
+        return 0
+
+    @abstractmethod
+    def run(self, run: "VolumeRun", reporter: Reporter) -> None:
+        """Do the work, and set the fields. They are saved afterwards."""
+
+
+@dataclass
+class VolumeRun:
+    pool: ModelPool
+    domain: Domain
+    run_dir: RunDir
+    manifest: Manifest
+    results: Results
+    plan: Plan
+    stages: list[Stage]
+    superseded: Manifest | None = None
+    """That of an earlier attempt in the same run directory, which can't be continued."""
+
+    def stage(self, kind: type[AnyStage]) -> AnyStage:
+        return next(stage for stage in self.stages if isinstance(stage, kind))
+
+    def save(self) -> None:
+        """Write the manifest, if a stage's record has changed."""
+        records = {name: value for stage in self.stages for name, value in asdict(stage).items()}
+        if records != self.manifest.records:
+            self.manifest.records = records
+            self.manifest.write(self.run_dir)
+
+    @property
+    def scratch(self) -> Path:
+        return self.run_dir.path / f"scratch-{self.manifest.token}"
+
+    @property
+    def shards(self) -> ShardFolder:
+        return ShardFolder(self.scratch / "shards", len(self.manifest.layout.heads))
+
+    @cached_property
+    def context(self) -> JobContext:
+        """The first use unpacks any input that can't be read block by block."""
+        staged = [each.staged(self.scratch, local=self.pool.engine.local) for each in self.domain.volumes]
+        return self.domain.job_context(
+            staged,
+            volume=staged[0],
+            layout=self.manifest.layout,
+            postprocess=self.domain.postprocess,
+            shards=self.shards,
+            writers=self.results.writers,
+            digest=self.pool.digest(),
+        )

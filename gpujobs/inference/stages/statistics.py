@@ -1,0 +1,50 @@
+"""The stage in which the workers gather the whole volume's statistics, for normalising it."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gpujobs.inference.reporter import Reporter
+from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.inference.worker.jobs import measure
+from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.boxes import Box, cells, overlap, whole
+from gpujobs.loaders.volumes.normalize import Moments, Scaling, scaling_for
+from gpujobs.log.stored import read_record
+
+# The same boxes for every format and device list, so that the sums round alike.
+_SIDE = {2: 1024, 3: 128}
+_BOXES_IN_A_JOB = 8
+
+
+@dataclass
+class GatherStatistics(Stage):
+    scalings: list[Scaling] | None = None
+    """One for each time point."""
+
+    @classmethod
+    def read(cls, records: Mapping[str, Any]) -> Self:
+        return cls([read_record(Scaling, each) for each in records.get("scalings") or ()] or None)
+
+    def is_done(self) -> bool:
+        return self.scalings is not None
+
+    def run(self, run: VolumeRun, reporter: Reporter) -> None:
+        volume, normalize, scalings = run.context.volume, run.pool.model.options.normalize, []
+        for time in range(volume.times or 1):
+            totals = [Moments()] * volume.channels
+            for done in run.pool.in_order(measure, _jobs(volume, time) if isinstance(normalize, str) else ()):
+                totals = [total + part for total, part in zip(totals, done.value, strict=True)]
+                reporter.credit(done, 0, {"read": done.end - done.start})
+            scalings.append(scaling_for(normalize, totals))
+        self.scalings = scalings
+
+
+def _jobs(volume: Volume, time: int) -> Iterator[tuple[Volume, int, list[Box]]]:
+    everything = whole(volume.shape)
+    boxes = (
+        overlap(cell, everything) for _, cell in cells(everything, [_SIDE[len(everything)]] * len(everything))
+    )
+    while some := list(itertools.islice(boxes, _BOXES_IN_A_JOB)):
+        yield volume, time, some

@@ -1,0 +1,158 @@
+"""A worker tries a model that gives maps, and finds what windows or tiles need to know of it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.inference.planning.axis_grid import round_up
+from gpujobs.inference.planning.model_profile import ModelProfile, Strip
+from gpujobs.inference.tiling import Tiles, Windows
+from gpujobs.inference.worker.inspect_model import Trial, per_axis
+from gpujobs.inference.worker.jobs import WorkerState
+from gpujobs.inference.worker.probing import Probe, strip_size
+from gpujobs.kernels.batch_runner import ModelFailure, call
+from gpujobs.kernels.ensemble import Ensemble, Key
+
+ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
+_THIN = {2: (16, 32, 48, 64, 96, 128, 256), 3: (16, 32, 48, 64, 96)}
+
+
+class _WrongSizeError(InputError):
+    """The model may well take an input of another size."""
+
+
+def try_model(
+    sample: np.ndarray, depth_axis: int, tiling: Windows | Tiles, threads: int, state: WorkerState
+) -> ModelProfile:
+    """For tiles whose halo or alignment is unknown, `probe_tiles` or `find_size_steps` must follow."""
+    trial = _MapTrial(state.runner(threads).ensemble, sample, depth_axis, tiling)
+    if isinstance(tiling, Windows):
+        size = trial.per_axis(tiling.size, 1)
+        return trial.profile(replace(tiling, size=size), size)
+    if (own := trial.own_size) and tiling.halo is None:
+        note = f"the model's input is fixed at {trial.shown(own)}, so it gets windows of that size"
+        return replace(trial.profile(Windows(own), own), note=note)
+    if own:
+        tiles = Tiles(trial.per_axis(tiling.halo, 0), own, trial.per_axis(tiling.align or 1, 1))
+        return replace(trial.profile(tiles, own), fixed=True)
+    if any(trial.stated):
+        raise InputError(f"part of the model's input size is fixed; {ASK_FOR_WINDOWS}")
+    if (halo := trial.ensemble.signature.halo) is not None:  # a built-in model, which takes any size
+        tiling = Tiles(halo if tiling.halo is None else tiling.halo, tiling.size, tiling.align or 1)
+    stated = zip((tiling.halo, tiling.size, tiling.align), (0, 1, 1), strict=True)
+    return _try_strips(
+        trial, Tiles(*(None if n is None else trial.per_axis(n, depth) for n, depth in stated))
+    )
+
+
+def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
+    """The profile from the thinnest strip that the model takes."""
+    usual, widest = _THIN[len(trial.axes)], 2 * max(trial.per_axis(tiles.halo or 0, 0)) + 16
+    align, errors = trial.per_axis(tiles.align or 1, 1), []
+    for length in (*usual, round_up(widest, 16)) if widest > usual[-1] else usual:
+        thin = tuple(1 if axis == trial.sliced else round_up(length, n) for axis, n in enumerate(align))
+        try:
+            profile = trial.profile(tiles, strip_size(thin, trial.axes[-1]))
+        except (_WrongSizeError, ModelFailure) as error:
+            errors.append(error)
+        except InputError:  # larger strips would take long, only to say the same
+            if not errors:
+                raise
+            break
+        else:
+            return (
+                profile if tiles.halo and tiles.align else replace(profile, strip=Strip(trial.sample, thin))
+            )
+    if isinstance(first := errors[0], ModelFailure):
+        reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {ASK_FOR_WINDOWS}"
+        raise ModelFailure(replace(first.failure, reason=reason), first.unsuited)
+    raise InputError(str(first))
+
+
+class _MapTrial(Trial):
+    gives_maps = True
+
+    def _heads_and_crop(self, size: tuple[int, ...], shapes: dict[Key, tuple[int, ...]]) -> tuple[Any, Any]:
+        heads = tuple((key, shape[:1]) for key, shape in shapes.items())
+        return heads, self._crop(size, {shape[1:] for shape in shapes.values()})
+
+    def _crop(self, size: tuple[int, ...], outputs: set[tuple[int, ...]]) -> tuple[int, ...]:
+        if len(outputs) > 1:
+            sizes = ", ".join(sorted(map(self.shown, outputs)))
+            raise InputError(f"the model's outputs differ in size ({sizes}); choose one with --output-key")
+        (output,), model = outputs, self.ensemble.options
+        lost = [given - got for given, got in zip(size, output, strict=True)]
+        gave = f"for {self.shown(size)} the model gives {self.shown(output)}"
+        if not all(output) or any(number < 0 or number % 2 for number in lost):
+            if any(got >= 2 * given for given, got in zip(size, output, strict=True)):
+                raise InputError(f"{gave}, and a result can't be finer than its volume")
+            raise _WrongSizeError(f"{gave}, which is no centred crop; give a size that suits its strides")
+        crop = tuple(number // 2 for number in lost)
+        if model.crop is not None:
+            if crop != self.per_axis(model.crop, 0):
+                raise InputError(f"{gave}, which is not the crop of {model.crop} that was declared")
+        elif any(lost) and all(given % got == 0 for given, got in zip(size, output, strict=True)):
+            factor = max(given // got for given, got in zip(size, output, strict=True))
+            raise (InputError if all(lost[axis] for axis in self.axes) else _WrongSizeError)(
+                f"{gave}, which may be a crop or a coarser grid; declare which with --crop {max(crop)} or "
+                f"--downscale {factor} (in Python, Model(crop=...) or Model(downscale=...))"
+            )
+        return crop
+
+
+def probe_tiles(profile: ModelProfile, threads: int, state: WorkerState) -> ModelProfile:
+    """Complete a profile with the halo and the alignment that make tiles equal to one pass."""
+    probe, axes = _probe(profile, state.runner(threads).ensemble)
+    halo, align, spread = profile.tiling.halo, profile.tiling.align, None
+    if halo is None:
+        fields = [probe.receptive_field(axis) or _refuse_as_global() for axis in axes]
+        halo = [field.halo + profile.crop[axis] for axis, field in zip(axes, fields, strict=True)]
+        align, spread = align or [field.align for field in fields], max(field.spread for field in fields)
+    return replace(
+        _completed(profile, halo, align or [probe.stride(i, halo[i]) for i in axes]), spread=spread
+    )
+
+
+def find_size_steps(profile: ModelProfile, threads: int, state: WorkerState) -> ModelProfile:
+    """Complete a profile for a volume that is one tile, and only has to be padded to a size that is taken."""
+    probe, axes = _probe(profile, state.runner(threads).ensemble)
+    align = profile.tiling.align or [probe.size_step(axis) for axis in axes]
+    return replace(_completed(profile, 0, align), single=True)
+
+
+def _probe(profile: ModelProfile, ensemble: Ensemble) -> tuple[Probe, list[int]]:
+    assert profile.strip
+    run, sample, thin = partial(maps_of, ensemble, profile.sliced), profile.strip.sample, profile.strip.thin
+    axes = [axis for axis in range(len(thin)) if axis != profile.sliced]
+    return Probe(run, sample, thin, profile.crop, tolerance(ensemble)), axes
+
+
+def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
+    rank, sliced = len(profile.crop), profile.sliced
+    tiles = Tiles(per_axis(halo, 0, rank, sliced), profile.tiling.size, per_axis(align, 1, rank, sliced))
+    return replace(profile, tiling=tiles, strip=None)
+
+
+def _refuse_as_global() -> NoReturn:
+    raise InputError(
+        "the model's output depends on far-away voxels or on where they lie, as with instance norm or "
+        f"attention, so tiles can't be exact; {ASK_FOR_WINDOWS}"
+    )
+
+
+def maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
+    """All of a model's maps for one input, on the host."""
+    xp = ensemble.backend.xp
+    outputs = call(ensemble, xp.array(values[None], order="C"), sliced)
+    maps = xp.concatenate([value[0] for value in outputs.values()])
+    return maps.get() if ensemble.backend.is_gpu else maps
+
+
+def tolerance(ensemble: Ensemble) -> float:
+    """How much of its range a model's output may move by rounding alone. GPUs convolve in TF32."""
+    if ensemble.options.precision != "fp32":
+        return 2e-2
+    return 2e-3 if ensemble.backend.is_gpu else 2e-5

@@ -1,0 +1,154 @@
+"""Calls a model batch by batch. It backs off when memory runs out, and names what it fails on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from gpujobs.errors import GpujobsError, InputError
+from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
+from gpujobs.scheduler.workers.failures import Failure
+
+Item = TypeVar("Item")
+Head = tuple[Key, tuple[int, ...]]
+"""One output: its key, and `(K,)` for a map or else the shape of a row."""
+
+
+class ModelFailure(GpujobsError):
+    """Carries the model's own exception to the caller, with the place where it was raised."""
+
+    def __init__(self, failure: Failure, unsuited: bool = False) -> None:
+        super().__init__(failure, unsuited)
+        self.failure = failure
+        self.unsuited = unsuited
+        """The model refused the size or the channels of its input."""
+
+    def __str__(self) -> str:
+        return self.failure.reason
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    size: int
+    heads: tuple[Head, ...]
+    sliced: int | None
+    """The axis of length one that a 2-D model doesn't get."""
+    crop: tuple[int, ...] | None
+    """What maps lack of their input at each side. None if the outputs are rows."""
+
+
+@dataclass(frozen=True)
+class ItemSource(Generic[Item]):
+    """How to get and name one kind of item: a window, a tile or a patch."""
+
+    gather: Callable[[Sequence[Item]], Any]
+    """Makes a new `(N, C, *size)` array."""
+    name: Callable[[Item], str]
+    halves: Callable[[Item], list[Item]] = lambda _: []
+    """Gives smaller items with the same result, if there are any."""
+
+
+class BatchRunner:
+    def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble = ensemble
+        self.notes: list[str] = []
+        self._most_voxels: int | None = None
+
+    def run(
+        self, spec: BatchSpec, source: ItemSource[Item], items: Sequence[Item], voxels: int
+    ) -> Iterator[tuple[Sequence[Item], list[Any]]]:
+        """Batches of items that have `voxels` each, and every head's output for them."""
+        start = 0
+        while start < len(items):
+            count = spec.size if self._most_voxels is None else max(1, self._most_voxels // voxels)
+            batch = items[start : start + min(count, spec.size)]
+            outputs = self._attempt(spec, source, batch)
+            if outputs is not None:
+                yield batch, outputs
+                del outputs
+            elif len(batch) > 1:
+                self._most_voxels = len(batch) // 2 * voxels
+                self._back_off(f"the batch size is now {len(batch) // 2}")
+                continue
+            else:
+                self._back_off("tiles are being split")
+                for half in source.halves(batch[0]):
+                    yield from self.run(spec, source, [half], voxels)
+            start += len(batch)
+
+    def _back_off(self, remedy: str) -> None:
+        self.ensemble.release()
+        self.notes.append(f"memory ran out, so {remedy}; the result's last bits may differ between runs")
+
+    def _attempt(self, spec: BatchSpec, source: ItemSource[Item], batch: Sequence[Item]) -> list[Any] | None:
+        """None if memory ran out and something smaller can be tried."""
+        try:
+            return self._call(spec, source.gather(batch))
+        except InputError as error:
+            raise InputError(f"{error} (at {source.name(batch[0])})") from None
+        except Exception as error:
+            exhausted = is_out_of_memory(error)
+            if exhausted and (len(batch) > 1 or source.halves(batch[0])):
+                return None
+            place = source.name(batch[0]) if len(batch) == 1 else self._failing_item(spec, source, batch)
+            what = "ran out of memory, even with a batch of one," if exhausted else "failed"
+            raise ModelFailure(Failure.of(error, f"the model {what} on {place}")) from None
+
+    def _failing_item(self, spec: BatchSpec, source: ItemSource[Item], batch: Sequence[Item]) -> str:
+        for item in batch:
+            try:
+                self._call(spec, source.gather([item]))
+            except Exception:
+                return source.name(item)
+        return f"a batch of {len(batch)}, beginning with {source.name(batch[0])}"
+
+    def _call(self, spec: BatchSpec, batch: Any) -> list[Any]:
+        tail = tuple(batch.shape[2 + axis] - 2 * crop for axis, crop in enumerate(spec.crop or ()))
+        outputs = call(self.ensemble, batch, spec.sliced, maps=bool(tail))
+        found = {key: tuple(value.shape[1:]) for key, value in outputs.items()}
+        expected = {key: shape + tail for key, shape in spec.heads}
+        if found != expected:
+            shown = [shapes.get(None, shapes) for shapes in (found, expected)]
+            raise InputError(
+                f"for an input of {tuple(batch.shape[1:])} the model gave {shown[0]}, not {shown[1]}; "
+                "give a size, or an --align, that suits its strides"
+            )
+        return [outputs[key] for key in expected]
+
+
+def call(ensemble: Ensemble, batch: Any, sliced: int | None, *, maps: bool = True) -> dict[Key, Any]:
+    """The model's outputs for a batch in the volume's rank. Maps come back in it, on the input's grid."""
+    if sliced is not None:
+        batch = batch.squeeze(2 + sliced)
+    ndim, outputs = batch.ndim, ensemble(batch)
+    return (
+        {key: _as_map(ensemble, value, ndim, sliced) for key, value in outputs.items()} if maps else outputs
+    )
+
+
+def _as_map(ensemble: Ensemble, value: Any, ndim: int, sliced: int | None) -> Any:
+    if value.ndim not in (ndim - 1, ndim):
+        raise InputError(
+            f"the model gives {tuple(value.shape[1:])} for each input, which is no map of it. "
+            "For a classifier give positions (--positions, or Points); of several outputs choose one"
+        )
+    value = value if value.ndim == ndim else value[:, None]
+    for axis in range(2, ndim) if ensemble.options.downscale > 1 else ():
+        value = value.repeat(ensemble.options.downscale, axis)
+    return value if sliced is None else ensemble.backend.xp.expand_dims(value, 2 + sliced)
+
+
+def check_finite(
+    ensemble: Ensemble, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]
+) -> None:
+    """Refuse NaN, and an overflow in half precision or before softmax, unless the input had such values."""
+    xp, half = ensemble.backend.xp, ensemble.options.precision != "fp32"
+    largest = float(values.max())  # NaN if any is
+    overflow = largest == xp.inf and (half or ensemble.options.activation == "softmax")
+    if largest == largest and not overflow and not (half and float(values.min()) == -xp.inf):
+        return
+    if bool(xp.isfinite(inputs).all()):
+        bad = ~xp.isfinite(values) if half else values == xp.inf if overflow else xp.isnan(values)
+        place = name(tuple(int(index[0]) for index in xp.nonzero(bad)))
+        advice = f" or infinity; {ensemble.options.precision} may be too narrow for it" if half else ""
+        what = "infinity, whose softmax is NaN" if overflow and not half else f"NaN{advice}"
+        raise ModelFailure(Failure(f"at {place} the model turned finite input into {what}"))
