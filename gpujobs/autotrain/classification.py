@@ -11,7 +11,7 @@ from gpujobs.autotrain.configure import Budget, Size
 from gpujobs.autotrain.dataset import (
     BatchChoices,
     Dataset,
-    Scores,
+    HeldOutScores,
     Segmenter,
     check_classes,
     checksum,
@@ -131,13 +131,13 @@ class Classification(Dataset):
         validation = _EachOnce(TrainingVolumes(images, size), *scored, batching.batch_size)
         return training, validation if len(self._scored) else None
 
-    def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
+    def score(self, best: dict[str, Any], segment: Segmenter) -> HeldOutScores:
         by_class = dict(zip(self._names, best[f"val_{self.metric}"], strict=True))
         numbers, counts = np.unique(self._scans[self._scored], return_counts=True)
         held = [
             f"{n} positions in {self.volumes[scan].name}" for scan, n in zip(numbers, counts, strict=True)
         ]
-        return Scores(self.metric, by_class, held)
+        return HeldOutScores(self.metric, by_class, held)
 
 
 @dataclass

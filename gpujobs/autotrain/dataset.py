@@ -42,7 +42,7 @@ class BatchChoices:
 
 
 @dataclass(frozen=True)
-class Scores:
+class HeldOutScores:
     metric: str
     by_class: dict[str, float]
     held_out: list[str]
@@ -90,7 +90,7 @@ class Dataset(ABC):
         """For training, and for validation if anything is held out. Targets are class numbers."""
 
     @abstractmethod
-    def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
+    def score(self, best: dict[str, Any], segment: Segmenter) -> HeldOutScores:
         """`best` is the record of the epoch whose weights `infer` will use."""
 
     def mirror_axes(self, size: Size) -> list[int]:

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpujobs.errors import InputError, MissingExtraError
@@ -16,7 +17,7 @@ _ROLES = {
 
 
 class Problems:
-    """Collects what is wrong with the files, so that the user can mend it all in one go."""
+    """Collects what is wrong with the files, so that the user can fix it all in one go."""
 
     def __init__(self) -> None:
         self._found: dict[str, list[str]] = defaultdict(list)
@@ -24,10 +25,15 @@ class Problems:
     def add(self, kind: str, item: str) -> None:
         self._found[kind].append(item)
 
-    def add_unreadable(self, error: InputError) -> None:
-        if isinstance(error, MissingExtraError):  # no fault of the file
-            raise error
-        self.add("files that can't be read", str(error))
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Note a refusal, and go on with the next file."""
+        try:
+            yield
+        except MissingExtraError:  # no fault of the file
+            raise
+        except InputError as error:
+            self.add("files that can't be read", str(error))
 
     def raise_any(self) -> None:
         if self._found:
@@ -80,8 +86,8 @@ def _pair_up(
                 problems.add("images without labels", image.name)
         elif ours[0] not in partners:
             problems.add("names that pair in several ways", " ".join(p.name for p in ours + offered[name]))
-    for name in () if spare_labels else (name for name in offered if name not in wanted):
-        for label in offered[name]:
+    if not spare_labels:
+        for label in (label for name in offered if name not in wanted for label in offered[name]):
             problems.add("labels without an image", label.name)
     return [(image, partners[image]) for image in images if image in partners]
 

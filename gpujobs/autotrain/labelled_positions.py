@@ -31,12 +31,10 @@ class Labelled:
 def read_labelled(options: TrainOptions) -> list[Labelled]:
     problems, found = file_pairs.Problems(), []
     for path, table in _tables(options, problems):
-        try:
+        with problems.reading():
             volume = open_for_training(path, options.axes, options.dataset)
             positions = read_positions(table, volume)
             found.append(Labelled(volume, positions.voxels, _names(positions)))
-        except InputError as error:
-            problems.add_unreadable(error)
     check_alike([each.volume for each in found], problems)
     return found
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpujobs.autotrain.dataset import BatchChoices, Scores
+from gpujobs.autotrain.dataset import BatchChoices, HeldOutScores
 from gpujobs.autotrain.options import TrainOptions, flag
 from gpujobs.errors import InputError
 from gpujobs.kernels.sources.trained_folder import Description, read_description, write_description
@@ -69,7 +69,7 @@ def link_from(log_dir: Path, folder: Path) -> None:
             (log_dir / f"train-{target.name[:60]}-{_short(str(target))[:6]}").symlink_to(target)
 
 
-def write_scores(folder: Path, scores: Scores) -> None:
+def write_scores(folder: Path, scores: HeldOutScores) -> None:
     write_json(folder / SCORES, for_json({"format": FORMAT, **asdict(scores), "mean": scores.mean}))
 
 

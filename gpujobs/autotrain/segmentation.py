@@ -13,7 +13,7 @@ from gpujobs.autotrain.dataset import (
     MOST_CLASSES,
     BatchChoices,
     Dataset,
-    Scores,
+    HeldOutScores,
     Segmenter,
     check_alike,
     check_classes,
@@ -25,7 +25,7 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
-from gpujobs.loaders.base import Loader, draws_only_from_rng
+from gpujobs.loaders.base import Loader
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import LabelMap, label_axes, normalized, open_for_training, read_blocks
@@ -134,7 +134,7 @@ class Segmentation(Dataset):
         def crops(parts: list[_Part], batches: int, augment: Any = None) -> Loader:
             images, labels = [part.normalized(normalize) for part in parts], [part.labels for part in parts]
             more = {"batches": batches, "seed": self.options.seed, "augment": augment}
-            return _Numbered(CropLoader(images, labels, size, batching.batch_size, **more), self.values)
+            return _NumberedCrops(self.values, images, labels, size, batching.batch_size, **more)
 
         training, held = (
             sum(crops_to_cover(part.labels.volume.shape, size) for part in parts)
@@ -145,27 +145,24 @@ class Segmentation(Dataset):
         augment = self.augmentation(size, normalize, batching)
         return crops(self._training, batches, augment), crops(self._held, validated) if held else None
 
-    def score(self, best: dict[str, Any], segment: Segmenter) -> Scores:
+    def score(self, best: dict[str, Any], segment: Segmenter) -> HeldOutScores:
         """Dice on whole scans, unlike the validation after each epoch, which is on crops."""
         ignored = self.options.ignore_label
         found = [dice(segment(p.image, p.box), p.labels.volume, self.values, ignored) for p in self._held]
         by_class = zip(self.values, np.transpose(found), strict=True)
         means = {str(value): overall(by_scan) for value, by_scan in by_class if value != 0}
-        return Scores(self.metric, means, [part.name for part in self._held])
+        return HeldOutScores(self.metric, means, [part.name for part in self._held])
 
 
-class _Numbered(Loader):
+class _NumberedCrops(CropLoader):
     """Crops whose label values are replaced by their classes' numbers. Any other value is ignored."""
 
-    def __init__(self, crops: CropLoader, values: list[int]) -> None:
-        self._crops, self._values = crops, np.array(values)
+    def __init__(self, values: list[int], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._values = values
 
-    def __len__(self) -> int:
-        return len(self._crops)
-
-    @draws_only_from_rng
-    def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
-        x, y = self._crops.batch(epoch, index)
+    def batch(self, epoch: int, index: int) -> Any:
+        x, y = super().batch(epoch, index)
         numbers = np.full(y.shape, IGNORED, np.int16)
         for number, value in enumerate(self._values):
             numbers[y == value] = number
@@ -195,18 +192,15 @@ def _open_pairs(options: TrainOptions) -> list[tuple[Volume, Volume]]:
     """Only headers are read, so that every problem that they show can be listed at once."""
     problems, opened = file_pairs.Problems(), []
     for image_path, label_path in _paths(options, problems):
-        try:
+        with problems.reading():
             image = open_for_training(image_path, options.axes, options.dataset)
             labels = open_for_training(label_path, label_axes(options.axes), options.label_dataset)
-        except InputError as error:
-            problems.add_unreadable(error)
-            continue
-        if (labels.shape, labels.channels) != (image.shape, 1):
-            shapes = f"{image.name} {image.source.shape} and {labels.name} {labels.source.shape}"
-            problems.add("pairs whose shapes differ (for channels, see --axes)", shapes)
-        elif len({_orientation(image), _orientation(labels)} - {None}) > 1:
-            problems.add("pairs whose axes point different ways", f"{image.name} and {labels.name}")
-        opened.append((image, labels))
+            if (labels.shape, labels.channels) != (image.shape, 1):
+                shapes = f"{image.name} {image.source.shape} and {labels.name} {labels.source.shape}"
+                problems.add("pairs whose shapes differ (for channels, see --axes)", shapes)
+            elif len({_orientation(image), _orientation(labels)} - {None}) > 1:
+                problems.add("pairs whose axes point different ways", f"{image.name} and {labels.name}")
+            opened.append((image, labels))
     check_alike([image for image, _ in opened], problems)
     return opened
 

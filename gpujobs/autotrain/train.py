@@ -10,7 +10,7 @@ from typing import Any
 
 from gpujobs.autotrain import output_folder
 from gpujobs.autotrain.classification import Classification
-from gpujobs.autotrain.dataset import BatchChoices, Dataset, Scores
+from gpujobs.autotrain.dataset import BatchChoices, Dataset, HeldOutScores
 from gpujobs.autotrain.hardware import Hardware
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.autotrain.output_folder import Choices
@@ -168,7 +168,7 @@ def warm_cosine(position: Position) -> float:
     return min(1.0, 0.1 + position.fraction / WARM_UP) * (1 + math.cos(math.pi * position.fraction)) / 2
 
 
-def _score(options: TrainOptions, dataset: Dataset, hardware: Hardware, history: History) -> Scores:
+def _score(options: TrainOptions, dataset: Dataset, hardware: Hardware, history: History) -> HeldOutScores:
     started, epoch = time.monotonic(), history.best_epoch
     model = Model(options.model, weights=options.out) if options.model else Model(options.out)
     record = history.records[-1 if epoch is None else epoch]

@@ -57,7 +57,8 @@ class Balance:
         count = len(self._groups)
         items = []
         for group in np.unique(np.arange(batch * size, (batch + 1) * size) % count).tolist():
-            first, stop = (-((group - place * size) // count) for place in (batch, batch + 1))
+            # The run's samples go to the groups in turn, so this many were this group's before and after.
+            first, stop = (ceil_div(n * size - group, count) for n in (batch, batch + 1))
             items.append(self._groups[group][self._decks[group].draw(first, stop)])
         # Mixed, because each device gets a contiguous piece of the batch.
         return rng.permutation(np.concatenate(items))

@@ -83,9 +83,8 @@ class ClipLoader(Loader):
         room = video.shape[0] - self._span
         first = room // 2 if self._centred else int(rng.integers(room + 1))
         frames = video.read(first, first + self._span)[:: self._step].transpose(self._order)
-        view = self._cropping.draw(frames.shape[1:], rng)
-        self._cropping.apply(frames, view, out)
-        if self._flow and view.mirrored:
+        mirrored = self._cropping.apply(frames, out, rng)
+        if self._flow and mirrored:
             out[:, 0] *= -1
 
     def _frame_shape(self, video: StoredArray) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """Mean subtraction, cropping and mirroring, as stored image batches and video clips both need them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,6 @@ import numpy as np
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.array_files import StoredArray
 from gpujobs.loaders.volumes.formats import is_path
-
-
-@dataclass(frozen=True)
-class View:
-    """One draw: where the crop lies along the last axes, and whether it is mirrored left to right."""
-
-    box: tuple[slice, ...]
-    mirrored: bool
 
 
 class CropAndMirror:
@@ -49,16 +40,18 @@ class CropAndMirror:
             )
         return (*shape[:kept], *self._crop)
 
-    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> View:
-        room = np.subtract(shape[len(shape) - len(self._crop) :], self._crop).astype(int)
+    def apply(self, images: np.ndarray, out: np.ndarray, rng: np.random.Generator) -> bool:
+        """Write one random crop of all the images `(N, C, *size)` to `out`, and say if it was mirrored."""
+        room = np.subtract(images.shape[images.ndim - len(self._crop) :], self._crop).astype(int)
         starts = room // 2 if self._centred else rng.integers(room + 1)
-        box = tuple(slice(start, start + side) for start, side in zip(starts, self._crop, strict=True))
-        return View(box, self._mirror and rng.random() < 0.5)
-
-    def apply(self, images: np.ndarray, view: View, out: np.ndarray) -> None:
-        """Write the view of images `(N, C, *size)` to `out`. Only the crop is ever converted to floats."""
-        box: Any = (..., *view.box)
+        box: Any = (
+            ...,
+            *(slice(start, start + side) for start, side in zip(starts, self._crop, strict=True)),
+        )
+        mirrored = self._mirror and rng.random() < 0.5
         mean = self._mean.reshape(self._mean.shape + (1,) * (images.ndim - 1 - self._mean.ndim))
         mean = np.broadcast_to(mean, images.shape[1:])[box]
-        flip = (..., slice(None, None, -1 if view.mirrored else 1))
+        flip = (..., slice(None, None, -1 if mirrored else 1))
+        # Only the crop is ever converted to floats.
         np.subtract(images[box][flip], mean[flip], out=out, casting="unsafe")
+        return mirrored

@@ -61,7 +61,7 @@ class FileLoader(Loader):
         images = self._files[index].read()
         x = np.empty((len(images), *self._shape), np.float32)
         for rows in [slice(i, i + 1) for i in range(len(x))] if self._per_sample else [slice(None)]:
-            self._cropping.apply(images[rows], self._cropping.draw(images.shape[1:], rng), x[rows])
+            self._cropping.apply(images[rows], x[rows], rng)
         if self._labels is None:
             return x
         y = self._labels[index].read()

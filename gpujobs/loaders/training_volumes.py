@@ -99,10 +99,10 @@ def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
         # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
         if any(channel.count < math.prod(volume.shape) for channel in moments):
             raise not_finite(volume)
-    elif np.shape(normalize) == (2,) and normalize[0] < normalize[1]:
+    elif np.shape(normalize) == (2,) and -math.inf < normalize[0] < normalize[1] < math.inf:
         normalize = float(normalize[0]), float(normalize[1])
     else:
-        raise InputError(f"normalize needs intensities (low, high), low below high, not {normalize!r}")
+        raise InputError(f"normalize needs finite intensities with low below high, not {normalize!r}")
     return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
 
 

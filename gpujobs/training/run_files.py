@@ -9,6 +9,7 @@ from gpujobs.log import checkpoint as files
 from gpujobs.log.checkpoint import Checkpoint
 from gpujobs.log.files import atomic
 from gpujobs.log.rundir import RunDir
+from gpujobs.log.stored import append_lines
 from gpujobs.training.messages import ReplicaSpec
 from gpujobs.training.metrics import for_json
 
@@ -43,9 +44,7 @@ class RunFiles:
         if not (found := files.checkpoint_files(self.run.path)):
             return None
         # With the last one gone, as after damage, the newest of the others is used.
-        path = (
-            found[0] if found[0].name == files.LAST else max(found, key=lambda path: path.stat().st_mtime_ns)
-        )
+        path = max(found, key=lambda path: (path.name == files.LAST, path.stat().st_mtime_ns))
         checkpoint = files.read_checkpoint(path)
         earlier = checkpoint.state["fingerprint"]
         changed = [name for name in fingerprint if earlier.get(name) != fingerprint[name]]
@@ -65,12 +64,11 @@ class RunFiles:
         if self.run:
             self.run.write_manifest(**manifest)
             with atomic(self.run.path / METRICS) as partial:
-                partial.write_text("".join(map(_line, records)), encoding="utf-8")
+                append_lines(partial, map(_line, records))
 
     def log(self, record: dict[str, Any]) -> None:
         if self.run:
-            with open(self.run.path / METRICS, "a", encoding="utf-8") as file:
-                file.write(_line(record))
+            append_lines(self.run.path / METRICS, [_line(record)])
 
     def save(self, checkpoint: Checkpoint, *names: str) -> None:
         for path in [self.run.path / name for name in names] if self.run else ():
@@ -87,4 +85,4 @@ class RunFiles:
 
 
 def _line(record: dict[str, Any]) -> str:
-    return json.dumps(for_json(record)) + "\n"
+    return json.dumps(for_json(record))

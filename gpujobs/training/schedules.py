@@ -65,15 +65,10 @@ class _OnPlateau(Schedule):
         self._factor = state
 
 
-def _cosine(position: Position) -> float:
-    return (1 + math.cos(math.pi * position.fraction)) / 2
-
-
-def _linear(position: Position) -> float:
-    return 1 - position.fraction
-
-
-_NAMED = {"cosine": _cosine, "linear": _linear}
+_NAMED = {
+    "cosine": lambda position: (1 + math.cos(math.pi * position.fraction)) / 2,
+    "linear": lambda position: 1 - position.fraction,
+}
 
 
 def schedule_for(option: Any) -> Schedule:

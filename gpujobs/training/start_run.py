@@ -62,9 +62,8 @@ class TrainingCall:
                 return loop.run(), state.replica
 
     def _reader(self, loader: Any, name: str) -> EpochReader:
-        return EpochReader(
-            loader, name, self.spec.seed, self.spec.learner.to_host, self.options.num_epoch == 1
-        )
+        once = self.options.num_epoch == 1
+        return EpochReader(loader, name, self.spec.seed, self.spec.learner.to_host, once)
 
     def _initial_state(self, files: RunFiles, reader: EpochReader) -> RunState:
         """The run's state at its start, or at the checkpoint that it continues from."""

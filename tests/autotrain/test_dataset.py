@@ -122,7 +122,7 @@ def test_nothing_held_out_is_trained_on(count):
         np.save(f"labels/case{number}.npy", np.broadcast_to(np.eye(16), (10, 16, 16)))
     _, _, loaders = planned(patch=[16, 16], normalize="none", validation=0.2)
     # Without their augmentation, and as a prefetch worker gets them.
-    copies = [pickle.loads(pickle.dumps(loader._crops)) for loader in loaders]
+    copies = [pickle.loads(pickle.dumps(loader)) for loader in loaders]
     trained, held = (
         {v for i in range(60) for v in loader.make(0, i, np.random.default_rng(i))[0].ravel()}
         for loader in copies

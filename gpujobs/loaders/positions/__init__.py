@@ -1,7 +1,7 @@
 """Positions in a volume, from a table or an array."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +90,7 @@ def read_positions(source: Any, volume: Volume, *, required: bool = True) -> Pos
     assert table.headings is not None
     found = find_coordinates(table.name, table.headings, volume.spatial_axes, volume.axes)
     values = table.numbers(found.columns, max(volume.shape))
-    exact = (
-        _from_world(values, table, found, volume) if found.world else _scaled(values, table, found, volume)
-    )
+    exact = (_from_world if found.world else _scaled)(values, table, found, volume)
     # Fiji puts a pixel's centre at .0 for points and at .5 for areas. Rounding halves down suits both.
     rounded = np.ceil(exact - 0.5) if found.fiji else np.rint(exact)
     _check_inside(rounded, values, table, found, volume)
@@ -121,7 +119,7 @@ def _name_by_order(table: Table, volume: Volume) -> Table:
             f"{table.name}, row {table.rows[0] if len(table.rows) else 0}: it has {len(columns)} numbers, "
             f"but {volume.name} has the axes {space}: give one for each, or name them in a header"
         )
-    return Table(table.name, tuple(space.lower()), columns, table.rows, table.separator)
+    return replace(table, headings=tuple(space.lower()), columns=columns)
 
 
 def _from_world(values: np.ndarray, table: Table, found: Coordinates, volume: Volume) -> np.ndarray:

@@ -23,7 +23,7 @@ _BY_LETTER = {"Z": ("z", "slice", "plane"), "Y": ("y", "row", "ym"), "X": ("x", 
 @dataclass(frozen=True)
 class Coordinates:
     columns: tuple[int, ...]
-    """In array order, or in the world's order."""
+    """The coordinates' columns, in array order or else in the order of the `world` frame."""
     world: str | None = None
     fiji: bool = False
 

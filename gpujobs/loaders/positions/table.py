@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,8 +36,7 @@ class Table:
         return next((keys.index(key) for key in map(key_of, names) if key in keys), None)
 
     def take(self, chosen: Any) -> "Table":
-        columns = [column[chosen] for column in self.columns]
-        return Table(self.name, self.headings, columns, self.rows[chosen], self.separator)
+        return replace(self, columns=[column[chosen] for column in self.columns], rows=self.rows[chosen])
 
     @cached_property
     def scans(self) -> dict[str, list[int]]:

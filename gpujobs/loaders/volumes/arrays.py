@@ -1,6 +1,5 @@
 """Arrays that the caller holds: in memory, mapped, or lazy."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.boxes import Box, blocks
+from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Source
 from gpujobs.scheduler.shared_memory import Segment
@@ -25,15 +24,8 @@ class HeldArray(Source):
         if self.chunks and not all(isinstance(length, int) for length in self.chunks):
             self.chunks = None
 
-    @property
-    def in_memory(self) -> bool:
-        return type(self.array) is np.ndarray
-
     def read(self, box: Box) -> np.ndarray:
         return np.asarray(self.array[box])
-
-    def fingerprint(self) -> str:
-        return _content_hash(self)
 
     def shared(self) -> "SharedArray":
         copy = SharedArray(Segment(self.nbytes), self.shape, self.dtype)
@@ -52,16 +44,6 @@ class SharedArray(Source):
         view = self.segment.array(self.shape, self.dtype)[box]
         view.flags.writeable = False
         return view
-
-    def fingerprint(self) -> str:
-        return _content_hash(self)
-
-
-def _content_hash(source: Source) -> str:
-    digest = hashlib.sha256()
-    for box in blocks(source.shape, source.dtype.itemsize, source.chunks):
-        digest.update(np.ascontiguousarray(source.read(box)).view(np.uint8).data)
-    return digest.hexdigest()
 
 
 def array_source(array: Any) -> Source:

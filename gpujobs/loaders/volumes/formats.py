@@ -19,17 +19,14 @@ from gpujobs.loaders.volumes.writer import ResultSpec, Writer
 
 @dataclass(frozen=True)
 class Format:
-    suffixes: tuple[str, ...]
+    name: str
+    """Its extra, and the module here that has `read_header` and, for the library's open arrays, `adopt`."""
+    suffixes: str
     """In lower case, and each before any shorter one that it ends in."""
-    reader: str
-    """A module of this package with `read_header(path, dataset)`, which returns a `Source` and a `Header`."""
     writer: str
     """A subclass of `Writer`, as "module.Class"."""
-    library: str = "numpy"
-    extra: str = ""
+    library: str = ""
     has_datasets: bool = True
-    adopts: bool = False
-    """Whether the reader also has `adopt(array)`, for the library's open arrays."""
     markers: tuple[str, ...] = ()
     """For a format that is a folder: files of which any one makes a folder a volume, whatever its name."""
 
@@ -37,57 +34,42 @@ class Format:
         return any(os.path.isfile(folder / name) for name in self.markers)
 
     def load(self, module: str, name: str) -> Any:
-        require(self.library, self.extra, name)
+        if self.library:
+            require(self.library, self.name, name)
         return import_module(f"{__package__}.{module}")
 
     def read_header(self, path: Path, dataset: str | None) -> tuple[Source, Header]:
         if dataset is not None and not self.has_datasets:
             raise InputError(f"{path.name} holds one array, so it has no {dataset!r}: leave out --dataset")
-        reader = self.load(self.reader, path.name)
+        reader = self.load(self.name, path.name)
         with reading(path.name):
             return reader.read_header(path, dataset)
 
 
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 FORMATS = (
-    Format((".npy",), "npy", "writer.FileWriter", has_datasets=False),
-    Format((".npz",), "npz", "npz.NpzWriter"),
-    Format((".nii", ".nii.gz"), "nifti", "nifti.NiftiWriter", "nibabel", "nifti", has_datasets=False),
-    Format(
-        (".ome.tif", ".ome.tiff", ".ome.btf", ".tif", ".tiff", ".btf"),
-        "tiff",
-        "tiff_writer.TiffWriter",
-        "tifffile",
-        "tiff",
-    ),
-    Format((".h5", ".hdf5", ".hdf"), "hdf5", "hdf5.Hdf5Writer", "h5py", "hdf5", adopts=True),
-    Format(
-        (".ome.zarr", ".zarr"),
-        "zarr",
-        "zarr_writer.ZarrWriter",
-        "zarr",
-        "zarr",
-        adopts=True,
-        markers=("zarr.json", ".zarray", ".zgroup"),
-    ),
+    Format("npy", ".npy", "writer.FileWriter", has_datasets=False),
+    Format("npz", ".npz", "npz.NpzWriter"),
+    Format("nifti", ".nii .nii.gz", "nifti.NiftiWriter", "nibabel", has_datasets=False),
+    Format("tiff", ".ome.tif .ome.tiff .ome.btf .tif .tiff .btf", "tiff_writer.TiffWriter", "tifffile"),
+    Format("hdf5", ".h5 .hdf5 .hdf", "hdf5.Hdf5Writer", "h5py"),
+    Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS),
 )
-
-
-def _known_suffixes() -> str:
-    *some, last = (suffix for kind in FORMATS for suffix in kind.suffixes if not suffix.startswith(".ome."))
-    return f"{', '.join(some)} or {last}"
+_BY_SUFFIX = {suffix: kind for kind in FORMATS for suffix in kind.suffixes.split()}
+_SUFFIXES = "one of " + ", ".join(suffix for suffix in _BY_SUFFIX if not suffix.startswith(".ome."))
 
 
 def split_name(name: str | os.PathLike) -> tuple[str, str]:
     """A file's name as stem and suffix, with .nii.gz and its like kept together."""
     name = Path(name).name
-    for suffix in (suffix for kind in FORMATS for suffix in kind.suffixes):
+    for suffix in _BY_SUFFIX:
         if name.lower().endswith(suffix):
             return name[: -len(suffix)], name[-len(suffix) :]
     return os.path.splitext(name)
 
 
 def _format_named(path: Path) -> Format | None:
-    return next((kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes)), None)
+    return _BY_SUFFIX.get(split_name(path)[1].lower())
 
 
 def _format_of(path: Path) -> Format | None:
@@ -108,17 +90,14 @@ def volumes_in(path: Path) -> list[Path]:
     """A folder's volumes, in `natural_order`. Any other path stands for itself."""
     files = sorted(filter(is_volume_file, path.iterdir()), key=natural_order) if is_folder(path) else [path]
     if not files:
-        raise InputError(f"there is no volume in the folder {path}: no file ends in {_known_suffixes()}")
+        raise InputError(f"there is no volume in the folder {path}: no file ends in {_SUFFIXES}")
     return files
 
 
 def natural_order(path: Path) -> tuple[list[Any], str, Path]:
     """A key that sorts by name, with 2 before 10."""
-    return (
-        [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path.name))],
-        path.name,
-        path,
-    )
+    parts = re.split(r"(\d+)", path.name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name, path
 
 
 def is_path(value: Any) -> bool:
@@ -154,12 +133,8 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
         return _readable_format(_absolute(given), os.fspath(given)).read_header(_absolute(given), dataset)
     # An array of a format's own library is read from its file where it has one, and not copied.
     library = type(given).__module__.partition(".")[0]
-    for kind in FORMATS:
-        if (
-            kind.adopts
-            and kind.library == library
-            and (found := kind.load(kind.reader, "the array").adopt(given))
-        ):
+    for reader in (kind.load(kind.name, "the array") for kind in FORMATS if kind.library == library):
+        if hasattr(reader, "adopt") and (found := reader.adopt(given)):
             return found
     return array_source(given), Header()
 
@@ -171,7 +146,7 @@ def _readable_format(path: Path, given: str) -> Format:
     if path.is_dir() and not (kind and kind.marks(path)):
         raise InputError(f"{given} is a folder and not a Zarr store: name the files in it")
     if kind is None:
-        raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_known_suffixes()}")
+        raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_SUFFIXES}")
     if not path.is_dir() and not (path.is_file() and path.stat().st_size):
         raise InputError(f"{given} is empty: copy or save it again")
     return kind
@@ -181,7 +156,7 @@ def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer
     """Check that the result can be written to `out`, and say how. Nothing is created yet."""
     out = Path(out).expanduser()
     if (kind := _format_named(out)) is None:
-        raise InputError(f"can't tell a format from the name {out}: end it with {_known_suffixes()}")
+        raise InputError(f"can't tell a format from the name {out}: end it with {_SUFFIXES}")
     _check_destination(out, kind, like.path)
     module, _, name = kind.writer.partition(".")
     return getattr(kind.load(module, out.name), name)(out, spec, like, token)

@@ -94,9 +94,10 @@ def _check_stream(path: Path, needed: int) -> None:
 
 
 class NiftiWriter(FileWriter):
+    holds_tables = False
+
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
-        self.refuse_table()
         if self.dtype.kind == "b" or self.dtype == np.float16:
             raise InputError(f"{out.name} can't hold {self.dtype}: choose uint8 or float32, or write .npy")
         self.packed = out.name.lower().endswith(".gz")

@@ -60,8 +60,12 @@ class Source(ABC):
     @abstractmethod
     def read(self, box: Box) -> np.ndarray: ...
 
-    @abstractmethod
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Changes when the values do. A file has quicker ways than this hash of them all."""
+        digest = hashlib.sha256()
+        for _, values in self.read_blocks():
+            digest.update(np.ascontiguousarray(values).view(np.uint8).data)
+        return digest.hexdigest()
 
     def read_blocks(self) -> Iterator[tuple[Box, np.ndarray]]:
         """All the values, a bounded block at a time."""

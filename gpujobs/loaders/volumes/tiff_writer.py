@@ -21,9 +21,10 @@ _PAGE_HEADER_BYTES = 512
 class TiffWriter(FileWriter):
     """An ImageJ input gives an ImageJ result, any other OME-TIFF. What they can't hold is a plain stack."""
 
+    holds_tables = False
+
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
-        self.refuse_table()
         named_ome = ".ome." in out.name.lower()
         if self.dtype.kind == "b" or (named_ome and self.dtype.name not in _OME_TYPES):
             raise InputError(f"{out.name} can't hold {self.dtype}: choose another dtype, or write .npy")

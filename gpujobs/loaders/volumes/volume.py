@@ -90,7 +90,7 @@ class Volume:
     @property
     def in_memory(self) -> bool:
         """Whether staging for this host takes a copy in shared memory."""
-        return isinstance(self.source, HeldArray) and self.source.in_memory
+        return isinstance(self.source, HeldArray) and type(self.source.array) is np.ndarray
 
     def staged(self, folder: Path, *, local: bool = True) -> "Volume":
         """The same volume in a form that pickles small and reads blocks quickly in any worker.

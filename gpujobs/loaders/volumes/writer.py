@@ -34,6 +34,8 @@ class ResultSpec:
 class Writer(ABC):
     """Constructing one touches no file. It pickles small, and every copy writes to the same result."""
 
+    holds_tables = True
+
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         self.out = Path(os.path.realpath(out))
         self.dtype = np.dtype(spec.dtype).newbyteorder("=")
@@ -49,6 +51,8 @@ class Writer(ABC):
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
         self.paths = [self.path]
+        if self.table and not self.holds_tables:
+            raise InputError(f"{out.name} is an image file, but positions give a table: write .csv or .npy")
 
     @property
     def nbytes(self) -> int:
@@ -73,12 +77,6 @@ class Writer(ABC):
         parts = dict(zip(self.space, box, strict=True), T=slice(time, time + 1), C=slice(0, len(values)))
         stored = tuple(parts.get(letter, slice(0, 1)) for letter in self.stored_axes)
         self._write_box(stored, arrange(values, "C" + self.space, self.stored_axes))
-
-    def refuse_table(self) -> None:
-        if self.table:
-            raise InputError(
-                f"{self.out.name} is an image file, but positions give a table: write .csv or .npy"
-            )
 
     @abstractmethod
     def _write_box(self, box: Box, values: np.ndarray) -> None: ...
