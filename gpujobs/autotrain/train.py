@@ -146,7 +146,7 @@ def _fit(
             options.num_epoch,
             model=model,
             optimizer=(framework.optimizer if options.model else framework.built_in_optimizer)(model, rate),
-            loss=partial(loss, setup.classes),
+            loss=partial(objectives.checked_loss, loss, setup.classes),
             validate=(validation or []) if setup.validated else None,
             metrics={setup.metric: partial(getattr(objectives, setup.metric), framework.counts)},
             monitor=setup.metric,

@@ -22,7 +22,7 @@ def window_weights(xp: Any, size: tuple[int, ...], blend: str) -> Any:
 
 
 class Sums:
-    """The outputs over one box, head after head along the first axis. With weights, their sum comes last."""
+    """All the outputs over one box, stacked along the first axis. The weights' sum is the last channel."""
 
     def __init__(self, xp: Any, channels: int, shape: Sequence[int], weights: Any = None) -> None:
         self.array = xp.zeros((channels + (weights is not None), *shape), np.float32)

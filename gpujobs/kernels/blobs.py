@@ -12,7 +12,7 @@ SCALES = (1, 2, 4)
 TRUNCATE = 4
 """Where the Gaussian is cut off, in standard deviations: SciPy's default."""
 BAND = 16
-"""Output rows per matrix product. More multiply more zeros; fewer starve BLAS."""
+"""Output rows per matrix product. More rows multiply more zeros, and fewer are too small for BLAS."""
 
 Band = tuple[slice, slice, np.ndarray, np.ndarray]
 

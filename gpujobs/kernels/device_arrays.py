@@ -29,7 +29,7 @@ class HostArrays:
         """Wait for the work that this thread has queued."""
 
     def release(self) -> None:
-        """Hand cached memory back, after running out of it."""
+        """Free cached memory, after running out of it."""
 
     def budget(self) -> int:
         """The bytes that one unit may use. Plans follow from this, so it ignores the momentary load."""
@@ -49,7 +49,7 @@ class GpuArrays(HostArrays):
             raise DeviceError(
                 f"CuPy can't use the GPUs ({error}); install the extra that fits the driver, cuda12 or cuda13"
             ) from None
-        # Two for all threads: the pool keeps a freed block for the stream that allocated it.
+        # All threads share two streams, since the pool keeps a freed block for the stream that made it.
         self._up, self._down = (self.xp.cuda.Stream(non_blocking=True) for _ in range(2))
 
     def upload(self, array: np.ndarray) -> Any:

@@ -15,7 +15,7 @@ _ALIGNMENT = 16
 
 def float_type(learner: Learner, arrays: Sequence[Any]) -> str:
     """The type that holds all these arrays exactly."""
-    return "float64" if any(learner.extent(array)[1] for array in arrays) else "float32"
+    return "float64" if any(learner.flat_size(array)[1] for array in arrays) else "float32"
 
 
 def as_changes(values: Any, before: Any, xp: Any) -> None:
@@ -31,7 +31,7 @@ class FlatBuffer:
         self, learner: Learner, like: Sequence[Any], allocate: Allocate, dtype: str | None = None
     ) -> None:
         self.learner = learner
-        counts = [learner.extent(array)[0] for array in like]
+        counts = [learner.flat_size(array)[0] for array in like]
         self._starts = [0, *accumulate(count + -count % _ALIGNMENT for count in counts)]
         self.buffer = allocate(self._starts[-1], dtype or float_type(learner, like))
         parts = (

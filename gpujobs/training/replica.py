@@ -46,7 +46,7 @@ class Replica:
     def __init__(self, spec: ReplicaSpec, device: Device, allocate: Allocate, xp: Any) -> None:
         self.spec, self.learner, self.device = spec, spec.learner, device
         self._allocate, self._xp = allocate, xp
-        self._loss = self.learner.recognise(spec.loss)
+        self._loss = self.learner.counting_loss(spec.loss)
         self.scale = LossScale(enabled=spec.precision == "fp16")
         self._requested = self._applied = self.learner.settings()
         self._parameter_count = len(self.learner.parameters())
@@ -214,7 +214,7 @@ def on_device(packed: PackedSpec, device: Device) -> Iterator[ReplicaSpec]:
     keep_heap()
     spec = packed.unpack(device)
     del packed
-    with spec.learner.occupying(device, spec.precision, deterministic=spec.microbatch is not None):
+    with spec.learner.set_up_on(device, spec.precision, deterministic=spec.microbatch is not None):
         yield spec
 
 

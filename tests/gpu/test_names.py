@@ -54,7 +54,7 @@ def test_every_name_and_keyword_that_the_package_uses_exists(real):
         "xp.maximum(a, b, where=c)",
         "runtime = _cupy().cuda.runtime\nruntime.hostRegister(a, b, c, d)",
         "self._ring = self._nccl.NcclCommunicator(a, b, c)\nself._ring.allreduce()",
-        "with cupy.cuda.Device(0) as GPU: GPU.sync()",
+        "with cupy.cuda.Device(0) as gpu: gpu.sync()",
         "cupy.cuda.get_current_stream().wait()",
         "from cupyx.scipy import ndimage\nndimage.gaussian_laplacian(a)",
         "import torch\ntorch.cuda.empty_caches()",

@@ -113,13 +113,13 @@ class Learner(ABC):
     def loads(data: bytes, device: Device) -> Any: ...
 
     @abstractmethod
-    def occupying(self, device: Device, precision: str, deterministic: bool) -> AbstractContextManager[None]:
+    def set_up_on(self, device: Device, precision: str, deterministic: bool) -> AbstractContextManager[None]:
         """Make this copy ready to compute. What it sets for the whole process is undone at the end."""
 
     # Computing
 
     @abstractmethod
-    def recognise(self, loss: Loss | None) -> Loss:
+    def counting_loss(self, loss: Loss | None) -> Loss:
         """The given or the default loss. The framework's own losses are made to return `(sum, count)`."""
 
     @abstractmethod
@@ -194,7 +194,7 @@ class Learner(ABC):
     def set_updates(self, updates: dict[str, float]) -> None: ...
 
     @abstractmethod
-    def extent(self, array: Any) -> tuple[int, bool]:
+    def flat_size(self, array: Any) -> tuple[int, bool]:
         """How many real numbers an array holds, and whether they need 64 bits."""
 
     @abstractmethod

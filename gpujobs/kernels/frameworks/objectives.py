@@ -20,12 +20,14 @@ def objectives_for(model: Any, factory: str | None) -> Any:
     return framework.module("objectives", "training a built-in network")
 
 
-def check_output(output: Any, target: Any, classes: int) -> None:
+def checked_loss(loss: Any, classes: int, output: Any, target: Any) -> Any:
+    """Apply a framework's loss, once the output is known to have the target's size and all the classes."""
     wanted = (len(target), classes, *target.shape[1:])
     found = tuple(output.shape) if hasattr(output, "shape") else f"a {type(output).__name__}"
     if found != wanted:
         hint = "" if found[1:2] != wanted[1:2] else "; choose a --patch that it keeps"
         raise InputError(f"the model gave {found}, but must give {wanted}, with {classes} classes{hint}")
+    return loss(output, target)
 
 
 def dice(framework_counts: Any, output: Any, target: Any) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ def test_the_loss_and_the_counts_leave_out_ignored_voxels(row):
     dice = (2 * (found * true).sum(0) + 1) / ((found + true).sum(0) + 1)
     expected = 1 - dice[1:].mean() - np.log(found[true > 0]).mean()
 
-    assert framework.segmentation_loss(3, array(logits), array(labels)).item() == pytest.approx(expected)
+    assert framework.segmentation_loss(array(logits), array(labels)).item() == pytest.approx(expected)
     counts = [np.asarray(count) for count in framework.counts(array(logits), array(labels))]
     np.testing.assert_equal(counts, [(best * true).sum(0), best.sum(0), true.sum(0)])
-    assert framework.segmentation_loss(3, array(logits), array(labels * 0 - 1)).item() == 0
+    assert framework.segmentation_loss(array(logits), array(labels * 0 - 1)).item() == 0

@@ -44,9 +44,8 @@ class ChainerLearner(Learner):
 
     @cached_property
     def _trained(self) -> dict[str, Any]:
-        distinct = {
-            id(p): (name, p) for name, p in sorted(self.model.namedparams(), key=lambda item: item[0])
-        }
+        named = sorted(self.model.namedparams(), key=lambda item: item[0])
+        distinct = {id(p): (name, p) for name, p in named}
         # A hook on the whole model, such as GradientClipping, reads the frozen parameters' gradients too.
         hookable = self.optimizer._hookable
         hooks = [*hookable._pre_update_hooks.values(), *hookable._post_update_hooks.values()]
@@ -75,9 +74,8 @@ class ChainerLearner(Learner):
 
     def weights(self) -> dict[str, Any]:
         (serializer := chainer.serializers.DictionarySerializer()).save(self.model)
-        return {
-            key: np.array(value) for key, value in sorted(serializer.target.items()) if value.dtype != object
-        }
+        saved = sorted(serializer.target.items())
+        return {key: np.array(value) for key, value in saved if value.dtype != object}
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         copies = {key: np.array(value) for key, value in weights.items()}
@@ -94,11 +92,9 @@ class ChainerLearner(Learner):
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         self.optimizer.t = state.get(_OPTIMIZER, {}).get(_UPDATES, self.optimizer.t)
         for name in state.keys() & self._trained.keys():
-            p = self._trained[name]
-            arrays = {
-                key: p.device.send(value.copy()) for key, value in state[name].items() if key != _UPDATES
-            }
-            p.update_rule.t, p.update_rule._state = state[name].get(_UPDATES, 0), arrays or None
+            p, saved = self._trained[name], state[name]
+            arrays = {key: p.device.send(value.copy()) for key, value in saved.items() if key != _UPDATES}
+            p.update_rule.t, p.update_rule._state = saved.get(_UPDATES, 0), arrays or None
 
     def settings(self) -> Settings:
         values = self.optimizer.hyperparam.get_dict()
@@ -121,8 +117,8 @@ class ChainerLearner(Learner):
         return pickle.loads(data)
 
     @contextmanager
-    def occupying(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
-        self.model.cleargrads()  # they begin as NaN
+    def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
+        self.model.cleargrads()  # a new parameter's gradient is NaN
         self.model.to_device(int(device))
         self.load_optimizer_state(self.optimizer_state())
         with (
@@ -131,7 +127,7 @@ class ChainerLearner(Learner):
         ):
             yield
 
-    def recognise(self, loss: Loss | None) -> Loss:
+    def counting_loss(self, loss: Loss | None) -> Loss:
         function: Any = loss or F.softmax_cross_entropy
         options: dict[str, Any] = {}
         if isinstance(function, partial) and not function.args:
@@ -181,7 +177,7 @@ class ChainerLearner(Learner):
             gradient *= norm / found
 
     def update(self) -> None:
-        # Chainer takes a missing gradient for zero, so that weight decay would eat a part that is never used.
+        # Chainer takes a missing gradient for zero, so weight decay would shrink a part that is never used.
         unused = [p.update_rule for p in self._trained.values() if p.grad is None]
         idle = [rule for rule in unused if rule.enabled and not rule.state]
         for rule in idle:
@@ -217,15 +213,13 @@ class ChainerLearner(Learner):
 
     def moments(self) -> dict[str, tuple[float, list[Any]]]:
         rules = {name: p.update_rule for name, p in self._trained.items() if p.update_rule.state}
-        return {
-            name: (rule.t, [rule.state[key] for key in sorted(rule.state)]) for name, rule in rules.items()
-        }
+        return {name: (r.t, [r.state[key] for key in sorted(r.state)]) for name, r in rules.items()}
 
     def set_updates(self, updates: dict[str, float]) -> None:
         for name, count in updates.items():
             self._trained[name].update_rule.t = int(count)
 
-    def extent(self, array: Any) -> tuple[int, bool]:
+    def flat_size(self, array: Any) -> tuple[int, bool]:
         return array.size, array.dtype == np.float64
 
     def view(self, flat: Any, like: Any) -> Any:

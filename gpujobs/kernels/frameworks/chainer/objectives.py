@@ -5,7 +5,9 @@ from typing import Any
 import chainer
 import chainer.functions as F
 
-from gpujobs.kernels.frameworks.objectives import BETAS, SMOOTHING, check_output
+from gpujobs.kernels.frameworks.objectives import BETAS, SMOOTHING
+
+classification_loss = F.softmax_cross_entropy
 
 
 def optimizer(model: Any, rate: float) -> Any:
@@ -13,19 +15,13 @@ def optimizer(model: Any, rate: float) -> Any:
     return chainer.optimizers.Adam(rate, *BETAS).setup(model)
 
 
-def segmentation_loss(classes: int, output: Any, target: Any) -> Any:
+def segmentation_loss(output: Any, target: Any) -> Any:
     """Cross-entropy plus the foreground's soft Dice loss, over the voxels that aren't ignored."""
-    check_output(output, target, classes)
-    true = _one_hot(target, classes).astype(output.dtype)
+    true = _one_hot(target, output.shape[1]).astype(output.dtype)
     logs, totals = F.log_softmax(output.reshape(true.shape)), true.sum((0, 2))
     found = F.exp(logs) * true.sum(1, keepdims=True)
     dice = (2 * F.sum(found * true, (0, 2)) + SMOOTHING) / (F.sum(found, (0, 2)) + (totals + SMOOTHING))
     return 1 - F.mean(dice[1:]) - F.sum(logs * true) / max(float(totals.sum()), 1)
-
-
-def classification_loss(classes: int, output: Any, target: Any) -> Any:
-    check_output(output, target, classes)
-    return F.softmax_cross_entropy(output, target)
 
 
 def counts(output: Any, target: Any) -> Any:

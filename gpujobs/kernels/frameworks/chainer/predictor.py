@@ -60,13 +60,10 @@ def _load_weights(link: Any, weights: Mapping[str, Any]) -> None:
     own = serializer.target
     for prefix in _SNAPSHOT_PREFIXES:
         if not own.keys() & weights.keys() and any(name.startswith(prefix) for name in weights):
-            weights = {
-                name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)
-            }
+            weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
     # What a link sizes on its first batch is saved as None.
-    check_weights(
-        {name: None if value.dtype == object else value.shape for name, value in own.items()}, weights
-    )
+    shapes = {name: None if value.dtype == object else value.shape for name, value in own.items()}
+    check_weights(shapes, weights)
     chainer.serializers.NpzDeserializer({name: np.asarray(weights[name]) for name in own}).load(link)
 
 

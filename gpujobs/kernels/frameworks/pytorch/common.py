@@ -7,6 +7,7 @@ import torch
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError
+from gpujobs.nested import map_leaves
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -34,6 +35,10 @@ def to_array(tensor: Any, dtype: Any = None, copy: bool = False) -> np.ndarray:
     return plain.to("cpu", dtype, copy=copy, memory_format=layout).resolve_conj().numpy()
 
 
-def from_array(value: Any) -> Any:
-    """A copy of a NumPy array as a tensor. Any other value stays as it is."""
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value
+def with_arrays(state: Any) -> Any:
+    """A copy of a nested state, with NumPy arrays in place of tensors."""
+    return map_leaves(lambda value: to_array(value, copy=True) if torch.is_tensor(value) else value, state)
+
+
+def with_tensors(state: Any) -> Any:
+    return map_leaves(lambda value: torch.tensor(value) if isinstance(value, np.ndarray) else value, state)

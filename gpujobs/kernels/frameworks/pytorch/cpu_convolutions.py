@@ -22,25 +22,23 @@ class ConvolutionTuning:
     def __init__(self, net: Any, options: PredictorOptions) -> None:
         self._net = net
         self.finite = True
-        """Whether the input is. Packed kernels hold zeros, which would carry a NaN further than it goes."""
+        """Whether the input is finite. If not, a packed kernel's zeros would spread its NaNs too far."""
         on_cpu = not options.device.is_gpu and torch.backends.mkldnn.is_available()
         wide = on_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        # That is the layout of AVX-512 kernels and of tensor cores. With AVX2 it is slower.
+        # Channels last is the layout of AVX-512 kernels and of tensor cores. With AVX2 it is slower.
         self.channels_last = wide or (options.device.is_gpu and options.precision != "fp32")
         if self.channels_last:
             self._lay_out()
         for layer in filter(_is_plain, net.modules() if on_cpu else ()):
             narrow = wide and 2 * layer.out_channels <= LANES and layer.groups == 1
             if type(layer) is torch.nn.Conv3d:
-                packed = (
-                    _side_by_side(layer) if narrow and layer.stride[2] == layer.dilation[2] == 1 else None
-                )
-                layer._conv_forward = partial(self._convolve, layer, packed)
+                packs = narrow and layer.stride[2] == layer.dilation[2] == 1
+                layer._conv_forward = partial(self._convolve, layer, _side_by_side(layer) if packs else None)
             elif narrow and set(layer.dilation) == {1}:
                 layer.forward = partial(self._transpose, layer, _by_phase(layer))
 
     def give_up_layout(self, error: RuntimeError) -> bool:
-        """Go back to the usual layout if that is what the network's code stumbles over."""
+        """Go back to the usual layout if `error` shows that the network needs it. Returns whether it did."""
         if not (self.channels_last and _NEEDS_CONTIGUOUS.search(str(error))):
             return False
         self.channels_last = False
@@ -60,9 +58,7 @@ class ConvolutionTuning:
         if packed and weight is layer.weight and self._can_pack(layer, x):
             count = len(packed[0]) // layer.out_channels
             if (x.shape[4] + 2 * layer.padding[2] - layer.kernel_size[2] + 1) % count == 0:
-                y = _convolution(
-                    x, packed[0], packed[1], layer.padding, (*layer.stride[:2], count), layer.dilation
-                )
+                y = _convolution(x, *packed, layer.padding, (*layer.stride[:2], count), layer.dilation)
                 rows = y.permute(0, 2, 3, 4, 1)
                 return rows.reshape(*rows.shape[:3], -1, layer.out_channels).permute(0, 4, 1, 2, 3)
         return _convolution(x, weight, bias, layer.padding, layer.stride, layer.dilation, layer.groups)
@@ -71,12 +67,9 @@ class ConvolutionTuning:
         if output_size is not None or not self._can_pack(layer, x):
             return type(layer).forward(layer, x, output_size)
         weight, bias, lowest = packed
-        parts = zip(
-            x.shape[2:], layer.stride, layer.padding, layer.kernel_size, layer.output_padding, strict=True
-        )
-        size = [
-            (n - 1) * stride - 2 * padding + kernel + extra for n, stride, padding, kernel, extra in parts
-        ]
+        options = layer.stride, layer.padding, layer.kernel_size, layer.output_padding
+        axes = zip(x.shape[2:], *options, strict=True)
+        size = [(n - 1) * stride - 2 * padding + kernel + extra for n, stride, padding, kernel, extra in axes]
         coarse = [ceil_div(n, stride) for n, stride in zip(size, layer.stride, strict=True)]
         ends = zip(lowest, coarse, weight.shape[2:], x.shape[2:], strict=True)
         padding = [max(0, -low, count + low + taps - 1 - n) for low, count, taps, n in ends]
@@ -88,13 +81,13 @@ class ConvolutionTuning:
 
 
 def _is_plain(layer: Any) -> bool:
-    """Not a subclass, and not one whose weights a hook computes."""
+    """Whether a layer can be rerouted: it is no subclass, pads with zeros, and no hook sets its weights."""
     plain = type(layer) in (torch.nn.Conv3d, torch.nn.ConvTranspose3d) and not layer._forward_pre_hooks
     return plain and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
 def _laid_out(tensor: Any, channels_last: bool = True) -> Any:
-    # Through a new tensor, since with one channel `to` can't tell the layouts apart.
+    # This copies into a new tensor, since with one channel `to` can't tell the layouts apart.
     layout = _CHANNELS_LAST[tensor.ndim] if channels_last else torch.contiguous_format
     return torch.empty_like(tensor, memory_format=layout).copy_(tensor)
 
@@ -105,7 +98,7 @@ def _convolution(
     usual = x.ndim == 5 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype
     if not usual or torch.is_autocast_enabled("cpu"):
         return functional.conv3d(x, weight, bias, stride, padding, dilation, groups)
-    # Left to choose, PyTorch takes a path that is several times slower for a single 3-D window.
+    # On its own, PyTorch takes a path that is several times slower for a single 3-D window.
     return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
 
 

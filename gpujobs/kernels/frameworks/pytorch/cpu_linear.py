@@ -20,9 +20,7 @@ LEAST_PRODUCTS = 1 << 23
 def pays_here() -> bool:
     backends = torch.backends
     able = backends.mkldnn.is_available() and backends.cpu.get_cpu_capability() == "AVX512"
-    return bool(
-        able and backends.mkl.is_available() and b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
-    )
+    return able and backends.mkl.is_available() and b"AuthenticAMD" in Path("/proc/cpuinfo").read_bytes()
 
 
 def reroute(model: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,7 @@ import torch
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Schedule, Settings
-from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, optimizers, pickling
-from gpujobs.kernels.frameworks.pytorch.loss_counts import recognise
+from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers, pickling
 from gpujobs.nested import map_leaves
 
 _BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -41,12 +40,11 @@ class TorchLearner(Learner):
     @cached_property
     def _trained(self) -> dict[str, Any]:
         optimized = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        return {
-            name: p for name, p in self.model.named_parameters() if id(p) in optimized and p.requires_grad
-        }
+        parameters = self.model.named_parameters()
+        return {name: p for name, p in parameters if id(p) in optimized and p.requires_grad}
 
     @cached_property
-    def _buffers(self) -> list[tuple[Any, str]]:
+    def _buffer_places(self) -> list[tuple[Any, str]]:
         """Each buffer's module and name. The tensor isn't kept, since a forward pass may replace it."""
         return [
             (module, name)
@@ -54,6 +52,9 @@ class TorchLearner(Learner):
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
         ]
+
+    def _buffers(self) -> list[Any]:
+        return [module._buffers[name] for module, name in self._buffer_places]
 
     @cached_property
     def _float(self) -> Any:
@@ -76,15 +77,15 @@ class TorchLearner(Learner):
         return optimizers.scheduler_for(option, self.optimizer)
 
     def weights(self) -> dict[str, Any]:
-        return {key: optimizers.exported(value) for key, value in self.model.state_dict().items()}
+        return common.with_arrays(dict(self.model.state_dict()))
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         state = self.model.state_dict()  # for its metadata, which tells each module what version this is
-        state.update({key: optimizers.imported(value) for key, value in weights.items()})
+        state.update(common.with_tensors(weights))
         self.model.load_state_dict(state)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        return optimizers.exported(self._states())
+        return common.with_arrays(self._states())
 
     def _states(self) -> dict[str, dict[str, Any]]:
         return {name: state for name, p in self._trained.items() if (state := self.optimizer.state.get(p))}
@@ -112,7 +113,7 @@ class TorchLearner(Learner):
         return pickling.loads(data, str(device))  # tensors that a loss holds move to the device too
 
     @contextmanager
-    def occupying(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
+    def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
         self._device, self._half = torch.device(str(device)), common.HALF_TYPES.get(precision)
         torch.set_default_dtype(self._default_dtype)
         torch.set_float32_matmul_precision(self._matmul_precision)
@@ -129,8 +130,8 @@ class TorchLearner(Learner):
         with _kernel_choice(deterministic and device.is_gpu, self._cudnn_benchmark):
             yield
 
-    def recognise(self, loss: Loss | None) -> Loss:
-        return recognise(loss)
+    def counting_loss(self, loss: Loss | None) -> Loss:
+        return partial(loss_counts.with_count, torch.nn.functional.cross_entropy if loss is None else loss)
 
     def seed_gpu(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
@@ -150,9 +151,8 @@ class TorchLearner(Learner):
     def to_device(self, array: np.ndarray) -> Any:
         # Always a new, aligned tensor: the bits of a matrix product can depend on where its input lies.
         native = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
-        return torch.from_numpy(native).to(
-            self._device, self._float if array.dtype.kind == "f" else None, copy=True
-        )
+        dtype = self._float if array.dtype.kind == "f" else None
+        return torch.from_numpy(native).to(self._device, dtype, copy=True)
 
     def mixed_precision(self) -> AbstractContextManager[None]:
         return torch.autocast(self._device.type, self._half, bool(self._half))
@@ -194,13 +194,12 @@ class TorchLearner(Learner):
             p.grad = None if gradient is None else gradient.to(p)
 
     def statistics(self) -> list[Any]:
-        return [
-            b.detach() for module, name in self._buffers if (b := module._buffers[name]).is_floating_point()
-        ]
+        return [buffer.detach() for buffer in self._buffers() if buffer.is_floating_point()]
 
     def _counters(self) -> list[Any]:
-        buffers = (module._buffers[name] for module, name in self._buffers)
-        return [b for b in buffers if b.numel() == 1 and not (b.is_floating_point() or b.is_complex())]
+        return [
+            b for b in self._buffers() if b.numel() == 1 and not (b.is_floating_point() or b.is_complex())
+        ]
 
     def counters(self) -> list[Any]:
         counters = self._counters()
@@ -217,7 +216,7 @@ class TorchLearner(Learner):
         for name, count in updates.items():
             optimizers.set_updates(self.optimizer.state[self._trained[name]], count)
 
-    def extent(self, array: Any) -> tuple[int, bool]:
+    def flat_size(self, array: Any) -> tuple[int, bool]:
         return array.numel() * (1 + array.is_complex()), array.dtype in (torch.float64, torch.complex128)
 
     def view(self, flat: Any, like: Any) -> Any:

@@ -1,6 +1,5 @@
 """Finds the sum and the count behind a PyTorch loss, whose mean need not be over samples."""
 
-from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,11 +11,8 @@ from gpujobs.kernels.frameworks.learner import Loss
 _SCALING, _ADDING = ("mul", "rmul", "imul", "div", "truediv", "idiv"), ("add", "radd", "iadd")
 
 
-def recognise(loss: Loss | None) -> Loss:
-    return partial(_counted, F.cross_entropy if loss is None else loss)
-
-
-def _counted(loss: Loss, output: Any, target: Any) -> Any:
+def with_count(loss: Loss, output: Any, target: Any) -> Any:
+    """The loss as `(sum, count)` if those can be found, and otherwise as it came."""
     with _ReductionRecorder() as recorder:
         result = loss(output, target)
     if reduction := recorder.reduction_of(result):

@@ -4,30 +4,24 @@ from typing import Any
 
 import torch
 
-from gpujobs.kernels.frameworks.objectives import BETAS, SMOOTHING, WEIGHT_DECAY, check_output
+from gpujobs.kernels.frameworks.objectives import BETAS, SMOOTHING, WEIGHT_DECAY
 from gpujobs.kernels.frameworks.pytorch.muon import Muon
+
+built_in_optimizer = Muon
+classification_loss = torch.nn.functional.cross_entropy
 
 
 def optimizer(model: Any, rate: float) -> Any:
     return torch.optim.AdamW(model.parameters(), rate, betas=BETAS, weight_decay=WEIGHT_DECAY)
 
 
-built_in_optimizer = Muon
-
-
-def segmentation_loss(classes: int, output: Any, target: Any) -> Any:
+def segmentation_loss(output: Any, target: Any) -> Any:
     """Cross-entropy plus the foreground's soft Dice loss, over the voxels that aren't ignored."""
-    check_output(output, target, classes)
-    logs, true = output.flatten(2).log_softmax(1), _one_hot(target, classes).to(output.dtype)
+    logs, true = output.flatten(2).log_softmax(1), _one_hot(target, output.shape[1]).to(output.dtype)
     found = logs.exp() * (target >= 0).reshape(len(target), 1, -1)
     totals = true.sum((0, 2))
     dice = (2 * (found * true).sum((0, 2)) + SMOOTHING) / (found.sum((0, 2)) + totals + SMOOTHING)
     return 1 - dice[1:].mean() - (logs * true).sum() / totals.sum().clamp(min=1)
-
-
-def classification_loss(classes: int, output: Any, target: Any) -> Any:
-    check_output(output, target, classes)
-    return torch.nn.functional.cross_entropy(output, target)
 
 
 def counts(output: Any, target: Any) -> Any:

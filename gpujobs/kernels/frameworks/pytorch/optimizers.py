@@ -10,8 +10,7 @@ import torch
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Schedule, Settings
-from gpujobs.kernels.frameworks.pytorch.common import from_array, to_array
-from gpujobs.nested import map_leaves
+from gpujobs.kernels.frameworks.pytorch.common import with_arrays, with_tensors
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 _Plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
@@ -86,21 +85,12 @@ def _plain(value: Any) -> list[Any]:
     return [value] if value is None or isinstance(value, int | float | str) else []
 
 
-def exported(state: Any) -> Any:
-    """A copy with NumPy arrays for tensors."""
-    return map_leaves(lambda value: to_array(value, copy=True) if torch.is_tensor(value) else value, state)
-
-
-def imported(state: Any) -> Any:
-    return map_leaves(from_array, state)
-
-
 def load_state(optimizer: Any, states: dict[Any, dict[str, Any]]) -> None:
     """Unlike `load_state_dict`, this keeps scalars' types, and gives moments their parameter's layout."""
     for group in optimizer.param_groups:
         for p in group["params"]:
             if states.get(p):
-                state = imported(states[p])
+                state = with_tensors(states[p])
                 optimizer.state[p] = {name: _placed(name, value, p, group) for name, value in state.items()}
             elif p in states:
                 optimizer.state.pop(p, None)
@@ -151,10 +141,10 @@ class _Scheduler(Schedule):
             self._scheduler.step(score)
 
     def state(self) -> Any:
-        return exported(self._scheduler.state_dict())
+        return with_arrays(self._scheduler.state_dict())
 
     def load(self, state: Any) -> None:
-        self._scheduler.load_state_dict(imported(state))
+        self._scheduler.load_state_dict(with_tensors(state))
         for part in _parts(self._scheduler):
             if isinstance(getattr(part, "milestones", None), dict):
                 part.milestones = Counter(part.milestones)

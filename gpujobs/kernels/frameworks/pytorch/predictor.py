@@ -180,7 +180,7 @@ def _load_weights(net: Any, weights: Mapping[str, Any]) -> None:
     if prefix := _wrapper_prefix(state, weights):
         weights = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
     counters = {name: value for name, value in state.items() if name.endswith("num_batches_tracked")}
-    tensors = counters | {name: common.from_array(value) for name, value in weights.items()}
+    tensors = counters | common.with_tensors(dict(weights))
     shapes = {name: tuple(tensor.shape) for name, tensor in _sized(state).items()}
     check_weights({name: shapes.get(name) for name in state}, tensors)
     net.load_state_dict(tensors)

@@ -21,7 +21,8 @@ def test_singular_values_come_near_one_and_the_directions_stay(shape, scale):
 def test_a_gradient_of_low_rank_or_none_gives_a_bounded_step():
     torch.manual_seed(0)
     flat = torch.randn(320, 1) * torch.randn(8640)
-    assert torch.linalg.matrix_norm(muon.orthogonal(flat), 2) < 1.21
+    step = muon.orthogonal(flat)
+    assert torch.linalg.eigvalsh(step @ step.T).max() < 1.21**2
     assert not muon.orthogonal(flat * 0).any()
 
 

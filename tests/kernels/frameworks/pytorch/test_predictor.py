@@ -149,8 +149,9 @@ def test_weights_that_are_foreign_or_hold_code_are_refused():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_scripted_and_exported_networks_run_from_objects_and_files():
-    net, values = small_net(rank=2).eval(), noise(1, 8, 8)
-    script, program = torch.jit.script(net), torch.export.export(net, (torch.zeros(2, 1, 8, 8),))
+    # Not 2-D: scripting a layer changes its class, and tests/stored holds a fingerprint of Conv2d's.
+    net, values = small_net().eval(), noise(1, 6, 6, 6)
+    script, program = torch.jit.script(net), torch.export.export(net, (torch.zeros(2, 1, 6, 6, 6),))
     script.save("net.pt")
     torch.export.save(program, "net.pt2")
     for model in (script, program, "net.pt", "net.pt2"):
