@@ -60,7 +60,6 @@ def test_dilated_convolutions_reach_46_voxels():
 @pytest.mark.parametrize(
     ("net", "cause"),
     [
-        (nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.InstanceNorm2d(2)), "instance norm.*--window"),
         (
             nn.Sequential(nn.Flatten(), nn.Linear(400, 400), nn.Unflatten(1, (1, 20, 20))),
             "fixed input.*--window",
@@ -72,6 +71,13 @@ def test_dilated_convolutions_reach_46_voxels():
 def test_a_network_that_does_not_suit_is_refused(net, cause):
     with pytest.raises(InputError, match=cause):
         infer(noise(40, 40), net, ["cpu"])
+
+
+def test_instance_norm_runs_on_a_volume_that_fits_one_tile_and_is_refused_in_several():
+    net, image = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.InstanceNorm2d(2)), noise(40, 40)
+    np.testing.assert_allclose(infer(image, net, ["cpu"]), one_pass(net, image[None]), atol=1e-5)
+    with pytest.raises(InputError, match=r"instance norm.*--window"):
+        infer(image, net, ["cpu"], tiling=Tiles(size=16))
 
 
 def test_a_classifier_that_flattens_with_view_equals_a_plain_loop():
