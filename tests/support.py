@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -21,11 +23,21 @@ def command(*args, **options):
     return subprocess.run([*GPUJOBS, *map(str, args)], capture_output=True, text=True, **options)
 
 
-def wait_until(condition):
-    """Wait for an event that can only be polled. The suite's timeout ends a wait that is in vain."""
-    while not (value := condition()):
+def wait_until(condition, process=None):
+    """Wait for an event that can only be polled. It fails at once if the `process` to cause it ends."""
+    while True:
+        ended = process is not None and process.poll() is not None
+        if value := condition():
+            return value
+        assert not ended, f"the process ended first, with code {process.poll()}"
         time.sleep(0.01)
-    return value
+
+
+def eventually(condition):
+    """Whether something under way in the background comes true. The limit only guards against a hang."""
+    deadline = time.monotonic() + 30
+    wait_until(lambda: condition() or time.monotonic() > deadline)
+    return condition()
 
 
 def gone(pid):
@@ -34,3 +46,12 @@ def gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def killed(pid):
+    """Whether a process has ended or has been sent SIGKILL, so that a test needn't wait for it to die."""
+    try:
+        pending = re.findall(r"(?:Sig|Shd)Pnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending) or gone(pid)

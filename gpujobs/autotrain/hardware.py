@@ -9,7 +9,7 @@ from gpujobs.autotrain.options import TrainOptions
 from gpujobs.comm import mpi
 from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList
-from gpujobs.devices.gpus import nvml
+from gpujobs.devices.gpus import lowest_compute_capability
 from gpujobs.devices.limits import usable_cores
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -52,7 +52,5 @@ class Hardware:
     def fastest_precision(self) -> str:
         if not self.on_gpu:
             return "bf16" if {"avx512_bf16", "amx_bf16"} & set(CPU_INFO.read_text().split()) else "fp32"
-        with nvml() as library:
-            handles = map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount()))
-            oldest = min(library.nvmlDeviceGetCudaComputeCapability(handle)[0] for handle in handles)
+        oldest = lowest_compute_capability()
         return "bf16" if oldest >= 8 else "fp16" if oldest == 7 else "fp32"

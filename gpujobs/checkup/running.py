@@ -4,7 +4,8 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 from gpujobs.checkup.catalogue import Check
@@ -12,12 +13,13 @@ from gpujobs.checkup.verdicts import Entries, Skipped, Verdict, Wrong
 from gpujobs.devices import Device, Placement, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler.workers import process
+from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.process import Worker
 from gpujobs.scheduler.workers.startup import CallerState
 
-PATIENCE = 120.0
+TIME_LIMIT = 120.0
 """Seconds after which a check counts as hung, which is how a faulty link between GPUs often shows."""
 
 
@@ -27,62 +29,50 @@ def run_checks(checks: Sequence[Check]) -> list[Verdict]:
     entries: Entries = list(range(len(gpus))) or ["cpu", "cpu"]
     placement = Placement(0, Device(0, bool(gpus)), ",".join(gpus), threads=1)
     with tempfile.TemporaryDirectory(prefix="gpujobs-") as scratch:  # also for what a killed check leaves
-        surroundings = CallerState(os.environ | {"TMPDIR": scratch})
-        kinds = groupby(checks, lambda check: check.framework)
-        lanes = [_Lane(deque(alike), entries, placement, surroundings) for _, alike in kinds]
+        caller = CallerState(os.environ | {"TMPDIR": scratch})
+        start = partial(Worker, placement, _serve, (entries,), caller=caller)
+        by_framework = groupby(checks, lambda check: check.framework)
+        queues = [_CheckQueue(deque(alike), start) for _, alike in by_framework]
         try:
-            _drive(lanes)
+            _run_all(queues)
         finally:
-            process.stop([lane.worker for lane in lanes if lane.worker])
-    return [verdict for lane in lanes for verdict in lane.verdicts]
+            group.stop(queue.worker for queue in queues if queue.worker)
+    return [verdict for queue in queues for verdict in queue.verdicts]
 
 
-def _drive(lanes: list["_Lane"]) -> None:
-    for lane in lanes:
-        lane.begin()
-    while busy := {lane.worker: lane for lane in lanes if lane.checks and lane.worker}:
-        first = min(lane.began for lane in busy.values())
-        ready = process.wait(busy, first + PATIENCE - time.monotonic())
-        for each, lane in busy.items():
-            if each in ready:
-                lane.conclude(*_answer(each))
-            elif time.monotonic() >= lane.began + PATIENCE:
-                lane.conclude("FAILED", f"it hung, and was stopped after {PATIENCE:g} s")
+class _CheckQueue:
+    """The checks that share a worker."""
 
-
-def _answer(checker: process.Worker) -> tuple[str, str]:
-    try:
-        result, detail = checker.recv()
-    except EOFError:
-        return "FAILED", f"its process {checker.reap()}"
-    return result, detail
-
-
-class _Lane:
-    def __init__(
-        self, checks: deque[Check], entries: Entries, placement: Placement, surroundings: CallerState
-    ) -> None:
-        self.checks, self._entries = checks, entries
-        self._placement, self._surroundings = placement, surroundings
-        self.worker: process.Worker | None = None
+    def __init__(self, checks: deque[Check], start_worker: Callable[[], Worker]) -> None:
+        self.checks, self._start_worker = checks, start_worker
+        self.worker: Worker | None = None
         self.verdicts: list[Verdict] = []
 
     def begin(self) -> None:
         self.began = time.monotonic()
-        self.worker = self.worker or process.Worker(
-            self._placement, _serve, (self._entries,), surroundings=self._surroundings
-        )
+        self.worker = self.worker or self._start_worker()
         self.worker.send(self.checks[0])
 
     def conclude(self, result: str, detail: str) -> None:
-        self.verdicts.append(
-            Verdict(self.checks.popleft().name, result, detail, time.monotonic() - self.began)
-        )
-        if result == "FAILED" and self.worker:  # it may have spoiled its CUDA context
+        name = self.checks.popleft().name
+        self.verdicts.append(Verdict(name, result, detail, time.monotonic() - self.began))
+        if result == "FAILED" and self.worker:  # its CUDA context may be unusable
             self.worker.kill()
             self.worker = None
         if self.checks:
             self.begin()
+
+
+def _run_all(queues: list[_CheckQueue]) -> None:
+    for queue in queues:
+        queue.begin()
+    while busy := {queue.worker: queue for queue in queues if queue.checks and queue.worker}:
+        first = min(queue.began for queue in busy.values())
+        for worker, answer in group.receive(busy, first + TIME_LIMIT - time.monotonic()):
+            busy[worker].conclude(*(("FAILED", f"its process {answer}") if worker.death else answer))
+        for queue in busy.values():
+            if queue.checks and time.monotonic() >= queue.began + TIME_LIMIT:
+                queue.conclude("FAILED", f"it hung, and was stopped after {TIME_LIMIT:g} s")
 
 
 def _serve(channel: Channel, entries: Entries) -> None:
@@ -92,8 +82,6 @@ def _serve(channel: Channel, entries: Entries) -> None:
         except Skipped as reason:
             answer = "skipped", str(reason)
         except Exception as error:
-            answer = (
-                "FAILED",
-                str(error) if isinstance(error, Wrong | GpujobsError) else Failure.of(error).reason,
-            )
+            ours = isinstance(error, Wrong | GpujobsError)
+            answer = "FAILED", str(error) if ours else Failure.of(error).reason
         channel.send(answer)

@@ -5,7 +5,7 @@ import re
 from importlib import metadata
 
 from gpujobs import __version__
-from gpujobs.devices.gpus import nvml
+from gpujobs.devices.gpus import driver_version
 from gpujobs.kernels.frameworks import FRAMEWORKS
 
 _LIBRARIES = "|".join(framework.library for framework in FRAMEWORKS)
@@ -20,8 +20,6 @@ def versions() -> list[str]:
         for each in metadata.distributions()
         if _RELEVANT.fullmatch(each.name or "")
     }
-    with nvml() as library:
-        if library:
-            major, minor = divmod(library.nvmlSystemGetCudaDriverVersion(), 1000)
-            system += f", driver {library.nvmlSystemGetDriverVersion()} (CUDA {major}.{minor // 10})"
+    if driver := driver_version():
+        system += f", driver {driver}"
     return [system, ", ".join(sorted(found))]

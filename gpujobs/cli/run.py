@@ -41,14 +41,14 @@ def run(args: argparse.Namespace) -> int:
     from gpujobs.scheduler.jobs.job_reader import JobOptions
     from gpujobs.scheduler.shell.run import closing_table, run_commands
 
-    policy = JobOptions.checked(args.timeout, args.retries)
+    options = JobOptions.checked(args.timeout, args.retries)
     commands, label, folder = _from_template(args) if args.grid or "--" in args.argv else _from_lines(args)
     entries = run_commands(
         commands,
         folder,
         label,
         args.devices,
-        policy,
+        options,
         fresh=args.fresh,
         show=not args.quiet,
         **{name: getattr(args, name) for name in ("cluster", "threads", "per_device", "gpus_per_job")},

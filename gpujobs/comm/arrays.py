@@ -1,4 +1,4 @@
-"""NumPy arrays, CuPy arrays and PyTorch tensors, seen alike as flat arrays that a carrier can move."""
+"""NumPy arrays, CuPy arrays and PyTorch tensors, seen alike as flat arrays that a transport can move."""
 
 import io
 import math

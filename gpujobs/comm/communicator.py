@@ -22,9 +22,9 @@ class Communicator:
     pickles. Results are new objects, and arguments are left as they were.
     """
 
-    def __init__(self, team: Group) -> None:
-        self._team = team
-        self.rank, self.size, self.device = team.rank, team.size, team.device
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.rank, self.size, self.device = group.rank, group.size, group.device
 
     def __repr__(self) -> str:
         return f"<Communicator: rank {self.rank} of {self.size} on {self.device}>"
@@ -33,12 +33,12 @@ class Communicator:
         """The root's `x`, on every rank."""
         root = self._rank("root", root)
         outgoing = dict.fromkeys(range(self.size), x) if self.rank == root else {}
-        return self._team.deliver(f"broadcast(root={root})", outgoing)[root]
+        return self._group.deliver(f"broadcast(root={root})", outgoing)[root]
 
     def gather(self, x: Any, root: int = 0) -> list[Any] | None:
         """Every rank's `x` in a list by rank, on the root; None on the others. Sizes may differ."""
         root = self._rank("root", root)
-        received = self._team.deliver(f"gather(root={root})", {root: x})
+        received = self._group.deliver(f"gather(root={root})", {root: x})
         return list(received.values()) if self.rank == root else None
 
     def scatter(self, xs: Any = None, root: int = 0) -> Any:
@@ -48,11 +48,11 @@ class Communicator:
             found = repr(xs) if count is None else count
             raise InputError(f"scatter needs one item for each of the {self.size} ranks, not {found}")
         outgoing = dict(enumerate(xs)) if self.rank == root else {}
-        return self._team.deliver(f"scatter(root={root})", outgoing)[root]
+        return self._group.deliver(f"scatter(root={root})", outgoing)[root]
 
     def allgather(self, x: Any) -> list[Any]:
         """Every rank's `x` in a list by rank, on every rank."""
-        return list(self._team.deliver("allgather()", dict.fromkeys(range(self.size), x)).values())
+        return list(self._group.deliver("allgather()", dict.fromkeys(range(self.size), x)).values())
 
     def reduce(self, x: Any, root: int = 0, op: str = "sum") -> Any:
         """As `allreduce`, on the root; None on the others."""
@@ -66,7 +66,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
-        self._team.exchange("barrier()", None)
+        self._group.exchange("barrier()", None)
 
     def group(self, ranks: Iterable[int]) -> "Communicator | None":
         """A communicator in which `ranks[i]` has rank i; None on a rank outside it, which needn't call."""
@@ -75,7 +75,7 @@ class Communicator:
             raise InputError(f"a group needs one or more different ranks, not {chosen}")
         if self.rank not in chosen:
             return None
-        return Communicator(self._team.world.team(tuple(self._team.members[rank] for rank in chosen)))
+        return Communicator(self._group.world.group(tuple(self._group.members[rank] for rank in chosen)))
 
     def _rank(self, name: str, rank: int) -> int:
         if whole_number(name, rank, least=0) >= self.size:
@@ -92,7 +92,7 @@ class Communicator:
             return arrays.astype(self._reduce(call, arrays.astype(x, "float32"), op), spec.dtype)
         if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
             return self._reduce(call, arrays.astype(x, "int64"), op)
-        total = self._team.allreduce(call, x, spec, "sum" if op == "mean" else op)
+        total = self._group.allreduce(call, x, spec, "sum" if op == "mean" else op)
         return _mean(total, self.size) if op == "mean" else total
 
 

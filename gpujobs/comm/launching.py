@@ -5,14 +5,15 @@ from typing import Any
 
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.group import World
-from gpujobs.comm.local_ranks import LocalRanks, rank_error, uses_mpi
+from gpujobs.comm.local_ranks import LocalRanks, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
 from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
-from gpujobs.scheduler.workers import process
+from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
+from gpujobs.scheduler.workers.process import Death, Worker
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.scheduler.workers.startup import keep_heap
 
@@ -58,7 +59,7 @@ def _on_mpi(
 
     with mpi.joined(devices, threads) as job:
         # Packed in here, so that a result that can't be is a failure which all ranks hear of.
-        result = pack_result(f(Communicator(job.world.team()), *args))
+        result = pack_result(f(Communicator(job.world.group()), *args))
     return [packed.unpack() for packed in job.allgather(result)]
 
 
@@ -70,20 +71,17 @@ def _pack(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Packed, Packed]:
         raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
 
 
-def _collect(workers: list[process.Worker]) -> list[Any]:
+def _collect(workers: list[Worker]) -> list[Any]:
     results: dict[int, Any] = {}
     while waiting := [each for each in workers if each.placement.rank not in results]:
-        for ready in process.wait(waiting):
-            rank = ready.placement.rank
-            try:
-                failure, result = ready.recv()
-            except EOFError:
-                failure = Failure(f"its process {ready.reap()}")
-            if failure:
-                error = rank_error(failure, f"rank {rank}", rank, ready.placement)
+        for worker, reply in group.receive(waiting):
+            rank = worker.placement.rank
+            if not isinstance(reply, Packed):
+                failure = Failure(f"its process {reply}") if isinstance(reply, Death) else reply
+                error = failure.error(rank, worker.placement.label, f"rank {rank}")
                 error.results = results
                 raise error
-            results[rank] = result.unpack()
+            results[rank] = reply.unpack()
     return [results[rank] for rank in range(len(workers))]
 
 
@@ -91,10 +89,10 @@ def _run(channel: Channel, world: World) -> None:
     keep_heap()
     try:
         f, args = (packed.unpack() for packed in channel.recv())
-        channel.send((None, pack_result(f(Communicator(world.team()), *args))))
+        channel.send(pack_result(f(Communicator(world.group()), *args)))
     except BaseException as error:
-        # No farewell: the others' complaints about it could overtake the cause on the way to the caller.
-        channel.send((Failure.of(error), None))
+        # The others aren't told, since their errors about this rank could reach the caller before the cause.
+        channel.send(Failure.of(error))
     else:
         world.mailbox.leave()
     channel.recv()

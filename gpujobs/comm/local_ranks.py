@@ -7,56 +7,39 @@ from gpujobs.comm.group import World
 from gpujobs.comm.pipe_mailbox import Addresses, PipeMailbox, Pipes
 from gpujobs.comm.shared_memory import SharedMemoryTransport
 from gpujobs.devices import Placement, current_device
-from gpujobs.errors import GpujobsError, InputError, JobError
-from gpujobs.scheduler.workers import process
+from gpujobs.errors import InputError
+from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
-from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import Preload
+from gpujobs.scheduler.workers.process import GRACE, Worker
+
+RankMain = Callable[[Channel, World], None]
 
 
 class LocalRanks:
     """One worker for each placement, which runs `main(channel, world)`."""
 
-    def __init__(
-        self, placements: Sequence[Placement], main: Callable[[Channel, World], None], preload: Preload
-    ) -> None:
+    def __init__(self, placements: Sequence[Placement], main: RankMain, preload: Preload) -> None:
         self.pipes = Pipes(len(placements))
-        self.workers: list[process.Worker] = []
-        arguments = (self.pipes.addresses, [placement.gpu for placement in placements], main)
+        self.workers: list[Worker] = []
+        args = (self.pipes.addresses, [placement.gpu for placement in placements], main)
         try:
             for placement in placements:
-                started = process.Worker(placement, _connect, (placement.rank, *arguments), preload=preload)
-                self.workers.append(started)
+                self.workers.append(Worker(placement, _connect, (placement.rank, *args), preload=preload))
         except BaseException:
             self.close(grace=0)
             raise
 
-    def close(self, grace: float = process.GRACE) -> None:
+    def close(self, grace: float = GRACE) -> None:
         try:
-            process.stop(self.workers, grace)
+            group.stop(self.workers, grace)
         finally:
             self.pipes.close()
 
 
-def _connect(
-    channel: Channel,
-    rank: int,
-    addresses: Addresses,
-    gpus: list[str],
-    main: Callable[[Channel, World], None],
-) -> None:
+def _connect(channel: Channel, rank: int, addresses: Addresses, gpus: list[str], main: RankMain) -> None:
     mailbox = PipeMailbox(rank, addresses)
-    world = World(
-        mailbox, current_device(), gpus, lambda t: SharedMemoryTransport(t.rank, t.size, t.exchange)
-    )
-    main(channel, world)
-
-
-def rank_error(failure: Failure, subject: str, index: int, placement: Placement) -> JobError:
-    """The error that the caller sees when `subject`, such as "rank 2" or "step 40", has failed."""
-    error = failure.error(index, placement.label)
-    error.args = (f"{subject} failed on {placement.label}: {failure.reason}",)
-    return error
+    main(channel, World(mailbox, current_device(), gpus, SharedMemoryTransport))
 
 
 def uses_mpi(cluster: Any) -> bool:
@@ -66,8 +49,3 @@ def uses_mpi(cluster: Any) -> bool:
             f"cluster must be 'mpi' or None here, not {cluster!r}; Dask runs jobs and volumes only"
         )
     return cluster is not None
-
-
-def refusal_in(error: JobError) -> GpujobsError:
-    """The `InputError` behind a worker's failure, which is the caller's to mend, or else the failure."""
-    return error.__cause__ if isinstance(error.__cause__, InputError) else error

@@ -1,4 +1,4 @@
-"""Notices between ranks. Those from one sender arrive in order, and its farewell comes last."""
+"""Small messages between ranks. Those from one sender arrive in order, and its exit message comes last."""
 
 import pickle
 from abc import ABC, abstractmethod
@@ -6,9 +6,9 @@ from collections import deque
 
 from gpujobs.errors import CollectiveError
 
-NOTICE, FAREWELL, PROBE = 0, 1, 2
+DATA, EXIT, PROBE = 0, 1, 2
 Wait = tuple[int, int, int]
-"""Who waits, for whom, and how many notices it has had from that rank."""
+"""Who waits, for whom, and how many messages it has had from that rank."""
 
 
 class RankGone(CollectiveError):
@@ -18,33 +18,35 @@ class RankGone(CollectiveError):
 class Mailbox(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        self.farewells: dict[int, bytes] = {}
-        """The last words of the ranks that have left."""
+        self.exits: dict[int, bytes] = {}
+        """The exit message of each rank that has left."""
         self._unread: list[deque[bytes]] = [deque() for _ in range(size)]
         self._posted, self._arrived = [0] * size, [0] * size
         self._probes: deque[bytes] = deque()
 
-    def post(self, rank: int, notice: bytes) -> None:
+    def post(self, rank: int, message: bytes) -> None:
         self._posted[rank] += 1
-        self._send(rank, NOTICE, notice)
+        self._send(rank, DATA, message)
 
     def take(self, sender: int, *, probe: bool = False) -> bytes:
-        """Wait for a rank's next notice. With `probe`, a circle of waiting ranks is an error."""
+        """Wait for a rank's next message. With `probe`, a circle of waiting ranks is an error."""
         wait = (self.rank, sender, self._arrived[sender])
         if probe and not self._unread[sender]:
             self._send(sender, PROBE, pickle.dumps([wait]))
         while not self._unread[sender]:
-            if sender in self.farewells:
+            if sender in self.exits:
                 raise RankGone(f"rank {sender} has left")
             if self._probes:
-                self._pass_on(pickle.loads(self._probes.popleft()), wait)
+                self._forward_probe(pickle.loads(self._probes.popleft()), wait)
             else:
                 self._receive()
         return self._unread[sender].popleft()
 
-    def _pass_on(self, chain: list[Wait], own: Wait) -> None:
-        """A probe follows the waits for as long as nothing is on its way to end them. Back home, it has
-        proved a deadlock."""
+    def _forward_probe(self, chain: list[Wait], own: Wait) -> None:
+        """Forward a probe to the rank that this one waits for, unless a message under way will end a wait.
+
+        A probe that comes back to its first sender has gone round a cycle of waits, which is a deadlock.
+        """
         waiter, _, arrived = chain[-1]
         if self._posted[waiter] != arrived:
             return
@@ -55,15 +57,15 @@ class Mailbox(ABC):
         if self.rank not in ranks:
             self._send(own[1], PROBE, pickle.dumps([*chain, own]))
 
-    def leave(self, last_words: bytes = b"") -> None:
+    def leave(self, message: bytes = b"") -> None:
         """Tell the others not to wait for this rank."""
         for rank in range(self.size):
             if rank != self.rank:
-                self._send(rank, FAREWELL, last_words)
+                self._send(rank, EXIT, message)
 
-    def _file(self, sender: int, kind: int, message: bytes) -> None:
-        if kind == FAREWELL:
-            self.farewells[sender] = message
+    def _store(self, sender: int, kind: int, message: bytes) -> None:
+        if kind == EXIT:
+            self.exits[sender] = message
         elif kind == PROBE:
             self._probes.append(message)
         else:
@@ -75,4 +77,4 @@ class Mailbox(ABC):
 
     @abstractmethod
     def _receive(self) -> None:
-        """Wait until something has arrived, and file it."""
+        """Wait until something has arrived, and pass it to `_store`."""

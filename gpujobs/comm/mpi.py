@@ -9,21 +9,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 from gpujobs.comm.group import Group, World
-from gpujobs.comm.local_ranks import rank_error
 from gpujobs.comm.mailbox import Mailbox, RankGone
-from gpujobs.comm.mpi_device import MpiDevice, check_launcher, occupying, take_seat
+from gpujobs.comm.mpi_device import check_launcher, choose_device, occupied_gpus
 from gpujobs.comm.transport import Transfers, Transport
 from gpujobs.devices import DeviceList, Placement
-from gpujobs.errors import GpujobsError, InputError, MissingExtraError, require
+from gpujobs.errors import GpujobsError, InputError, JobError, MissingExtraError, require
 from gpujobs.grouping import groupby
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.startup import occupy
 
 GRACE = 5.0
 """Seconds that the other ranks have to notice a failure before the whole MPI job is aborted."""
-SPIN, LONGEST_NAP = 100e-6, 1e-3
+SPIN, LONGEST_SLEEP = 100e-6, 1e-3
 LARGEST_MESSAGE = 1 << 30
 """Elements in one message, since MPI counts them in 32 bits."""
 
@@ -43,7 +43,7 @@ def world_rank() -> int:
 
 
 class MpiMailbox(Mailbox):
-    """It polls, with naps: MPI's own waits spin, and so take a core from a rank that has work to do."""
+    """It polls and sleeps: MPI's own waits spin, and so take a core from a rank that has work to do."""
 
     def __init__(self, comm: Any) -> None:
         super().__init__(comm.rank, comm.size)
@@ -66,7 +66,7 @@ class MpiMailbox(Mailbox):
         if not (arrived := self._comm.Improbe(status=self._status)):
             return False
         arrived.Recv(message := bytearray(self._status.count))
-        self._file(self._status.source, self._status.tag, bytes(message))
+        self._store(self._status.source, self._status.tag, bytes(message))
         return True
 
     def _polls(self) -> Iterator[None]:
@@ -75,17 +75,17 @@ class MpiMailbox(Mailbox):
             yield
             if (waited := time.perf_counter() - start) > SPIN:
                 self.while_waiting()
-                time.sleep(min(waited / 16, LONGEST_NAP))
+                time.sleep(min(waited / 16, LONGEST_SLEEP))
 
-    def await_farewells(self) -> None:
-        while len(self.farewells) < self.size - 1:
+    def await_exits(self) -> None:
+        while len(self.exits) < self.size - 1:
             self._receive()
 
 
 class MpiTransport(Transport):
-    def __init__(self, team: Group, comm: Any) -> None:
-        super().__init__(team.rank, team.size)
-        self._members, self._comm = team.members, comm
+    def __init__(self, group: Group, comm: Any) -> None:
+        super().__init__(group.rank, group.size)
+        self._members, self._comm = group.members, comm
 
     def swap(self, outgoing: Transfers, incoming: Transfers) -> None:
         requests = [
@@ -94,7 +94,7 @@ class MpiTransport(Transport):
             for rank, array in transfers
             for part in groupby(array, LARGEST_MESSAGE // array.itemsize, key="mini")
         ]
-        # The ranks have just met, so this wait is short; and data moves only while it is polled.
+        # The ranks have just synchronized, so this wait is short; and data moves only while it is polled.
         while not library().Request.Testall(requests):
             os.sched_yield()
 
@@ -117,41 +117,47 @@ class MpiJob:
 def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
     everyone = library().COMM_WORLD
-    seats = _seat_all(everyone, device_list, threads)
-    notices, data = everyone.Dup(), everyone.Dup()  # so that the program's own messages stay apart
-    mailbox, placements = MpiMailbox(notices), [seat.placement for seat in seats]
-    own = placements[everyone.rank]
-    world = World(mailbox, own.device, [seat.gpu_id for seat in seats], lambda team: MpiTransport(team, data))
+    placements, gpus = _choose_devices(device_list, threads)
+    control, data = everyone.Dup(), everyone.Dup()  # so that the program's own messages stay apart
+    mailbox, own = MpiMailbox(control), placements[everyone.rank]
+    world = World(mailbox, own.device, gpus, lambda group: MpiTransport(group, data))
     error: BaseException | None = None
     try:
-        with occupying(own):
+        occupied_gpus.add(own.gpu)
+        with occupy(own):
             yield MpiJob(world, placements)
     except BaseException as raised:
         error = raised
-    failures = _part(mailbox, error, own)
+    first = _leave_together(mailbox, error)
     world.close()
-    notices.Free()
+    control.Free()
     data.Free()
-    if failures:
-        _raise_first(failures, error, placements)
+    if first:
+        failed = first.failure.error(first.rank, placements[first.rank].label, f"rank {first.rank}")
+        cause = error if first.rank == everyone.rank else failed.__cause__
+        if isinstance(cause, InputError | KeyboardInterrupt | SystemExit | JobError):
+            raise cause from cause.__cause__  # which already says all that there is to say
+        raise failed from cause
 
 
-def _seat_all(everyone: Any, device_list: DeviceList, threads: int | None) -> list[MpiDevice]:
-    """Every rank's device."""
+def _choose_devices(device_list: DeviceList, threads: int | None) -> tuple[list[Placement], list[str]]:
+    """Every rank's placement, and what identifies its GPU."""
+    everyone = library().COMM_WORLD
     check_launcher(everyone.size)
     node = everyone.Split_type(library().COMM_TYPE_SHARED)
     neighbours = node.allgather(os.sched_getaffinity(0))
     on_node = node.rank
     node.Free()
     with raised_on_all_ranks():
-        own = take_seat(device_list, threads, everyone.rank, on_node, neighbours, socket.gethostname())
-    return list(everyone.allgather(own))
+        own = choose_device(device_list, threads, everyone.rank, on_node, neighbours, socket.gethostname())
+    placements, gpus = zip(*everyone.allgather(own), strict=True)
+    return list(placements), list(gpus)
 
 
 def planned_placements(device_list: DeviceList, threads: int | None) -> list[Placement]:
     """Where `joined` will put each rank. All must call this."""
     with redirect_stderr(io.StringIO()):  # `joined` will tell of a fallback to the CPU
-        return [each.placement for each in _seat_all(library().COMM_WORLD, device_list, threads)]
+        return _choose_devices(device_list, threads)[0]
 
 
 @contextmanager
@@ -172,51 +178,39 @@ def from_first_rank(value: Any) -> Any:
     return library().COMM_WORLD.bcast(value)
 
 
-def _part(
-    mailbox: MpiMailbox, error: BaseException | None, own: Placement
-) -> dict[int, tuple[bool, Failure]]:
-    """Exchange farewells. The failures by rank, each with whether it only followed from another's."""
-    last_words = None
+class _RankFailure(NamedTuple):
+    """These sort with the likeliest cause first."""
+
+    secondary: bool
+    """Whether the rank failed only because another was gone."""
+    rank: int
+    failure: Failure
+
+
+def _leave_together(mailbox: MpiMailbox, error: BaseException | None) -> _RankFailure | None:
+    """Tell all ranks how this one ended, wait to hear the same from them, and return the first failure."""
+    own, deadline = None, time.monotonic() + GRACE
     if error is not None:
-        failure, deadline = Failure.of(error), time.monotonic() + GRACE
-        last_words = (isinstance(error, RankGone), failure)
+        own = _RankFailure(isinstance(error, RankGone), mailbox.rank, Failure.of(error))
 
-        def abort_if_late() -> None:
-            if time.monotonic() > deadline:
-                _abort(_failures(mailbox, last_words), own)
+    def first() -> _RankFailure | None:
+        return min(filter(None, [own, *map(pickle.loads, mailbox.exits.values())]), default=None)
 
-        mailbox.while_waiting = abort_if_late
-    mailbox.leave(pickle.dumps(last_words))
-    mailbox.await_farewells()
-    return _failures(mailbox, last_words)
+    def abort_if_late() -> None:
+        if own and time.monotonic() > deadline:
+            _abort(first() or own)
 
-
-def _failures(mailbox: Mailbox, own_words: Any) -> dict[int, tuple[bool, Failure]]:
-    words = {rank: pickle.loads(data) for rank, data in mailbox.farewells.items()} | {mailbox.rank: own_words}
-    return {rank: said for rank, said in words.items() if said}
+    mailbox.while_waiting = abort_if_late
+    mailbox.leave(pickle.dumps(own))
+    mailbox.await_exits()
+    return first()
 
 
-def _culprit(failures: dict[int, tuple[bool, Failure]]) -> int:
-    return min(failures, key=lambda rank: (failures[rank][0], rank))
-
-
-def _abort(failures: dict[int, tuple[bool, Failure]], own: Placement) -> None:
+def _abort(first: _RankFailure) -> None:
     """Some rank is computing, or stuck in NCCL. Only MPI can end it."""
-    culprit = _culprit(failures)
-    if culprit != own.rank:
-        time.sleep(GRACE)  # the culprit speaks first
-    failure = failures[culprit][1]
-    print(f"{failure.traceback}gpujobs: rank {culprit} failed: {failure.reason}", file=sys.stderr, flush=True)
+    _, rank, failure = first
+    if rank != world_rank():
+        time.sleep(GRACE)  # so that the rank that failed is the one to report it
+    print(f"{failure.traceback}gpujobs: rank {rank} failed: {failure.reason}", file=sys.stderr, flush=True)
     time.sleep(0.2)  # the launcher drops output that it hasn't forwarded by the time of the abort
     library().COMM_WORLD.Abort(1)
-
-
-def _raise_first(
-    failures: dict[int, tuple[bool, Failure]], own_error: BaseException | None, placements: list[Placement]
-) -> NoReturn:
-    culprit = _culprit(failures)
-    error = rank_error(failures[culprit][1], f"rank {culprit}", culprit, placements[culprit])
-    cause = own_error if culprit == world_rank() else error.__cause__
-    if isinstance(cause, InputError | KeyboardInterrupt | SystemExit | type(error)):
-        raise cause from cause.__cause__  # which already says all that there is to say
-    raise error from cause

@@ -1,4 +1,4 @@
-"""The carrier between GPUs: NCCL, through CuPy. Its id travels as a notice, so no port of ours is opened."""
+"""The transport between GPUs: NCCL, through CuPy. Its id goes by the mailbox, so we open no port."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,15 +31,15 @@ class NcclTransport(Transport):
         super().__init__(rank, size)
         self.xp, self._nccl = device.xp, library(device)
         unique_id = exchange("start NCCL", self._nccl.get_unique_id() if rank == 0 else None)[0]
-        self._ring = self._nccl.NcclCommunicator(size, unique_id, rank)
+        self._comm = self._nccl.NcclCommunicator(size, unique_id, rank)
 
     def close(self) -> None:
-        self._ring.abort()  # nothing is under way, and unlike `destroy` it also suits a failed job
+        self._comm.abort()  # nothing is under way, and unlike `destroy` it also suits a failed job
 
     def swap(self, outgoing: Transfers, incoming: Transfers) -> None:
         stream = self.xp.cuda.get_current_stream()
         self._nccl.groupStart()
-        for transfer, transfers in ((self._ring.send, outgoing), (self._ring.recv, incoming)):
+        for transfer, transfers in ((self._comm.send, outgoing), (self._comm.recv, incoming)):
             for rank, array in transfers:
                 if array.size:
                     transfer(array.data.ptr, array.nbytes, self._nccl.NCCL_UINT8, rank, stream.ptr)
@@ -55,5 +55,5 @@ class NcclTransport(Transport):
     def sum_in_any_order(self, buffer: Any) -> None:
         stream = self.xp.cuda.get_current_stream()
         address, kind = buffer.data.ptr, getattr(self._nccl, SUMMED_TYPES[buffer.dtype.name])
-        self._ring.allReduce(address, address, buffer.size, kind, self._nccl.NCCL_SUM, stream.ptr)
+        self._comm.allReduce(address, address, buffer.size, kind, self._nccl.NCCL_SUM, stream.ptr)
         stream.synchronize()

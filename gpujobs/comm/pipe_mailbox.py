@@ -18,13 +18,13 @@ _MORE = 255
 _FRAGMENT = select.PIPE_BUF - _HEADER.size
 _PIPE_CAPACITY = 1 << 16
 SPIN = 1e-3
-"""How long to look for a notice before sleeping: ranks within one collective are seldom further apart."""
+"""How long to look for a message before sleeping: ranks within one collective are seldom further apart."""
 
 
 @dataclass(frozen=True)
 class Addresses:
     inboxes: list[str]
-    alarm: str
+    abort: str
 
 
 class Pipes:
@@ -32,13 +32,13 @@ class Pipes:
 
     def __init__(self, size: int) -> None:
         self._fds: list[int] = []
-        self.addresses = Addresses([self._create() for _ in range(size)], alarm=self._create())
+        self.addresses = Addresses([self._create() for _ in range(size)], abort=self._create())
 
     def _create(self) -> str:
         self._fds += os.pipe()
         return f"/proc/{os.getpid()}/fd/{self._fds[-1]}"
 
-    def sound_alarm(self) -> None:
+    def abort_waits(self) -> None:
         """End every wait, now and later, with `RankGone`."""
         os.write(self._fds[-1], b"!")
 
@@ -50,8 +50,8 @@ class Pipes:
 class PipeMailbox(Mailbox):
     def __init__(self, rank: int, addresses: Addresses) -> None:
         super().__init__(rank, len(addresses.inboxes))
-        *self._pipes, self._alarm = (
-            os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in (*addresses.inboxes, addresses.alarm)
+        *self._pipes, self._abort = (
+            os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in (*addresses.inboxes, addresses.abort)
         )
         self._inbox = self._pipes[rank]
         self._stream = bytearray()
@@ -64,7 +64,7 @@ class PipeMailbox(Mailbox):
             self._write(rank, _HEADER.pack(self.rank, len(part), kind if last else _MORE) + part)
 
     def _write(self, rank: int, fragment: bytes) -> None:
-        while rank not in self.farewells:
+        while rank not in self.exits:
             try:
                 os.write(self._pipes[rank], fragment)
                 return
@@ -73,9 +73,9 @@ class PipeMailbox(Mailbox):
                     self._sleep(until_writable=self._pipes[rank])
 
     def _receive(self) -> None:
-        patience = time.perf_counter() + SPIN
+        deadline = time.perf_counter() + SPIN
         while not self._read():
-            if time.perf_counter() > patience:
+            if time.perf_counter() > deadline:
                 self._sleep()
             else:
                 os.sched_yield()  # the sender may be waiting for this core
@@ -92,15 +92,15 @@ class PipeMailbox(Mailbox):
             self._fragments[sender] += self._stream[_HEADER.size : end]
             del self._stream[:end]
             if kind != _MORE:
-                self._file(sender, kind, bytes(self._fragments[sender]))
+                self._store(sender, kind, bytes(self._fragments[sender]))
                 self._fragments[sender].clear()
         return True
 
     def _sleep(self, until_writable: int | None = None) -> None:
         poller = select.poll()
         poller.register(self._inbox, select.POLLIN)
-        poller.register(self._alarm, select.POLLIN)
+        poller.register(self._abort, select.POLLIN)
         if until_writable is not None:
             poller.register(until_writable, select.POLLOUT)
-        if [fd for fd, _ in poller.poll()] == [self._alarm]:
+        if [fd for fd, _ in poller.poll()] == [self._abort]:
             raise RankGone("a rank has died")

@@ -1,15 +1,16 @@
-"""The carrier of ranks on one host. Arrays lie in shared buffers, and notices say when they are ready."""
+"""The transport of ranks on one host. Arrays lie in shared buffers, and messages say when they are ready."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpujobs.comm import sum_order
+from gpujobs.comm.group import Group
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.comm.transport import UFUNCS, Transfers, Transport
 from gpujobs.grouping import groupby
-from gpujobs.scheduler.shared_memory import Segment, attach
+from gpujobs.scheduler.shared_memory import Address, Segment, attach
 
 BLOCK = 128 << 10
 """Bytes that are summed and handed on while they are still in the core's cache."""
@@ -17,14 +18,14 @@ STAGE, STAGED_BLOCK = 8 << 20, 512 << 10
 """Bytes of a caller's array that pass through shared memory at a time, and that are summed at a time."""
 _OUTBOX = -1
 
-Handle = tuple[int, tuple[int, int, int], int]
+Handle = tuple[int, Address, int]
 """A segment's name within its rank, its address and its size."""
 
 
 class SharedMemoryTransport(Transport):
-    def __init__(self, rank: int, size: int, exchange: Callable[[str, Any], list[Any]]) -> None:
-        super().__init__(rank, size)
-        self._exchange = exchange
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.size)
+        self._exchange = group.exchange
         self._own: dict[int, Segment] = {}
         self._attached: dict[tuple[int, int], Segment] = {}
 
@@ -41,13 +42,12 @@ class SharedMemoryTransport(Transport):
         for key, array in distinct.items():
             outbox.array(array.size, array.dtype, end)[:] = array
             offsets[key], end = end, end + array.nbytes
-        parcels = [(rank, offsets[id(array)]) for rank, array in outgoing]
-        posted = self._exchange("arrays are ready", (self._handle(_OUTBOX), parcels))
+        directory = [(rank, offsets[id(array)]) for rank, array in outgoing]
+        posted = self._exchange("arrays are ready", (self._handle(_OUTBOX), directory))
         places = [iter([at for rank, at in theirs if rank == self.rank]) for _, theirs in posted]
         for sender, array in incoming:
-            array[:] = self._open(sender, posted[sender][0]).array(
-                array.size, array.dtype, next(places[sender])
-            )
+            segment = self._open(sender, posted[sender][0])
+            array[:] = segment.array(array.size, array.dtype, next(places[sender]))
         self._exchange("arrays are taken", None)
 
     def reduce_in_place(self, buffers: Sequence[Any], layout: sum_order.Layout, op: str = "sum") -> None:

@@ -30,7 +30,7 @@ class Transport(ABC):
         return self.xp.zeros(count, dtype)
 
     def reduce_in_place(self, buffers: Sequence[Any], layout: sum_order.Layout, op: str = "sum") -> None:
-        """Leave the tree's total in every rank's `buffers[0]`, and spoil the other buffers.
+        """Leave the tree's total in every rank's `buffers[0]`, and overwrite the other buffers.
 
         A rank's buffers hold its nodes of `layout`; one without nodes still brings a buffer. Each rank
         finishes the tree for one slice of the elements, and hands that slice to the others.
@@ -55,7 +55,7 @@ class Transport(ABC):
         return result
 
     def sum_in_any_order(self, buffer: Any) -> None:
-        """Sum one buffer of each rank in place, as fast as this carrier can."""
+        """Sum one buffer of each rank in place, as fast as this transport can."""
         self.reduce_in_place([buffer], sum_order.share_out(self.size, self.size))
 
     def combiner(self, op: str) -> Callable[[Any, Any], Any]:

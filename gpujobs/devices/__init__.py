@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.devices.gpus import gpu_states, visible_gpus
-from gpujobs.devices.limits import (
-    usable_cores,
-)
+from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import DeviceError, require, whole_number
 from gpujobs.text import counted, inflected, note
 
@@ -104,28 +102,29 @@ def place(
         entries = list(range(len(gpus) or max(usable_cores(), gpus_per_job)))
     if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
         raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
-    seats = [_seat(team, gpus) for team in _teams(entries, gpus_per_job)] * per_device
-    share = thread_share(len(seats)) if threads is None else whole_number("threads", threads)
+    resolved = [_resolve(group, gpus) for group in _groups(entries, gpus_per_job)] * per_device
+    share = thread_share(len(resolved)) if threads is None else whole_number("threads", threads)
     if wants_gpu and not gpus:
-        _fall_back(len(seats))
-    return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(seats)]
+        _fall_back(len(resolved))
+    return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(resolved)]
 
 
-def _teams(entries: list[int | str], size: int) -> list[list[int | str]]:
-    """The entries that each worker gets."""
-    teams = [entries[start : start + size] for start in range(0, len(entries) - size + 1, size)]
-    if not teams:
+def _groups(entries: list[int | str], size: int) -> list[list[int | str]]:
+    """The entries of the device list that each worker gets."""
+    groups = [entries[start : start + size] for start in range(0, len(entries) - size + 1, size)]
+    if not groups:
         raise DeviceError(f"each job needs {size} GPUs, and the device list has {len(entries)}")
-    if spare := entries[len(teams) * size :]:
+    if spare := entries[len(groups) * size :]:
         note(f"jobs take {size} devices each, which leaves {' '.join(map(str, spare))} unused")
-    return teams
+    return groups
 
 
-def _seat(team: list[int | str], gpus: list[str]) -> tuple[Device, str]:
-    chosen = [_gpu(entry, gpus) for entry in team]
-    name = team[0] if len(team) == 1 else ",".join(map(str, team))
-    if any(chosen) and len(set(filter(None, chosen))) < len(team):
-        raise DeviceError(f"a job would get the devices {name}, which are not {len(team)} different GPUs")
+def _resolve(group: list[int | str], gpus: list[str]) -> tuple[Device, str]:
+    """One worker's device, and its `CUDA_VISIBLE_DEVICES`."""
+    chosen = [_gpu(entry, gpus) for entry in group]
+    name = group[0] if len(group) == 1 else ",".join(map(str, group))
+    if any(chosen) and len(set(filter(None, chosen))) < len(group):
+        raise DeviceError(f"a job would get the devices {name}, which are not {len(group)} different GPUs")
     return Device(name, all(chosen)), ",".join(filter(None, chosen))
 
 

@@ -16,7 +16,7 @@ IDLE_BYTES, IDLE_LOAD = 1_500_000_000, 10
 
 
 @contextmanager
-def nvml() -> Iterator[Any]:
+def _nvml() -> Iterator[Any]:
     """NVIDIA's management library, started; or None where there is no driver."""
     import pynvml
 
@@ -36,7 +36,7 @@ def visible_gpus() -> list[str]:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask == "":
         return []
-    with nvml() as library:
+    with _nvml() as library:
         count = library.nvmlDeviceGetCount() if library else 0
         if mask is None or not count:
             # By UUID, because CUDA may number the GPUs in another order than nvidia-smi does.
@@ -81,25 +81,55 @@ def gpu_states() -> list[GpuState]:
     gpus = visible_gpus()
     if not gpus:
         return []
-    with nvml() as library:
-        return [_gpu_state(library, index, gpu) for index, gpu in enumerate(gpus)]
+    with _nvml():  # so that it starts once for all the queries
+        return [_gpu_state(index, gpu) for index, gpu in enumerate(gpus)]
 
 
-def _gpu_state(library: Any, index: int, gpu: str) -> GpuState:
-    def ask(question: str, subject: Any) -> Any:
-        with suppress(library.NVMLError):
-            return None if subject is None else getattr(library, f"nvmlDeviceGet{question}")(subject)
-        return None
-
-    handle = ask("HandleByIndex", int(gpu)) if gpu.isdecimal() else ask("HandleByUUID", gpu)
-    memory, rates = ask("MemoryInfo", handle), ask("UtilizationRates", handle)
-    running = ask("ComputeRunningProcesses", handle)
+def _gpu_state(index: int, gpu: str) -> GpuState:
+    memory, rates = _query(gpu, "MemoryInfo"), _query(gpu, "UtilizationRates")
+    running = _query(gpu, "ComputeRunningProcesses")
     return GpuState(
         index,
-        ask("UUID", handle) or gpu,
-        ask("Name", handle),
+        gpu_uuid(gpu),
+        _query(gpu, "Name"),
         memory and memory.used,
         memory and memory.total,
         rates and rates.gpu,
         None if running is None else sum(process.pid != os.getpid() for process in running),
     )
+
+
+def gpu_uuid(gpu: str) -> str:
+    """A name that is equal only for the same GPU. A launcher may show every process its own as number 0."""
+    return str(_query(gpu, "UUID") or gpu)
+
+
+def _query(gpu: str, what: str) -> Any:
+    """One fact about the GPU with this number or UUID, or None if the driver doesn't tell it."""
+    with _nvml() as library:
+        if library:
+            with suppress(library.NVMLError):
+                by_index, by_uuid = library.nvmlDeviceGetHandleByIndex, library.nvmlDeviceGetHandleByUUID
+                handle = by_index(int(gpu)) if gpu.isdecimal() else by_uuid(gpu)
+                return getattr(library, f"nvmlDeviceGet{what}")(handle)
+    return None
+
+
+def pci_address(uuid: str) -> str:
+    with _nvml() as library:
+        return library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(uuid)).busId
+
+
+def lowest_compute_capability() -> int:
+    """The major version of the oldest GPU of this machine."""
+    with _nvml() as library:
+        handles = map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount()))
+        return int(min(library.nvmlDeviceGetCudaComputeCapability(handle)[0] for handle in handles))
+
+
+def driver_version() -> str | None:
+    with _nvml() as library:
+        if not library:
+            return None
+        major, minor = divmod(library.nvmlSystemGetCudaDriverVersion(), 1000)
+        return f"{library.nvmlSystemGetDriverVersion()} (CUDA {major}.{minor // 10})"

@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
-
-
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 

@@ -11,7 +11,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
 from gpujobs.loaders.foreign import InOrder, SeedKey
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
-from gpujobs.loaders.prefetch_pool.slots import Key, PrefetchPool
+from gpujobs.loaders.prefetch_pool.pool import Key, PrefetchPool
 
 
 def prefetch(
@@ -62,7 +62,7 @@ class Prefetcher:
 
     def __init__(self, loader: Any, settings: _Settings) -> None:
         self._loader, self._settings = loader, settings
-        self._ring: PrefetchPool | None = None
+        self._pool: PrefetchPool | None = None
         self._served: Loader | InOrder = (
             loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
         )
@@ -86,9 +86,9 @@ class Prefetcher:
     def close(self) -> None:
         """End the processes. Batches that were handed out stay valid."""
         with self._lock:
-            if self._ring:
-                self._ring.close()
-                self._ring = None
+            if self._pool:
+                self._pool.close()
+                self._pool = None
 
     def _seed_as(self, key: SeedKey) -> None:
         """Training's way to have a foreign loader draw what it would draw without `prefetch`."""
@@ -116,8 +116,8 @@ class Prefetcher:
     def _take(self, epoch: int, index: int) -> Any:
         with self._lock:
             try:
-                self._ring = self._ring or _start(self._served, self._settings)
-                return self._ring.take((epoch, index), self._following(epoch, index))
+                self._pool = self._pool or _start(self._served, self._settings)
+                return self._pool.take((epoch, index), self._following(epoch, index))
             except StopIteration:
                 raise
             except BaseException:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gpujobs.scheduler.shared_memory import HUGE_PAGE, Segment, attach, is_held
+from gpujobs.scheduler.shared_memory import HUGE_PAGE, Address, Segment, attach, is_held, mapping_at
 
 SHARE_FROM = 1 << 20
 MOST_COPIES = 64
@@ -54,7 +54,7 @@ class SharedCopies:
         self._recent: dict[Any, tuple[SharedCopy, weakref.ref[Any]]] = {}
 
     def copy_of(self, array: Any, moment: object) -> SharedCopy | None:
-        """`moment` stands for a time in which the caller's arrays don't change: one comparison serves it."""
+        """Calls with the same `moment` promise that the array hasn't changed, so only the first compares."""
         key = (array.ctypes.data, array.shape, array.strides, array.dtype)
         copy = self._copies.get(key)
         if copy is None or not self._is_current(copy, array, moment):
@@ -67,12 +67,12 @@ class SharedCopies:
         return copy
 
     def _keep(self, key: Any, copy: SharedCopy, source: Any) -> None:
-        """For the next job, in case this one has ended by then; but no longer than the caller's array."""
-        shelf = weakref.ref(self)
+        """Keep a copy while its source lives, since the next job may come after this one has ended."""
+        owner = weakref.ref(self)
         self._recent.pop(key, None)
         self._recent[key] = (
             copy,
-            weakref.ref(source, lambda _: (it := shelf()) and it._recent.pop(key, None)),
+            weakref.ref(source, lambda _: (it := owner()) and it._recent.pop(key, None)),
         )
         for old in list(self._recent)[:-RECENT]:
             self._recent.pop(old, None)
@@ -96,11 +96,11 @@ def _bytes_of(array: Any) -> Any:
 
 
 _alive: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
-_opened: dict[tuple[int, int, int], Segment] = {}
-_opened_before: dict[tuple[int, int, int], Segment] = {}
+_opened: dict[Address, Segment] = {}
+_opened_before: dict[Address, Segment] = {}
 
 
-def _open(address: tuple[int, int, int], size: int, layout: tuple[Any, ...], writable: bool) -> Any:
+def _open(address: Address, size: int, layout: tuple[Any, ...], writable: bool) -> Any:
     import numpy as np
 
     shape, dtype, order = layout
@@ -108,13 +108,7 @@ def _open(address: tuple[int, int, int], size: int, layout: tuple[Any, ...], wri
         return np.ndarray(shape, dtype, attach(address, size, private=True).memory, order=order)
     segment = _opened.get(address) or _opened_before.get(address) or attach(address, size, private=True)
     _opened[address] = segment
-    return np.ndarray(shape, dtype, buffer=_read_only(segment), order=order)
-
-
-def _read_only(segment: Segment) -> Any:
-    import numpy as np
-
-    return np.frombuffer(memoryview(segment.memory).toreadonly(), "u1")
+    return np.ndarray(shape, dtype, np.frombuffer(memoryview(segment.memory).toreadonly(), "u1"), order=order)
 
 
 def forget_unused(stays_idle: Callable[[float], bool]) -> None:
@@ -143,23 +137,13 @@ def reduce_mapped(array: Any) -> tuple[Any, ...] | None:
     if not (isinstance(root.base, mmap.mmap) and getattr(root, "filename", None)) or root.mode == "c":
         return None
     if root.base not in _inodes:
-        _inodes[root.base] = _inode_at(root.ctypes.data)
+        _inodes[root.base] = mapping_at(root.ctypes.data)[0]
     path, inode = os.fspath(root.filename), _inodes[root.base]
     with suppress(OSError):
         if os.stat(path).st_ino == inode:  # not deleted or replaced since it was mapped
             offset = root.offset + array.ctypes.data - root.ctypes.data
             return _open_mapped, (path, inode, array.shape, array.dtype, offset, array.strides)
     return None
-
-
-def _inode_at(address: int) -> int:
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, _, _, _, inode, *_ = line.split()
-            start, end = (int(bound, 16) for bound in span.split(b"-"))
-            if start <= address < end:
-                return int(inode)
-    return 0
 
 
 def _open_mapped(path: str, inode: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> Any:

@@ -37,7 +37,7 @@ def _is_atom(value: Any) -> bool:
 
 
 class Packed:
-    """One pickled value. `buffers` are views of its large arrays, and `copies` must outlive its journey."""
+    """One pickled value. `buffers` are views of its large arrays, and it keeps its `copies` alive."""
 
     __slots__ = ("buffers", "copies", "data", "nbytes")
 
@@ -70,9 +70,9 @@ class ResultPickler(cloudpickle.Pickler):
 
 
 class _JobPickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, shelf: SharedCopies | None, moment: object) -> None:
+    def __init__(self, file: io.BytesIO, shared: SharedCopies | None, moment: object) -> None:
         super().__init__(file, protocol=5)
-        self._shelf, self._moment = shelf, moment
+        self._shared, self._moment = shared, moment
         self.copies: list[SharedCopy] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -91,9 +91,9 @@ class _JobPickler(cloudpickle.Pickler):
         array = sys.modules["numpy"].asarray(array)
         if not is_large(array):
             return array.__reduce_ex__(5)
-        if self._shelf and not writable and (mapped := reduce_mapped(array)):
+        if self._shared and not writable and (mapped := reduce_mapped(array)):
             return mapped
-        if self._shelf and (copy := self._shelf.copy_of(array, self._moment)):
+        if self._shared and (copy := self._shared.copy_of(array, self._moment)):
             self.copies.append(copy)
             return copy.reduction(writable)
         # Read-only as if it were shared, so that a job behaves the same wherever it runs.
@@ -114,23 +114,28 @@ def _is_array(value: Any) -> bool:
     return kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap")
 
 
-def pack_job(job: Any, shelf: SharedCopies | None, moment: object) -> Packed:
-    """A snapshot of a job or a function. With a `shelf`, its large arrays go into shared memory."""
+def pack_job(job: Any, shared: SharedCopies | None, moment: object) -> Packed:
+    """A snapshot of a job or a function. With `shared`, its large arrays go into shared memory."""
     file = io.BytesIO()
-    pickler = _JobPickler(file, shelf, moment)
+    pickler = _JobPickler(file, shared, moment)
     pickler.dump(job)
     return Packed(file.getvalue(), (), pickler.copies)
 
 
 def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:
     """A result whose large arrays are not copied: if it has `buffers`, send it before they can change."""
+    return Packed(*dump(value, pickler))
+
+
+def dump(value: Any, pickler: Any, least: int = OUT_OF_BAND_FROM) -> tuple[bytes, list[memoryview]]:
+    """A value's pickle, and views of its arrays of at least `least` bytes, which the pickle leaves out."""
     buffers: list[memoryview] = []
 
     def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-        if not (small := buffer.raw().nbytes < OUT_OF_BAND_FROM):
+        if not (small := buffer.raw().nbytes < least):
             buffers.append(buffer.raw())
         return small
 
     file = io.BytesIO()
     pickler(file, protocol=5, buffer_callback=keep_inline).dump(value)
-    return Packed(file.getvalue(), buffers)
+    return file.getvalue(), buffers

@@ -11,6 +11,8 @@ import time
 import weakref
 from typing import Any
 
+Address = tuple[int, int, int]
+"""Where a segment can be opened: its creator's pid and descriptor, and its inode."""
 HUGE_PAGE = 2 << 20
 """Linux aligns a mapping to this if its size is a multiple of it."""
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
@@ -33,6 +35,17 @@ def map_fd(fd: int, size: int, *, private: bool = False) -> mmap.mmap:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return memory
+
+
+def mapping_at(address: int) -> tuple[int, int]:
+    """The inode of the file that is mapped at an address, or else zero, and that address's place in it."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            span, _, offset, _, inode, *_ = line.split()
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end:
+                return int(inode), int(offset, 16) + address - start
+    return 0, 0
 
 
 def write_all(fd: int, data: Any, offset: int = 0) -> None:
@@ -82,7 +95,7 @@ class Segment:
         return attach, (self.address, self.size)
 
 
-def is_held(address: tuple[int, int, int]) -> bool:
+def is_held(address: Address) -> bool:
     """Whether a segment's creator still has it."""
     pid, their_fd, inode = address
     try:
@@ -91,7 +104,7 @@ def is_held(address: tuple[int, int, int]) -> bool:
         return False
 
 
-def attach(address: tuple[int, int, int], size: int, private: bool = False) -> Segment:
+def attach(address: Address, size: int, private: bool = False) -> Segment:
     """Open another process's segment."""
     pid, their_fd, _ = address
     if not is_held(address):

@@ -127,7 +127,7 @@ class TrainingLoop:
         self.state.files.log(record)
         self.tracker.event("epoch", epoch=record["epoch"], step=record["step"])
         try:
-            with self.interrupts.welcome():
+            with self.interrupts.allowed():
                 return bool(options.on_epoch and _is_true(options.on_epoch(copy.deepcopy(record))))
         finally:
             if saving:
@@ -174,7 +174,7 @@ class TrainingLoop:
     def _saving_if_stopped(self) -> Iterator[None]:
         """Signals take effect while the loader is read. Neither they nor its errors cost a finished step."""
         try:
-            with self.interrupts.welcome():
+            with self.interrupts.allowed():
                 yield
         except BaseException:
             with suppress(ReplicasLost):

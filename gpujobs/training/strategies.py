@@ -18,7 +18,7 @@ class Strategy(ABC):
 
     def __init__(self, spec: ReplicaSpec, group: Group) -> None:
         self.group = group
-        self.transport = group.carrier(on_gpu=group.has_nccl) if group.size > 1 else None
+        self.transport = group.transport(on_gpu=group.has_nccl) if group.size > 1 else None
         self.xp = self.transport.xp if self.transport else group.device.xp
         self.allocate = self.transport.buffer if self.transport else self.xp.zeros
         self.replica, self.timer = self.make_replica(spec), StepTimer(group.rank)

@@ -96,7 +96,7 @@ def test_a_crash_or_an_error_is_a_row_and_the_checks_go_on():
 
 
 def test_a_check_that_hangs_is_stopped(monkeypatch):
-    monkeypatch.setattr(running, "PATIENCE", 0.5)
+    monkeypatch.setattr(running, "TIME_LIMIT", 0.5)
     (verdict,) = running.run_checks([_Scripted("hang")])
     assert (verdict.result, verdict.detail) == ("FAILED", "it hung, and was stopped after 0.5 s")
     assert all(gone(int(path.read_text())) for path in Path().glob("hang") if path.read_text())

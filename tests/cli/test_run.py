@@ -13,7 +13,7 @@ from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.commands import expand_grid, read_commands
 from gpujobs.scheduler.shell.input_files import candidates
 from tests.fake_nvml import FakeGpu, install
-from tests.support import GPUJOBS, command, gone, wait_until
+from tests.support import GPUJOBS, command, eventually, gone, wait_until
 
 CPUS = ("--devices", "cpu", "cpu")
 STALL = "sleep 1000 & echo $! > pid.new; mv pid.new pid; wait"
@@ -91,18 +91,18 @@ def test_piped_lists_and_grids_reuse_what_shorter_ones_finished(monkeypatch):
 def test_a_stopped_run_ends_its_commands_and_continues(number, code):
     jobs("echo a >> ran", f"test -e pid || {{ {STALL}; }}; echo b >> ran")
     with subprocess.Popen([*GPUJOBS, "run", "--devices", "cpu", "jobs.txt"]) as process:
-        wait_until(Path("pid").exists)
-        wait_until(lambda: '"done"' in next(Path("log").glob("*/commands.jsonl")).read_text())
+        wait_until(Path("pid").exists, process)
+        wait_until(lambda: '"done"' in next(Path("log").glob("*/commands.jsonl")).read_text(), process)
         process.send_signal(number)
     assert process.returncode == code
-    wait_until(lambda: gone(int(Path("pid").read_text())))
+    assert eventually(lambda: gone(int(Path("pid").read_text())))
     assert (run("jobs.txt", *CPUS), ran()) == (0, ["a", "b"])
 
 
 def test_a_record_cut_short_costs_only_its_own_job():
     run(jobs("echo a >> ran", "echo b >> ran"), "--devices", "cpu")
-    ledger = next(Path("log").glob("*/commands.jsonl"))
-    ledger.write_bytes(ledger.read_bytes()[:-20])
+    records = next(Path("log").glob("*/commands.jsonl"))
+    records.write_bytes(records.read_bytes()[:-20])
     assert (run("jobs.txt", *CPUS), run("jobs.txt", *CPUS), ran()) == (0, 0, ["a", "b", "b"])
 
 

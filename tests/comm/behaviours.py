@@ -1,7 +1,9 @@
 """What every transport must do with every kind of array. Each function runs on all ranks, two or more."""
 
+import re
+from contextlib import contextmanager
+
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from gpujobs import CollectiveError, InputError
@@ -10,13 +12,42 @@ from gpujobs.comm.group import INLINE
 from gpujobs.comm.shared_memory import STAGE
 
 LENGTHS = (0, 1, INLINE // 8, INLINE // 8 + 1, 70_001)
-"""Of float64: around the limit of a notice, and past the cache-sized blocks."""
-ALL = []
+"""Of float64: around the limit of a small message, and past the cache-sized blocks."""
+ALL = {}
 
 
 def behaviour(function):
-    ALL.append(function)
+    """Register a check. One that has a parameter `library` runs once with each kind of array."""
+    ALL[function.__name__] = function
     return function
+
+
+class BehaviourFailed(Exception):
+    """Its argument is the behaviour's name."""
+
+
+def check_in_turn(comm, names, libraries):
+    for name in names:
+        try:
+            if ALL[name].__code__.co_argcount == 1:
+                ALL[name](comm)
+            else:
+                for library in libraries:
+                    ALL[name](comm, Library(library, comm.device))
+            comm.barrier()  # so that no rank fails in a later behaviour first
+        except Exception as error:
+            raise BehaviourFailed(name) from error
+
+
+@contextmanager
+def raises(kind, match):
+    """As pytest's, which would take each rank longer to import than most behaviours take to run."""
+    try:
+        yield
+    except kind as error:
+        assert re.search(match, str(error)), error
+    else:
+        raise AssertionError(f"no {kind.__name__} was raised")
 
 
 class Library:
@@ -163,20 +194,22 @@ def groups_have_their_own_ranks_and_root(comm, library):
 def unequal_shapes_are_an_error_that_names_them_on_every_rank(comm, library):
     for length in (3, 30_000):
         own = library.make(np.ones((2, length) if comm.rank else (length, 2)))
-        with pytest.raises(CollectiveError, match=rf"0 has float64 \({length}, 2\).*\(2, {length}\)"):
+        with raises(CollectiveError, match=rf"0 has float64 \({length}, 2\).*\(2, {length}\)"):
             comm.allreduce(own)
-    with pytest.raises(CollectiveError, match=r"rank 0 has float32 \(3,\), rank 1 has float64"):
+    with raises(CollectiveError, match=r"rank 0 has float32 \(3,\), rank 1 has float64"):
         comm.allreduce(library.make(np.ones(3, "f8" if comm.rank else "f4")))
     library.check(comm.allreduce(library.make(np.ones(3))), np.full(3, float(comm.size)))
 
 
+@behaviour
 def different_calls_are_an_error_that_names_them(comm):
-    with pytest.raises(CollectiveError, match=r"rank 0 called barrier\(\), rank 1 called allgather"):
+    with raises(CollectiveError, match=r"rank 0 called barrier\(\), rank 1 called allgather"):
         comm.allgather(np.ones(9000)) if comm.rank else comm.barrier()
-    with pytest.raises(CollectiveError, match=r"broadcast\(root=0\).*broadcast\(root=1\)"):
+    with raises(CollectiveError, match=r"broadcast\(root=0\).*broadcast\(root=1\)"):
         comm.broadcast(1, root=comm.rank)
 
 
+@behaviour
 def numbers_are_reduced_to_numbers(comm):
     assert_equal(repr(comm.allreduce(1)), repr(comm.size))
     assert comm.allreduce(0.5 if comm.rank else 0) == (comm.size - 1) / 2
@@ -185,6 +218,7 @@ def numbers_are_reduced_to_numbers(comm):
     assert_equal(comm.allreduce(np.ones(2, ">f4")), [comm.size] * 2)
 
 
+@behaviour
 def bad_arguments_are_refused(comm):
     for message, call in {
         "op must be one of": lambda: comm.allreduce(1, op="median"),
@@ -195,10 +229,11 @@ def bad_arguments_are_refused(comm):
         "one item for each": lambda: comm.scatter([1], root=comm.rank),
         "different ranks": lambda: comm.group([0, 0]),
     }.items():
-        with pytest.raises(InputError, match=message):
+        with raises(InputError, match=message):
             call()
 
 
+@behaviour
 def a_barrier_waits_for_all(comm):
     with open("arrivals", "a") as file:
         file.write("x")
@@ -207,17 +242,17 @@ def a_barrier_waits_for_all(comm):
         assert len(file.read()) == comm.size
 
 
+@behaviour
 def sums_in_place_follow_the_tree_whoever_holds_the_terms(comm):
-    carrier = comm._team.carrier(on_gpu=comm._team.has_nccl)
+    transport = comm._group.transport(on_gpu=comm._group.has_nccl)
     for count, length in ((1, 5), (2, 1), (7, 40_003)):
         terms = np.random.default_rng(count).standard_normal((count, length), "f4")
         layout = sum_order.share_out(count, comm.size)
-        buffers = [carrier.buffer(length, "f4") for _ in layout[comm.rank] or [None]]
+        buffers = [transport.buffer(length, "f4") for _ in layout[comm.rank] or [None]]
         for buffer, (start, stop) in zip(buffers, layout[comm.rank], strict=False):
-            buffer[:] = carrier.xp.asarray(_tree_sum(terms[start:stop]))
-        carrier.reduce_in_place(buffers, layout)
+            buffer[:] = transport.xp.asarray(_tree_sum(terms[start:stop]))
+        transport.reduce_in_place(buffers, layout)
         assert buffers[0].tobytes() == _tree_sum(terms).tobytes()
-    return type(carrier).__name__
 
 
 def _tree_sum(terms):

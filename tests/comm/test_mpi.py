@@ -1,18 +1,13 @@
 """What only MPI has: ranks that a launcher started, and which take their devices themselves."""
 
-import pickle
 import threading
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 
 from gpujobs.comm.mpi_device import check_launcher, node_entries
 from gpujobs.errors import DeviceError
-from tests.comm.transports import mpiexec
-
-
-def _outcomes(ranks):
-    return [pickle.loads(Path(f"rank{rank}").read_bytes())[0] for rank in range(ranks)]
+from tests.comm.transports import MpiRanks
 
 
 def test_each_rank_takes_the_gpu_of_its_number_on_the_node(simulated_gpus):
@@ -21,15 +16,15 @@ def test_each_rank_takes_the_gpu_of_its_number_on_the_node(simulated_gpus):
 
         return comm.device.is_gpu and _devices.visible()
 
-    assert mpiexec(2, gpu).returncode == 0
-    assert _outcomes(2) == [[[0], [1]]] * 2
+    with closing(MpiRanks(2)) as ranks:
+        assert ranks.launch(gpu) == [[0], [1]]
+    assert ranks.process.returncode == 0
 
 
-def test_a_device_list_that_does_not_fit_is_refused_on_every_rank():
-    assert mpiexec(2, print, ["cpu"] * 3).returncode == 0
-    for error in _outcomes(2):
-        assert isinstance(error, DeviceError)
-        assert "has 3 entries, but MPI started 2" in str(error)
+@pytest.mark.parametrize("setup", ["mpi"], indirect=True)
+def test_a_device_list_that_does_not_fit_is_refused_on_every_rank(launch):
+    with pytest.raises(DeviceError, match="has 2 entries, but MPI started 3"):
+        launch(print, devices=["cpu"] * 2)
 
 
 def test_a_failure_aborts_ranks_that_never_come_to_a_collective():
@@ -41,10 +36,13 @@ def test_a_failure_aborts_ranks_that_never_come_to_a_collective():
             raise KeyError("lost")
         threading.Event().wait()
 
-    finished = mpiexec(2, fail_while_another_computes, ["cpu"] * 2)
-    assert finished.returncode != 0
-    assert "in fail_while_another_computes" in finished.stderr
-    assert "rank 1 failed: KeyError: 'lost'" in finished.stderr
+    ranks = MpiRanks(2)
+    with pytest.raises(EOFError):
+        ranks.launch(fail_while_another_computes, ["cpu"] * 2)
+    code, errors = ranks.close()
+    assert code != 0
+    assert "in fail_while_another_computes" in errors
+    assert "rank 1 failed: KeyError: 'lost'" in errors
 
 
 @pytest.mark.parametrize(

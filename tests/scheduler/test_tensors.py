@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from gpujobs import DevicePool, task_parallel
-from tests.support import gone, wait_until
+from tests.support import killed, wait_until
 
 torch = pytest.importorskip("torch")
 
@@ -57,7 +57,7 @@ def test_a_job_may_use_a_dataloader_whose_workers_end_when_the_job_is_stopped():
     with pytest.raises(Exception, match="stop"):
         task_parallel(job, [True, None], ["cpu", "cpu"])
     pids = [int(pid) for pid in Path("pids").read_text().split()]
-    assert len(pids) >= 2 and wait_until(lambda: all(map(gone, pids)))
+    assert len(pids) >= 2 and all(map(killed, pids))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.devices import Device, Placement
-from gpujobs.devices.gpus import nvml
+from gpujobs.devices.gpus import pci_address
 from gpujobs.nested import map_leaves
 from gpujobs.scheduler.shared_memory import Segment
 
@@ -49,22 +49,22 @@ class Opened:
 
 
 class Exporter:
-    """In a loader process: keeps a twin of each slot on the GPU."""
+    """In a loader process: keeps a copy of each slot on the GPU."""
 
     def __init__(self) -> None:
-        self._twins: dict[int, tuple[Pinned, Any, bytes]] = {}
+        self._copies: dict[int, tuple[Pinned, Any, bytes]] = {}
         self._outgrown: list[Any] = []
 
     def export(self, slot: int, segment: Segment, nbytes: int) -> bytes:
-        """Copy a slot to its twin, and give the twin's IPC handle."""
+        """Copy a slot to the GPU, and give that copy's IPC handle."""
         cuda = _cupy().cuda
-        if slot not in self._twins or self._twins[slot][0].segment is not segment:
-            if slot in self._twins:  # it may not be freed while the reader has it open
-                self._outgrown.append(self._twins[slot][1])
+        if slot not in self._copies or self._copies[slot][0].segment is not segment:
+            if slot in self._copies:  # it may not be freed while the reader has it open
+                self._outgrown.append(self._copies[slot][1])
             # Not from the pool: a handle names a whole allocation.
             memory = cuda.Memory(segment.size)
-            self._twins[slot] = Pinned(segment), memory, cuda.runtime.ipcGetMemHandle(memory.ptr)
-        pinned, memory, handle = self._twins[slot]
+            self._copies[slot] = Pinned(segment), memory, cuda.runtime.ipcGetMemHandle(memory.ptr)
+        pinned, memory, handle = self._copies[slot]
         cuda.runtime.memcpy(memory.ptr, pinned.pointer, nbytes, cuda.runtime.memcpyHostToDevice)
         cuda.runtime.deviceSynchronize()
         return handle
@@ -101,7 +101,7 @@ class GpuUploader:
             cuda.runtime.memcpyAsync(block.data.ptr, source.pointer, nbytes, kind, self._stream.ptr)
             return Upload(block, self._stream.record())
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self._stream.synchronize()
 
     def deliver(self, batch: Any, memory: np.ndarray, upload: Upload) -> Any:
@@ -129,6 +129,4 @@ def _ordinal(placement: Placement) -> int:
     """CUDA's number for a GPU in this process. Without a mask, it need not be nvidia-smi's."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return int(placement.device.id)
-    with nvml() as library:
-        bus = library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(placement.gpu)).busId
-    return int(_cupy().cuda.runtime.deviceGetByPCIBusId(bus))
+    return int(_cupy().cuda.runtime.deviceGetByPCIBusId(pci_address(placement.gpu)))

@@ -1,6 +1,5 @@
 """Arrays that the caller holds: in memory, mapped, or lazy."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Source
-from gpujobs.scheduler.shared_memory import Segment
+from gpujobs.scheduler.shared_memory import Segment, mapping_at
 
 
 class HeldArray(Source):
@@ -69,12 +68,8 @@ def _file_behind(array: np.memmap) -> RawArray | None:
     """The part of a file that a contiguous map shows, unless the file has since been replaced or removed."""
     if array.mode == "c" or not array.flags.forc or not array.size:
         return None
-    path, address = Path(str(array.filename)), array.ctypes.data
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, _, offset, _, inode = line.split()[:5]
-        start, stop = (int(end, 16) for end in span.split(b"-"))
-        if start <= address < stop and path.exists() and os.stat(path).st_ino == int(inode):
-            array.flush()
-            place = int(offset, 16) + address - start
-            return RawArray.checked(path, place, array.shape, array.dtype, not array.flags.c_contiguous)
-    return None
+    path, (inode, offset) = Path(str(array.filename)), mapping_at(array.ctypes.data)
+    if not path.exists() or path.stat().st_ino != inode:
+        return None
+    array.flush()
+    return RawArray.checked(path, offset, array.shape, array.dtype, not array.flags.c_contiguous)

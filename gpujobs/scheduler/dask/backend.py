@@ -1,10 +1,10 @@
-"""The workers of a Dask cluster as a crew.
+"""The workers of a Dask cluster as a dispatcher's backend.
 
-    dispatcher ── send ──> a seat's coroutine ── Dask task ──> station ──> worker process
+    dispatcher ── send ──> a worker's coroutine ── Dask task ──> remote_worker ──> worker process
                <── poll ──  (on the client's event loop)  <── its events ──┘
 
-Each seat has one task in flight at most, pinned to its Dask worker. The dispatcher decides who runs what,
-as it does on one machine. A roll call notices the workers that have joined or died.
+Each worker has one task in flight at most, pinned to its Dask worker. The dispatcher decides who runs what,
+as it does on one machine. Polling the scheduler shows which Dask workers have joined or died.
 """
 
 import asyncio
@@ -22,30 +22,31 @@ from typing import Any
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError
-from gpujobs.scheduler.dask.client import connect, inspector, station_caller, station_closer
+from gpujobs.scheduler.dask.client import connect, remote_call, remote_check, remote_close
 from gpujobs.scheduler.dask.remote_worker import RemoteOptions
 from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Lost, RunJobs
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
-ROLL_CALL = 0.5
-STRAGGLERS = 5.0
+POLL_SECONDS = 0.5
+START_SECONDS = 5.0
 """How long the start waits for workers that are busy with other tasks. They join when they answer."""
 CLOSE_SECONDS = 15.0
-_NO_ORDER = pickle.dumps(None)
+_NO_MESSAGE = pickle.dumps(None)
 
 
 @dataclass
 class _DaskWorker:
     address: str
     rank: int
-    orders: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+    outbox: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
     task: asyncio.Task[None] | None = None
-    station: str = ""
+    name: str = ""
+    """What its Dask worker knows its process by."""
     placement: Placement | None = None
     unfit: str = ""
     expired: bool = False
-    """Its station is gone, though a worker may still, or again, answer at its address."""
+    """Its process is gone, though a Dask worker may still, or again, answer at its address."""
 
 
 class DaskBackend:
@@ -53,38 +54,37 @@ class DaskBackend:
 
     local = False
 
-    def __init__(self, cluster: Any, terms: RemoteOptions, paths: Sequence[str | os.PathLike[str]]) -> None:
-        self._per_worker, self._terms = terms.per_device, pickle.dumps(terms, protocol=5)
+    def __init__(self, cluster: Any, options: RemoteOptions, paths: Sequence[str | os.PathLike[str]]) -> None:
+        self._per_worker, self._options = options.per_device, pickle.dumps(options, protocol=5)
         self._paths = [os.path.abspath(path) for path in paths]
-        self._seats: dict[int, _DaskWorker] = {}
-        self._ranks = itertools.count()
-        self._call = station_caller()
-        self._news: SimpleQueue[tuple[int, Event | bytes] | None] = SimpleQueue()
+        self._workers: dict[int, _DaskWorker] = {}
+        self._ranks, self._call = itertools.count(), remote_call()
+        self._events: SimpleQueue[tuple[int, Event | bytes] | None] = SimpleQueue()
         self._begun = threading.Event()
         self._error: GpujobsError | None = None
         self.placements: list[Placement] = []
         self._stack = ExitStack()
         self._client = self._stack.enter_context(connect(cluster))
         self._loop = self._client.loop.asyncio_loop
-        self._stack.callback(self._close_stations)
+        self._stack.callback(self._close_processes)
         self._stack.callback(asyncio.run_coroutine_threadsafe(self._run(), self._loop).cancel)
         try:
-            while not self._begun.wait(ROLL_CALL):
+            while not self._begun.wait(POLL_SECONDS):
                 self._check()
         except BaseException:
             self.close()
             raise
 
     def wake(self) -> None:
-        self._news.put(None)
+        self._events.put(None)
 
-    def send(self, rank: int, order: RunJobs) -> None:
-        if seat := self._seats.get(rank):
-            self._loop.call_soon_threadsafe(seat.orders.put_nowait, pickle.dumps(order, protocol=5))
+    def send(self, rank: int, message: RunJobs) -> None:
+        if worker := self._workers.get(rank):
+            self._loop.call_soon_threadsafe(worker.outbox.put_nowait, pickle.dumps(message, protocol=5))
 
     def dismiss(self, rank: int) -> None:
-        if (seat := self._seats.get(rank)) and seat.task:
-            self._loop.call_soon_threadsafe(seat.task.cancel)
+        if (worker := self._workers.get(rank)) and worker.task:
+            self._loop.call_soon_threadsafe(worker.task.cancel)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the client's loop has been closed
@@ -92,13 +92,13 @@ class DaskBackend:
 
     def poll(self) -> list[tuple[int, Event]]:
         try:
-            news = self._news.get(timeout=ROLL_CALL)
+            item = self._events.get(timeout=POLL_SECONDS)
         except Empty:
-            news = None
+            item = None
         self._check()
-        if news is None:
+        if item is None:
             return []
-        rank, event = news
+        rank, event = item
         return [(rank, each) for each in pickle.loads(event)] if isinstance(event, bytes) else [(rank, event)]
 
     def _check(self) -> None:
@@ -107,16 +107,19 @@ class DaskBackend:
         if self._client.status != "running":  # its loop may have stopped, and could then tell us nothing
             raise GpujobsError("the connection to the Dask scheduler was lost")
 
-    def _close_stations(self) -> None:
-        """Wait until no job runs any more. A station that this doesn't reach ends with its lease."""
-        seats = [seat for seat in list(self._seats.values()) if seat.station]
-        if seats and self._client.status == "running":
-            names, workers = [seat.station for seat in seats], list({seat.address for seat in seats})
+    def _close_processes(self) -> None:
+        """Wait until no job runs any more. A process that this doesn't reach ends with its lease."""
+        workers = [worker for worker in list(self._workers.values()) if worker.name]
+        if workers and self._client.status == "running":
+            names, addresses = (
+                [worker.name for worker in workers],
+                list({worker.address for worker in workers}),
+            )
             with suppress(Exception):
                 self._client.run(
-                    station_closer(),
+                    remote_close(),
                     names,
-                    workers=workers,
+                    workers=addresses,
                     on_error="ignore",
                     callback_timeout=CLOSE_SECONDS,
                 )
@@ -129,124 +132,128 @@ class DaskBackend:
                 await self._await_workers()
                 if not self._begun.is_set():
                     await self._begin()
-                await asyncio.sleep(ROLL_CALL)
+                await asyncio.sleep(POLL_SECONDS)
         except GpujobsError as error:
             self._error = error
         except Exception as error:
             self._error = GpujobsError(f"the connection to the Dask scheduler was lost: {error!r}")
         finally:
-            for seat in self._seats.values():
-                if seat.task:
-                    seat.task.cancel()
+            for worker in self._workers.values():
+                if worker.task:
+                    worker.task.cancel()
 
     async def _await_workers(self) -> None:
-        if await self._call_roll():
+        if await self._update_workers():
             return
         note("the Dask cluster has no workers; waiting for one")
         demand = self._submit(None, int)  # an adaptive cluster grows only for a task that waits
         try:
-            while not await self._call_roll():
-                await asyncio.sleep(ROLL_CALL)
+            while not await self._update_workers():
+                await asyncio.sleep(POLL_SECONDS)
         finally:
             demand.release()
 
-    async def _call_roll(self) -> bool:
-        """Seat the workers that are new, give up those that are gone, and say whether any is there."""
+    async def _update_workers(self) -> bool:
+        """Add the workers that are new, drop those that are gone, and say whether any is there."""
         present = await self._client.nthreads()
-        for seat in list(self._seats.values()):
-            if seat.expired or seat.address not in present:
-                del self._seats[seat.rank]
-                if seat.task:
-                    seat.task.cancel()
-        taken = Counter(seat.address for seat in self._seats.values())
+        for worker in list(self._workers.values()):
+            if worker.expired or worker.address not in present:
+                del self._workers[worker.rank]
+                if worker.task:
+                    worker.task.cancel()
+        taken = Counter(worker.address for worker in self._workers.values())
         for address in present:
             for rank in itertools.islice(self._ranks, self._per_worker - taken[address]):
-                seat = self._seats[rank] = _DaskWorker(address, rank)
-                seat.task = asyncio.create_task(self._serve(seat))
+                worker = self._workers[rank] = _DaskWorker(address, rank)
+                worker.task = asyncio.create_task(self._serve(worker))
         return bool(present)
 
     async def _begin(self) -> None:
-        seats, deadline = list(self._seats.values()), self._loop.time() + STRAGGLERS
-        while not all(seat.placement or seat.unfit for seat in seats) and self._loop.time() < deadline:
+        workers, deadline = list(self._workers.values()), self._loop.time() + START_SECONDS
+        while (
+            not all(worker.placement or worker.unfit for worker in workers) and self._loop.time() < deadline
+        ):
             await asyncio.sleep(0.005)
-        unfit = list({seat.address: seat.unfit for seat in seats if seat.unfit}.values())
-        if all(seat.unfit for seat in seats):
+        unfit = list({worker.address: worker.unfit for worker in workers if worker.unfit}.values())
+        if all(worker.unfit for worker in workers):
             others = f" (no other of the {len(unfit)} workers is fit either)" if unfit[1:] else ""
             raise InputError(f"{unfit[0]}{others}")
-        if fit := [seat for seat in seats if seat.placement and not seat.expired]:
-            for line in [*(f"{reason}; it is left out" for reason in unfit), *_remarks(fit)]:
+        if fit := [worker for worker in workers if worker.placement and not worker.expired]:
+            for line in [*(f"{reason}; it is left out" for reason in unfit), *_device_warnings(fit)]:
                 note(line)
-            self.placements = [seat.placement for seat in fit if seat.placement]
+            self.placements = [worker.placement for worker in fit if worker.placement]
             self._begun.set()
 
-    def _submit(self, seat: _DaskWorker | None, function: Callable[..., Any], *args: Any) -> Any:
-        workers = seat and [seat.address]
-        return self._client.submit(function, *args, key=f"gpujobs-{secrets.token_hex(16)}", workers=workers)
+    def _submit(self, worker: _DaskWorker | None, function: Callable[..., Any], *args: Any) -> Any:
+        pinned = worker and [worker.address]
+        return self._client.submit(function, *args, key=f"gpujobs-{secrets.token_hex(16)}", workers=pinned)
 
-    async def _ask(self, seat: _DaskWorker, function: Callable[..., Any], *args: Any) -> Any:
-        future = self._submit(seat, function, *args)
+    async def _ask(self, worker: _DaskWorker, function: Callable[..., Any], *args: Any) -> Any:
+        future = self._submit(worker, function, *args)
         try:
             return await future
         finally:
             future.release()
 
-    async def _serve(self, seat: _DaskWorker) -> None:
+    async def _serve(self, worker: _DaskWorker) -> None:
         with ExitStack() as leases:
             try:
-                problem = await self._admit(seat, leases)
+                problem = await self._start_process(worker, leases)
             except Exception as error:
                 problem = f"could not be set up: {error!r}"
             if not problem:
-                await self._work(seat)
+                await self._work(worker)
                 return
-        seat.unfit = f"the Dask worker {seat.address} {problem}"
+        worker.unfit = f"the Dask worker {worker.address} {problem}"
         if self._begun.is_set():
-            note(f"{seat.unfit}; it is left out")
+            note(f"{worker.unfit}; it is left out")
 
-    async def _admit(self, seat: _DaskWorker, leases: ExitStack) -> str:
-        """Open the seat's station, or say why not."""
-        if problem := await self._ask(seat, inspector(), self._paths):
+    async def _start_process(self, worker: _DaskWorker, leases: ExitStack) -> str:
+        """Start the worker's process, or say why that can't be done."""
+        if problem := await self._ask(worker, remote_check(), self._paths):
             return str(problem)
-        lease = self._submit(seat, self._call, "open_station", seat.rank, self._terms)
+        lease = self._submit(worker, self._call, "start", worker.rank, self._options)
         leases.callback(lease.release)
         answer = pickle.loads(await lease)
         if isinstance(answer, str):
             return answer
-        seat.station, seat.placement = answer
+        worker.name, worker.placement = answer
         return ""
 
-    async def _work(self, seat: _DaskWorker) -> None:
+    async def _work(self, worker: _DaskWorker) -> None:
         from distributed import KilledWorker
 
-        assert seat.placement
-        order, failure = _NO_ORDER, None
+        assert worker.placement
+        message, failure = _NO_MESSAGE, None
         try:
             while not self._begun.is_set():
                 await asyncio.sleep(0.005)
-            if seat.placement not in self.placements:
-                self._news.put((seat.rank, Joined(seat.placement)))
-            while answer := await self._ask(seat, self._call, "exchange", seat.station, order):
+            if worker.placement not in self.placements:
+                self._events.put((worker.rank, Joined(worker.placement)))
+            while answer := await self._ask(worker, self._call, "exchange", worker.name, message):
                 events, more = answer
-                self._news.put((seat.rank, events))
-                order = _NO_ORDER if more else await seat.orders.get()
-            seat.expired = True
+                self._events.put((worker.rank, events))
+                message = _NO_MESSAGE if more else await worker.outbox.get()
+            worker.expired = True
         except KilledWorker:
-            seat.expired = True
+            worker.expired = True
         except Exception as error:
             failure = Failure.of(error, "Dask could not run its task")
         finally:
             if self._begun.is_set():
-                self._news.put((seat.rank, Lost(None, Failure("its Dask worker died or left", lost=True))))
-                self._news.put((seat.rank, Left(failure)))
+                self._events.put(
+                    (worker.rank, Lost(None, Failure("its Dask worker died or left", lost=True)))
+                )
+                self._events.put((worker.rank, Left(failure)))
 
 
-def _remarks(seats: list[_DaskWorker]) -> list[str]:
+def _device_warnings(workers: list[_DaskWorker]) -> list[str]:
     """What the user should know of the devices that the workers turned out to have."""
-    by_address = {seat.address: seat.placement.gpu for seat in seats if seat.placement}
+    by_address = {worker.address: worker.placement.gpu for worker in workers if worker.placement}
     gpus = [gpu for gpu in by_address.values() if gpu]
-    remarks = []
+    warnings = []
     if without := len(by_address) - len(gpus):
-        remarks.append(f"no GPU is visible to {without} of {len(by_address)} Dask workers; using their CPUs")
+        warnings.append(f"no GPU is visible to {without} of {len(by_address)} Dask workers; using their CPUs")
     if len(set(gpus)) < len(gpus):
-        remarks.append("some Dask workers share a GPU; give each its own first in CUDA_VISIBLE_DEVICES")
-    return remarks
+        warnings.append("some Dask workers share a GPU; give each its own first in CUDA_VISIBLE_DEVICES")
+    return warnings

@@ -61,11 +61,11 @@ def _connect_timeout() -> Any:
 # Inner functions are pickled by value, so these also run where gpujobs is missing or another version.
 
 
-def inspector() -> Callable[[list[str]], str]:
+def remote_check() -> Callable[[list[str]], str]:
     """A task that says what makes a worker unfit, if anything."""
     version = sys.modules["gpujobs"].__version__
 
-    def inspect(paths: list[str]) -> str:
+    def check(paths: list[str]) -> str:
         import os
         from importlib import import_module
 
@@ -78,11 +78,11 @@ def inspector() -> Callable[[list[str]], str]:
         unseen = [path for path in paths if not os.access(path, os.R_OK)]
         return f"can't see {', '.join(unseen)}; use a file system that all workers share" if unseen else ""
 
-    return inspect
+    return check
 
 
-def station_caller() -> Callable[..., Any]:
-    """A task that calls a function of `station` by name, which spares the scheduler from importing it."""
+def remote_call() -> Callable[..., Any]:
+    """A task that calls a function of `remote_worker` by name, so that the scheduler needn't import it."""
 
     def call(name: str, *args: Any) -> Any:
         from importlib import import_module
@@ -92,13 +92,13 @@ def station_caller() -> Callable[..., Any]:
     return call
 
 
-def station_closer() -> Callable[..., Any]:
+def remote_close() -> Callable[..., Any]:
     """For `Client.run`, which needs no free thread on the worker."""
 
     async def close(names: list[str]) -> None:
         from asyncio import to_thread
         from importlib import import_module
 
-        await to_thread(import_module("gpujobs.scheduler.dask.remote_worker").close_stations, names)
+        await to_thread(import_module("gpujobs.scheduler.dask.remote_worker").close, names)
 
     return close

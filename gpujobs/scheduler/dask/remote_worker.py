@@ -16,22 +16,22 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from gpujobs.devices import Device, Placement, gpu_required
-from gpujobs.devices.gpus import gpu_states, visible_gpus
+from gpujobs.devices.gpus import gpu_uuid, visible_gpus
 from gpujobs.errors import DeviceError, whole_number
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.workers.startup import CallerState
 
-PATIENCE = 0.5
+BATCH_LIMIT = 0.5
 LEASE_INTERVAL = 0.25
 
-_stations: dict[str, "_RemoteWorker"] = {}
+_remotes: dict[str, "_RemoteWorker"] = {}
 
 
 @dataclass(frozen=True)
 class RemoteOptions:
-    """What a client asks of every station."""
+    """What a client asks of every worker."""
 
     setup: Packed | None
     preload: tuple[str, ...]
@@ -59,48 +59,50 @@ class RemoteOptions:
             [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)],
         )
 
-    def surroundings(self) -> CallerState:
+    def caller_state(self) -> CallerState:
         """The Dask worker's environment, with the client's directory and modules where it sees them."""
         directory = self.directory if os.path.isdir(self.directory) else os.getcwd()
         return CallerState(directory=directory, path=[*self.path, *map(os.path.abspath, sys.path)])
 
 
 class _RemoteWorker:
-    def __init__(self, placement: Placement, terms: RemoteOptions) -> None:
-        self._crew = LocalBackend([placement], terms.setup, terms.preload, PATIENCE, terms.surroundings())
+    def __init__(self, placement: Placement, options: RemoteOptions) -> None:
+        self._backend = LocalBackend(
+            [placement], options.setup, options.preload, BATCH_LIMIT, options.caller_state()
+        )
         self._rank = placement.rank
-        self.shares_worker = terms.per_device > 1
+        self.shares_worker = options.per_device > 1
         self._using = threading.Lock()
         self._closed = False
 
-    def exchange(self, order: RunJobs | None) -> list[Event]:
-        """Pass on an order, if any, and wait for news. There is none once the station is closed."""
+    def exchange(self, message: RunJobs | None) -> list[Event]:
+        """Pass on a message, if any, and wait for events. There are none once this is closed."""
         with self._using:
-            if order and not self._closed:
-                self._crew.send(self._rank, order)
+            if message and not self._closed:
+                self._backend.send(self._rank, message)
             while not self._closed:
-                if heard := self._crew.poll():
-                    return [event for _, event in heard]
+                if events := self._backend.poll():
+                    return [event for _, event in events]
             return []
 
     def close(self) -> None:
         self._closed = True
-        self._crew.wake()
+        self._backend.wake()
         with self._using:
-            self._crew.close()
+            self._backend.close()
 
 
-def open_station(rank: int, packed_terms: bytes) -> bytes:
-    """A Dask task whose result is the lease: the station lasts while the client holds that future."""
+def start(rank: int, packed_options: bytes) -> bytes:
+    """A Dask task whose result is the lease: the process lasts while the client holds that future."""
     from distributed import get_worker
 
-    worker, terms = get_worker(), pickle.loads(packed_terms)
+    worker, options = get_worker(), pickle.loads(packed_options)
     try:
-        placement, gpu = _place(rank, terms, worker.state.nthreads)
+        placement, gpu = _place(rank, options, worker.state.nthreads)
     except DeviceError as error:
         return pickle.dumps(str(error))
     name, lease = secrets.token_hex(8), worker.get_current_task()
-    _stations[name] = _RemoteWorker(placement, terms)
+    _remotes[name] = _RemoteWorker(placement, options)
 
     def held() -> bool:
         return lease in worker.state.tasks and worker.status.name not in ("closing", "closed", "failed")
@@ -109,47 +111,46 @@ def open_station(rank: int, packed_terms: bytes) -> bytes:
     return pickle.dumps((name, replace(placement, gpu=gpu, host=socket.gethostname())))
 
 
-def _place(rank: int, terms: RemoteOptions, dask_threads: int) -> tuple[Placement, str]:
+def _place(rank: int, options: RemoteOptions, dask_threads: int) -> tuple[Placement, str]:
     """The placement, and its GPU's name across the cluster: under Slurm, every GPU is number 0."""
-    threads = terms.threads or max(1, dask_threads // terms.per_device)
+    threads = options.threads or max(1, dask_threads // options.per_device)
     visible = visible_gpus()
-    if not visible and not terms.needs_gpu:
+    if not visible and not options.needs_gpu:
         return Placement(rank, Device(rank), "", threads), ""
-    if len(visible) < terms.gpus_per_job:
-        raise DeviceError(f"sees {len(visible)} GPUs, and needs {terms.gpus_per_job}")
+    if len(visible) < options.gpus_per_job:
+        raise DeviceError(f"sees {len(visible)} GPUs, and needs {options.gpus_per_job}")
     # dask-cuda shows each worker every GPU, with its own first.
-    gpus = visible[: terms.gpus_per_job]
+    gpus = visible[: options.gpus_per_job]
     device = Device(int(gpus[0]) if gpus[0].isdecimal() else 0, is_gpu=True)
-    uuids = [state.uuid for state in gpu_states()[: len(gpus)]]
-    return Placement(rank, device, ",".join(gpus), threads), ",".join(uuids)
+    return Placement(rank, device, ",".join(gpus), threads), ",".join(map(gpu_uuid, gpus))
 
 
 def _close_unless(held: Callable[[], bool], name: str) -> None:
     # The scheduler drops a client's futures when it disconnects, so this also follows a SIGKILL.
-    while name in _stations and held():
+    while name in _remotes and held():
         time.sleep(LEASE_INTERVAL)
-    close_stations([name])
+    close([name])
 
 
-def exchange(name: str, packed_order: bytes) -> tuple[bytes, bool] | None:
-    """A Dask task: the station's next events, and whether more will follow. None if it is gone."""
-    station = _stations.get(name)
-    if station and station.shares_worker:
+def exchange(name: str, packed_message: bytes) -> tuple[bytes, bool] | None:
+    """A Dask task: the worker's next events, and whether more will follow. None if it is gone."""
+    remote = _remotes.get(name)
+    if remote and remote.shares_worker:
         from distributed import secede
 
-        secede()  # or a worker with one thread would serve its stations in turn
-    events = station.exchange(pickle.loads(packed_order)) if station else []
-    return (pickle.dumps(events, protocol=5), not _is_at_rest(events[-1])) if events else None
+        secede()  # or a worker with one thread would serve its processes in turn
+    events = remote.exchange(pickle.loads(packed_message)) if remote else []
+    return (pickle.dumps(events, protocol=5), not _is_idle(events[-1])) if events else None
 
 
-def _is_at_rest(event: Event) -> bool:
+def _is_idle(event: Event) -> bool:
     return isinstance(event, Ready | Left) or (
-        isinstance(event, JobResults) and event.last and not event.spoiled
+        isinstance(event, JobResults) and event.last and not event.restarting
     )
 
 
-def close_stations(names: Sequence[str]) -> None:
+def close(names: Sequence[str]) -> None:
     for name in names:
-        if station := _stations.get(name):
-            station.close()
-            _stations.pop(name, None)
+        if remote := _remotes.get(name):
+            remote.close()
+            _remotes.pop(name, None)

@@ -37,7 +37,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def _with_extras(
     function: Callable[..., Any], extras: dict[str, Any], parameters: dict[str, inspect.Parameter]
 ) -> Callable[..., Any]:
-    """The job's arguments fill the other parameters, wherever ours stand. A job may also give its own."""
+    """The job's arguments fill the parameters around the extras. A job may also give its own extras."""
     names = [name for name, each in parameters.items() if each.kind in _POSITIONAL]
     places = [(place, name) for place, name in enumerate(names) if name in extras]
     open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())

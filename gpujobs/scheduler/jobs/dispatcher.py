@@ -1,8 +1,8 @@
 """The thread between those who have jobs and the workers.
 
-    callers ── Batch ──> Dispatcher ── Order ──> Crew (local processes, or a cluster) ──> workers
-    Series <── Outcomes ──┘  │  └───── Event ─────┘
-                          Schedule
+    callers ── JobBatch ──> Dispatcher ── RunJobs ──> Backend (local processes, or Dask) ──> workers
+    Submission <── Outcomes ──┘  │  └────── Event ──────┘
+                              JobQueue
 
 A worker holds one batch at a time, so any idle worker can take whatever waits. Other threads only leave
 requests in the inbox; everything else here belongs to the dispatcher's thread.
@@ -34,30 +34,31 @@ class PoolClosedError(GpujobsError, RuntimeError):
 class _WorkerState:
     placement: Placement
     ready: bool = False
-    batch: JobBatch[Submission] | None = None
-    """The part of its order that it has not reported on."""
+    batch: JobBatch | None = None
+    """The jobs that it was sent and has not reported on."""
     reported: int = 0
     seconds: float = 0.0
-    heard: float = 0.0
-    """When it last got an order or reported."""
-    recipe: Packed | None = None
+    last_contact: float = 0.0
+    """When it was last sent jobs, or reported."""
+    function: Packed | None = None
 
 
 class Dispatcher:
-    """Runs batches on a crew. It aims at batches of `batch_seconds`."""
+    """Runs batches on a backend's workers. It aims at batches of `batch_seconds`."""
 
-    def __init__(self, crew: Backend, batch_seconds: float) -> None:
+    def __init__(self, backend: Backend, batch_seconds: float) -> None:
         self.workers: tuple[Placement, ...] = ()
         self.note: Callable[[str], None] = note
-        self._crew, self._batch_seconds = crew, batch_seconds
-        self._schedule: JobQueue[Submission] = JobQueue()
-        self._members: dict[int, _WorkerState] = {}
+        self._backend, self._batch_seconds = backend, batch_seconds
+        self._queue = JobQueue()
+        self._states: dict[int, _WorkerState] = {}
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
         self._closing = self._killed = self._ended = False
-        self._broken: BaseException | None = None
+        self._start_error: BaseException | None = None
+        """Set once the last worker has failed to start. Every job then ends with it."""
         self._warnings: list[str] = []
-        for placement in crew.placements:
+        for placement in backend.placements:
             self._join(placement)
         self._thread = threading.Thread(target=self._run, name="gpujobs-dispatcher", daemon=True)
         try:
@@ -66,24 +67,24 @@ class Dispatcher:
             self.close(kill=True, wait=False)
             raise
 
-    def add(self, batch: JobBatch[Submission]) -> None:
+    def add(self, batch: JobBatch) -> None:
         with self._lock:
             if self._closing:
                 raise PoolClosedError("the pool has been shut down")
-            self._request(partial(self._schedule.add, batch))
+            self._request(partial(self._queue.add, batch))
 
-    def withdraw(self, series: Submission | None = None) -> None:
-        """Cancel the waiting jobs of one series, or of all."""
+    def withdraw(self, submission: Submission | None = None) -> None:
+        """Cancel the waiting jobs of one submission, or of all."""
         if self._ended:  # an unfinished `imap` asks this as late as the interpreter's own end
             return
-        self._request(partial(self._schedule.remove, lambda each: series in (None, each) and each.cancel()))
+        self._request(partial(self._queue.remove, lambda each: submission in (None, each) and each.cancel()))
 
     def close(self, *, kill: bool = False, wait: bool = True) -> None:
         """End the workers once their jobs are done or, with `kill`, now."""
         with self._lock:
             self._closing = True
             self._killed |= kill
-        self._crew.wake()
+        self._backend.wake()
         if wait and threading.current_thread() is not self._thread:
             try:
                 self._thread.join()
@@ -94,26 +95,26 @@ class Dispatcher:
 
     def _request(self, action: Callable[[], object]) -> None:
         self._inbox.append(action)
-        self._crew.wake()
+        self._backend.wake()
 
     def _run(self) -> None:
-        ending: BaseException = PoolClosedError("the pool was shut down before the job had ended")
+        reason: BaseException = PoolClosedError("the pool was shut down before the job had ended")
         try:
             while self._step():
-                for rank, event in self._crew.poll():
+                for rank, event in self._backend.poll():
                     if isinstance(event, Joined):
                         self._join(event.placement)
-                    elif rank in self._members:
-                        self._handle(self._members[rank], event)
+                    elif rank in self._states:
+                        self._handle(self._states[rank], event)
         except BaseException as error:
-            ending = error if isinstance(error, GpujobsError) else GpujobsError(f"the pool failed: {error!r}")
-            ending.__cause__ = None if ending is error else error
+            reason = error if isinstance(error, GpujobsError) else GpujobsError(f"the pool failed: {error!r}")
+            reason.__cause__ = None if reason is error else error
         with self._lock:
             self._closing = self._ended = True
         try:
-            self._crew.close()
+            self._backend.close()
         finally:
-            self._abort_all(ending)
+            self._abort_all(reason)
 
     def _step(self) -> bool:
         """Take in requests and feed the idle workers. False once it is time to end."""
@@ -121,99 +122,108 @@ class Dispatcher:
         self._read_inbox()
         if self._killed:
             return False
-        if self._broken:
-            self._abort_all(self._broken)
-        for member in self._members.values():
-            if member.ready and member.batch is None:
-                self._feed(member)
-        return not closing or bool(self._schedule) or any(m.batch is not None for m in self._members.values())
+        if self._start_error:
+            self._abort_all(self._start_error)
+        for worker in self._states.values():
+            if worker.ready and worker.batch is None:
+                self._send_jobs(worker)
+        return not closing or bool(self._queue) or any(w.batch is not None for w in self._states.values())
 
     def _read_inbox(self) -> None:
         while self._inbox:
             self._inbox.popleft()()
 
-    def _feed(self, member: _WorkerState) -> None:
-        while batch := self._schedule.take(member.placement.rank):
-            series = batch.series
-            if series.begin():
-                recipe = None if member.recipe is series.recipe else series.recipe
-                member.batch, member.recipe, member.reported, member.seconds = batch, series.recipe, 0, 0.0
-                member.heard = time.time()
-                self._crew.send(
-                    member.placement.rank, RunJobs(recipe, batch.indices, batch.jobs, series.timeout)
+    def _send_jobs(self, worker: _WorkerState) -> None:
+        while batch := self._queue.take(worker.placement.rank):
+            submission = batch.submission
+            if submission.begin():
+                function = None if worker.function is submission.function else submission.function
+                worker.batch, worker.function, worker.reported, worker.seconds = (
+                    batch,
+                    submission.function,
+                    0,
+                    0.0,
+                )
+                worker.last_contact = time.time()
+                self._backend.send(
+                    worker.placement.rank, RunJobs(function, batch.indices, batch.jobs, submission.timeout)
                 )
                 return
 
     def _abort_all(self, error: BaseException) -> None:
         self._read_inbox()
         if self._killed:
-            self._schedule.remove(lambda series: series.cancel())
-        running = [member.batch for member in self._members.values() if member.batch]
-        for batch in (*running, *self._schedule.remove(lambda _: True)):
-            batch.series.abort(error)
+            self._queue.remove(lambda submission: submission.cancel())
+        running = [worker.batch for worker in self._states.values() if worker.batch]
+        for batch in (*running, *self._queue.remove(lambda _: True)):
+            batch.submission.abort(error)
 
     def _join(self, placement: Placement) -> None:
-        self._members[placement.rank] = _WorkerState(placement)
-        self._schedule.join(placement.rank, placement.gpu or str(placement.device.id))
+        self._states[placement.rank] = _WorkerState(placement)
+        self._queue.join(placement.rank, placement.gpu or str(placement.device.id))
         self.workers = (*self.workers, placement)
 
-    def _remove(self, member: _WorkerState) -> None:
-        if member.batch:
-            self._schedule.put_back(member.batch)
-        del self._members[member.placement.rank]
-        self._schedule.leave(member.placement.rank)
-        self.workers = tuple(other.placement for other in self._members.values())
+    def _remove(self, worker: _WorkerState) -> None:
+        if worker.batch:
+            self._queue.put_back(worker.batch)
+        del self._states[worker.placement.rank]
+        self._queue.leave(worker.placement.rank)
+        self.workers = tuple(other.placement for other in self._states.values())
 
-    def _handle(self, member: _WorkerState, event: Event) -> None:
+    def _handle(self, worker: _WorkerState, event: Event) -> None:
         if isinstance(event, JobResults):
-            self._take_report(member, event)
+            self._on_results(worker, event)
         elif isinstance(event, Ready):
-            member.ready, member.recipe = True, None
+            worker.ready, worker.function = True, None
         elif isinstance(event, Lost):
-            self._take_loss(member, event)
+            self._on_loss(worker, event)
         elif isinstance(event, Left):
-            self._remove(member)
-            if event.failure and self._members:
-                self._warnings.append(f"{member.placement.label} is retired: {event.failure.reason}")
+            self._remove(worker)
+            if event.failure and self._states:
+                self._warnings.append(f"{worker.placement.label} is retired: {event.failure.reason}")
             elif event.failure:
-                self._broken = event.failure.error(-1, member.placement.label)
+                self._start_error = event.failure.error(-1, worker.placement.label)
         # Held back until some worker runs: if none ever does, the error says it all.
-        while self._warnings and any(other.ready for other in self._members.values()):
+        while self._warnings and any(other.ready for other in self._states.values()):
             self.note(self._warnings.pop(0))
 
-    def _take_report(self, member: _WorkerState, report: JobResults) -> None:
-        assert member.batch is not None
-        batch, count = member.batch, len(report.values)
-        kept = len(batch) - report.returned
-        self._schedule.put_back(batch.part(kept))
-        member.reported += count
-        member.heard = time.time() if count else member.heard
-        member.seconds += report.end - report.start if count else 0.0
-        series = batch.series
-        if report.returned:
-            series.batch_size = 1
-        elif report.last and series.batched:
-            size = next_batch_size(series.batch_size, member.reported, member.seconds, self._batch_seconds)
-            series.batch_size = size
+    def _on_results(self, worker: _WorkerState, results: JobResults) -> None:
+        assert worker.batch is not None
+        batch, count = worker.batch, len(results.values)
+        kept = len(batch) - results.returned
+        self._queue.put_back(batch.part(kept))
+        worker.reported += count
+        worker.last_contact = time.time() if count else worker.last_contact
+        worker.seconds += results.end - results.start if count else 0.0
+        submission = batch.submission
+        if results.returned:
+            submission.batch_size = 1
+        elif results.last and submission.batched:
+            size = next_batch_size(
+                submission.batch_size, worker.reported, worker.seconds, self._batch_seconds
+            )
+            submission.batch_size = size
         if count:
-            self._settle(member, batch.part(0, count), report.values, report.start, report.end)
-        member.batch = None if report.last else batch.part(count, kept)
-        member.ready = not report.spoiled
+            self._deliver(worker, batch.part(0, count), results.values, results.start, results.end)
+        worker.batch = None if results.last else batch.part(count, kept)
+        worker.ready = not results.restarting
 
-    def _take_loss(self, member: _WorkerState, loss: Lost) -> None:
-        batch, member.batch, member.ready = member.batch, None, False
+    def _on_loss(self, worker: _WorkerState, loss: Lost) -> None:
+        batch, worker.batch, worker.ready = worker.batch, None, False
         if batch:
-            place = 0 if loss.position is None else loss.position - member.reported
-            self._schedule.put_back(batch.part(max(place + 1, 0)))
-            self._schedule.put_back(batch.part(0, max(place, 0)))
+            place = 0 if loss.position is None else loss.position - worker.reported
+            self._queue.put_back(batch.part(max(place + 1, 0)))
+            self._queue.put_back(batch.part(0, max(place, 0)))
             if 0 <= place < len(batch):
-                self._settle(member, batch.part(place, place + 1), [loss.failure], member.heard, time.time())
+                self._deliver(
+                    worker, batch.part(place, place + 1), [loss.failure], worker.last_contact, time.time()
+                )
 
-    def _settle(
-        self, member: _WorkerState, batch: JobBatch[Submission], values: list[Any], start: float, end: float
+    def _deliver(
+        self, worker: _WorkerState, batch: JobBatch, values: list[Any], start: float, end: float
     ) -> None:
         """Deliver what has ended for good, and have the rest run again."""
-        rank, label = member.placement.rank, member.placement.label
+        rank, label = worker.placement.rank, worker.placement.label
         indices, errors, nbytes, failures = batch.indices, [], 0, 0
         if not NUMBERS.issuperset(map(type, values)):
             indices, received, values = [], values, []
@@ -221,7 +231,7 @@ class Dispatcher:
                 size = value.nbytes if type(value) is Packed else 0
                 if type(value := _unpacked(value)) is Failure:
                     failures += 1
-                    if self._schedule.failed(rank, batch.part(place, place + 1), value.lost):
+                    if self._queue.failed(rank, batch.part(place, place + 1), value.lost):
                         continue
                     value = value.error(index, label)
                     errors.append(value)
@@ -229,15 +239,15 @@ class Dispatcher:
                 indices.append(index)
                 values.append(value)
         if failures < len(batch):
-            self._retire(self._schedule.succeeded(rank, batch))
-        batch.series.deliver(Outcomes(indices, values, errors, label, start, end, nbytes))
+            self._retire(self._queue.succeeded(rank, batch))
+        batch.submission.deliver(Outcomes(indices, values, errors, label, start, end, nbytes))
 
     def _retire(self, ranks: list[int]) -> None:
         for rank in ranks:
-            member = self._members[rank]
-            self._crew.dismiss(rank)
-            self._remove(member)
-            self.note(f"{member.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
+            worker = self._states[rank]
+            self._backend.dismiss(rank)
+            self._remove(worker)
+            self.note(f"{worker.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
 
 
 def _unpacked(value: Any) -> Any:

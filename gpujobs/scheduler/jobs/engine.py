@@ -29,11 +29,11 @@ CLUSTER_BATCH_SECONDS = 0.2
 class Engine:
     """Workers, and the means to give them work from any thread."""
 
-    def __init__(self, crew: Backend) -> None:
-        self.local = crew.local
+    def __init__(self, backend: Backend) -> None:
+        self.local = backend.local
         """Whether the workers are on this host."""
-        self.dispatcher = Dispatcher(crew, BATCH_SECONDS if crew.local else CLUSTER_BATCH_SECONDS)
-        self.shelf = SharedCopies() if crew.local else None
+        self.dispatcher = Dispatcher(backend, BATCH_SECONDS if backend.local else CLUSTER_BATCH_SECONDS)
+        self.shared = SharedCopies() if backend.local else None
         self._numbers = itertools.count()
 
     @property
@@ -47,7 +47,7 @@ class Engine:
 
     def submit(
         self,
-        recipe: JobFunction,
+        function: JobFunction,
         args: tuple[Any, ...],
         *,
         timeout: float | None = None,
@@ -56,7 +56,7 @@ class Engine:
     ) -> Future[Any]:
         index, moment = next(self._numbers), object()
         try:
-            packed, job = self.pack(recipe, moment), self.pack(args, moment)
+            packed, job = pack_job(function, self.shared, moment), pack_job(args, self.shared, moment)
         except Exception as error:
             refused: Future[Any] = Future()
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
@@ -64,10 +64,6 @@ class Engine:
         single = SingleJob(packed, timeout, retries, timed)
         self.dispatcher.add(JobBatch(single, [index], [job]))
         return single.future
-
-    def pack(self, value: Any, moment: object) -> Packed:
-        """A snapshot for the workers. Arrays are taken not to change while `moment` stays the same."""
-        return pack_job(value, self.shelf, moment)
 
 
 def start_engine(
@@ -82,7 +78,11 @@ def start_engine(
     setup: Callable[..., Any] | None = None,
     seed: int | None = None,
 ) -> Engine:
-    """An engine whose workers are starting. `paths` are what a cluster's workers must be able to see."""
+    """An engine whose workers are starting.
+
+    `preload` names the frameworks that they will use, and modules of ours. `paths` are what a cluster's
+    workers must be able to see.
+    """
     packed = None
     if setup is not None:
         check_function("setup", setup)
@@ -94,32 +94,26 @@ def start_engine(
     from gpujobs.scheduler.dask.backend import DaskBackend
     from gpujobs.scheduler.dask.remote_worker import RemoteOptions
 
-    terms = RemoteOptions.checked(packed, preload, threads, per_device, gpus_per_job)
+    options = RemoteOptions.checked(packed, preload, threads, per_device, gpus_per_job)
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
-    return Engine(DaskBackend(cluster, terms, paths))
+    return Engine(DaskBackend(cluster, options, paths))
 
 
-def pack_function(name: str, function: Any, shelf: SharedCopies | None) -> Packed:
+def pack_function(name: str, function: Any, shared: SharedCopies | None) -> Packed:
     try:
-        return pack_job(function, shelf, object())
+        return pack_job(function, shared, object())
     except Exception as error:
         raise InputError(f"{name} can't be sent to the workers: {error}") from error
 
 
 @contextmanager
-def running(engine: Engine) -> Iterator[Engine]:
-    """Close an engine on leaving: after its work, or at once if there is an exception."""
+def open_engine(device_list: DeviceList, **options: Any) -> Iterator[Engine]:
+    """`start_engine`, and close it on leaving: after its work, or at once if there is an exception."""
+    engine = start_engine(device_list, **options)
     try:
         yield engine
     except BaseException:
         engine.dispatcher.close(kill=True)
         raise
     engine.dispatcher.close()
-
-
-@contextmanager
-def open_engine(device_list: DeviceList, **options: Any) -> Iterator[Engine]:
-    """`start_engine` as a context manager."""
-    with running(start_engine(device_list, **options)) as engine:
-        yield engine

@@ -4,25 +4,17 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
+
+from gpujobs.scheduler.jobs.submission import Submission
 
 LARGEST_BATCH = 4096
 GROWTH = 8
 RERUNS_AFTER_LOSS = 2
-STRIKES = 3
+RETIRE_AFTER = 3
 """A GPU is retired once this many jobs have failed on it in a row and then succeeded on another."""
-BAD_LUCK = 1e-9
-"""Where jobs fail now and then on the other GPUs too, it takes a row that is this unlikely."""
-
-
-class JobLimits(Protocol):
-    """What the schedule needs to know about a series of jobs."""
-
-    retries: int
-    batch_size: int
-
-
-S = TypeVar("S", bound=JobLimits)
+FALSE_ALARM_RATE = 1e-9
+"""Where jobs fail now and then on the other GPUs too, the run of failures must also be this unlikely."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +24,38 @@ class FailedTry:
 
 
 @dataclass(frozen=True, eq=False)
-class JobBatch(Generic[S]):
-    """Jobs of one series. One that has had `setbacks` is always alone."""
+class JobBatch:
+    """Jobs of one submission. A job that has had `failures` is always alone in its batch."""
 
-    series: S
+    submission: Submission
     indices: list[int]
     jobs: list[Any]
-    setbacks: tuple[FailedTry, ...] = ()
+    failures: tuple[FailedTry, ...] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def part(self, start: int, stop: int | None = None) -> "JobBatch[S]":
-        return JobBatch(self.series, self.indices[start:stop], self.jobs[start:stop], self.setbacks)
+    def part(self, start: int, stop: int | None = None) -> "JobBatch":
+        return JobBatch(self.submission, self.indices[start:stop], self.jobs[start:stop], self.failures)
 
     @property
     def key(self) -> tuple[int, int]:
-        return id(self.series), self.indices[0]
+        return id(self.submission), self.indices[0]
 
-    def chances(self, lost: bool) -> int:
-        """How many more setbacks of this kind the job would be rerun after."""
-        allowed = RERUNS_AFTER_LOSS if lost else self.series.retries
-        return allowed - sum(setback.lost == lost for setback in self.setbacks)
+    def reruns_left(self, lost: bool) -> int:
+        """After the loss of a worker, or else after an exception or a timeout."""
+        allowed = RERUNS_AFTER_LOSS if lost else self.submission.retries
+        return allowed - sum(failure.lost == lost for failure in self.failures)
 
 
 @dataclass
 class _FailureCount:
     """A GPU's failures since its last success."""
 
-    suspicions: set[tuple[int, int]] = field(default_factory=set)
-    """Jobs that failed here and are still to be judged."""
-    strikes: int = 0
+    unconfirmed: set[tuple[int, int]] = field(default_factory=set)
+    """The keys of jobs that failed here, and whose reruns have not ended."""
+    confirmed: int = 0
+    """How many jobs failed here and then succeeded elsewhere."""
 
 
 def next_batch_size(size: int, count: int, seconds: float, target: float) -> int:
@@ -71,17 +64,17 @@ def next_batch_size(size: int, count: int, seconds: float, target: float) -> int
     return max(1, min(fitting, max(size, GROWTH * count), LARGEST_BATCH))
 
 
-class JobQueue(Generic[S]):
+class JobQueue:
     """Jobs that wait, in the order in which they came, and the GPUs that may take them."""
 
     def __init__(self) -> None:
-        self._fresh: deque[JobBatch[S]] = deque()
+        self._fresh: deque[JobBatch] = deque()
         self._fresh_jobs = 0
-        self._reruns: list[JobBatch[S]] = []
+        self._reruns: list[JobBatch] = []
         self._gpus: dict[int, str] = {}
-        self._records: dict[str, _FailureCount] = {}
+        self._counts: dict[str, _FailureCount] = {}
         self._successes: Counter[str] = Counter()
-        self._flukes: Counter[str] = Counter()
+        self._sporadic: Counter[str] = Counter()
         """By GPU: failures after which both the job and the GPU went on to succeed."""
 
     def __len__(self) -> int:
@@ -89,31 +82,31 @@ class JobQueue(Generic[S]):
 
     def join(self, rank: int, gpu: str) -> None:
         self._gpus[rank] = gpu
-        self._records.setdefault(gpu, _FailureCount())
+        self._counts.setdefault(gpu, _FailureCount())
 
     def leave(self, rank: int) -> None:
         del self._gpus[rank]
 
-    def add(self, batch: JobBatch[S]) -> None:
+    def add(self, batch: JobBatch) -> None:
         self._fresh.append(batch)
         self._fresh_jobs += len(batch)
 
-    def put_back(self, batch: JobBatch[S]) -> None:
-        """Return jobs that were handed out and are not to blame for coming back."""
-        if batch and batch.setbacks:
+    def put_back(self, batch: JobBatch) -> None:
+        """Return jobs that were handed out and did not run. It doesn't count as a failure."""
+        if batch and batch.failures:
             self._reruns.insert(0, batch)
         elif batch:
             self._fresh.appendleft(batch)
             self._fresh_jobs += len(batch)
 
-    def remove(self, unwanted: Callable[[S], bool]) -> list[JobBatch[S]]:
-        removed = {batch: None for batch in (*self._reruns, *self._fresh) if unwanted(batch.series)}
+    def remove(self, unwanted: Callable[[Submission], bool]) -> list[JobBatch]:
+        removed = {batch: None for batch in (*self._reruns, *self._fresh) if unwanted(batch.submission)}
         self._reruns = [batch for batch in self._reruns if batch not in removed]
         self._fresh = deque(batch for batch in self._fresh if batch not in removed)
         self._fresh_jobs = sum(map(len, self._fresh))
         return list(removed)
 
-    def take(self, rank: int) -> JobBatch[S] | None:
+    def take(self, rank: int) -> JobBatch | None:
         """What an idle worker should do next, if anything."""
         for place, batch in enumerate(self._reruns):
             if self._may_rerun(batch, self._gpus[rank]):
@@ -123,49 +116,52 @@ class JobQueue(Generic[S]):
         batch = self._fresh.popleft()
         self._fresh_jobs -= len(batch)
         fair_share = math.ceil((self._fresh_jobs + len(batch)) / len(self._gpus))
-        size = min(batch.series.batch_size, fair_share)
+        size = min(batch.submission.batch_size, fair_share)
         self.put_back(batch.part(size))
         return batch.part(0, size)
 
-    def _may_rerun(self, job: JobBatch[S], gpu: str) -> bool:
+    def _may_rerun(self, job: JobBatch, gpu: str) -> bool:
         """Another GPU is preferred, since only that tells a bad job from a bad GPU."""
-        tried = [setback.gpu for setback in job.setbacks]
+        tried = [failure.gpu for failure in job.failures]
         if gpu not in tried or set(self._gpus.values()).issubset(tried):
             return True
-        record = self._records[gpu]
-        doubted = record.strikes or record.suspicions - {job.key}
-        last_chance = len(tried) > 1 and not job.chances(job.setbacks[-1].lost)
-        return not (self._fresh or doubted or last_chance)
+        count = self._counts[gpu]
+        suspect = count.confirmed or count.unconfirmed - {job.key}
+        last_chance = len(tried) > 1 and not job.reruns_left(job.failures[-1].lost)
+        return not (self._fresh or suspect or last_chance)
 
-    def failed(self, rank: int, job: JobBatch[S], lost: bool) -> bool:
+    def failed(self, rank: int, job: JobBatch, lost: bool) -> bool:
         """Record that one job failed, and say whether it will run again."""
         gpu = self._gpus[rank]
-        if not job.chances(lost):
-            for setback in job.setbacks:
-                self._records[setback.gpu].suspicions.discard(job.key)
+        if not job.reruns_left(lost):
+            for failure in job.failures:
+                self._counts[failure.gpu].unconfirmed.discard(job.key)
             return False
-        self._records[gpu].suspicions.add(job.key)
-        self._reruns.append(replace(job, setbacks=(*job.setbacks, FailedTry(gpu, lost))))
+        self._counts[gpu].unconfirmed.add(job.key)
+        self._reruns.append(replace(job, failures=(*job.failures, FailedTry(gpu, lost))))
         return True
 
-    def succeeded(self, rank: int, batch: JobBatch[S]) -> list[int]:
+    def succeeded(self, rank: int, batch: JobBatch) -> list[int]:
         """Record a success, and return the ranks whose GPU that proves to be bad."""
         here = self._gpus[rank]
         self._successes[here] += len(batch)
-        self._flukes[here] += self._records[here].strikes
-        self._records[here] = _FailureCount()
+        self._sporadic[here] += self._counts[here].confirmed
+        self._counts[here] = _FailureCount()
         bad = set()
-        for gpu in {setback.gpu for setback in batch.setbacks}:
-            record = self._records[gpu]
-            if batch.key in record.suspicions:
-                record.suspicions.remove(batch.key)
-                record.strikes += 1
-                if record.strikes >= STRIKES and self._fluke_rate(gpu) ** record.strikes <= BAD_LUCK:
+        for gpu in {failure.gpu for failure in batch.failures}:
+            count = self._counts[gpu]
+            if batch.key in count.unconfirmed:
+                count.unconfirmed.remove(batch.key)
+                count.confirmed += 1
+                if (
+                    count.confirmed >= RETIRE_AFTER
+                    and self._sporadic_rate(gpu) ** count.confirmed <= FALSE_ALARM_RATE
+                ):
                     bad.add(gpu)
             else:
-                self._flukes[gpu] += 1
+                self._sporadic[gpu] += 1
         return [other for other, gpu in self._gpus.items() if gpu in bad] if bad else []
 
-    def _fluke_rate(self, but: str) -> float:
-        flukes = self._flukes.total() - self._flukes[but]
-        return flukes / (flukes + self._successes.total() - self._successes[but])
+    def _sporadic_rate(self, excluded: str) -> float:
+        sporadic = self._sporadic.total() - self._sporadic[excluded]
+        return sporadic / (sporadic + self._successes.total() - self._successes[excluded])

@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from itertools import islice
-from numbers import Real
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpujobs.errors import InputError, JobError, whole_number
+from gpujobs.errors import InputError, JobError, check_positive, whole_number
 from gpujobs.scheduler.jobs.engine import Engine, pack_function
 from gpujobs.scheduler.jobs.job_queue import LARGEST_BATCH, JobBatch
 from gpujobs.scheduler.jobs.messages import JobFunction
 from gpujobs.scheduler.jobs.submission import Outcomes, Submission
-from gpujobs.scheduler.pickling import NUMBERS, is_plain
+from gpujobs.scheduler.pickling import NUMBERS, is_plain, pack_job
 from gpujobs.scheduler.workers.failures import Failure
 
 READ_AHEAD = 20_000
@@ -36,9 +35,7 @@ class JobOptions:
 
     @classmethod
     def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "JobOptions":
-        is_number = isinstance(timeout, Real) and not isinstance(timeout, bool)
-        if timeout is not None and not (is_number and timeout > 0):
-            raise InputError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        check_positive("timeout", timeout)
         return cls(
             None if timeout is None else float(timeout),
             whole_number("retries", retries, 0),
@@ -71,11 +68,11 @@ class JobReader(Submission):
         engine: Engine,
         function: Callable[..., Any],
         jobs: Iterable[tuple[int, Any]],
-        policy: JobOptions,
+        options: JobOptions,
         fixed: bool,
     ) -> None:
-        recipe = pack_function("the function", JobFunction(function, seed=policy.seed), engine.shelf)
-        super().__init__(recipe, policy.timeout, policy.retries)
+        packed = pack_function("the function", JobFunction(function, seed=options.seed), engine.shared)
+        super().__init__(packed, options.timeout, options.retries)
         self._engine, self._jobs = engine, iter(jobs)
         self._moment = object() if fixed else None
         self._arrived: SimpleQueue[Outcomes | BaseException] = SimpleQueue()
@@ -105,13 +102,13 @@ class JobReader(Submission):
         while not self._exhausted:
             self._read_batch(LARGEST_BATCH)
         if self._reading_error:
-            self._give_up()
+            self._withdraw()
             raise self._reading_error
 
     def _as_they_end(self, room: Callable[[], int] = lambda: READ_AHEAD) -> Iterator[Outcomes]:
         """Every job's outcome. `room` says how many more jobs may be read now."""
         while True:
-            self._top_up(room)
+            self._read_ahead(room)
             if not self._unfinished:
                 break
             yield self._receive()
@@ -126,24 +123,13 @@ class JobReader(Submission):
                 if outcomes.errors and not collect:
                     raise outcomes.errors[0]
         finally:
-            self._give_up()
+            self._withdraw()
             while not self._arrived.empty():
                 if isinstance(late := self._arrived.get(), Outcomes):
                     take(late)
 
     def in_order(self, collect: bool) -> Iterator[Any]:
-        """The results of jobs numbered from 0. Once this ends, however, no more of them start."""
-        try:
-            yield from self._in_order(collect)
-        finally:
-            self._give_up()
-
-    def _give_up(self) -> None:
-        if self._unfinished and not self._cancelled:
-            self._cancelled = True
-            self._engine.dispatcher.withdraw(self)
-
-    def _in_order(self, collect: bool) -> Iterator[Any]:
+        """The results of jobs numbered from 0. Once this ends, in whatever way, no more of them start."""
         early: dict[int, Any] = {}
         failed: dict[int, JobError] = {}
         sizes: dict[int, int] = {}
@@ -152,20 +138,28 @@ class JobReader(Submission):
         def room() -> int:
             return READ_AHEAD - (self._read - wanted) if held < RESULT_BYTES else 0
 
-        for outcomes in self._as_they_end(room):
-            early.update(zip(outcomes.indices, outcomes.values, strict=True))
-            if not collect:
-                failed.update((error.index, error) for error in outcomes.errors)
-            if outcomes.nbytes:
-                sizes[outcomes.indices[-1]] = outcomes.nbytes
-                held += outcomes.nbytes
-            while wanted in early:
-                if wanted in failed:
-                    raise failed[wanted]
-                if sizes:
-                    held -= sizes.pop(wanted, 0)
-                yield early.pop(wanted)
-                wanted += 1
+        try:
+            for outcomes in self._as_they_end(room):
+                early.update(zip(outcomes.indices, outcomes.values, strict=True))
+                if not collect:
+                    failed.update((error.index, error) for error in outcomes.errors)
+                if outcomes.nbytes:
+                    sizes[outcomes.indices[-1]] = outcomes.nbytes
+                    held += outcomes.nbytes
+                while wanted in early:
+                    if wanted in failed:
+                        raise failed[wanted]
+                    if sizes:
+                        held -= sizes.pop(wanted, 0)
+                    yield early.pop(wanted)
+                    wanted += 1
+        finally:
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        if self._unfinished and not self._cancelled:
+            self._cancelled = True
+            self._engine.dispatcher.withdraw(self)
 
     def _receive(self) -> Outcomes:
         try:
@@ -179,7 +173,7 @@ class JobReader(Submission):
             self._weight -= sum(self._weights.pop(index, 0) for index in outcomes.indices)
         return outcomes
 
-    def _top_up(self, room: Callable[[], int]) -> None:
+    def _read_ahead(self, room: Callable[[], int]) -> None:
         batches = BATCHES_PER_WORKER * max(1, len(self._engine.workers))
         while not self._exhausted:
             size = self.batch_size if self._weight < ARGUMENT_BYTES else 1
@@ -214,7 +208,7 @@ class JobReader(Submission):
 
     def _pack(self, index: int, job: Any) -> Any:
         try:
-            packed = self._engine.pack(job, self._moment or object())
+            packed = pack_job(job, self._engine.shared, self._moment or object())
         except Exception as cause:
             error = Failure.of(cause, "its arguments could not be pickled").error(index, "")
             self.deliver(Outcomes([index], [error], [error]))

@@ -1,6 +1,7 @@
 """A pool's worker processes on this machine: started, timed, and replaced when they die."""
 
 import os
+import signal
 import time
 import weakref
 from collections.abc import Sequence
@@ -12,15 +13,17 @@ from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Lost, Ready
 from gpujobs.scheduler.jobs.worker_loop import POSITION, STARTED, serve
 from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.shared_memory import Segment
-from gpujobs.scheduler.workers import forkserver, process
+from gpujobs.scheduler.workers import forkserver, group
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import preload_for
+from gpujobs.scheduler.workers.process import Death, Worker
 from gpujobs.scheduler.workers.startup import CallerState
 
 MOST_STARTS = 3
 MOST_KILLED_STARTS = 10
 """SIGKILL comes from outside, and says less about the next start than an error or a crash does."""
-PATIENCE = 0.02
+BATCH_LIMIT = 0.02
+"""Seconds after which a worker gives back the jobs of its batch that it has not started."""
 NOT_BEGUN = -1
 
 
@@ -30,25 +33,32 @@ class _LocalWorker:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.segment = Segment(16)
-        self.board = memoryview(self.segment.memory).cast("d")
-        self.process: process.Worker | None = None
+        self.progress = memoryview(self.segment.memory).cast("d")
+        self.process: Worker | None = None
         self.ready = self.busy = False
         self.timeout: float | None = None
         self.starts = 0
-        """Since a process last became ready."""
-        self.losses = 0
-        """Since a process last reported."""
+        """How many processes were started since one last became ready."""
+        self.deaths = 0
+        """How many have died since one last finished a batch."""
 
     def time_left(self) -> float | None:
         if not self.busy or self.timeout is None:
             return None
-        started = self.board[STARTED]
+        started = self.progress[STARTED]
         return started + self.timeout - time.monotonic() if started else max(self.timeout, 0.01)
 
-    def vacate(self) -> None:
+    def kill(self) -> None:
         if self.process:
             self.process.kill()
         self.process, self.ready, self.busy = None, False, False
+
+    def check_timeout(self) -> Event | None:
+        position, left = self.progress[POSITION], self.time_left()
+        if left is None or left > 0 or self.progress[POSITION] != position:  # a later job began meanwhile
+            return None
+        self.kill()
+        return Lost(int(position), Failure.timeout(self.timeout or 0.0))
 
 
 class LocalBackend:
@@ -59,106 +69,97 @@ class LocalBackend:
         placements: Sequence[Placement],
         setup: Packed | None = None,
         preload: Sequence[str] = (),
-        patience: float = PATIENCE,
-        surroundings: CallerState | None = None,
+        batch_limit: float = BATCH_LIMIT,
+        caller: CallerState | None = None,
     ) -> None:
         self.placements = list(placements)
-        self._seats = {placement.rank: _LocalWorker(placement) for placement in placements}
-        self._setup, self._patience = setup, patience
+        self._workers = {placement.rank: _LocalWorker(placement) for placement in placements}
+        self._setup, self._batch_limit = setup, batch_limit
         self._preload = preload_for(placements, [serve.__module__, *preload])
-        self._surroundings = surroundings or CallerState()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._caller = caller or CallerState()
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self._wakeup).atexit = False
         forkserver.warm_up(self._preload)
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
-    def send(self, rank: int, order: RunJobs) -> None:
-        seat = self._seats[rank]
-        seat.busy, seat.timeout = True, order.timeout
-        seat.board[POSITION], seat.board[STARTED] = NOT_BEGUN, 0.0
-        if seat.process:
-            seat.process.send(order)
+    def send(self, rank: int, message: RunJobs) -> None:
+        worker = self._workers[rank]
+        worker.busy, worker.timeout = True, message.timeout
+        worker.progress[POSITION], worker.progress[STARTED] = NOT_BEGUN, 0.0
+        if worker.process:
+            worker.process.send(message)
 
     def dismiss(self, rank: int) -> None:
-        if seat := self._seats.pop(rank, None):
-            seat.vacate()
+        if worker := self._workers.pop(rank, None):
+            worker.kill()
 
     def close(self) -> None:
-        seats = list(self._seats.values())
-        self._seats.clear()
-        for seat in seats:
-            if seat.busy or not seat.ready:
-                seat.vacate()
-        process.stop(seat.process for seat in seats if seat.process)
+        workers, self._workers = self._workers.values(), {}
+        for worker in workers:
+            if worker.busy or not worker.ready:
+                worker.kill()
+        group.stop(worker.process for worker in workers if worker.process)
 
-    def poll(self, timeout: float | None = None) -> list[tuple[int, Event]]:
-        seats = list(self._seats.values())
-        # One start at a time, so that the first worker is fed while the others are still to come.
-        empty = [seat for seat in seats if seat.process is None]
+    def poll(self) -> list[tuple[int, Event]]:
+        workers = list(self._workers.values())
+        # One start at a time, so that the first worker gets jobs while the others are still to come.
+        empty = [worker for worker in workers if worker.process is None]
         if empty and (event := self._start(empty[0])):
             return [(empty[0].placement.rank, event)]
-        limits = [timeout, 0.0 if empty[1:] else None, *(seat.time_left() for seat in seats)]
-        soonest = min((limit for limit in limits if limit is not None), default=None)
-        heard = process.wait([seat.process for seat in seats if seat.process], soonest, [self._bell])
+        limits = [left for worker in workers if (left := worker.time_left()) is not None]
+        timeout = 0.0 if empty[1:] else min(limits, default=None)
+        running = [worker.process for worker in workers if worker.process]
+        received = dict(group.receive(running, timeout, [self._wakeup]))
         with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)
-        events = [(seat, self._hear(seat) if seat.process in heard else self._time(seat)) for seat in seats]
-        return [(seat.placement.rank, event) for seat, event in events if event]
+            os.eventfd_read(self._wakeup)
+        events = []
+        for worker in workers:
+            message = worker.process and received.get(worker.process)
+            if event := self._on_message(worker, message) if message else worker.check_timeout():
+                events.append((worker.placement.rank, event))
+        return events
 
-    def _start(self, seat: _LocalWorker) -> Event | None:
-        seat.starts += 1
-        arguments = (seat.segment, self._setup, self._patience)
+    def _start(self, worker: _LocalWorker) -> Event | None:
+        worker.starts += 1
+        args = (worker.segment, self._setup, self._batch_limit)
         try:
-            seat.process = process.Worker(
-                seat.placement, serve, arguments, preload=self._preload, surroundings=self._surroundings
-            )
+            worker.process = Worker(worker.placement, serve, args, preload=self._preload, caller=self._caller)
         except (GpujobsError, OSError) as error:
             self.wake()
-            return self._failed_to_start(seat, Failure(str(error)))
+            return self._failed_to_start(worker, Failure(str(error)))
         return None
 
-    def _failed_to_start(self, seat: _LocalWorker, failure: Failure, most: int = MOST_STARTS) -> Event | None:
-        seat.vacate()
-        if seat.starts < most:
+    def _failed_to_start(self, worker: _LocalWorker, failure: Failure, killed: bool = False) -> Event | None:
+        worker.kill()
+        if worker.starts < (MOST_KILLED_STARTS if killed else MOST_STARTS):
             return None
-        self.dismiss(seat.placement.rank)
+        self.dismiss(worker.placement.rank)
         return Left(failure)
 
-    def _hear(self, seat: _LocalWorker) -> Event | None:
-        assert seat.process
-        try:
-            message: Event = seat.process.recv()
-        except EOFError:
-            return self._bury(seat, seat.process.reap())
-        if isinstance(message, Left) and message.failure:
-            return self._failed_to_start(seat, message.failure)
-        if isinstance(message, Ready):
-            seat.ready, seat.starts = True, 0
-        elif isinstance(message, JobResults) and message.last:
-            seat.busy, seat.losses = False, 0
-            if message.spoiled:
-                seat.vacate()
+    def _on_message(self, worker: _LocalWorker, message: Event | Death) -> Event | None:
+        if isinstance(message, JobResults) and message.last:
+            worker.busy, worker.deaths = False, 0
+            if message.restarting:
+                worker.kill()
+        elif isinstance(message, Ready):
+            worker.ready, worker.starts = True, 0
+        elif isinstance(message, Left) and message.failure:
+            return self._failed_to_start(worker, message.failure)
+        elif isinstance(message, Death):
+            return self._on_death(worker, message)
         return message
 
-    def _bury(self, seat: _LocalWorker, ending: str) -> Event | None:
-        killed = ending.endswith("SIGKILL")
-        if not seat.ready:
-            failure = Failure(f"the worker {ending} while it was starting")
-            return self._failed_to_start(seat, failure, MOST_KILLED_STARTS if killed else MOST_STARTS)
-        seat.vacate()
+    def _on_death(self, worker: _LocalWorker, death: Death) -> Event | None:
+        killed = death.code == -signal.SIGKILL
+        if not worker.ready:
+            return self._failed_to_start(worker, Failure(f"the worker {death} while it was starting"), killed)
+        worker.kill()
+        worker.deaths += 1
+        position = int(worker.progress[POSITION])
+        # A death before the first job began counts against no job. If that keeps happening, it counts against
+        # the first one, or the batch would be sent to new processes for ever.
+        position = max(position, 0) if worker.deaths > MOST_STARTS else position
         hint = " (as happens when memory runs out)" if killed else ""
-        seat.losses += 1
-        position = int(seat.board[POSITION])
-        # One that was dead before its order came is not the job's fault, but excusing that must end.
-        position = max(position, 0) if seat.losses > MOST_STARTS else position
-        return Lost(position, Failure(f"its worker {ending}{hint}", lost=True))
-
-    def _time(self, seat: _LocalWorker) -> Event | None:
-        position = seat.board[POSITION]
-        left = seat.time_left()
-        if left is None or left > 0 or seat.board[POSITION] != position:
-            return None
-        seat.vacate()
-        return Lost(int(position), Failure.timeout(seat.timeout or 0.0))
+        return Lost(position, Failure(f"its worker {death}{hint}", lost=True))

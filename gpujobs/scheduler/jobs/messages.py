@@ -11,7 +11,7 @@ from gpujobs.scheduler.workers.failures import Failure
 
 @dataclass(frozen=True)
 class JobFunction:
-    """How to run the jobs of one series."""
+    """How to run the jobs of one submission."""
 
     function: Callable[..., Any]
     seed: int | None = None
@@ -21,8 +21,8 @@ class JobFunction:
 class RunJobs:
     """A batch of jobs for one worker."""
 
-    recipe: Packed | None
-    """None means the same as in the previous order."""
+    function: Packed | None
+    """A `JobFunction`, or None if it is that of the previous batch."""
     indices: list[int]
     jobs: list[Any]
     timeout: float | None
@@ -35,29 +35,29 @@ class Joined:
 
 @dataclass(frozen=True)
 class Ready:
-    """A new process has run its setup and waits for orders."""
+    """A new process has run its setup and waits for jobs."""
 
 
 @dataclass(frozen=True)
 class JobResults:
-    """The next outcomes of an order: each a plain value, a `Packed` one or a `Failure`."""
+    """The next outcomes of a batch: each a plain value, a `Packed` one or a `Failure`."""
 
     values: list[Any]
     start: float
     end: float
     returned: int = 0
-    """This many jobs at the end of the order won't be started."""
+    """This many jobs at the end of the batch won't be started."""
     last: bool = False
-    spoiled: bool = False
+    restarting: bool = False
     """The process is being replaced, so wait for `Ready`."""
 
 
 @dataclass(frozen=True)
 class Lost:
-    """The process has ended, at `position` in its order if it had one. Another is being started."""
+    """The process has ended, at `position` in its batch if it had one. Another is being started."""
 
     position: int | None
-    """None where nobody can tell: the first job that has not been reported then takes the blame."""
+    """None where nobody can tell: the first job that has not been reported then counts as failed."""
     failure: Failure
 
 
@@ -83,7 +83,7 @@ class Backend(Protocol):
 
     def wake(self) -> None: ...
 
-    def send(self, rank: int, order: RunJobs) -> None: ...
+    def send(self, rank: int, message: RunJobs) -> None: ...
 
     def dismiss(self, rank: int) -> None: ...
 

@@ -47,40 +47,36 @@ def task_parallel(
     """
     check_function("f", f)
     check_jobs(jobs)
-    policy, collect, fixed = (
-        JobOptions.checked(timeout, retries, seed),
-        collects_errors(on_error),
-        is_fixed(jobs),
-    )
+    options, collect = JobOptions.checked(timeout, retries, seed), collects_errors(on_error)
     total = len(jobs) if isinstance(jobs, Sized) else None
     results = _Results()
     with exit_on_sigterm(), ExitStack() as stack:
         run = None if run_dir is None else stack.enter_context(open_run(run_dir, "jobs"))
         todo: Iterable[tuple[int, Any]] = enumerate(jobs)
         if run:
-            todo = results.reuse(stack, run, jobs, f, setup, policy.seed)
-        options = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
+            todo = results.reuse(stack, run, jobs, f, setup, options.seed)
+        workers = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
         preload = frameworks_in(f, setup)
-        engine = stack.enter_context(open_engine(device_list, preload=preload, seed=policy.seed, **options))
-        stream = JobReader(engine, f, todo, policy, fixed)
+        engine = stack.enter_context(open_engine(device_list, preload=preload, seed=options.seed, **workers))
+        reader = JobReader(engine, f, todo, options, is_fixed(jobs))
         with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
-            results.gather(stream, collect)
+            results.gather(reader, collect)
     return [results.values[index] for index in range(len(results.values))]
 
 
 def track(
     engine: Engine, run: RunDir | None, label: str, total: int | None, done: int, show: bool | None
 ) -> Tracker:
-    """A tracker for jobs, which also records what the engine has to say."""
+    """A tracker for jobs, which also records the engine's warnings."""
     workers = [worker.label for worker in engine.workers]
     tracker = Tracker(run, label, total=total, unit="jobs", workers=workers, done=done, show=show)
     engine.dispatcher.note = tracker.note
     return tracker
 
 
-def credit(tracker: Tracker, outcomes: Outcomes, detail: Callable[[int], str] = lambda _: "") -> None:
+def track_outcomes(tracker: Tracker, outcomes: Outcomes, detail: str = "") -> None:
     for error in outcomes.errors:
-        tracker.failure(error, detail(error.index))
+        tracker.failure(error, detail)
     if outcomes.end:
         tracker.work(outcomes.worker, len(outcomes.indices), outcomes.start, outcomes.end)
     tracker.advance(len(outcomes.indices))
@@ -92,7 +88,8 @@ class _Results:
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         self.tracker: Tracker | None = None
-        self._keep: Callable[[Outcomes], None] = lambda _: None
+        self._save: Callable[[Outcomes], None] = lambda _: None
+        self._failed: set[int] = set()
         self._reused = 0
 
     def reuse(
@@ -101,9 +98,9 @@ class _Results:
         """Take over what an earlier call finished, and return the other jobs, numbered."""
         from gpujobs.scheduler.jobs.result_store import ResultStore, open_result_file
 
-        kept = ResultStore(stack.enter_context(open_result_file(run)), f, setup, seed, is_fixed(jobs))
-        self._keep = kept.keep
-        remaining = kept.sift(jobs, self._take_kept)
+        store = ResultStore(stack.enter_context(open_result_file(run)), f, setup, seed, is_fixed(jobs))
+        self._save = store.save
+        remaining = store.unfinished(jobs, self._take_stored)
         if not is_fixed(jobs):  # the count is known only at the end, which a failure may bring early
             stack.callback(self._note_reuse, run)
             return remaining
@@ -116,26 +113,25 @@ class _Results:
             count = counted(self._reused, "finished jobs")
             note(f"reusing {count} from {run.path}; delete that folder to run them again")
 
-    def _take_kept(self, index: int, value: Any) -> None:
+    def _take_stored(self, index: int, value: Any) -> None:
         self.values[index] = value
         self._reused += 1
         if self.tracker:
             self.tracker.advance()
 
-    def gather(self, stream: JobReader, collect: bool) -> None:
-        failed: set[int] = set()
+    def gather(self, reader: JobReader, collect: bool) -> None:
         try:
-            stream.drain(partial(self._take, failed=failed), collect=collect)
+            reader.drain(self._take, collect=collect)
         except JobError as error:
-            error.results = {index: self.values[index] for index in sorted(self.values.keys() - failed)}
+            error.results = {index: self.values[index] for index in sorted(self.values.keys() - self._failed)}
             raise
 
-    def _take(self, outcomes: Outcomes, failed: set[int]) -> None:
-        self._keep(outcomes)
+    def _take(self, outcomes: Outcomes) -> None:
+        self._save(outcomes)
         self.values.update(zip(outcomes.indices, outcomes.values, strict=True))
-        failed.update(error.index for error in outcomes.errors)
+        self._failed.update(error.index for error in outcomes.errors)
         if self.tracker:
-            credit(self.tracker, outcomes)
+            track_outcomes(self.tracker, outcomes)
 
 
 def _name(f: Any) -> str:

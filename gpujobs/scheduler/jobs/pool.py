@@ -42,14 +42,14 @@ class DevicePool(Executor):
         seed: int | None = None,
         cluster: Any = None,
     ) -> None:
-        self._policy = JobOptions.checked(timeout, retries, seed)
+        self._options = JobOptions.checked(timeout, retries, seed)
         self._engine = start_engine(
             device_list,
             cluster=cluster,
             threads=threads,
             per_device=per_device,
             setup=setup,
-            seed=self._policy.seed,
+            seed=self._options.seed,
             preload=frameworks_in(setup),
         )
         self._dispatcher = self._engine.dispatcher
@@ -59,9 +59,9 @@ class DevicePool(Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` with the arguments as they are now."""
         check_function("fn", fn)
-        policy = self._policy
-        recipe = JobFunction(partial(fn, **kwargs) if kwargs else fn, seed=policy.seed)
-        return self._engine.submit(recipe, args, timeout=policy.timeout, retries=policy.retries)
+        options = self._options
+        function = JobFunction(partial(fn, **kwargs) if kwargs else fn, seed=options.seed)
+        return self._engine.submit(function, args, timeout=options.timeout, retries=options.retries)
 
     def imap(
         self, f: Callable[..., Any], jobs: Iterable[Any], *, on_error: Literal["raise", "collect"] = "raise"
@@ -69,8 +69,8 @@ class DevicePool(Executor):
         """The results of `f` in job order, reading at most 20,000 jobs ahead of the one asked for."""
         check_function("f", f)
         check_jobs(jobs)
-        stream = JobReader(self._engine, f, enumerate(jobs), self._policy, is_fixed(jobs))
-        return self._while_alive(stream.in_order(collects_errors(on_error)))
+        reader = JobReader(self._engine, f, enumerate(jobs), self._options, is_fixed(jobs))
+        return self._while_alive(reader.in_order(collects_errors(on_error)))
 
     def map(
         self,
@@ -82,10 +82,10 @@ class DevicePool(Executor):
         """As any executor's, but tiny jobs are batched by themselves, so `chunksize` is ignored."""
         check_function("fn", fn)
         jobs = enumerate(zip(*iterables, strict=False))
-        stream = JobReader(self._engine, fn, jobs, self._policy, all(map(is_fixed, iterables)))
-        stream.deadline = None if timeout is None else time.monotonic() + timeout
-        stream.read_all()
-        return self._while_alive(stream.in_order(collect=False))
+        reader = JobReader(self._engine, fn, jobs, self._options, all(map(is_fixed, iterables)))
+        reader.deadline = None if timeout is None else time.monotonic() + timeout
+        reader.read_all()
+        return self._while_alive(reader.in_order(collect=False))
 
     def _while_alive(self, results: Iterator[Any]) -> Iterator[Any]:
         yield from results  # this frame holds the pool, which the caller may have let go of

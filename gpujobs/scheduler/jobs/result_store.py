@@ -105,17 +105,6 @@ def open_result_file(run: RunDir) -> Iterator[ResultFile]:
             os.fsync(file.fileno())
 
 
-class JobKeys:
-    """A key for each job in turn. Equal jobs are told apart by how many came before, not by their place."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[bytes] = Counter()
-
-    def next(self, digest: bytes) -> bytes:
-        self._counts[digest] += 1
-        return digest + self._counts[digest].to_bytes(4, "little")
-
-
 class ResultStore:
     """Sorts the jobs of `task_parallel` into those that have a result and those to run."""
 
@@ -123,12 +112,15 @@ class ResultStore:
         self._records, self._seed = records, seed
         self._digest = Fingerprinter([f, setup], fixed)
         self._common = self._digest((f, setup, seed))
-        self._keys = JobKeys()
+        self._counts: Counter[bytes] = Counter()
         self._running: dict[int, bytes] = {}
 
-    def sift(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:
+    def unfinished(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:
+        """The jobs that have no result, numbered. The results of the others go to `reuse`."""
         for index, job in enumerate(jobs):
-            key = self._keys.next(self._digest((self._common, None if self._seed is None else index, job)))
+            digest = self._digest((self._common, None if self._seed is None else index, job))
+            self._counts[digest] += 1  # equal jobs are told apart by how many came before, not by their place
+            key = digest + self._counts[digest].to_bytes(4, "little")
             try:
                 reuse(index, self._records.load(key))
             except KeyError:
@@ -136,7 +128,7 @@ class ResultStore:
             if index in self._running:
                 yield index, job
 
-    def keep(self, outcomes: Outcomes) -> None:
+    def save(self, outcomes: Outcomes) -> None:
         failed = {error.index for error in outcomes.errors}
         ended = zip(outcomes.indices, outcomes.values, strict=True)
         self._records.append((self._running.pop(i), value) for i, value in ended if i not in failed)

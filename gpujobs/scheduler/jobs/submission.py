@@ -1,4 +1,4 @@
-"""A series: jobs that share a function and its options, and the place where their outcomes go."""
+"""A submission: jobs that share a function and its options, and the place where their outcomes go."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -39,8 +39,8 @@ class Done:
 class Submission(ABC):
     """The dispatcher's thread calls these methods."""
 
-    def __init__(self, recipe: Packed, timeout: float | None = None, retries: int = 0) -> None:
-        self.recipe, self.timeout, self.retries = recipe, timeout, retries
+    def __init__(self, function: Packed, timeout: float | None = None, retries: int = 0) -> None:
+        self.function, self.timeout, self.retries = function, timeout, retries
         self.batch_size = 1
         self.batched = True
 
@@ -81,8 +81,8 @@ class _Future(Future[Any]):
 class SingleJob(Submission):
     """One job, with a future for its value or, if `timed`, for its `Done`."""
 
-    def __init__(self, recipe: Packed, timeout: float | None, retries: int, timed: bool) -> None:
-        super().__init__(recipe, timeout, retries)
+    def __init__(self, function: Packed, timeout: float | None, retries: int, timed: bool) -> None:
+        super().__init__(function, timeout, retries)
         self.future = _Future()
         self._timed = timed
 

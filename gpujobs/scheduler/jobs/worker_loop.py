@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
 from gpujobs.devices import current_device
@@ -20,12 +21,12 @@ from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 
 POSITION, STARTED = 0, 1
-"""The board's two numbers, which the parent can read even when the worker is stuck or dead: the current
-job's place in its order, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
+"""A worker's progress, which the parent can read even when the worker is stuck or dead: the current job's
+place in its batch, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
 
 
-def serve(channel: Channel, board: Segment, setup: Packed | None, patience: float) -> None:
-    """The main function of the worker. A batch that takes over `patience` seconds is cut short."""
+def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: float) -> None:
+    """The main function of the worker. A batch that takes over `limit` seconds is cut short."""
     extras: dict[str, Any] = {"device": current_device()}
     try:
         if setup:
@@ -34,36 +35,36 @@ def serve(channel: Channel, board: Segment, setup: Packed | None, patience: floa
         channel.send(Left(Failure.of(error, "setup raised")))
         return
     channel.send(Ready())
-    runner, watcher = _JobRunner(board, extras), _Watcher(patience)
+    runner, watcher = _JobRunner(progress, extras), _Watcher(limit)
     while True:
-        order = channel.recv()
-        batch = _RunningBatch(channel, order)
-        if len(order.jobs) > 1:
+        message = channel.recv()
+        batch = _RunningBatch(channel, message)
+        if len(message.jobs) > 1:
             watcher.watch(batch)
-        runner.run(order, batch)
-        del order, batch
+        runner.run(message, batch)
+        del message, batch
         large_arguments.forget_unused(channel.stays_quiet)
 
 
 class _RunningBatch:
-    """The jobs left and the outcomes not yet sent. The worker takes from the left, the watcher the right."""
+    """The jobs left and the outcomes not yet sent. Jobs run from the left and go back from the right."""
 
-    def __init__(self, channel: Channel, order: RunJobs) -> None:
-        self.jobs = deque(order.jobs)
+    def __init__(self, channel: Channel, message: RunJobs) -> None:
+        self.jobs = deque(message.jobs)
         self.values: list[Any] = []
         self.over = threading.Event()
         self._channel = channel
         self._since = time.time()
         self._lock = threading.Lock()
 
-    def report(self, *, give_back: bool = False, last: bool = False, spoiled: bool = False) -> None:
+    def report(self, *, give_back: bool = False, last: bool = False, restarting: bool = False) -> None:
         with self._lock:
             if self.over.is_set():
                 return
             returned = self._drop_jobs() if give_back else []
             values, end = self.values[:], time.time()
             try:
-                self._channel.send(JobResults(values, self._since, end, len(returned), last, spoiled))
+                self._channel.send(JobResults(values, self._since, end, len(returned), last, restarting))
             except BaseException:
                 # The parent matches outcomes to jobs by counting, so none may go missing.
                 self.jobs.extend(reversed(returned))
@@ -85,64 +86,62 @@ class _RunningBatch:
 class _Watcher:
     """A thread that reports for a batch that has run out of time. It starts with the first real batch."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._batches: deque[_RunningBatch] = deque()
-        self._waiting = threading.Semaphore(0)
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._batches: SimpleQueue[_RunningBatch] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="gpujobs-watcher", daemon=True)
 
     def watch(self, batch: _RunningBatch) -> None:
         if self._thread.ident is None:
             self._thread.start()
-        self._batches.append(batch)
-        self._waiting.release()
+        self._batches.put(batch)
 
     def _run(self) -> None:
-        while self._waiting.acquire():
-            batch = self._batches.popleft()
-            if not batch.over.wait(self._patience):
+        while True:
+            batch = self._batches.get()
+            if not batch.over.wait(self._limit):
                 with suppress(EOFError, OSError):  # the running job may hold every descriptor
                     batch.report(give_back=True)
 
 
 class _JobRunner:
-    def __init__(self, board: Segment, extras: dict[str, Any]) -> None:
-        self._board = memoryview(board.memory).cast("d")
+    def __init__(self, progress: Segment, extras: dict[str, Any]) -> None:
+        self._progress = memoryview(progress.memory).cast("d")
         self._extras, self._pid = extras, os.getpid()
         self._seeder = Seeder()
         self._seed: int | None = None
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
 
-    def run(self, order: RunJobs, batch: _RunningBatch) -> None:
-        self._board[POSITION] = 0
-        if order.recipe:
-            self._load(order.recipe)
-        board, values, take, spoiled = self._board, batch.values, batch.jobs.popleft, False
-        for position, index in enumerate(order.indices):
+    def run(self, message: RunJobs, batch: _RunningBatch) -> None:
+        self._progress[POSITION] = 0
+        if message.function:
+            self._load(message.function)
+        progress, values, take, restarting = self._progress, batch.values, batch.jobs.popleft, False
+        for position, index in enumerate(message.indices):
             try:
                 job = take()
             except IndexError:
                 break
-            board[POSITION] = position
+            progress[POSITION] = position
             value = self._outcome(index, job)
             values.append(value)
-            if type(value) is Failure and (spoiled := value.spoils_worker):
+            if type(value) is Failure and (restarting := value.spoils_worker):
                 break
             if type(value) is Packed and value.buffers and batch.jobs:
                 batch.report()
         _flush_output()
-        batch.report(give_back=True, last=True, spoiled=spoiled)
+        batch.report(give_back=True, last=True, restarting=restarting)
 
     def _load(self, packed: Packed) -> None:
         try:
-            recipe: JobFunction = packed.unpack()
-            self._call = caller(recipe.function, self._extras)
-            self._seed = recipe.seed
+            loaded: JobFunction = packed.unpack()
+            self._call = caller(loaded.function, self._extras)
+            self._seed = loaded.seed
         except BaseException as error:
             self._call = Failure.of(error, "the function could not be loaded in the worker")
 
     def _outcome(self, index: int, job: Any) -> Any:
-        call, board = self._call, self._board
+        call, progress = self._call, self._progress
         if isinstance(call, Failure):
             return call
         context = "its arguments could not be unpickled"
@@ -152,11 +151,11 @@ class _JobRunner:
             context = ""
             if self._seed is not None:
                 self._seeder.seed(self._seed, index)
-            board[STARTED] = time.monotonic()
+            progress[STARTED] = time.monotonic()
             try:
                 value = call(job)
             finally:
-                board[STARTED] = 0.0
+                progress[STARTED] = 0.0
             context = "its result could not be pickled"
             return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
         except BaseException as error:  # sys.exit() too ends only the job

@@ -1,6 +1,6 @@
 """What became of each command, so that a repeated run does only the rest.
 
-`commands.jsonl` only grows. Each line is an `CommandRecord`, and of those with one key the latest counts.
+`commands.jsonl` only grows. Each line is a `CommandRecord`, and of those with one key the latest counts.
 """
 
 import json

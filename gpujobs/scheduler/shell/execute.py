@@ -9,7 +9,7 @@ from contextlib import suppress
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.shell import input_files
 from gpujobs.scheduler.shell.commands import Command
-from gpujobs.scheduler.workers.process import describe_exit
+from gpujobs.scheduler.workers.process import Death
 
 TAIL, TAIL_LINES = 4096, 12
 
@@ -17,14 +17,14 @@ TAIL, TAIL_LINES = 4096, 12
 class CommandError(GpujobsError):
     """It quotes the end of the log, from which the pool also recognises a GPU's own faults."""
 
-    def __init__(self, ending: str, last_words: str) -> None:
-        super().__init__(f"{ending}\n{last_words}".strip())
-        self.ending = ending
+    def __init__(self, reason: str, log_tail: str) -> None:
+        super().__init__(f"{reason}\n{log_tail}".strip())
+        self.reason = reason
 
 
 def execute(command: Command, log: str) -> dict[str, str]:
     """Run it with its output appended to `log`. Return the digests of its inputs."""
-    before = input_files.sight_all(command.text)
+    before = input_files.file_states(command.text)
     words = command.words or (shutil.which("bash") or "/bin/sh", "-c", command.text)
     with open(log, "a+b", buffering=0) as file:
         if file.tell():
@@ -37,7 +37,7 @@ def execute(command: Command, log: str) -> dict[str, str]:
             file.write(f"{words[0]}: {error.strerror}\n".encode())
             code = 127 if isinstance(error, FileNotFoundError) else 126
     if code:
-        raise CommandError(describe_exit(code), last_lines(log, start))
+        raise CommandError(str(Death(code)), last_lines(log, start))
     return input_files.inputs(before)
 
 

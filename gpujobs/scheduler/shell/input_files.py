@@ -24,7 +24,7 @@ class FileState(NamedTuple):
     is_source: bool
 
 
-def sight(path: str) -> FileState | None:
+def file_state(path: str) -> FileState | None:
     """A small regular file as it is now."""
     with suppress(OSError, ValueError):
         status = os.stat(path)
@@ -36,13 +36,15 @@ def sight(path: str) -> FileState | None:
     return None
 
 
-def sight_all(command: str) -> dict[str, FileState]:
-    return {path: seen for path in dict.fromkeys(candidates(command)) if (seen := sight(path))}
+def file_states(command: str) -> dict[str, FileState]:
+    return {path: state for path in dict.fromkeys(candidates(command)) if (state := file_state(path))}
 
 
 def inputs(before: dict[str, FileState]) -> dict[str, str]:
     """Once the command has ended: the digests that its inputs had when it began."""
-    return {path: seen.digest for path, seen in before.items() if seen.is_source or sight(path) == seen}
+    return {
+        path: state.digest for path, state in before.items() if state.is_source or file_state(path) == state
+    }
 
 
 def candidates(command: str) -> Iterator[str]:

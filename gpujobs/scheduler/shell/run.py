@@ -18,12 +18,13 @@ from gpujobs.log.rundir import RunDir, open_run, read_manifest
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader
-from gpujobs.scheduler.jobs.parallel import credit, track
+from gpujobs.scheduler.jobs.parallel import track, track_outcomes
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.shell.command_log import CommandRecord, append_entries, read_entries
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
-from gpujobs.scheduler.shell.input_files import sight
+from gpujobs.scheduler.shell.input_files import file_state
+from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import duration, note, printable, table
 
 TABLE_ROWS = 50
@@ -48,7 +49,7 @@ def run_commands(
     folder: Path,
     label: str,
     device_list: DeviceList,
-    policy: JobOptions,
+    options: JobOptions,
     *,
     fresh: bool = False,
     show: bool = True,
@@ -57,7 +58,7 @@ def run_commands(
     """Run those that have not succeeded yet, and return what became of all."""
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, "commands"))
-        entries = _plan(commands, run, {} if fresh else read_entries(_family(run.path)))
+        entries = _plan(commands, run, {} if fresh else read_entries(_related_runs(run.path)))
         todo = {i: (commands[i], entry.log) for i, entry in enumerate(entries) if entry.state == "waiting"}
         if reused := len(entries) - len(todo):
             note(f"reusing {reused:,} of {len(entries):,} jobs, which are done; --fresh runs them again")
@@ -69,19 +70,19 @@ def run_commands(
         engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
-        stream = JobReader(engine, execute, todo.items(), policy, fixed=True)
-        stream.batched = False  # so that no command runs twice because its neighbour timed out
-        stream.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
+        reader = JobReader(engine, execute, todo.items(), options, fixed=True)
+        reader.batched = False  # so that no command runs twice because its neighbour timed out
+        reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
     return entries
 
 
-def _family(folder: Path) -> list[Path]:
+def _related_runs(folder: Path) -> list[Path]:
     return [each for each in folder.parent.glob(f"{folder.stem}*") if each.is_dir() and read_manifest(each)]
 
 
 def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRecord]) -> list[CommandRecord]:
     """An entry for each command: the earlier one if that still holds, else one that is waiting."""
-    digest_now = cache(lambda path: (seen := sight(path)) and seen.digest)
+    digest_now = cache(lambda path: (state := file_state(path)) and state.digest)
     counts: Counter[str] = Counter()
     entries = []
     for index, command in enumerate(commands):
@@ -102,25 +103,22 @@ def _begin(run: RunDir, label: str, waiting: list[CommandRecord]) -> None:
 
 
 def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, tracker: Tracker) -> None:
+    """Commands are not batched, so there is one outcome, or none for a try that will be repeated."""
+    command = ""
     for index, value in zip(outcomes.indices, outcomes.values, strict=True):
-        seconds = round(outcomes.end - outcomes.start, 3)
+        seconds, command = round(outcomes.end - outcomes.start, 3), entries[index].command
         entry = replace(entries[index], time=time.time(), worker=outcomes.worker, seconds=seconds)
         if isinstance(value, JobError):
-            _reword(value, entry.log)
-            entries[index] = replace(entry, state="failed", reason=value.reason)
-            note(f"{value}; see {_shown(entry.log)}")
+            # A command's exit code and the end of its log say more than our own traceback.
+            reason = value.__cause__.reason if isinstance(value.__cause__, CommandError) else value.reason
+            error = Failure(reason, last_lines(entry.log)).error(index, value.device)
+            outcomes = replace(outcomes, errors=[error])
+            entries[index] = replace(entry, state="failed", reason=reason)
+            note(f"{error}; see {_shown(entry.log)}")
         else:
             entries[index] = replace(entry, state="done", files=value)
         append_entries(run.path, [entries[index]])
-    credit(tracker, outcomes, lambda index: entries[index].command)
-
-
-def _reword(error: JobError, log: str) -> None:
-    """A command's exit code and last words say more than our own traceback."""
-    if isinstance(error.__cause__, CommandError):
-        error.reason = error.__cause__.ending
-    error.args = (f"job {error.index} failed on {error.device}: {error.reason}",)
-    error.traceback = last_lines(log)
+    track_outcomes(tracker, outcomes, command)
 
 
 def closing_table(entries: Sequence[CommandRecord]) -> str:

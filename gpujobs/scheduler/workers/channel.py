@@ -12,12 +12,13 @@ import socket
 import struct
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 
+from gpujobs.scheduler.pickling import dump
 from gpujobs.scheduler.shared_memory import map_fd, write_all
 
 PACKET = 32 * 1024
@@ -57,62 +58,60 @@ class Channel:
 
     def stays_quiet(self, seconds: float) -> bool:
         """Wait, and say whether nothing has come meanwhile."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return not poller.poll(seconds * 1000)
+        return not readable([self.fileno()], seconds)
 
     def send(self, message: Any) -> None:
         """Send anything that cloudpickle takes. It waits only if many earlier messages lie unread."""
-        buffers: list[memoryview] = []
-
-        def keep_inline(buffer: pickle.PickleBuffer) -> bool:
-            if small := buffer.raw().nbytes < PACKET:
-                return small
-            buffers.append(buffer.raw())
-            return False
-
-        data = cloudpickle.dumps(message, protocol=5, buffer_callback=keep_inline)
-        self.send_frames([data, *buffers])
-
-    def recv(self) -> Any:
-        data, *buffers = self.recv_frames()
-        return pickle.loads(data, buffers=buffers)
-
-    def send_frames(self, frames: Sequence[bytes | memoryview]) -> None:
-        """Send flat byte buffers as one message."""
-        header = struct.pack(f"{len(frames) + 1}q", len(frames), *map(len, frames))
-        offsets = _offsets([len(header), *map(len, frames)])
-        if offsets[-1] <= PACKET:
-            packet = bytearray(offsets[-1])
-            for offset, part in zip(offsets, [header, *frames], strict=False):
+        data, buffers = dump(message, cloudpickle.Pickler)
+        header = struct.pack(f"{len(buffers) + 2}q", len(buffers) + 1, len(data), *map(len, buffers))
+        parts: list[bytes | memoryview] = [header, data, *buffers]
+        *offsets, size = _offsets(map(len, parts))
+        if size <= PACKET:
+            packet = bytearray(size)
+            for offset, part in zip(offsets, parts, strict=True):
                 packet[offset : offset + len(part)] = part
             self._send_packet(packet, [])
             return
         fd = os.memfd_create("gpujobs")
         try:
-            os.ftruncate(fd, offsets[-1])
-            for offset, part in zip(offsets, [header, *frames], strict=False):
+            os.ftruncate(fd, size)
+            for offset, part in zip(offsets, parts, strict=True):
                 write_all(fd, part, offset)
             self._send_packet(b"m", [fd])
         finally:
             os.close(fd)
 
-    def recv_frames(self) -> list[memoryview]:
-        """Receive one message's buffers, which are writable and the receiver's own."""
+    def recv(self) -> Any:
+        """The next message, whose arrays are writable and the receiver's own."""
+        packet, fds = self._recv_packet()
+        body = memoryview(_read_memfd(fds[0]) if fds else bytearray(packet))
+        (count,) = struct.unpack_from("q", body)
+        sizes = struct.unpack_from(f"{count}q", body, 8)
+        offsets = _offsets([8 * (count + 1), *sizes])[1:]
+        data, *buffers = (body[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False))
+        return pickle.loads(data, buffers=buffers)
+
+    def send_connection(self, end: socket.socket) -> None:
+        """Pass one end of a `pair` to the other process, and close it here."""
+        with end:
+            self._send_packet(b"c", [end.fileno()])
+
+    def recv_connection(self) -> "Channel":
+        (fd,) = self._recv_packet()[1]
+        os.set_inheritable(fd, False)
+        return Channel(socket.socket(fileno=fd))
+
+    def _recv_packet(self) -> tuple[bytes, list[int]]:
         try:
             packet, fds, flags, _ = socket.recv_fds(self._socket, PACKET, 1)
         except ConnectionResetError:
             # The other end died with messages unread. What it had sent before is still queued.
-            return self.recv_frames()
+            return self._recv_packet()
         if flags & socket.MSG_CTRUNC:
             raise OSError("too many open files to receive a message; raise the limit with ulimit -n")
         if not packet:
             raise EOFError
-        body = memoryview(_take(fds[0]) if fds else bytearray(packet))
-        (count,) = struct.unpack_from("q", body)
-        sizes = struct.unpack_from(f"{count}q", body, 8)
-        offsets = _offsets([8 * (count + 1), *sizes])[1:]
-        return [body[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+        return packet, fds
 
     def _send_packet(self, packet: bytes | bytearray, fds: list[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd)) for fd in fds]
@@ -123,7 +122,15 @@ class Channel:
             raise EOFError from None
 
 
-def _offsets(sizes: list[int]) -> list[int]:
+def readable(fds: Iterable[int], timeout: float | None) -> set[int]:
+    """The descriptors that are ready, after waiting up to `timeout` seconds for the first."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return {fd for fd, _ in poller.poll(None if timeout is None else min(max(timeout, 0.0), 1e6) * 1000)}
+
+
+def _offsets(sizes: Iterable[int]) -> list[int]:
     """Where each part starts, aligned for any dtype; and last, the total."""
     offsets = [0]
     for size in sizes:
@@ -131,7 +138,7 @@ def _offsets(sizes: list[int]) -> list[int]:
     return offsets
 
 
-def _take(fd: int) -> mmap.mmap | bytearray:
+def _read_memfd(fd: int) -> mmap.mmap | bytearray:
     with open(fd, "rb") as file:
         size = os.fstat(fd).st_size
         if size >= MAP_FROM and len(_mappings) < MOST_MAPPINGS:

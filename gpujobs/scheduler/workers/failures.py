@@ -21,7 +21,7 @@ _GPU_FAULT = re.compile(
     r"|CUDA-capable device.* busy or unavailable"
     r"|no CUDA-capable device|No CUDA GPUs are available|CUDA unknown error|CUDA error: unknown error"
 )
-_SPOILED_CONTEXT = re.compile(
+_BROKEN_CONTEXT = re.compile(
     r"OutOfMemoryError|CUDA out of memory|CUDA error|cudaError[A-Z]|CUDA_ERROR_|CUDA failure"
     r"|CU(BLAS|DNN)_STATUS_|device-side assert|illegal memory access"
 )
@@ -36,27 +36,26 @@ class Failure:
     lost: bool = False
     """The worker or its GPU failed, perhaps through no fault of the job."""
     spoils_worker: bool = False
+    """Its CUDA context may be unusable, so the worker must be replaced."""
 
     @classmethod
     def of(cls, error: BaseException, context: str = "") -> Self:
         summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
-        words = f"{type(error).__name__}: {summary}".removesuffix(": ")
+        text = f"{type(error).__name__}: {summary}".removesuffix(": ")
         trace = "".join(traceback.format_exception(type(error), error, _below_our_frames(error)))
-        lost = bool(_GPU_FAULT.search(words))
-        spoils = lost or bool(_SPOILED_CONTEXT.search(words))
-        return cls(f"{context}: {words}" if context else words, trace, _pickled(error), lost, spoils)
+        lost = bool(_GPU_FAULT.search(text))
+        spoils = lost or bool(_BROKEN_CONTEXT.search(text))
+        return cls(f"{context}: {text}" if context else text, trace, _pickled(error), lost, spoils)
 
     @classmethod
     def timeout(cls, seconds: float) -> Self:
         reason = f"timed out after {seconds:g} s"
         return cls(reason, cause=_pickled(TimeoutError(reason)))
 
-    def error(self, index: int, device: str) -> JobError:
-        """The error that the caller sees. An `index` below zero means that no job is to blame."""
-        subject = f"job {index} failed" if index >= 0 else "no job could run"
-        error = JobError(
-            f"{subject}{f' on {device}' if device else ''}: {self.reason}", index, device, self.traceback
-        )
+    def error(self, index: int, device: str, subject: str = "") -> JobError:
+        """The error that the caller sees. `subject` names what failed if that is no job, such as "rank 2"."""
+        what = f"{subject or f'job {index}'} failed" if subject or index >= 0 else "no job could run"
+        error = JobError(f"{what}{device and f' on {device}'}: {self.reason}", index, device, self.traceback)
         error.reason = self.reason
         if self.traceback or self.cause:
             error.__cause__ = GpujobsError(self.reason)  # stands in for one that can't be rebuilt here

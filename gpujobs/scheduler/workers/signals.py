@@ -28,10 +28,10 @@ def _exit(number: int, _: object) -> None:
 
 
 class Interrupts:
-    """A second Ctrl-C is not held back, and no signal is for longer than `patience` seconds."""
+    """Holds signals back for at most `max_delay` seconds. A second Ctrl-C goes through at once."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience, self._open = patience, False
+    def __init__(self, max_delay: float) -> None:
+        self._max_delay, self._allowed = max_delay, False
         self._handlers: dict[int, Any] = {}
         self._held: int | None = None
         self._since: float | None = None
@@ -41,7 +41,7 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(signal.getsignal(number)):
-                    self._handlers[number] = signal.signal(number, self._arrive)
+                    self._handlers[number] = signal.signal(number, self._on_signal)
         try:
             yield
         finally:
@@ -50,23 +50,23 @@ class Interrupts:
         self._deliver()
 
     @contextmanager
-    def welcome(self) -> Iterator[None]:
+    def allowed(self) -> Iterator[None]:
         """Within this, a signal has its usual effect."""
-        self._open = True
+        self._allowed = True
         try:
             self._deliver()
             yield
         finally:
-            self._open = False
+            self._allowed = False
 
     def deliver_if_overdue(self) -> None:
-        if self._since is not None and time.monotonic() - self._since > self._patience:
+        if self._since is not None and time.monotonic() - self._since > self._max_delay:
             self._deliver()
 
-    def _arrive(self, number: int, frame: Any) -> None:
-        insisting = number == signal.SIGINT and self._since is not None
+    def _on_signal(self, number: int, frame: Any) -> None:
+        repeated = number == signal.SIGINT and self._since is not None
         self._held, self._since = number, self._since or time.monotonic()
-        if self._open or insisting:
+        if self._allowed or repeated:
             self._deliver()
 
     def _deliver(self) -> None:

@@ -1,22 +1,21 @@
-"""A worker's first moments: tie its life to the parent's, then take on its surroundings and device."""
+"""A worker's first moments: tie its life to the parent's, then take on the caller's state and its device."""
 
 import atexit
 import ctypes
 import fcntl
 import gc
 import os
-import select
 import signal
 import socket
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpujobs.devices import Placement, set_current_device
 from gpujobs.errors import InputError
-from gpujobs.scheduler.workers.channel import Channel
+from gpujobs.scheduler.workers.channel import Channel, readable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP = 1 << 30
@@ -51,9 +50,9 @@ class CallerState:
 
 def run(*handles: Any) -> None:
     """The target of every worker process."""
-    connection, lifeline, stdout, stderr = (handle.detach() for handle in handles)
+    connection, death_pipe, stdout, stderr = (handle.detach() for handle in handles)
     gc.enable()  # the server imports faster without it
-    _die_with(lifeline)
+    _die_with(death_pipe)
     _print_to(stdout, stderr)
     # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.
     sys.modules["multiprocess.resource_tracker"]._resource_tracker._fd = None
@@ -64,35 +63,47 @@ def run(*handles: Any) -> None:
     os.set_inheritable(connection, False)
     channel = Channel(socket.socket(fileno=connection))
     os.register_at_fork(after_in_child=channel.close)
-    with suppress(EOFError):  # the parent has closed the channel: an order to end
-        surroundings, placement = channel.recv()
-        _enter(surroundings)
+    with suppress(EOFError):  # the parent has closed the channel, which asks the worker to end
+        caller, placement = channel.recv()
+        _enter(caller)
         occupy(placement)
+        _reseed()
         main, args = channel.recv()
         main(channel, *args)
     atexit._run_exitfuncs()  # a forked process skips them, and libraries remove their scratch files there
 
 
-def occupy(placement: Placement) -> None:
-    """Confine this process to a placement. CUDA must not have started in it."""
-    os.environ.update(placement.environment())
+def occupy(placement: Placement) -> ExitStack:
+    """Confine this process to a placement, until the result is closed. CUDA must not have started yet."""
+    undo = limit_threads(placement.threads)
+    variables = placement.environment()
+    undo.callback(os.environ.update, {name: os.environ[name] for name in variables if name in os.environ})
+    for name in variables:
+        undo.callback(os.environ.pop, name, None)
+    os.environ.update(variables)
     set_current_device(placement.device)
-    limit_threads(placement.threads)
-    # A preloaded library would give every worker the same random stream.
+    return undo
+
+
+def limit_threads(threads: int) -> ExitStack:
+    """Limit the loaded libraries, which no longer read the variables, until the result is closed."""
+    undo = ExitStack()
+    if torch := sys.modules.get("torch"):
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+    if "numpy" in sys.modules:
+        from threadpoolctl import threadpool_limits
+
+        undo.enter_context(threadpool_limits(threads))
+    return undo
+
+
+def _reseed() -> None:
+    """A preloaded library would give every worker the same random stream."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.manual_seed(int.from_bytes(os.urandom(7)))
-
-
-def limit_threads(threads: int) -> None:
-    """Limit the libraries that are loaded already, and so no longer read the thread variables."""
-    if "numpy" in sys.modules:
-        from threadpoolctl import threadpool_limits
-
-        threadpool_limits(threads)
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
 
 
 def keep_heap() -> None:
@@ -102,20 +113,18 @@ def keep_heap() -> None:
         mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP)
 
 
-def _die_with(lifeline: int) -> None:
+def _die_with(death_pipe: int) -> None:
     """Have the kernel kill this worker and its children when the parent's end of the pipe closes.
 
     No code of ours has to run for that, so it works while a job is stuck or holds the GIL.
     """
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    os.set_inheritable(lifeline, False)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    closed_already = select.poll()
-    closed_already.register(lifeline)
-    if closed_already.poll(0):
+    os.set_inheritable(death_pipe, False)
+    fcntl.fcntl(death_pipe, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(death_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(death_pipe, fcntl.F_SETFL, os.O_ASYNC)
+    if readable([death_pipe], 0):  # it was closed already
         os._exit(1)
 
 
@@ -127,12 +136,12 @@ def _print_to(stdout: int, stderr: int) -> None:
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
 
 
-def _enter(surroundings: CallerState) -> None:
+def _enter(caller: CallerState) -> None:
     os.environ.clear()
-    os.environ.update(surroundings.environment)
-    os.chdir(surroundings.directory)
-    sys.path[:] = surroundings.path
-    sys.argv[:] = surroundings.argv
-    _calling_modules.update(surroundings.modules)
+    os.environ.update(caller.environment)
+    os.chdir(caller.directory)
+    sys.path[:] = caller.path
+    sys.argv[:] = caller.argv
+    _calling_modules.update(caller.modules)
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = None  # it may have cached the server's TMPDIR

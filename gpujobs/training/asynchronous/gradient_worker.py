@@ -1,4 +1,4 @@
-"""An optimizer process: for each batch it pulls the weights, computes a gradient, and pushes that."""
+"""A gradient worker: for each batch it pulls the weights, computes a gradient, and pushes that."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpujobs.devices import current_device
+from gpujobs.scheduler.batch_slots import SlotReader
 from gpujobs.scheduler.workers.channel import Channel
-from gpujobs.training.asynchronous.protocol import Pull, Push, SharedWeights, WorkerReady, receive_connection
+from gpujobs.training.asynchronous.protocol import Pull, Push, SharedWeights, WorkerReady
 from gpujobs.training.launchers.base import reporting_failure
 from gpujobs.training.messages import ReplicaSpec, Reply, Score, Step
 from gpujobs.training.replica import Replica, on_device
-from gpujobs.training.slots import SlotReader
 from gpujobs.training.step_timer import StepTimer
 
 
@@ -20,47 +20,47 @@ class _ServerGone(Exception):
     pass
 
 
-def optimize(caller: Channel, rank: int) -> None:
+def compute_gradients(caller: Channel, rank: int) -> None:
     with reporting_failure(caller):
-        packed, link, slots = caller.recv(), receive_connection(caller), SlotReader()
-        with on_device(packed, current_device()) as recipe, suppress(_ServerGone):
-            client = _Client(recipe, link, rank)
+        packed, link, slots = caller.recv(), caller.recv_connection(), SlotReader()
+        with on_device(packed, current_device()) as spec, suppress(_ServerGone):
+            client = _Client(spec, link, rank)
             while True:
-                client.obey(slots.take(caller.recv()))
-        while True:  # the caller sees the server's end for itself
+                client.handle(slots.take(caller.recv()))
+        while True:  # the caller notices the server's death by itself, and then ends this worker
             caller.recv()
 
 
 class _Client:
-    def __init__(self, recipe: ReplicaSpec, link: Channel, rank: int) -> None:
+    def __init__(self, spec: ReplicaSpec, link: Channel, rank: int) -> None:
         self._link = link
-        self._replica = Replica(recipe, current_device(), np.zeros, np)
+        self._replica = Replica(spec, current_device(), np.zeros, np)
         self._replica.start()
-        self._weights, gradient = (SharedWeights(recipe.learner, segment) for segment in self._hear())
+        self._weights, gradient = (SharedWeights(spec.learner, segment) for segment in self._recv())
         self._replica.sums.append(gradient)
-        self._tell(WorkerReady())
-        self._watch = StepTimer(rank)
+        self._send(WorkerReady())
+        self._timer = StepTimer(rank)
 
-    def obey(self, order: Step | Score) -> None:
+    def handle(self, message: Step | Score) -> None:
         replica = self._replica
-        self._watch.start()
-        with self._watch.exchanging():
-            self._tell(Pull(for_update=isinstance(order, Step)))
-            pulled = self._hear()
-        self._weights.hand_over(pulled)
+        self._timer.start()
+        with self._timer.exchanging():
+            self._send(Pull(for_update=isinstance(message, Step)))
+            pulled = self._recv()
+        self._weights.load(pulled)
         replica.scale.load(pulled.loss_scale)
-        if isinstance(order, Score):
-            self._tell(Reply(replica.score(order.pieces), work=[self._watch.stop(order)]))
+        if isinstance(message, Score):
+            self._send(Reply(replica.score(message.pieces), work=[self._timer.stop(message)]))
         else:
-            outcomes = replica.accumulate(order.index, order.pieces, [(0, len(order.pieces))])
-            self._tell(Push(replace(order, pieces=[]), outcomes, self._watch.stop(order)))
+            results = replica.accumulate(message.index, message.pieces, [(0, len(message.pieces))])
+            self._send(Push(replace(message, pieces=[]), results, self._timer.stop(message)))
 
-    def _tell(self, message: object) -> None:
-        with suppress(EOFError):  # which the next `_hear` finds too
+    def _send(self, message: object) -> None:
+        with suppress(EOFError):  # the next `_recv` notices that the server is gone
             self._link.send(message)
 
-    def _hear(self) -> Any:
+    def _recv(self) -> Any:
         try:
             return self._link.recv()
-        except (EOFError, FileNotFoundError, ProcessLookupError, PermissionError):  # it, or its memory
+        except (EOFError, FileNotFoundError, ProcessLookupError, PermissionError):  # or its memory has gone
             raise _ServerGone from None

@@ -1,28 +1,21 @@
-"""The caller's side: it hands each batch to a free optimizer process, and replaces those that die."""
+"""The caller's side: it hands each batch to a free gradient worker, and replaces those that die."""
 
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from gpujobs.devices import Device, Placement
 from gpujobs.errors import whole_number
+from gpujobs.scheduler.batch_slots import Slot, SlotValue
+from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.process import Worker, stop, wait
-from gpujobs.training.asynchronous.gradient_worker import optimize
-from gpujobs.training.asynchronous.protocol import (
-    Connection,
-    Pull,
-    Pulled,
-    SharedWeights,
-    WorkerReady,
-    send_connection,
-)
+from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.training.asynchronous.gradient_worker import compute_gradients
+from gpujobs.training.asynchronous.protocol import Connection, Pull, Pulled, SharedWeights, WorkerReady
 from gpujobs.training.asynchronous.server import CALLER, serve
 from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of
 from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, State
-from gpujobs.training.slots import Slot, Ticket
 
 STALENESS_PER_DEVICE = 4
 """The default bound lets a device be four times slower than the others without holding them up."""
@@ -34,10 +27,8 @@ class AsyncLauncher(Launcher):
     def __init__(self, placements: list[Placement], max_staleness: int | None) -> None:
         super().__init__(placements)
         self.depth = len(placements)
-        default = STALENESS_PER_DEVICE * len(placements)
-        self.bound = (
-            default if max_staleness is None else whole_number("max_staleness", max_staleness, least=0)
-        )
+        bound = STALENESS_PER_DEVICE * len(placements) if max_staleness is None else max_staleness
+        self.bound = whole_number("max_staleness", bound, least=0)
         self.answers: deque[Reply] = deque()
         self._slots = [Slot() for _ in placements]
         self._workers: dict[int, Worker] = {}
@@ -45,16 +36,13 @@ class AsyncLauncher(Launcher):
 
     @property
     def busy(self) -> int:
-        return len(self._held)
+        return len(self._assigned)
 
-    def start(self, recipe: ReplicaSpec, state: State) -> None:
+    def start(self, spec: ReplicaSpec, state: State) -> None:
         self.close(grace=0)
-        self._packed, self._preload, self._fetched = (
-            recipe.pack(),
-            self.preload(recipe),
-            SharedWeights(recipe.learner),
-        )
-        self._held: dict[int, tuple[Message, Ticket]] = {}
+        self._packed, self._preload = spec.pack(), self.preload(spec)
+        self._fetched = SharedWeights(spec.learner)
+        self._assigned: dict[int, tuple[Message, SlotValue]] = {}
         self._free = deque(range(self.depth))
         self._starting: set[int] = set()
         self._pulled: Pulled | None = None
@@ -63,18 +51,18 @@ class AsyncLauncher(Launcher):
         self._server = self._workers[CALLER] = Worker(host, serve, preload=self._preload)
         self._server.send((self._packed, state, self.bound, self._fetched.segment))
         for placement in self.placements:
-            self._start_optimizer(placement)
+            self._start_worker(placement)
         while self._starting:
             self.listen(TICK)
 
-    def send(self, order: Message) -> None:
-        if isinstance(order, Export):
-            self._server.send(order)
+    def send(self, message: Message) -> None:
+        if isinstance(message, Export):
+            self._server.send(message)
             return
-        self.note_place(order)
+        self.remember_step(message)
         rank = self._free.popleft()
-        self._held[rank] = order, self._slots[rank].put(order)
-        self._hand_out(rank)
+        self._assigned[rank] = message, self._slots[rank].put(message)
+        self._send_assigned(rank)
 
     def receive(self) -> Reply:
         while not self.answers:
@@ -87,63 +75,56 @@ class AsyncLauncher(Launcher):
         self._server.send(Pull())
         while self._pulled is None:
             self.listen(TICK)
-        self._fetched.hand_over(self._pulled)
+        self._fetched.load(self._pulled)
         return self._pulled.version
 
     def listen(self, timeout: float) -> None:
         """Take all messages that have come, waiting at most `timeout` for the first."""
         self.hooks.while_waiting()
-        while ready := wait(self._workers.values(), timeout):
-            timeout = 0
-            try:
-                message = ready[0].recv()
-            except EOFError:
-                self._replace(ready[0])
+        for sender, message in group.receive_all(self._workers.values(), timeout):
+            label = "the parameter server" if sender is self._server else sender.placement.label
+            if isinstance(message, Failure):
+                raise failure_of(message, self._message_of(sender), label)
+            if isinstance(message, Death):
+                self._replace(sender, label, message)
             else:
-                self._take(ready[0], message)
+                self._on_server_message(*message)
 
     def close(self, grace: float) -> None:
         workers, self._workers = self._workers, {}
-        stop(workers.values(), grace)
+        group.stop(workers.values(), grace)
 
-    def _take(self, sender: Worker, message: Any) -> None:
-        if isinstance(message, Failure):
-            if sender is self._server:
-                raise failure_of(message, None, "the parameter server")
-            raise failure_of(message, self._order_of(sender), sender.placement.label)
-        rank, content = message
+    def _on_server_message(self, rank: int, content: Pulled | WorkerReady | Reply) -> None:
         if isinstance(content, Pulled):
             self._pulled = content
         elif isinstance(content, WorkerReady):
             self._starting.discard(rank)
-            self._hand_out(rank)
+            self._send_assigned(rank)
         else:
             self.answers.append(content)
-            if self._held.pop(rank, None):
+            if self._assigned.pop(rank, None):
                 self._free.append(rank)
 
-    def _hand_out(self, rank: int) -> None:
-        if rank in self._held and rank not in self._starting:
-            self._workers[rank].send(self._held[rank][1])
+    def _send_assigned(self, rank: int) -> None:
+        if rank in self._assigned and rank not in self._starting:
+            self._workers[rank].send(self._assigned[rank][1])
 
-    def _order_of(self, who: Worker) -> Message | None:
-        return self._held.get(who.placement.rank, (None,))[0]
+    def _message_of(self, worker: Worker) -> Message | None:
+        return self._assigned.get(worker.placement.rank, (None,))[0]
 
-    def _replace(self, dead: Worker) -> None:
-        label = "the parameter server" if dead is self._server else dead.placement.label
-        ending = dead.reap()
-        self.count_death(label, ending, self._order_of(dead))
+    def _replace(self, dead: Worker, label: str, death: Death) -> None:
+        self.count_death(label, death, self._message_of(dead))
         if dead is self._server:
-            raise ReplicasLost(f"{label} {ending}")
-        self.hooks.note(f"{label} {ending}; carrying on with a new one")
-        self._start_optimizer(dead.placement)
+            raise ReplicasLost(f"{label} {death}")
+        self.hooks.note(f"{label} {death}; carrying on with a new one")
+        self._start_worker(dead.placement)
 
-    def _start_optimizer(self, placement: Placement) -> None:
+    def _start_worker(self, placement: Placement) -> None:
         rank = placement.rank
-        started = self._workers[rank] = Worker(placement, optimize, (rank,), preload=self._preload)
+        started = self._workers[rank] = Worker(placement, compute_gradients, (rank,), preload=self._preload)
         self._starting.add(rank)
         started.send(self._packed)
         self._server.send(Connection(rank))
         for process, end in zip((started, self._server), Channel.pair(), strict=True):
-            with suppress(BrokenPipeError, ConnectionResetError):  # `listen` reports the death
-                send_connection(process.channel, end)
+            with suppress(EOFError):  # `listen` reports the death
+                process.channel.send_connection(end)

@@ -42,7 +42,7 @@ class ParameterServer:
         model: a PyTorch module or Chainer link. `fetch` and `close` load the trained weights into it.
         template: a batch that sets the shapes and types of all others, which may have fewer rows.
         loss: as in `train_multi`, for batches of the form `(x, y)`.
-        on_start: `on_start(device)` runs once in each optimizer process.
+        on_start: `on_start(device)` runs once in each worker that computes gradients.
         on_batch: `on_batch(model, batch)` gives the loss of a batch of any form, in place of `loss`. With
             `on_start`, it gets what that returned as a third argument.
         when_busy: whether a batch should `"wait"` or be `"drop"`ped when no device is free.
@@ -73,7 +73,7 @@ class ParameterServer:
         if loss is not None and on_batch is not None:
             raise InputError("on_batch gives the loss itself, so leave loss out")
         self._learner = learner_for(model, optimizer)
-        self._recipe = ReplicaSpec(
+        self._spec = ReplicaSpec(
             self._learner,
             loss,
             penalty,
@@ -89,10 +89,10 @@ class ParameterServer:
         self._size_model()
         self._waits, self._stats, self._fetched = when_busy == "wait", ServerStats(), 0
         self._lock = threading.RLock()
-        self._crew = AsyncLauncher(place(device_list, threads=threads), max_staleness)
-        self._abandon = weakref.finalize(self, self._crew.close, 0)
+        self._launcher = AsyncLauncher(place(device_list, threads=threads), max_staleness)
+        self._finalizer = weakref.finalize(self, self._launcher.close, 0)
         with self._running():
-            self._crew.start(self._recipe, {})
+            self._launcher.start(self._spec, {})
 
     def __enter__(self) -> Self:
         return self
@@ -109,19 +109,19 @@ class ParameterServer:
         except GpujobsError:
             pass
         finally:
-            self._abandon()
+            self._finalizer()
 
     def submit(self, batch: Any) -> bool:
         """Copy a batch to a free device, which makes one update from it. Returns False if it was dropped."""
         rows = conformed(self._parse(batch), self._template)
         with self._running():
-            self._listen(until=lambda: self._crew.busy < self._crew.depth or not self._waits)
+            self._listen(until=lambda: self._launcher.busy < self._launcher.depth or not self._waits)
             stats = self._stats
-            if self._crew.busy == self._crew.depth:
+            if self._launcher.busy == self._launcher.depth:
                 self._stats = replace(stats, dropped=stats.dropped + 1)
                 return False
-            pieces = rows.pieces(1, self._recipe.microbatch, self._learner.least_piece())
-            self._crew.send(Step(stats.submitted, pieces, len(pieces), self._learner.settings()))
+            pieces = rows.pieces(1, self._spec.microbatch, self._learner.least_piece())
+            self._launcher.send(Step(stats.submitted, pieces, len(pieces), self._learner.settings()))
             self._stats = replace(stats, submitted=stats.submitted + 1)
             return True
 
@@ -130,19 +130,19 @@ class ParameterServer:
         with self._running():
             self._listen()
             if self._fetched != self._stats.updates:
-                self._fetched = self._crew.fetch()
+                self._fetched = self._launcher.fetch()
                 self._listen()
             return self._fetched
 
     def wait(self) -> None:
         """Wait until every batch that was taken has made its update."""
         with self._running():
-            self._listen(until=lambda: not self._crew.busy)
+            self._listen(until=lambda: not self._launcher.busy)
 
     @property
     def stats(self) -> ServerStats:
         with self._lock:
-            if self._abandon.alive:
+            if self._finalizer.alive:
                 with self._running():
                     self._listen()
             return self._stats
@@ -150,35 +150,35 @@ class ParameterServer:
     def close(self) -> None:
         """Finish the batches under way, put the result in the model and optimizer, and end the processes."""
         with self._lock:
-            if self._abandon.alive:
+            if self._finalizer.alive:
                 self.wait()
                 with self._running():
                     self._take_state()
-                    self._crew.close(GRACE)
-                self._abandon()
+                    self._launcher.close(GRACE)
+                self._finalizer()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         with self._lock:
-            if not self._abandon.alive:
+            if not self._finalizer.alive:
                 raise InputError("this ParameterServer is closed; make a new one from the model")
             try:
                 yield
-            except ReplicasLost as setback:
-                self._abandon()
-                raise JobError(f"{setback}; the model holds the weights that were last fetched") from None
+            except ReplicasLost as lost:
+                self._finalizer()
+                raise JobError(f"{lost}; the model holds the weights that were last fetched") from None
             except Exception:
-                self._abandon()
+                self._finalizer()
                 raise
 
     def _parse(self, batch: Any) -> Batch:
-        rows = (parse_whole if self._recipe.on_batch else parse)(batch, self._learner.to_host)
+        rows = (parse_whole if self._spec.on_batch else parse)(batch, self._learner.to_host)
         if not rows.samples:
             raise InputError("a batch needs at least one sample")
         return rows
 
     def _size_model(self) -> None:
-        if not self._recipe.on_batch:
+        if not self._spec.on_batch:
             self._learner.size_lazy_parts(self._template.pieces(1, 2)[0].x)
         elif names := self._learner.unsized():
             raise InputError(f"{names[0]} has no size yet; run the model once, or give its layer one")
@@ -186,29 +186,29 @@ class ParameterServer:
     def _listen(self, until: Callable[[], bool] = lambda: True) -> None:
         timeout = 0.0
         while True:
-            self._crew.listen(timeout)
-            while self._crew.answers:
-                self._book(self._crew.answers.popleft())
+            self._launcher.listen(timeout)
+            while self._launcher.answers:
+                self._count(self._launcher.answers.popleft())
             if until():
                 return
             timeout = TICK
 
-    def _book(self, report: Reply) -> None:
-        assert report.staleness is not None
-        check_loss(report, self._crew.placements)
+    def _count(self, reply: Reply) -> None:
+        assert reply.staleness is not None
+        check_loss(reply, self._launcher.placements)
         stats, totals = self._stats, metrics.Scores()
-        metrics.add(totals, report.in_order())
+        metrics.add(totals, reply.in_order())
         self._stats = replace(
             stats,
             updates=stats.updates + 1,
-            samples=stats.samples + report.samples,
+            samples=stats.samples + reply.samples,
             loss=metrics.means(totals)["loss"],
-            mean_staleness=(stats.mean_staleness * stats.updates + report.staleness) / (stats.updates + 1),
-            max_staleness=max(stats.max_staleness, report.staleness),
+            mean_staleness=(stats.mean_staleness * stats.updates + reply.staleness) / (stats.updates + 1),
+            max_staleness=max(stats.max_staleness, reply.staleness),
         )
 
     def _take_state(self) -> None:
-        self._crew.send(Export())
-        while (report := self._crew.receive()).state is None:
-            self._book(report)
-        self._learner.load_state(report.state)
+        self._launcher.send(Export())
+        while (reply := self._launcher.receive()).state is None:
+            self._count(reply)
+        self._learner.load_state(reply.state)

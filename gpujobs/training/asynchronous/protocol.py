@@ -1,13 +1,10 @@
-"""What the caller, the optimizer processes and the server tell each other."""
+"""What the caller, the gradient workers and the server tell each other."""
 
-import os
-import socket
 from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.scheduler.shared_memory import Segment
-from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.training.flat_buffer import FlatBuffer
 from gpujobs.training.messages import Step, Work
 from gpujobs.training.replica import PieceResult
@@ -22,12 +19,12 @@ class Connection:
 
 @dataclass(frozen=True)
 class WorkerReady:
-    """Optimizer process to caller, through the server. Nothing more will come from its predecessor."""
+    """Worker to caller, through the server, so that it follows all that the rank's last process had sent."""
 
 
 @dataclass(frozen=True)
 class Pull:
-    """To the server: put the newest weights on my shelf. `for_update` promises a `Push`."""
+    """To the server: put the newest weights in the sender's buffer. `for_update` promises a `Push`."""
 
     for_update: bool = False
 
@@ -43,10 +40,10 @@ class Pulled:
 
 @dataclass(frozen=True)
 class Push:
-    """Optimizer process to server: the gradient for this step is on my shelf."""
+    """Worker to server: the gradient for this step is in the sender's shared buffer."""
 
     step: Step
-    outcomes: dict[int, PieceResult]
+    results: dict[int, PieceResult]
     work: Work
 
 
@@ -60,28 +57,7 @@ class SharedWeights(FlatBuffer):
 
         super().__init__(learner, learner.arrays(), allocate)
 
-    def hand_over(self, pulled: Pulled) -> None:
+    def load(self, pulled: Pulled) -> None:
         """Give the learner the weights that were put here."""
         self.load_into(self.learner.arrays())
         self.learner.set_counters(pulled.counters)
-
-
-def send_connection(channel: Channel, end: socket.socket) -> None:
-    """Pass one end of a `Channel.pair()` to another process, and close it here."""
-    with end, _borrowed(channel) as connection:
-        socket.send_fds(connection, [b"c"], [end.fileno()], socket.MSG_NOSIGNAL)
-
-
-def receive_connection(channel: Channel) -> Channel:
-    with _borrowed(channel) as connection:
-        fds = socket.recv_fds(connection, 1, 1)[1]
-    if not fds:
-        raise EOFError
-    os.set_inheritable(fds[0], False)
-    return Channel(socket.socket(fileno=fds[0]))
-
-
-def _borrowed(channel: Channel) -> socket.socket:
-    connection = socket.socket(fileno=os.dup(channel.fileno()))
-    connection.setblocking(True)  # whatever socket.setdefaulttimeout() says
-    return connection

@@ -4,8 +4,8 @@
 class Staleness:
     """A gradient's staleness is the number of updates between the weights that it came from and its own.
 
-    The gradients under way, applied oldest first, would always all keep the bound. So the oldest can always
-    go, and a faster device is held up only when its going first would break that.
+    This keeps an invariant: if the gradients under way were applied oldest first, all would keep the bound.
+    So the oldest can always be applied, and a faster device waits only if going first would break that.
     """
 
     def __init__(self, bound: int) -> None:

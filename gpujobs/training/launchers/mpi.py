@@ -1,106 +1,114 @@
-"""Replicas in the ranks of an MPI job. Rank 0 is the driver as well."""
+"""Replicas in the ranks of an MPI job. Rank 0 also runs the training loop."""
 
 import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpujobs.comm import mpi
 from gpujobs.comm.group import Group
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.learner import Settings
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher, failure_of
 from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, State
 from gpujobs.training.start_run import TrainingCall
-from gpujobs.training.strategies import Strategy, open_strategy
+from gpujobs.training.strategies import open_strategy
 
 
-def train_on_mpi(sitting: TrainingCall, device_list: DeviceList, threads: int | None) -> History:
+class _Start(NamedTuple):
+    packed: PackedSpec
+    state: State
+
+
+class _Finish(NamedTuple):
+    history: History
+    state: State
+    settings: Settings
+
+
+def train_on_mpi(call: TrainingCall, device_list: DeviceList, threads: int | None) -> History:
     """Only rank 0 reads the loader. At the end, every rank's model and optimizer hold the result."""
-    if sitting.spec.strategy == "async":
+    if call.spec.strategy == "async":
         raise InputError("strategy='async' runs on one machine; under MPI use 'sync' or 'average'")
-    learner = sitting.spec.learner
+    learner = call.spec.learner
     with mpi.joined(device_list, threads) as job:
-        crew = MpiLauncher(team := job.world.team(), job.placements)
-        if team.rank == 0:
-            history, state = sitting.run(crew)
-            crew.dismiss((history, state, learner.settings()))
+        launcher = MpiLauncher(group := job.world.group(), job.placements)
+        if group.rank == 0:
+            history, state = call.run(launcher)
+            launcher.scatter([_Finish(history, state, learner.settings())] * group.size)
         else:
-            # A launcher signals every rank. Rank 0 needs the others in order to save, and then ends them.
+            # mpiexec signals every rank. Rank 0 needs the others in order to save, and then ends them.
             with Interrupts(math.inf).held_back():
-                history, state, settings = crew.follow()
+                history, state, settings = launcher.follow()
             learner.load_state(state)
             learner.change_settings(settings)
     return history
 
 
 class MpiLauncher(Launcher):
-    """Rank 0 calls the methods of a crew and then `dismiss`; the others call `follow`."""
+    """Rank 0 uses it as any launcher, and the other ranks call `follow`."""
 
     depth = 1
 
-    def __init__(self, team: Group, placements: list[Placement]) -> None:
+    def __init__(self, group: Group, placements: list[Placement]) -> None:
         super().__init__(placements)
-        self._team, self._stack = team, ExitStack()
+        self._group, self._stack = group, ExitStack()
         self._answers: deque[Reply] = deque()
-        self._strategy: Strategy
 
-    def prepare(self, recipe: ReplicaSpec) -> None:
+    def prepare(self, spec: ReplicaSpec) -> None:
         """The ranks are running already."""
 
-    def start(self, recipe: ReplicaSpec, state: State) -> None:
-        self._join(*self._tell([(recipe.pack(), state)] * self._team.size))
+    def start(self, spec: ReplicaSpec, state: State) -> None:
+        self._start(self.scatter([_Start(spec.pack(), state)] * self._group.size))
 
-    def send(self, order: Message) -> None:
-        self._answers.append(reduce(Reply.merge, self._obey(self._tell(self.deal(order)))))
+    def send(self, message: Message) -> None:
+        self._answers.append(self._handle(self.scatter(self.split(message))))
 
     def receive(self) -> Reply:
         return self._answers.popleft()
 
-    def dismiss(self, result: Any) -> None:
-        self._tell([[result]] * self._team.size)
-
-    def follow(self) -> Any:
-        """Obey rank 0 until it dismisses the crew, and return the result that it gives."""
+    def follow(self) -> _Finish:
+        """Do what rank 0 asks, until it sends the run's result."""
         with self._stack:
-            while not isinstance(message := self._tell([]), list):
-                if isinstance(message, tuple):
-                    self._join(*message)
+            while not isinstance(message := self._group.deliver("training", {})[0], _Finish):
+                if isinstance(message, _Start):
+                    self._start(message)
                 else:
-                    self._obey(message)
-        return message[0]
+                    self._handle(message)
+        return message
 
     def close(self, grace: float) -> None:
         self._stack.close()
 
-    def _tell(self, messages: list[Any]) -> Any:
-        """A tuple starts the replica, a list holds the run's result, and anything else is an order."""
-        own = messages[0] if messages else None
-        received = self._team.deliver("orders", dict(enumerate(messages[1:], start=1)))
-        return received.get(0, own)
+    def scatter(self, messages: list[Any]) -> Any:
+        """On rank 0: send each other rank its message, and return its own, which needs no copy."""
+        self._group.deliver("training", dict(enumerate(messages[1:], start=1)))
+        return messages[0]
 
-    def _join(self, recipe: PackedSpec, state: State) -> None:
-        with self._blame(None):
-            self._strategy = self._stack.enter_context(open_strategy(self._team, recipe, state))
+    def _start(self, start: _Start) -> None:
+        with self._as_local_failure(None):
+            self._strategy = self._stack.enter_context(open_strategy(self._group, *start))
 
-    def _obey(self, order: Message) -> list[Reply]:
-        with self._blame(order):
-            report = self._strategy.handle(order)
-        others = self._team.deliver("reports", {0: report} if self._team.rank else {})
-        return [report, *others.values()]
+    def _handle(self, message: Message) -> Reply:
+        """This rank's reply; on rank 0, that of all ranks."""
+        with self._as_local_failure(message):
+            reply = self._strategy.handle(message)
+        others = self._group.deliver("replies", {0: reply} if self._group.rank else {})
+        return reduce(Reply.merge, others.values(), reply)
 
     @contextmanager
-    def _blame(self, order: Message | None) -> Iterator[None]:
-        """Raise what a local worker's failure would be."""
+    def _as_local_failure(self, message: Message | None) -> Iterator[None]:
+        """Raise the error that a local worker's failure would give."""
         try:
             yield
         except RankGone:
             raise
         except Exception as error:
-            raise failure_of(Failure.of(error), order, self.placements[self._team.rank].label) from error
+            raise failure_of(Failure.of(error), message, self.placements[self._group.rank].label) from error

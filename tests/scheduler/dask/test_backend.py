@@ -13,14 +13,14 @@ from gpujobs import DevicePool, GpujobsError, InputError, JobError, task_paralle
 from gpujobs.scheduler.jobs.engine import open_engine
 from tests.dask_cluster import DaskCluster
 from tests.gpus import STAND_INS
-from tests.support import ROOT, gone, wait_until
+from tests.support import ROOT, eventually, gone, wait_until
 
 pytest.importorskip("distributed")
 
 
 @pytest.fixture(autouse=True)
 def wait_for_every_worker(monkeypatch):
-    monkeypatch.setattr("gpujobs.scheduler.dask.backend.STRAGGLERS", 1000)
+    monkeypatch.setattr("gpujobs.scheduler.dask.backend.START_SECONDS", 1000)
 
 
 def stall():
@@ -29,8 +29,8 @@ def stall():
     time.sleep(1000)
 
 
-def stalled_pid():
-    wait_until(Path("pid").exists)
+def stalled_pid(process=None):
+    wait_until(Path("pid").exists, process)
     return int(Path("pid").read_text())
 
 
@@ -97,9 +97,9 @@ def stall(_):
 gpujobs.task_parallel(stall, [0], cluster={dask_cluster.address!r})
 """
     with subprocess.Popen([sys.executable, "-c", script]) as client:
-        pid = stalled_pid()
+        pid = stalled_pid(client)
         client.send_signal(signal.SIGKILL)
-    assert wait_until(lambda: gone(pid))
+    assert eventually(lambda: gone(pid))
 
 
 def test_an_exception_in_the_caller_ends_the_jobs_and_leaves_no_task(dask_cluster):
@@ -108,8 +108,8 @@ def test_an_exception_in_the_caller_ends_the_jobs_and_leaves_no_task(dask_cluste
         pid = stalled_pid()
         raise KeyError
     assert gone(pid)
-    assert wait_until(lambda: not any(dask_cluster.client.has_what().values()))
-    assert wait_until(lambda: not any(dask_cluster.client.processing().values()))
+    assert eventually(lambda: not any(dask_cluster.client.has_what().values()))
+    assert eventually(lambda: not any(dask_cluster.client.processing().values()))
 
 
 def test_workers_that_cannot_see_a_path_are_refused_at_the_start(dask_cluster):
@@ -142,7 +142,7 @@ def test_work_outlives_every_worker_and_goes_to_one_that_joins(dask_cluster):
         dask_cluster.reset(0)
         dask_cluster.add_worker()
         assert [future.result() for future in futures] == list(range(20))
-    assert wait_until(lambda: gone(pid))
+    assert eventually(lambda: gone(pid))
 
 
 def test_tls_settings_are_honoured_and_a_lost_scheduler_is_an_error(tmp_path):

@@ -16,24 +16,24 @@ class Jobs:
 
 
 class Simulation:
-    """`fate(index, GPU)` is "ok", "raises" or "dies". Workers finish in random order, and give jobs back."""
+    """`outcome(index, gpu)` is "ok", "raises" or "dies". Workers finish in any order, and give jobs back."""
 
-    def __init__(self, rng, gpus, count, retries, fate):
-        self.rng, self.gpus, self.fate = rng, dict(enumerate(gpus)), fate
-        self.schedule, self.series = JobQueue(), Jobs(retries)
-        self.held, self.ended, self.retired, self.setbacks = {}, {}, set(), Counter()
+    def __init__(self, rng, gpus, count, retries, outcome):
+        self.rng, self.gpus, self.outcome = rng, dict(enumerate(gpus)), outcome
+        self.queue, self.submission = JobQueue(), Jobs(retries)
+        self.held, self.ended, self.retired, self.failures = {}, {}, set(), Counter()
         for rank, gpu in self.gpus.items():
-            self.schedule.join(rank, gpu)
+            self.queue.join(rank, gpu)
         for start in range(0, count, 17):
             indices = list(range(start, min(start + 17, count)))
-            self.schedule.add(JobBatch(self.series, indices, indices))
+            self.queue.add(JobBatch(self.submission, indices, indices))
 
     def run(self, churn=0.0):
-        while self.schedule or self.held:
-            self.series.batch_size = self.rng.choice([1, 2, 50])
+        while self.queue or self.held:
+            self.submission.batch_size = self.rng.choice([1, 2, 50])
             for rank in sorted(self.gpus.keys() - self.held.keys()):
-                if batch := self.schedule.take(rank):
-                    assert batch.jobs == batch.indices and len(batch) <= self.series.batch_size
+                if batch := self.queue.take(rank):
+                    assert batch.jobs == batch.indices and len(batch) <= self.submission.batch_size
                     self.held[rank] = batch
             assert self.held, "jobs wait, and no worker may take them"
             rank = self.rng.choice(sorted(self.held))
@@ -47,29 +47,29 @@ class Simulation:
         newcomer = max(self.gpus) + 1
         self._remove(rank)
         self.gpus[newcomer] = f"new {newcomer}"
-        self.schedule.join(newcomer, self.gpus[newcomer])
+        self.queue.join(newcomer, self.gpus[newcomer])
 
     def _remove(self, rank):
         if rank in self.held:
-            self.schedule.put_back(self.held.pop(rank))
+            self.queue.put_back(self.held.pop(rank))
         del self.gpus[rank]
-        self.schedule.leave(rank)
+        self.queue.leave(rank)
 
     def _work(self, rank):
         batch = self.held.pop(rank)
         job, (index, *_) = batch.part(0, 1), batch.indices
-        self.schedule.put_back(batch.part(1))
-        fate = self.fate(index, self.gpus[rank])
-        if fate == "ok":
-            for bad in self.schedule.succeeded(rank, job):
+        self.queue.put_back(batch.part(1))
+        outcome = self.outcome(index, self.gpus[rank])
+        if outcome == "ok":
+            for bad in self.queue.succeeded(rank, job):
                 self.retired.add(self.gpus[bad])
                 self._remove(bad)
         else:
-            self.setbacks[index, fate] += 1
-            if self.schedule.failed(rank, job, lost=fate == "dies"):
+            self.failures[index, outcome] += 1
+            if self.queue.failed(rank, job, lost=outcome == "dies"):
                 return
         assert index not in self.ended
-        self.ended[index] = fate
+        self.ended[index] = outcome
 
 
 def seeded(count):
@@ -80,21 +80,23 @@ def seeded(count):
 
 def test_every_job_ends_exactly_once_and_is_rerun_as_often_as_promised():
     for rng, gpus, retries in seeded(300):
-        count, fates = rng.randint(0, 60), ["ok"] * rng.randint(1, 6) + ["raises", "dies"]
-        run = Simulation(rng, gpus, count, retries, lambda *_, rng=rng, fates=fates: rng.choice(fates))
+        count, outcomes = rng.randint(0, 60), ["ok"] * rng.randint(1, 6) + ["raises", "dies"]
+        run = Simulation(
+            rng, gpus, count, retries, lambda *_, rng=rng, outcomes=outcomes: rng.choice(outcomes)
+        )
         run.run(churn=0.03)
         assert sorted(run.ended) == list(range(count)) and run.gpus
-        for index, fate in run.ended.items():
+        for index, outcome in run.ended.items():
             for kind, allowed in (("raises", retries), ("dies", 2)):
-                seen = run.setbacks[index, kind]
-                assert seen == allowed + 1 if fate == kind else seen <= allowed
+                seen = run.failures[index, kind]
+                assert seen == allowed + 1 if outcome == kind else seen <= allowed
 
 
 def test_bad_jobs_never_retire_a_gpu():
     for rng, gpus, retries in seeded(200):
-        fates = rng.choices(["ok", "raises", "dies"], k=50)
-        run = Simulation(rng, gpus, 50, retries, lambda index, _, fates=fates: fates[index]).run()
-        assert run.ended == dict(enumerate(fates)) and not run.retired
+        outcomes = rng.choices(["ok", "raises", "dies"], k=50)
+        run = Simulation(rng, gpus, 50, retries, lambda index, _, outcomes=outcomes: outcomes[index]).run()
+        assert run.ended == dict(enumerate(outcomes)) and not run.retired
 
 
 @pytest.mark.parametrize("fault", ["dies", "raises"])
@@ -106,20 +108,20 @@ def test_a_bad_gpu_is_retired_and_costs_no_job(fault):
 
 
 def test_few_jobs_are_spread_over_all_workers_whatever_the_batch_size():
-    schedule = JobQueue()
+    queue = JobQueue()
     for rank in range(4):
-        schedule.join(rank, str(rank))
-    schedule.add(JobBatch(Jobs(batch_size=1000), list(range(4)), list(range(4))))
-    assert [schedule.take(rank).indices for rank in range(4)] == [[0], [1], [2], [3]]
+        queue.join(rank, str(rank))
+    queue.add(JobBatch(Jobs(batch_size=1000), list(range(4)), list(range(4))))
+    assert [queue.take(rank).indices for rank in range(4)] == [[0], [1], [2], [3]]
 
 
-def test_removing_a_series_leaves_the_others_in_order():
-    schedule, kept, dropped = JobQueue(), Jobs(), Jobs()
-    schedule.join(0, "a")
-    for index, series in enumerate([kept, dropped, kept]):
-        schedule.add(JobBatch(series, [index], [index]))
-    assert [batch.indices for batch in schedule.remove(lambda series: series is dropped)] == [[1]]
-    assert len(schedule) == 2 and [schedule.take(0).indices for _ in range(2)] == [[0], [2]]
+def test_removing_a_submission_leaves_the_others_in_order():
+    queue, kept, dropped = JobQueue(), Jobs(), Jobs()
+    queue.join(0, "a")
+    for index, submission in enumerate([kept, dropped, kept]):
+        queue.add(JobBatch(submission, [index], [index]))
+    assert [batch.indices for batch in queue.remove(lambda submission: submission is dropped)] == [[1]]
+    assert len(queue) == 2 and [queue.take(0).indices for _ in range(2)] == [[0], [2]]
 
 
 def test_batches_grow_gradually_and_never_outlast_their_target():
@@ -136,7 +138,7 @@ def test_batches_grow_gradually_and_never_outlast_their_target():
 def test_jobs_that_fail_at_random_retire_the_bad_gpu_and_no_other(rate):
     rng = random.Random(0)
 
-    def fate(_, gpu):
+    def outcome(_, gpu):
         return "raises" if gpu == "bad" or rng.random() < rate else "ok"
 
-    assert Simulation(rng, [*"abcd", "bad"], 5000, 20, fate).run().retired == {"bad"}
+    assert Simulation(rng, [*"abcd", "bad"], 5000, 20, outcome).run().retired == {"bad"}

@@ -15,12 +15,12 @@ import pytest
 import gpujobs
 from gpujobs import InputError, JobError, task_parallel
 from gpujobs.scheduler.workers.channel import Channel
-from tests.support import gone, wait_until
+from tests.support import eventually, gone, wait_until
 
 CPUS = ["cpu", "cpu"]
 
 
-def tally(name):
+def count_call(name):
     """Count a call, across processes, and return how many there have been."""
     with open(f"{name}.calls", "ab", buffering=0) as file:
         file.write(b"x")
@@ -62,17 +62,17 @@ def test_device_and_state_are_passed_wherever_their_parameters_stand(f):
 
 def test_setup_runs_once_in_each_worker_and_per_device_adds_workers():
     def meet(index, state):
-        tally("here")
+        count_call("here")
         wait_until(lambda: calls("here") >= 4)
         return state
 
-    states = task_parallel(meet, range(40), [0, 1], per_device=2, setup=lambda d: (d.id, tally("setup")))
+    states = task_parallel(meet, range(40), [0, 1], per_device=2, setup=lambda d: (d.id, count_call("setup")))
     assert calls("setup") == 4 and sorted(device for device, _ in set(states)) == [0, 0, 1, 1]
 
 
 def test_a_setup_that_always_fails_is_started_a_bounded_number_of_times():
     def setup(device):
-        tally("setup")
+        count_call("setup")
         raise OSError("no weights")
 
     with pytest.raises(JobError, match="setup raised: OSError: no weights") as caught:
@@ -82,9 +82,9 @@ def test_a_setup_that_always_fails_is_started_a_bounded_number_of_times():
 
 def test_raising_aborting_and_killed_jobs_give_different_errors_and_the_rest_finish():
     def job(index):
-        fates = {100: lambda: {}["key"], 200: os.abort, 300: lambda: os.kill(os.getpid(), signal.SIGKILL)}
-        fates |= {400: lambda: os._exit(7), 450: lambda: exit(3)}
-        return fates.get(index, lambda: index)()
+        faults = {100: lambda: {}["key"], 200: os.abort, 300: lambda: os.kill(os.getpid(), signal.SIGKILL)}
+        faults |= {400: lambda: os._exit(7), 450: lambda: exit(3)}
+        return faults.get(index, lambda: index)()
 
     results = task_parallel(job, range(500), CPUS, on_error="collect")
     words = {100: "KeyError", 200: "SIGABRT", 300: "SIGKILL", 400: "code 7", 450: "SystemExit"}
@@ -121,7 +121,7 @@ def test_what_cannot_be_pickled_fails_alone_with_its_type_and_text():
 
 def test_retries_count_reruns_after_exceptions_and_deaths_do_not_use_them_up():
     def job(name, script):
-        return {"r": lambda: 1 / 0, "d": os.abort, "k": lambda: name}[script[tally(name) - 1]]()
+        return {"r": lambda: 1 / 0, "d": os.abort, "k": lambda: name}[script[count_call(name) - 1]]()
 
     jobs = [("a", "rk"), ("b", "rrk"), ("c", "drdk")]
     a, b, c = task_parallel(job, jobs, CPUS, retries=1, on_error="collect")
@@ -129,11 +129,11 @@ def test_retries_count_reruns_after_exceptions_and_deaths_do_not_use_them_up():
     assert [calls(name) for name in "abc"] == [2, 2, 4]
 
 
-def test_a_job_that_spoils_its_worker_fails_alone_and_the_worker_is_replaced():
+def test_a_job_that_breaks_its_cuda_context_fails_alone_and_the_worker_is_replaced():
     def job(index):
         if index == 30:
-            os.environ["SPOILED"] = "1"
-        if "SPOILED" in os.environ:
+            os.environ["BROKEN"] = "1"
+        if "BROKEN" in os.environ:
             raise RuntimeError("CUDA error: device-side assert triggered")
         return os.getpid()
 
@@ -154,7 +154,7 @@ def test_the_first_failure_is_raised_without_waiting_for_earlier_jobs():
     def job(index):
         if index == 0:
             Path("pid").write_text(str(os.getpid()))
-            tally("stalled")
+            count_call("stalled")
             time.sleep(1000)
         wait_until(Path("stalled.calls").exists)
         return 6 // (3 - index)
@@ -169,12 +169,12 @@ def test_the_first_failure_is_raised_without_waiting_for_earlier_jobs():
 def test_a_gpu_that_keeps_failing_is_retired_and_the_others_finish(fault, capsys):
     def setup(device):
         if device.id == 1 and fault == "fails in setup":
-            tally("bad")
+            count_call("bad")
             raise RuntimeError("broken")
 
     def job(index, device):
         if device.id == 1:
-            tally("bad")
+            count_call("bad")
             if fault == "dies":
                 os.abort()
             raise RuntimeError("odd" if fault == "raises" else "CUDA error: uncorrectable ECC error")
@@ -210,7 +210,7 @@ def test_seeded_streams_follow_the_index_and_not_the_workers():
 
 def test_without_a_seed_workers_draw_different_streams():
     def first_draws(_):
-        tally("here")
+        count_call("here")
         wait_until(lambda: calls("here") == 2)
         return random.random(), np.random.rand()
 
@@ -229,7 +229,7 @@ def test_threads_limit_numpy_and_a_call_inside_a_job_sees_only_that_jobs_share()
 
 def test_with_a_run_directory_a_repeat_does_only_the_rest(capsys):
     def job(index):
-        tally("job")
+        count_call("job")
         if index == 2 and not Path("fixed").exists():
             raise ValueError
         return np.full(50_000, index)
@@ -246,7 +246,7 @@ def test_with_a_run_directory_a_repeat_does_only_the_rest(capsys):
 
 def test_kept_results_are_not_reused_after_a_change_of_code_closure_argument_or_seed():
     def scaled(factor):
-        return lambda array: (tally("job"), array.sum() * factor)[1]
+        return lambda array: (count_call("job"), array.sum() * factor)[1]
 
     def runs(f, array, **options):
         return task_parallel(f, [array], ["cpu"], run_dir="run", **options)[0], calls("job")
@@ -255,12 +255,14 @@ def test_kept_results_are_not_reused_after_a_change_of_code_closure_argument_or_
     assert runs(scaled(3), np.ones(3)) == (9, 2)
     assert runs(scaled(2), np.arange(3.0) * 2) == (12, 3)
     assert runs(scaled(2), np.ones(3), seed=1) == (6, 4)
-    assert runs(lambda array: (tally("job"), array.max())[1], np.ones(3)) == (1, 5)
+    assert runs(lambda array: (count_call("job"), array.max())[1], np.ones(3)) == (1, 5)
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: data[:-3] + b"bad"])
 def test_a_damaged_kept_result_is_computed_again(damage):
-    call = partial(task_parallel, lambda i: (tally("job"), str(i) * 9)[1], range(3), ["cpu"], run_dir="run")
+    call = partial(
+        task_parallel, lambda i: (count_call("job"), str(i) * 9)[1], range(3), ["cpu"], run_dir="run"
+    )
     first, path = call(), Path("run/results.bin")
     path.write_bytes(damage(path.read_bytes()))
     assert call() == call() == first and calls("job") == 4
@@ -272,8 +274,8 @@ def test_an_error_while_reading_the_jobs_comes_after_those_before_it_are_kept():
         raise KeyError("reading")
 
     with pytest.raises(KeyError):
-        task_parallel(tally, jobs(), CPUS, run_dir="run")
-    assert task_parallel(tally, range(3), CPUS, run_dir="run") == [1, 1, 1]
+        task_parallel(count_call, jobs(), CPUS, run_dir="run")
+    assert task_parallel(count_call, range(3), CPUS, run_dir="run") == [1, 1, 1]
 
 
 def test_it_is_quiet_unless_progress_is_asked_for(capfd):
@@ -284,24 +286,24 @@ def test_it_is_quiet_unless_progress_is_asked_for(capfd):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "message"),
     [
-        {"f": 3},
-        {"f": partial(print, threading.Lock())},
-        {"jobs": "abc"},
-        {"jobs": 5},
-        {"setup": "x"},
-        {"timeout": 0},
-        {"timeout": float("nan")},
-        {"retries": -1},
-        {"on_error": "ignore"},
-        {"per_device": 0},
-        {"seed": 1.5},
-        {"run_dir": True},
+        ({"f": 3}, "f must be a function, not 3"),
+        ({"f": partial(print, threading.Lock())}, "the function can't be sent to the workers: .*lock"),
+        ({"jobs": "abc"}, "jobs must be a list .*, not str"),
+        ({"jobs": 5}, "jobs must be a list .*, not int"),
+        ({"setup": "x"}, "setup must be a function, not 'x'"),
+        ({"timeout": 0}, "timeout must be a number .*above 0, not 0"),
+        ({"timeout": float("nan")}, "timeout must be a number .*above 0, not nan"),
+        ({"retries": -1}, "retries must be a whole number of at least 0, not -1"),
+        ({"on_error": "ignore"}, "on_error must be 'raise' or 'collect', not 'ignore'"),
+        ({"per_device": 0}, "per_device must be a whole number of at least 1, not 0"),
+        ({"seed": 1.5}, "seed must be a whole number of at least 0, not 1.5"),
+        ({"run_dir": True}, "the run directory must be a path, not True"),
     ],
 )
-def test_bad_options_are_refused(options):
-    with pytest.raises(InputError):
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
         task_parallel(**{"f": abs, "jobs": [1], "device_list": CPUS, **options})
 
 
@@ -315,7 +317,7 @@ def test_workers_that_always_die_between_jobs_end_in_an_error_and_not_a_hang():
 
 def test_a_compiled_function_with_code_but_no_globals_works():
     class Compiled:  # as Numba's are
-        __code__ = tally.__code__
+        __code__ = count_call.__code__
 
         def __call__(self, x):
             return x
@@ -351,4 +353,4 @@ def test_an_interrupt_just_as_a_thread_starts_leaves_it_not_running(name, monkey
     monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         task_parallel(abs, [1], ["cpu"], run_dir="run")
-    assert wait_until(lambda: not interrupted[0].is_alive())
+    assert eventually(lambda: not interrupted[0].is_alive())

@@ -17,8 +17,9 @@ import pytest
 from gpujobs import DevicePool, JobError
 from gpujobs.scheduler.jobs.messages import RunJobs
 from gpujobs.scheduler.jobs.worker_loop import _RunningBatch
+from gpujobs.scheduler.shared_memory import mapping_at
 from gpujobs.scheduler.workers.channel import Channel
-from tests.support import gone, wait_until
+from tests.support import eventually, gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +79,13 @@ def test_shutdown_finishes_or_cancels_what_waits_and_then_refuses_work(tmp_path)
 
 
 def test_a_pool_that_is_let_go_of_finishes_its_work_and_ends():
-    pid = DevicePool(["cpu"]).submit(os.getpid).result()
-    assert wait_until(lambda: gone(pid))
+    pool = DevicePool(["cpu"])
+    dispatcher, future = pool._dispatcher, pool.submit(os.getpid)
+    del pool
+    with pytest.raises(RuntimeError, match="shut down"):
+        dispatcher.add(None)
+    dispatcher._thread.join()
+    assert gone(future.result())
 
 
 def test_threads_may_share_a_pool(pool):
@@ -126,11 +132,7 @@ def test_an_idle_worker_gets_the_jobs_that_wait_behind_a_slow_one_in_a_batch(poo
 
 def backing(array):
     """The inode of the file or shared memory that holds an array."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
-        if start <= array.ctypes.data < end:
-            return int(line.split()[4])
-    return None
+    return mapping_at(array.ctypes.data)[0]
 
 
 def test_a_large_array_is_shared_once_and_read_only(pool):
@@ -251,7 +253,7 @@ def test_an_idle_pool_lets_go_of_a_shared_array_when_the_caller_does():
         pid, inode, equal = job.result()
         assert equal and f" {inode} " in Path(f"/proc/{pid}/maps").read_text()
         del array
-        assert wait_until(lambda: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
+        assert eventually(lambda: f" {inode} " not in Path(f"/proc/{pid}/maps").read_text())
 
 
 def test_a_report_that_cannot_be_sent_loses_and_misplaces_nothing():

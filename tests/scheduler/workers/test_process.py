@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,8 +12,9 @@ import pytest
 import gpujobs
 from gpujobs.devices import place
 from gpujobs.scheduler.shared_memory import Segment
-from gpujobs.scheduler.workers.process import Worker, stop, wait
-from tests.support import gone, wait_until
+from gpujobs.scheduler.workers.group import receive, receive_all, stop
+from gpujobs.scheduler.workers.process import Death, Worker
+from tests.support import eventually, gone, killed, wait_until
 
 
 def echo(channel):
@@ -41,7 +44,7 @@ def test_arrays_of_any_size_come_back_equal_and_writable(start, size):
     assert got.flags.writeable and got.flags.aligned
 
 
-def test_a_worker_sees_its_device_and_the_callers_surroundings(start, monkeypatch):
+def test_a_worker_sees_its_device_and_the_callers_environment_and_directory(start, monkeypatch):
     monkeypatch.setenv("GREETING", "hello")
     worker = start(
         lambda channel: channel.send((gpujobs.current_device(), os.environ["GREETING"], os.getcwd()))
@@ -59,7 +62,7 @@ def test_a_segment_is_the_same_memory_in_both(start):
     assert segment.array(4, "i8").tolist() == [7] * 4
 
 
-def test_last_words_arrive_before_the_death_and_its_cause(start):
+def test_the_last_message_arrives_before_the_death_and_its_cause(start):
     def speak_and_abort(channel):
         channel.send("bye")
         os.abort()
@@ -67,11 +70,22 @@ def test_last_words_arrive_before_the_death_and_its_cause(start):
     worker = start(speak_and_abort)
     worker.send("never read")
     wait_until(lambda: gone(worker.pid))
-    assert wait([worker]) == [worker]
-    assert worker.recv() == "bye"
-    with pytest.raises(EOFError):
-        worker.recv()
-    assert worker.reap() == "was killed by SIGABRT"
+    assert list(receive([worker])) == [(worker, "bye")]
+    assert list(receive([worker])) == [(worker, Death(-signal.SIGABRT))]
+    assert str(worker.recv()) == "was killed by SIGABRT"
+
+
+def test_receiving_all_takes_every_message_that_has_come_and_waits_for_no_more(start):
+    def send_two(channel):
+        channel.send(1)
+        channel.send(2)
+        Path(str(os.getpid())).touch()
+        channel.recv()
+
+    workers = [start(send_two) for _ in range(2)]
+    wait_until(lambda: len(os.listdir()) == 2)
+    assert list(receive_all(workers, None)) == [(worker, n) for worker in workers for n in (1, 2)]
+    assert list(receive(workers, 0)) == []
 
 
 @pytest.mark.parametrize("own_session", [False, True])
@@ -82,8 +96,8 @@ def test_killing_a_worker_ends_its_children(start, own_session):
 
     worker = start(spawn)
     child = worker.recv()
-    assert worker.kill() == "was killed by SIGKILL"
-    assert wait_until(lambda: gone(child))
+    assert str(worker.kill()) == "was killed by SIGKILL"
+    assert killed(child)
 
 
 def test_a_killed_parent_leaves_no_process_and_no_file(tmp_path):
@@ -101,5 +115,5 @@ with temporary_folder():
         assert parent.stdout.readline() == b"1\n"
         family = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
-    wait_until(lambda: all(gone(process.pid) for process in family))
+    assert eventually(lambda: all(gone(process.pid) for process in family))
     assert list(tmp_path.iterdir()) == []

@@ -11,7 +11,7 @@ import pytest
 
 from gpujobs import task_parallel
 from tests.fake_nvml import FakeGpu, install
-from tests.support import gone, wait_until
+from tests.support import eventually, gone, wait_until
 
 UNGUARDED = """
 import dataclasses, gpujobs
@@ -85,12 +85,12 @@ def test_each_call_sees_the_environment_directory_and_path_of_its_own_moment(tmp
 def test_a_module_that_reads_the_device_variable_at_import_gets_its_workers_own(tmp_path, monkeypatch):
     Path("reads_gpu.py").write_text("""
 import os, pathlib, time
-CARD = os.environ["CUDA_VISIBLE_DEVICES"]
+MASK = os.environ["CUDA_VISIBLE_DEVICES"]
 def job(index, device):
     pathlib.Path(f"here{index}").touch()
     while not pathlib.Path(f"here{1 - index}").exists():
         time.sleep(0.01)
-    return device.id, device, CARD
+    return device.id, device, MASK
 """)
     install(monkeypatch, [FakeGpu()] * 8, "4,6,7")
     monkeypatch.syspath_prepend(tmp_path)
@@ -116,12 +116,12 @@ gpujobs.task_parallel(job, [(numpy.ones(10**6), i) for i in range(2)], ["cpu"], 
     (scratch := tmp_path / "scratch").mkdir()
     options = {"env": os.environ | {"TMPDIR": str(scratch)}, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "script.py"], **options) as parent:
-        wait_until(lambda: Path("stalled").exists() and Path("run/results.bin").stat().st_size)
+        wait_until(lambda: Path("stalled").exists() and Path("run/results.bin").stat().st_size, parent)
         family = psutil.Process(parent.pid).children(recursive=True)
         named = [each.path for member in family for each in member.memory_maps() if "/dev/shm" in each.path]
         parent.send_signal(number)
     assert parent.returncode == code and not named
-    wait_until(lambda: all(gone(member.pid) for member in family))
+    assert eventually(lambda: all(gone(member.pid) for member in family))
     assert not list(scratch.iterdir())
     again = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True)
     assert again.stdout == "1\n"
@@ -238,7 +238,7 @@ except gpujobs.JobError as error:
 """
     (scratch := tmp_path / "scratch").mkdir()
     assert python("-c", script, TMPDIR=str(scratch)) == "0\n"
-    assert wait_until(lambda: not list(scratch.iterdir()))
+    assert eventually(lambda: not list(scratch.iterdir()))
 
 
 def test_later_calls_follow_a_change_of_umask_time_zone_and_affinity():
