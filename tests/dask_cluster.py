@@ -1,11 +1,42 @@
-"""A real Dask cluster on 127.0.0.1: a scheduler and workers, each a process started as users start them."""
+"""A real Dask cluster on 127.0.0.1: a scheduler and workers, each a process that runs Dask's own command."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from functools import cache
 
-from tests.support import ROOT, wait_until
+import psutil
+
+from tests.support import ROOT, gone, wait_until
+
+
+@cache
+def _forker():
+    """It ends when its stdin is closed, which is at the end of the session at the latest."""
+    script = ROOT / "tests" / "dask_processes.py"
+    clean = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "SIMULATED_GPUS")
+    }
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": clean}
+    return subprocess.Popen([sys.executable, "-P", script], **options)
+
+
+class _Process:
+    def __init__(self, *request):
+        print(json.dumps(request, default=str), file=_forker().stdin, flush=True)
+        self._process = psutil.Process(int(_forker().stdout.readline()))
+
+    def poll(self):
+        """As `Popen`'s, but the exit code is not known."""
+        return "unknown" if not self._process.is_running() or gone(self._process.pid) else None
+
+    def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        wait_until(self.poll)
 
 
 class DaskCluster:
@@ -30,7 +61,6 @@ class DaskCluster:
         self.client.close()
         for process in (*self.workers.values(), self.scheduler):
             process.kill()
-            process.wait()
 
     def add_worker(self, wait=True, **environment):
         """Start a worker with one thread and extra environment variables, and return its name."""
@@ -45,9 +75,7 @@ class DaskCluster:
 
     def kill_worker(self, name=None):
         """SIGKILL a worker, by default the oldest."""
-        process = self.workers.pop(name or next(iter(self.workers)))
-        process.kill()
-        process.wait()
+        self.workers.pop(name or next(iter(self.workers))).kill()
 
     def reset(self, count):
         """Leave exactly `count` ordinary workers."""
@@ -64,10 +92,11 @@ class DaskCluster:
         def names():
             return {worker["name"] for worker in self.client.scheduler_info(n_workers=-1)["workers"].values()}
 
-        wait_until(lambda: names() == set(self.workers))
+        wait_until(lambda: names() == set(self.workers) or any(each.poll() for each in self.workers.values()))
+        assert names() == set(self.workers), (self.folder / "log").read_text()
 
     def _start(self, kind, options, environment):
-        command = [sys.executable, "-m", f"distributed.cli.dask_{kind}", "--host", "127.0.0.1", *options]
+        command = ["--host", "127.0.0.1", *options]
         command += ["--protocol", self._protocol, "--scheduler-file", self.scheduler_file]
         command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         common = {
@@ -76,6 +105,4 @@ class DaskCluster:
             "DASK_TEMPORARY_DIRECTORY": str(self.folder),
             "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
         }
-        variables = {**os.environ, **common, **self._environment, **environment}
-        with open(self.folder / "log", "a") as log:
-            return subprocess.Popen(command, cwd=self.folder, env=variables, stdout=log, stderr=log)
+        return _Process(kind, command, common | self._environment | environment, self.folder)
