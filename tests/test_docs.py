@@ -1,6 +1,7 @@
 """The manual is true: its code runs, its links lead somewhere, and its flags exist."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -24,11 +25,16 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_a_pages_code_runs_as_one_script(page):
-    Path("page.py").write_text(code_of(page))
+def test_the_readmes_code_runs_in_a_new_interpreter():
+    Path("page.py").write_text(code_of(PAGES[0]))
     done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
+def test_a_pages_code_runs_as_one_script(page):
+    Path("page.py").write_text(code_of(page))
+    runpy.run_path(str(Path("page.py").absolute()), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,6 @@
 """Every example runs as its docstring says, on generated data, and ends on a figure that is right."""
 
-import os
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -17,25 +16,24 @@ EXAMPLES = {
 }
 
 
-def last_figure(name, *arguments):
-    pytest.importorskip(EXAMPLES[name][0])
-    environment = os.environ | {"GPUJOBS_CORES": "2"}  # two workers, however large the machine
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples" / name, *arguments],
-        capture_output=True,
-        text=True,
-        env=environment,
-    )
-    assert done.returncode == 0, done.stderr
-    return float(done.stdout.split()[-1])
+@pytest.fixture
+def last_figure(monkeypatch, capfd):
+    def run(name, *arguments):
+        pytest.importorskip(EXAMPLES[name][0])
+        monkeypatch.setenv("GPUJOBS_CORES", "2")  # two workers, however large the machine
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return float(capfd.readouterr().out.split()[-1])
+
+    return run
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
-def test_example(name):
+def test_example(name, last_figure):
     _, arguments, (low, high) = EXAMPLES[name]
     assert low <= last_figure(name, *arguments) <= high
 
 
 @needs_data
-def test_membranes_are_told_from_cells_in_real_slices():
+def test_membranes_are_told_from_cells_in_real_slices(last_figure):
     assert last_figure("membranes.py", DATA / "em" / "train.npz", "--epochs", "1") > 0.75

@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 os.environ["GPUJOBS_REQUIRE_GPU"] = "1"
             return int(args.run(args))
     except (GpujobsError, OSError) as error:
-        if isinstance(error, JobError) and error.traceback:
+        if isinstance(error, JobError) and error.traceback and not isinstance(error, InputError):
             print(error.traceback.rstrip(), file=sys.stderr)
         print(f"gpujobs: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -8,13 +8,17 @@ from functools import lru_cache
 from gpujobs.inference.model_pool import ModelPool, outcome
 from gpujobs.inference.planning.next_work import Assignment, BlockQueue
 from gpujobs.inference.planning.plan import Plan, Unit
-from gpujobs.inference.planning.resource_estimate import JOBS_AHEAD, UNITS_IN_A_GPU_JOB
 from gpujobs.inference.reporter import Reporter
 from gpujobs.inference.worker.context import JobContext
 from gpujobs.inference.worker.jobs import BlockJob, run_job
 from gpujobs.inference.worker.shards import ShardFolder
 from gpujobs.loaders.volumes.normalize import Scaling
 from gpujobs.scheduler.jobs.engine import Done
+
+JOBS_AHEAD = 6
+"""For each worker: how far computing may run ahead of joining, which is what bounds the shards."""
+UNITS_IN_A_GPU_JOB = 4
+"""Several, so that copying one overlaps computing another."""
 
 
 class BlockDispatcher:

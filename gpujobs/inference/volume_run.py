@@ -16,7 +16,7 @@ from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.stages import STAGES
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import ComputeBlocks
-from gpujobs.inference.stages.create_results import remove_attempt
+from gpujobs.inference.stages.result_files import remove_attempt
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -68,8 +68,10 @@ def _continued_or_new(
 
     def run_of(manifest: Manifest, superseded: Manifest | None) -> VolumeRun:
         results = Results(domain, manifest.layout, out, run_dir.path, manifest.token)
-        plan, stages = domain.plan(manifest.layout), [kind.read(manifest.records) for kind in STAGES]
-        return VolumeRun(pool, domain, run_dir, manifest, results, plan, stages, superseded)
+        stages: list[Stage] = [kind.read(manifest.records) for kind in STAGES]
+        return VolumeRun(
+            pool, domain, run_dir, manifest, results, domain.plan(manifest.layout), stages, superseded
+        )
 
     fingerprint = "" if run_dir.temporary else _fingerprint(pool, domain, out)
     earlier = Manifest.read(run_dir, domain.layout_class)
@@ -95,40 +97,30 @@ def _may_continue(domain: Domain, earlier: Manifest) -> bool:
 
 
 def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None) -> None:
-    reused = run.plan.count - sum(stage.prepare(run) for stage in stages)
-    short_lived = run.run_dir.temporary and not run.results.in_memory
-    with (
-        removed_afterwards(*run.results.hidden) if short_lived else nullcontext(),
-        _tracked(run, reused, show) as reporter,
-    ):
+    name, total, workers = run.domain.volume.name, run.plan.count, run.pool.worker_labels()
+    reused = total - sum(stage.prepare(run) for stage in stages)
+    if reused:
+        note(f"{name}: {reused:,} of {total:,} blocks are reused; {_AGAIN}")
+    if show:
+        note(f"{name}: {run.manifest.layout.describe()}")
+    tracker = Tracker(run.run_dir, name, total=total, unit="blocks", workers=workers, done=reused, show=show)
+    run.reporter = Reporter(tracker, run.pool.overall)
+    nobody_continues = run.run_dir.temporary and not run.results.in_memory
+    with removed_afterwards(*run.results.hidden) if nobody_continues else nullcontext(), tracker:
+        tracker.facts(**_facts(run))
         try:
             for stage in stages:
-                stage.run(run, reporter)
+                stage.run(run)
                 run.save()
         except InputError:
             # Finished blocks stay, since the cause may pass: a file server that was away, say.
             if stages is run.stages and not run.stage(ComputeBlocks).progress(run)[0]:
                 remove_attempt(run.run_dir, run.manifest)
             raise
-
-
-@contextmanager
-def _tracked(run: VolumeRun, reused: int, show: bool | None) -> Iterator[Reporter]:
-    name, total, workers = run.domain.volume.name, run.plan.count, run.pool.worker_labels()
-    if reused:
-        note(f"{name}: {reused:,} of {total:,} blocks are reused; {_AGAIN}")
-    if show:
-        note(f"{name}: {run.manifest.layout.describe()}")
-    tracker = Tracker(run.run_dir, name, total=total, unit="blocks", workers=workers, done=reused, show=show)
-    reporter = Reporter(tracker, run.pool.overall)
-    with tracker:
-        tracker.facts(**_facts(run))
-        try:
-            yield reporter
         except JobError as error:
             tracker.failure(error)
             raise
-    reporter.volume_done()
+    run.reporter.volume_done()
 
 
 def _facts(run: VolumeRun) -> dict[str, str]:

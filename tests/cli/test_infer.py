@@ -28,6 +28,9 @@ def fragile():
 def pair():
     return lambda x: {"a": x, "b": -x}
 
+def rgb():
+    return lambda x: x[:, [0, 1, 2]]
+
 def forward(x):
     return x
 """
@@ -160,6 +163,7 @@ def test_a_failing_model_gives_code_1_and_the_place(volume, run):
         ("volume.npy --model models.py:absent", "there is no absent"),
         ("volume.npy --model models.py:forward", "function without arguments"),
         ("volume.npy --model script.py:make", "its code exits"),
+        ("volume.npy --model models.py:rgb", "axis 1 with size 1 (models.py, line 21)"),
         ("volume.npy --crop -1", "crop must be"),
         ("volume.npy --out=", "empty name"),
         ("volume.npy --mask two.npz", "the mask can't be used: two.npz holds several arrays; save the mask"),
@@ -190,8 +194,7 @@ def test_bad_input_gets_code_2_and_a_line_with_the_cause(line, cause, volume, ru
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
 
 
-def test_the_demo_finds_its_spots():
-    done = command("demo")
-    assert done.returncode == 0
-    volume, result = np.load("log/demo-volume.npy"), np.load(done.stdout.splitlines()[-1])
+def test_the_demo_finds_its_spots(capfd):
+    assert main(["demo"]) == 0
+    volume, result = np.load("log/demo-volume.npy"), np.load(capfd.readouterr().out.splitlines()[-1])
     assert result[volume > 700].mean() > 10 * abs(result[volume < 260].mean())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpujobs import InputError, JobError, Model, Points, Windows, infer
-from gpujobs.inference.planning import resource_estimate
+from gpujobs.inference import dispatch
 from tests.inference.models import CPUS, by_place, identity, noise
 
 
@@ -89,7 +89,7 @@ def test_shards_stay_bounded_with_an_instant_model():
         return x
 
     infer(noise(400, 8), counting, ["cpu"], tiling=Windows(8, 0), run_dir="run")
-    assert 0 < max(map(int, Path("counts").read_text().split())) <= 2 * resource_estimate.JOBS_AHEAD
+    assert 0 < max(map(int, Path("counts").read_text().split())) <= 2 * dispatch.JOBS_AHEAD
     assert not list(Path("run").glob("scratch*"))
 
 

@@ -36,7 +36,7 @@ def test_meshnet_in_probed_tiles_scores_as_one_whole_pass_does():
     model = Model(
         meshnet(np.load(DATA / "models/meshnet/weights.npz")), normalize="minmax", activation="argmax"
     )
-    labels = infer(read("t1"), model, CPUS, tiling=Tiles(size=(100, 200, 120)), run_dir="run")
+    labels = infer(read("t1"), model, CPUS, tiling=Tiles(size=(200, 200, 120)), run_dir="run")
     assert json.loads(Path("run/manifest.json").read_text())["layout"]["halo"] == [46] * 3
     for label, name, dice in ((1, "wm", 0.869), (2, "gm", 0.821)):
         found, truth = labels == label, read(name) > 127

@@ -57,7 +57,7 @@ class GridDomain(Domain):
         profile = pool.inspect(volume, inspect_grid.try_model, self._tiling)
         if profile.note:
             pool.note_once("model", profile.note)
-        if profile.strip:
+        if profile.thin:
             # A single tile needs no halo, and probing for one would take longer than the tile does.
             single = choose_layout.fits_one_tile(profile, shape)
             profile = pool.refine(

@@ -76,10 +76,10 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
 
 def fits_one_tile(profile: ModelProfile, shape: tuple[int, ...]) -> bool:
     """Whether a volume, or each of its slices, would be left whole whatever the halo and alignment are."""
-    if not profile.strip or profile.tiling.halo is not None:
+    if profile.tiling.halo is not None:
         return False
     axes, size = [axis for axis in range(len(shape)) if axis != profile.sliced], profile.tiling.size or shape
-    voxels = math.prod(round_up(shape[i] + 2 * profile.crop[i], profile.strip.thin[i]) for i in axes)
+    voxels = math.prod(round_up(shape[i] + 2 * profile.crop[i], profile.thin[i]) for i in axes)
     small = voxels < 2 * LEAST_TILE and voxels <= _most_tile_voxels(profile)
     return small and all(size[axis] >= shape[axis] for axis in axes)
 

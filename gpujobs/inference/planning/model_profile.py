@@ -3,19 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from gpujobs.kernels.batch_runner import Head
-
-
-@dataclass(frozen=True)
-class Strip:
-    """An input that the model has taken, from which probing goes on."""
-
-    sample: np.ndarray
-    """Values that it accepts, as `(C, *size)`."""
-    thin: tuple[int, ...]
-    """A short length that it accepts along each axis."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +11,7 @@ class ModelProfile:
     """What is true of a model on any volume of one rank and channel count."""
 
     tiling: Any
-    """With a number for each axis of the volume. Tiles may lack their size, and more while `strip` is set."""
+    """With a number for each axis of the volume. Tiles may lack their size, and more while `thin` is set."""
     channels: int
     """Of the input."""
     sliced: int | None
@@ -40,8 +28,10 @@ class ModelProfile:
     """Tiles must have the size in `tiling`, halo included."""
     single: bool = False
     """The halo is unknown, so the volume must be one tile."""
-    strip: Strip | None = None
-    """Set while the halo or the alignment of tiles is still to be found."""
+    thin: tuple[int, ...] = ()
+    """While the halo or alignment is still to be found: a short length for each axis that the model takes."""
+    sample: Any = None
+    """With `thin`, values that the model takes."""
     spread: float | None = None
     """The range of the outputs, if the halo was probed and so is still to be checked."""
     note: str = ""

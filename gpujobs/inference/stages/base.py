@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -45,7 +45,7 @@ class Stage(ABC):
         return 0
 
     @abstractmethod
-    def run(self, run: "VolumeRun", reporter: Reporter) -> None:
+    def run(self, run: "VolumeRun") -> None:
         """Do the work, and set the fields. They are saved afterwards."""
 
 
@@ -60,6 +60,8 @@ class VolumeRun:
     stages: list[Stage]
     superseded: Manifest | None = None
     """That of an earlier attempt in the same run directory, which can't be continued."""
+    reporter: Reporter = field(init=False)
+    """It is there while the stages run."""
 
     def stage(self, kind: type[AnyStage]) -> AnyStage:
         return next(stage for stage in self.stages if isinstance(stage, kind))

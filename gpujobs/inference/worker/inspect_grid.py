@@ -8,7 +8,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.inference.planning.axis_grid import round_up
-from gpujobs.inference.planning.model_profile import ModelProfile, Strip
+from gpujobs.inference.planning.model_profile import ModelProfile
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker.inspect_model import Trial, per_axis
 from gpujobs.inference.worker.jobs import WorkerState
@@ -63,9 +63,7 @@ def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
                 raise
             break
         else:
-            return (
-                profile if tiles.halo and tiles.align else replace(profile, strip=Strip(trial.sample, thin))
-            )
+            return profile if tiles.halo and tiles.align else replace(profile, thin=thin, sample=trial.sample)
     if isinstance(first := errors[0], ModelFailure):
         reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {ASK_FOR_WINDOWS}"
         raise ModelFailure(replace(first.failure, reason=reason), first.unsuited)
@@ -124,16 +122,15 @@ def find_size_steps(profile: ModelProfile, threads: int, state: WorkerState) -> 
 
 
 def _probe(profile: ModelProfile, ensemble: Ensemble) -> tuple[Probe, list[int]]:
-    assert profile.strip
-    run, sample, thin = partial(maps_of, ensemble, profile.sliced), profile.strip.sample, profile.strip.thin
+    run, thin = partial(maps_of, ensemble, profile.sliced), profile.thin
     axes = [axis for axis in range(len(thin)) if axis != profile.sliced]
-    return Probe(run, sample, thin, profile.crop, tolerance(ensemble)), axes
+    return Probe(run, profile.sample, thin, profile.crop, tolerance(ensemble)), axes
 
 
 def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
     rank, sliced = len(profile.crop), profile.sliced
     tiles = Tiles(per_axis(halo, 0, rank, sliced), profile.tiling.size, per_axis(align, 1, rank, sliced))
-    return replace(profile, tiling=tiles, strip=None)
+    return replace(profile, tiling=tiles, thin=(), sample=None)
 
 
 def _refuse_as_global() -> NoReturn:

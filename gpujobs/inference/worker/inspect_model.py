@@ -1,7 +1,9 @@
 """A worker tries the model on a sample of the volume. What it finds decides the layout."""
 
 import math
+import traceback
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -115,7 +117,8 @@ class Trial:
             return ModelFailure(failure)
         # TorchScript puts its own traceback before the cause, and Chainer its details after it.
         lines = [line.strip() for line in f"{type(error).__name__}: {error}".splitlines() if line.strip()]
-        reason = f"the model doesn't take {given}: {' '.join(lines[-2:])[-400:].rstrip('.:')}"
+        cause, frame = " ".join(lines[-2:])[-400:].rstrip(".:"), traceback.extract_tb(error.__traceback__)[-1]
+        reason = f"the model doesn't take {given}: {cause} ({Path(frame.filename).name}, line {frame.lineno})"
         return ModelFailure(replace(failure, reason=reason), unsuited=True)
 
 

@@ -1,16 +1,17 @@
-"""The stage in which the workers gather the whole volume's statistics, for normalising it."""
+"""The stages that look at the volume's values first: for normalising it, and to check a probed halo."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpujobs.inference.reporter import Reporter
+from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.worker.jobs import measure
+from gpujobs.inference.worker.seam_check import check_seam
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, cells, overlap, whole
-from gpujobs.loaders.volumes.normalize import Moments, Scaling, scaling_for
+from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling, scaling_for
 from gpujobs.log.stored import read_record
 
 # The same boxes for every format and device list, so that the sums round alike.
@@ -30,15 +31,29 @@ class GatherStatistics(Stage):
     def is_done(self) -> bool:
         return self.scalings is not None
 
-    def run(self, run: VolumeRun, reporter: Reporter) -> None:
+    def run(self, run: VolumeRun) -> None:
         volume, normalize, scalings = run.context.volume, run.pool.model.options.normalize, []
         for time in range(volume.times or 1):
             totals = [Moments()] * volume.channels
             for done in run.pool.in_order(measure, _jobs(volume, time) if isinstance(normalize, str) else ()):
                 totals = [total + part for total, part in zip(totals, done.value, strict=True)]
-                reporter.credit(done, 0, {"read": done.end - done.start})
+                run.reporter.credit(done, 0, {"read": done.end - done.start})
             scalings.append(scaling_for(normalize, totals))
         self.scalings = scalings
+
+
+@dataclass
+class CheckSeam(Stage):
+    seam_checked: bool = False
+
+    def is_done(self) -> bool:
+        return self.seam_checked
+
+    def run(self, run: VolumeRun) -> None:
+        if run.manifest.spread is not None and (scalings := run.stage(GatherStatistics).scalings):
+            volume = NormalizedVolume(run.context.volume, 0, scalings[0])
+            outcome(run.pool.submit(check_seam, volume, run.manifest.layout, run.manifest.spread))
+            self.seam_checked = True
 
 
 def _jobs(volume: Volume, time: int) -> Iterator[tuple[Volume, int, list[Box]]]:

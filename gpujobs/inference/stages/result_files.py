@@ -1,0 +1,91 @@
+"""The stages that handle the results' files: made empty under hidden names, and at last given the user's."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpujobs.inference.manifest import Manifest
+from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.log.files import PARTIAL_SUFFIX
+from gpujobs.log.rundir import RunDir
+from gpujobs.text import note
+
+
+@dataclass
+class CreateResults(Stage):
+    pending: list[str] = field(default_factory=list)
+    """The hidden files. They are recorded before they exist, so that a later attempt can remove them."""
+
+    def is_done(self) -> bool:
+        return bool(self.pending)
+
+    def run(self, run: VolumeRun) -> None:
+        if run.superseded:
+            if not run.domain.options.fresh and run.superseded.fingerprint != run.manifest.fingerprint:
+                note(f"{run.domain.volume.name}: the input, model or options changed; starting afresh")
+            remove_attempt(run.run_dir, run.superseded)
+        self.pending = [str(path) for path in run.results.hidden]
+        run.save()
+        for writer in run.results.writers:
+            writer.create()
+
+
+class DrawPreview(Stage):
+    def run(self, run: VolumeRun) -> None:
+        if run.run_dir.temporary:
+            return
+        path, results = run.run_dir.path / "preview.png", run.results
+        try:
+            run.domain.write_preview(path, run.context.volume, results.writers[0], results.specs[0])
+        except Exception as error:  # the result is whole, and a picture is no reason to say otherwise
+            note(f"no preview could be made: {error}")
+
+
+@dataclass
+class SyncResults(Stage):
+    """A result's name must not reach the disk before its values do."""
+
+    replaced: list[Any] | None = None
+    """The stamps of the older results that are about to be replaced."""
+
+    def is_done(self) -> bool:
+        return self.replaced is not None
+
+    def is_intact(self, run: VolumeRun) -> bool:
+        # An attempt that was killed while it renamed its results may have renamed some.
+        files = zip(run.results.writers, run.results.stamps(), self.replaced or (), strict=True)
+        return all(writer.exists() or now not in (None, before) for writer, now, before in files)
+
+    def run(self, run: VolumeRun) -> None:
+        for writer in () if run.run_dir.temporary and run.results.in_memory else run.results.writers:
+            writer.sync()
+        self.replaced = run.results.stamps()
+
+
+@dataclass
+class RenameResults(Stage):
+    finished: list[Any] | None = None
+    """The stamps of the results under their names."""
+
+    def is_done(self) -> bool:
+        return self.finished is not None
+
+    def is_intact(self, run: VolumeRun) -> bool:
+        return run.results.stamps() == self.finished
+
+    def run(self, run: VolumeRun) -> None:
+        for writer in run.results.writers:
+            writer.finish()
+        self.finished = run.results.stamps()
+
+
+def remove_attempt(run_dir: RunDir, manifest: Manifest) -> None:
+    """Remove an attempt's files. A finished result under the user's name is not one of them."""
+    pending = map(Path, CreateResults.read(manifest.records).pending)
+    hidden = [path for path in pending if path.name.endswith(PARTIAL_SUFFIX) and manifest.token in path.name]
+    for path in [*hidden, *run_dir.path.glob(f"*-{manifest.token}*")]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
