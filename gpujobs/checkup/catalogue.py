@@ -4,25 +4,25 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
-from gpujobs.checkup.verdicts import Entries, Skipped
+from gpujobs.checkup.outcomes import Devices, Skipped
 from gpujobs.kernels.frameworks import FRAMEWORKS, Framework
 
 
 @dataclass(frozen=True)
 class Check:
-    """It names its function, so that the command's own process imports none of what may be broken."""
+    """Its function is given by name, so that the command's own process imports nothing that may be broken."""
 
     name: str
     function: str
     framework: Framework | None = None
 
-    def __call__(self, entries: Entries) -> str:
+    def __call__(self, devices: Devices) -> str:
         if (framework := self.framework) and not find_spec(framework.library):
             extras = ", or ".join(framework.extras)
             raise Skipped(f"{framework.library} is not installed; the extra is {extras}")
         module, _, name = self.function.partition(".")
         function = getattr(import_module(f"{__package__}.{module}"), name)
-        return function(entries, framework.module("self_test")) if framework else function(entries)
+        return function(devices, framework.module("self_test")) if framework else function(devices)
 
 
 CHECKS = (

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage, special
 
-from gpujobs.checkup.verdicts import Entries, Wrong, deviation
+from gpujobs.checkup.outcomes import Devices, WrongAnswer, deviation
 from gpujobs.errors import GpujobsError
 from gpujobs.inference.api import infer
 from gpujobs.inference.tiling import Tiles, Windows
@@ -30,48 +30,48 @@ def _noise(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def blobs(entries: Entries) -> str:
+def blobs(devices: Devices) -> str:
     volume = _noise(24, 40, 48)
     expected = np.max([-(s**2) * ndimage.gaussian_laplace(volume, s) for s in SCALES], axis=0)
-    return _on_each(entries, volume, "blobs", None, expected, TOLERANCE)
+    return _on_each(devices, volume, "blobs", None, expected, TOLERANCE)
 
 
-def blending(entries: Entries) -> str:
+def blending(devices: Devices) -> str:
     volume, model = _noise(24, 40, 48), Model(lambda batch: 2 * batch + 1, on_device=True)
-    return _on_each(entries, volume, model, Windows(16), 2 * volume + 1, TOLERANCE)
+    return _on_each(devices, volume, model, Windows(16), 2 * volume + 1, TOLERANCE)
 
 
-def inference(entries: Entries, self_test: ModuleType) -> str:
+def inference(devices: Devices, self_test: ModuleType) -> str:
     volume, model = _noise(24, 40, 48), self_test.convolution(FILTERS)
     expected = np.stack([ndimage.correlate(volume, kernel, mode="constant") for (kernel,) in FILTERS])
-    return _on_each(entries, volume, model, Tiles(halo=1, size=24), expected, TF32_TOLERANCE)
+    return _on_each(devices, volume, model, Tiles(halo=1, size=24), expected, TF32_TOLERANCE)
 
 
 def _on_each(
-    entries: Entries, volume: np.ndarray, model: Any, tiling: Any, expected: np.ndarray, tolerance: float
+    devices: Devices, volume: np.ndarray, model: Any, tiling: Any, expected: np.ndarray, tolerance: float
 ) -> str:
-    """One run for each device: in a common run, a bad GPU might get no unit."""
+    """Each device gets a run of its own, since in a shared run a bad GPU might be given no work."""
 
-    def error_on(entry: int | str) -> float:
-        where = "the CPU" if entry == "cpu" else f"GPU {entry}"
+    def error_on(device: int | str) -> float:
+        where = "the CPU" if device == "cpu" else f"GPU {device}"
         try:
-            found = infer(volume, model, [entry], tiling=tiling, progress=False)
+            found = infer(volume, model, [device], tiling=tiling, progress=False)
         except GpujobsError as error:
-            raise Wrong(f"on {where}: {error}") from error
+            raise WrongAnswer(f"on {where}: {error}") from error
         return deviation(f"the result on {where}", found, expected, tolerance)
 
-    distinct = list(dict.fromkeys(entries))
+    distinct = list(dict.fromkeys(devices))
     with ThreadPoolExecutor(len(distinct)) as threads:
         return f"within {max(threads.map(error_on, distinct)):.0e} of SciPy"
 
 
-def training(entries: Entries, self_test: ModuleType) -> str:
-    x, model = _noise(2 * len(entries) + 1, 1, 8, 8, 8), self_test.convolution(FILTERS)
+def training(devices: Devices, self_test: ModuleType) -> str:
+    x, model = _noise(2 * len(devices) + 1, 1, 8, 8, 8), self_test.convolution(FILTERS)
     y, optimizer = (x[:, 0] > 0).astype(np.int32), self_test.sgd(model, rate=1.0)
-    train_multi([(x, y)], entries, 1, model=model, optimizer=optimizer, progress=False)
+    train_multi([(x, y)], devices, 1, model=model, optimizer=optimizer, progress=False)
     (trained,) = learner_for(model, optimizer).weights().values()
     error = deviation("the update", FILTERS - trained, _gradient(x, y), TF32_TOLERANCE)
-    return f"a step on {counted(len(entries), 'workers')}, within {error:.0e} of NumPy"
+    return f"a step on {counted(len(devices), 'workers')}, within {error:.0e} of NumPy"
 
 
 def _gradient(x: np.ndarray, y: np.ndarray) -> np.ndarray:

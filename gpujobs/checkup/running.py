@@ -9,7 +9,7 @@ from functools import partial
 from itertools import groupby
 
 from gpujobs.checkup.catalogue import Check
-from gpujobs.checkup.verdicts import Entries, Skipped, Verdict, Wrong
+from gpujobs.checkup.outcomes import CheckOutcome, Devices, Skipped, WrongAnswer
 from gpujobs.devices import Device, Placement, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.errors import GpujobsError
@@ -23,21 +23,21 @@ TIME_LIMIT = 120.0
 """Seconds after which a check counts as hung, which is how a faulty link between GPUs often shows."""
 
 
-def run_checks(checks: Sequence[Check]) -> list[Verdict]:
+def run_checks(checks: Sequence[Check]) -> list[CheckOutcome]:
     """On every visible GPU, or else on two CPU workers."""
     gpus = [placement.gpu for placement in place(None if visible_gpus() else [0, 1]) if placement.gpu]
-    entries: Entries = list(range(len(gpus))) or ["cpu", "cpu"]
+    devices: Devices = list(range(len(gpus))) or ["cpu", "cpu"]
     placement = Placement(0, Device(0, bool(gpus)), ",".join(gpus), threads=1)
     with tempfile.TemporaryDirectory(prefix="gpujobs-") as scratch:  # also for what a killed check leaves
         caller = CallerState(os.environ | {"TMPDIR": scratch})
-        start = partial(Worker, placement, _serve, (entries,), caller=caller)
+        start = partial(Worker, placement, _serve, (devices,), caller=caller)
         by_framework = groupby(checks, lambda check: check.framework)
         queues = [_CheckQueue(deque(alike), start) for _, alike in by_framework]
         try:
             _run_all(queues)
         finally:
             group.stop(queue.worker for queue in queues if queue.worker)
-    return [verdict for queue in queues for verdict in queue.verdicts]
+    return [outcome for queue in queues for outcome in queue.outcomes]
 
 
 class _CheckQueue:
@@ -46,7 +46,7 @@ class _CheckQueue:
     def __init__(self, checks: deque[Check], start_worker: Callable[[], Worker]) -> None:
         self.checks, self._start_worker = checks, start_worker
         self.worker: Worker | None = None
-        self.verdicts: list[Verdict] = []
+        self.outcomes: list[CheckOutcome] = []
 
     def begin(self) -> None:
         self.began = time.monotonic()
@@ -55,7 +55,7 @@ class _CheckQueue:
 
     def conclude(self, result: str, detail: str) -> None:
         name = self.checks.popleft().name
-        self.verdicts.append(Verdict(name, result, detail, time.monotonic() - self.began))
+        self.outcomes.append(CheckOutcome(name, result, detail, time.monotonic() - self.began))
         if result == "FAILED" and self.worker:  # its CUDA context may be unusable
             self.worker.kill()
             self.worker = None
@@ -75,13 +75,13 @@ def _run_all(queues: list[_CheckQueue]) -> None:
                 queue.conclude("FAILED", f"it hung, and was stopped after {TIME_LIMIT:g} s")
 
 
-def _serve(channel: Channel, entries: Entries) -> None:
+def _serve(channel: Channel, devices: Devices) -> None:
     while check := channel.recv():
         try:
-            answer = "ok", check(entries)
+            answer = "ok", check(devices)
         except Skipped as reason:
             answer = "skipped", str(reason)
         except Exception as error:
-            ours = isinstance(error, Wrong | GpujobsError)
+            ours = isinstance(error, WrongAnswer | GpujobsError)
             answer = "FAILED", str(error) if ours else Failure.of(error).reason
         channel.send(answer)

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import numpy as np
 
-from gpujobs.checkup.verdicts import Entries, Wrong, deviation, gpus_in
+from gpujobs.checkup.outcomes import Devices, WrongAnswer, deviation, gpus_in
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.copying import copy
 from gpujobs.comm.group import on_separate_gpus
@@ -20,11 +20,11 @@ def _pattern(*seed: int) -> np.ndarray:
     return np.random.default_rng(seed).integers(1, 1 << 16, LENGTH).astype(np.float32)
 
 
-def peer_copy(entries: Entries) -> str:
-    pairs = list(permutations(gpus_in(entries, least=2), 2))
+def peer_copy(devices: Devices) -> str:
+    pairs = list(permutations(gpus_in(devices, least=2), 2))
     corrupt = [f"{source} to {target}" for source, target in pairs if not _arrives(source, target)]
     if corrupt:
-        raise Wrong(
+        raise WrongAnswer(
             f"data is corrupted from GPU {', '.join(corrupt)}; look at the host's IOMMU and ACS settings"
         )
     return f"{len(pairs)} directions, exact"
@@ -35,8 +35,8 @@ def _arrives(source: int, target: int) -> bool:
     return bool(np.array_equal(copy(copy(copy(sent, source), target), "cpu"), sent))
 
 
-def collectives(entries: Entries) -> str:
-    ranks = entries if len(entries) > 1 else entries * 2
+def collectives(devices: Devices) -> str:
+    ranks = devices if len(devices) > 1 else devices * 2
     launch(_take_part, ranks)
     over = "NCCL" if on_separate_gpus([placement.gpu for placement in place(ranks)]) else "shared memory"
     return f"{len(ranks)} ranks over {over}, exact"
@@ -55,8 +55,8 @@ def _take_part(comm: Communicator) -> None:
         deviation(call, copy(found, "cpu"), expected)
 
 
-def prefetching(entries: Entries) -> str:
-    gpu, samples = gpus_in(entries)[-1], _pattern(0).reshape(16, -1)
+def prefetching(devices: Devices) -> str:
+    gpu, samples = gpus_in(devices)[-1], _pattern(0).reshape(16, -1)
     for ipc in (False, True):
         with prefetch(ArrayLoader(samples, minibatch=2, shuffle=False), device=gpu, ipc=ipc) as loader:
             batches = list(loader.get(0))

@@ -31,10 +31,10 @@ def _check() -> int:
     from gpujobs.checkup.versions import versions
 
     print(*versions(), sep="\n", end="\n\n", flush=True)
-    verdicts = run_checks(CHECKS)
-    rows = [[v.check, v.result, f"{v.seconds:.1f} s", " ".join(v.detail.split())] for v in verdicts]
+    outcomes = run_checks(CHECKS)
+    rows = [[o.check, o.result, f"{o.seconds:.1f} s", " ".join(o.detail.split())] for o in outcomes]
     print(table([["check", "result", "time", "detail"], *rows]))
-    return int(any(verdict.result == "FAILED" for verdict in verdicts))
+    return int(any(outcome.result == "FAILED" for outcome in outcomes))
 
 
 def _row(state: GpuState) -> list[str]:

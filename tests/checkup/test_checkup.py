@@ -10,7 +10,7 @@ import pytest
 
 from gpujobs.checkup import running
 from gpujobs.checkup.catalogue import CHECKS, Check
-from gpujobs.checkup.verdicts import Wrong, deviation
+from gpujobs.checkup.outcomes import WrongAnswer, deviation
 from gpujobs.cli import main
 from gpujobs.kernels.frameworks import PYTORCH
 from tests.support import command, gone
@@ -51,9 +51,9 @@ def test_this_machine_s_gpus_pass():
 
 def test_sound_gpus_pass(simulated_gpus, monkeypatch):
     monkeypatch.setenv("SIMULATED_GPUS", "2")
-    verdicts = running.run_checks(WITHOUT_FRAMEWORK)
-    assert [verdict.result for verdict in verdicts] == ["ok"] * len(WITHOUT_FRAMEWORK), verdicts
-    assert "2 ranks over NCCL" in verdicts[1].detail
+    outcomes = running.run_checks(WITHOUT_FRAMEWORK)
+    assert [outcome.result for outcome in outcomes] == ["ok"] * len(WITHOUT_FRAMEWORK), outcomes
+    assert "2 ranks over NCCL" in outcomes[1].detail
 
 
 def test_silent_corruption_between_gpus_is_found(simulated_gpus, monkeypatch, capsys):
@@ -73,7 +73,7 @@ class _Scripted:
     name: str
     framework = None
 
-    def __call__(self, entries):
+    def __call__(self, devices):
         Path(self.name).write_text(str(os.getpid()))
         if self.name == "crash":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -86,8 +86,8 @@ def test_a_crash_or_an_error_is_a_row_and_the_checks_go_on():
     absent = Check(
         "absent", "computing.inference", PYTORCH._replace(library="not_installed", extras=("some",))
     )
-    verdicts = running.run_checks([*map(_Scripted, ["crash", "error", "fine"]), absent])
-    assert [(verdict.result, verdict.detail) for verdict in verdicts] == [
+    outcomes = running.run_checks([*map(_Scripted, ["crash", "error", "fine"]), absent])
+    assert [(outcome.result, outcome.detail) for outcome in outcomes] == [
         ("FAILED", "its process was killed by SIGKILL"),
         ("FAILED", "KeyError: 'error'"),
         ("ok", "done"),
@@ -97,12 +97,12 @@ def test_a_crash_or_an_error_is_a_row_and_the_checks_go_on():
 
 def test_a_check_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(running, "TIME_LIMIT", 0.5)
-    (verdict,) = running.run_checks([_Scripted("hang")])
-    assert (verdict.result, verdict.detail) == ("FAILED", "it hung, and was stopped after 0.5 s")
+    (outcome,) = running.run_checks([_Scripted("hang")])
+    assert (outcome.result, outcome.detail) == ("FAILED", "it hung, and was stopped after 0.5 s")
     assert all(gone(int(path.read_text())) for path in Path().glob("hang") if path.read_text())
 
 
 @pytest.mark.parametrize("found", [np.array([1, np.nan]), np.array([1, 2.1]), np.ones((2, 1))])
 def test_a_wrong_answer_never_passes(found):
-    with pytest.raises(Wrong):
+    with pytest.raises(WrongAnswer):
         deviation("it", found, np.array([1.0, 2.0]), tolerance=0.01)

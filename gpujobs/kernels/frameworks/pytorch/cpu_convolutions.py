@@ -54,7 +54,7 @@ class ConvolutionTuning:
     def _can_pack(self, layer: Any, x: Any) -> bool:
         return self.finite and self.channels_last and x.ndim == 5 and x.shape[1] == layer.in_channels
 
-    def _convolve(self, layer: Any, packed: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def _convolve(self, layer: Any, packed: tuple[Any, Any] | None, x: Any, weight: Any, bias: Any) -> Any:
         if packed and weight is layer.weight and self._can_pack(layer, x):
             count = len(packed[0]) // layer.out_channels
             if (x.shape[4] + 2 * layer.padding[2] - layer.kernel_size[2] + 1) % count == 0:
