@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpujobs.errors import require
-
 
 def __getattr__(name: str) -> Any:
     if name == "chainer":
+        from gpujobs.errors import require  # only now, since `import gpujobs` loads this file
+
         return require("chainer", "chainer", "a Chainer model")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,14 +6,12 @@ learner.py      its `Learner`, if it can train
 objectives.py   the optimizer, losses and metric of `gpujobs train`, if it can train
 common.py       `to_array`, if it has an array class of its own, and whatever else its files share
 
-`import gpujobs` loads this file, so it imports a framework only when one is asked for.
+`import gpujobs` loads this file, so it imports nothing more until a framework is asked for.
 """
 
 import sys
 from importlib import import_module
 from typing import Any, NamedTuple
-
-from gpujobs.errors import InputError, require
 
 
 class Framework(NamedTuple):
@@ -33,6 +31,8 @@ class Framework(NamedTuple):
     """Those of the model files that it opens."""
 
     def module(self, name: str, purpose: str = "this model") -> Any:
+        from gpujobs.errors import require
+
         require(self.library, self.extras[0], purpose)
         return import_module(f"{self.folder}.{name}")
 
@@ -80,20 +80,3 @@ def is_instance(value: Any, *class_names: str) -> bool:
     """This imports nothing, since a class that hasn't been imported has no instances."""
     parts = (name.rpartition(".") for name in class_names)
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, _, name in parts)
-
-
-def for_inference(model: Any) -> Framework:
-    if isinstance(model, type):
-        raise InputError(f"the model is the class {model.__name__}; pass an instance of it")
-    framework = next((each for each in FRAMEWORKS if is_instance(model, *each.model_classes)), FUNCTIONS)
-    if framework is FUNCTIONS and not callable(model):
-        raise InputError(f"a {type(model).__name__} is not a model; give a {TRAINABLE}, a function or a file")
-    return framework
-
-
-def for_training(model: Any, what: str = "model") -> Framework:
-    for framework in FRAMEWORKS:
-        if framework.learner and is_instance(model, framework.model_classes[0]):
-            return framework
-    found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
-    raise InputError(f"{what} must be an instance of {TRAINABLE}, not {found}")

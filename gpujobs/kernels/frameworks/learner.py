@@ -10,7 +10,7 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.kernels import frameworks
+from gpujobs.kernels.frameworks import FRAMEWORKS, TRAINABLE, Framework, is_instance
 from gpujobs.nested import map_leaves
 
 Settings = list[dict[str, Any]]
@@ -232,7 +232,15 @@ class Schedule:
         return False
 
 
+def training_framework(model: Any, what: str = "model") -> Framework:
+    for framework in FRAMEWORKS:
+        if framework.learner and is_instance(model, framework.model_classes[0]):
+            return framework
+    found = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+    raise InputError(f"{what} must be an instance of {TRAINABLE}, not {found}")
+
+
 def learner_for(model: Any, optimizer: Any) -> Learner:
     """A learner around the caller's own objects, which are checked to belong together."""
-    framework = frameworks.for_training(model)
+    framework = training_framework(model)
     return getattr(framework.module("learner"), framework.learner)(model, optimizer)

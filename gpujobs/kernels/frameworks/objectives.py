@@ -7,7 +7,8 @@ That of the built-in networks also has `built_in_optimizer`.
 from typing import Any
 
 from gpujobs.errors import InputError
-from gpujobs.kernels import frameworks
+from gpujobs.kernels.frameworks import PYTORCH
+from gpujobs.kernels.frameworks.learner import training_framework
 
 BETAS, WEIGHT_DECAY = (0.9, 0.99), 0.2
 SMOOTHING = 1.0
@@ -16,7 +17,7 @@ SMOOTHING = 1.0
 
 def objectives_for(model: Any, factory: str | None) -> Any:
     """The objectives module for what `factory` built or, without a factory, for the built-in networks."""
-    framework = frameworks.for_training(model, f"what {factory} returns") if factory else frameworks.PYTORCH
+    framework = training_framework(model, f"what {factory} returns") if factory else PYTORCH
     return framework.module("objectives", "training a built-in network")
 
 

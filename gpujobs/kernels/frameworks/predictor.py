@@ -11,6 +11,7 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks import FRAMEWORKS, FUNCTIONS, TRAINABLE, Framework, is_instance
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,15 @@ class Predictor:
 
     def release(self) -> None:
         """Hand cached device memory back, after running out of it."""
+
+
+def inference_framework(model: Any) -> Framework:
+    if isinstance(model, type):
+        raise InputError(f"the model is the class {model.__name__}; pass an instance of it")
+    framework = next((each for each in FRAMEWORKS if is_instance(model, *each.model_classes)), FUNCTIONS)
+    if framework is FUNCTIONS and not callable(model):
+        raise InputError(f"a {type(model).__name__} is not a model; give a {TRAINABLE}, a function or a file")
+    return framework
 
 
 def refuse_options(options: PredictorOptions, what: str) -> None:

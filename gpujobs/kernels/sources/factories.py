@@ -13,8 +13,8 @@ from typing import Any, Self
 import cloudpickle
 
 from gpujobs.errors import GpujobsError, InputError
-from gpujobs.kernels import frameworks
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions
+from gpujobs.kernels.frameworks import FRAMEWORKS, is_instance
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, inference_framework
 from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.seeding import Seeder
@@ -42,7 +42,7 @@ class FactorySource(ModelSource):
 
             inner = source_for(model, self.weights)
             return inner.load(options)[0], code + inner.digest_of_files()
-        predictor = frameworks.for_inference(model).predictor_class()(model, options)
+        predictor = inference_framework(model).predictor_class()(model, options)
         return predictor, code + Fingerprinter([], fixed=True)(predictor.weights()).hex()
 
 
@@ -109,7 +109,7 @@ def _call(module: ModuleType, name: str, spec: str) -> Any:
         if not hasattr(factory, part):
             raise InputError(f"the model {spec} could not be built: there is no {name} in that module")
         factory = getattr(factory, part)
-    if any(frameworks.is_instance(factory, *each.model_classes) for each in frameworks.FRAMEWORKS):
+    if any(is_instance(factory, *each.model_classes) for each in FRAMEWORKS):
         return factory  # the name is that of the model itself
     try:
         inspect.signature(factory).bind()

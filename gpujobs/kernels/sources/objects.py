@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from gpujobs.errors import InputError
-from gpujobs.kernels import frameworks
+from gpujobs.kernels.frameworks.predictor import inference_framework
 from gpujobs.kernels.sources.base import ModelSource
 
 
@@ -12,7 +12,7 @@ class ObjectSource(ModelSource):
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        framework = frameworks.for_inference(model)
+        framework = inference_framework(model)
         name = getattr(model, "__name__", type(model).__name__)
         try:
             return cls(name, framework.predictor_class().pack(model), framework)
