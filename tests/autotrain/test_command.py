@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import gpujobs
+from gpujobs.autotrain import dataset
+from gpujobs.autotrain.segmentation import _NumberedCrops
 from gpujobs.cli import main
 from gpujobs.log.checkpoint import read_checkpoint
 from tests.autotrain.scans import DATA, save_scans, scan, train
 from tests.comm.transports import MPIEXEC
-from tests.support import GPUJOBS, wait_until
 
 pytest.importorskip("torch")
 
@@ -23,6 +24,12 @@ OWN_MODELS = {
     "torch": "import torch\ndef build():\n    return torch.nn.Conv2d(1, {}, 3, padding=1)",
     "chainer": "import chainer\ndef build():\n    return chainer.links.Convolution2D(None, {}, 3, pad=1)",
 }
+
+
+@pytest.fixture(autouse=True)
+def short_epochs(monkeypatch):
+    """The scans are so easy that this many batches are enough to learn them."""
+    monkeypatch.setattr(dataset, "EPOCH_BATCHES", (20, 20))
 
 
 def weights(folder):
@@ -88,7 +95,7 @@ def test_positions_train_a_classifier_that_needs_no_patch_size():
 def test_a_users_model_is_trained_and_then_run_with_the_folder_as_its_weights(library, capsys):
     pytest.importorskip(library)
     save_scans(1, shape=(48, 16), values=(0, 255, 0))
-    arguments = [*DATA, "--model", "net.py:build", "--epochs", 1, "--lr", 0.3]
+    arguments = [*DATA, "--model", "net.py:build", "--epochs", 3, "--lr", 0.3]
     Path("net.py").write_text(OWN_MODELS[library].format(5))
     assert train(*arguments) == 2
     assert "must give (2, 2, 32, 16)" in capsys.readouterr().err
@@ -100,43 +107,55 @@ def test_a_users_model_is_trained_and_then_run_with_the_folder_as_its_weights(li
     assert np.mean(result == np.load("labels/case0.npy")) > 0.98
 
 
-def test_a_stopped_run_ends_on_other_devices_with_the_weights_of_an_unbroken_one_and_of_mpi(capsys):
+def on_two_ranks(*commands):
+    """Run the commands, each given with the exit code that both ranks must have, in one launch."""
+    script = f"""
+from gpujobs import cli
+from gpujobs.autotrain import dataset
+dataset.EPOCH_BATCHES = {dataset.EPOCH_BATCHES}
+for code, *arguments in {commands}:
+    assert cli.main(["train", *arguments, "--cluster", "mpi"]) == code
+"""
+    done = subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_a_stopped_run_ends_on_other_devices_with_the_weights_of_an_unbroken_one_and_of_mpi(
+    capsys, monkeypatch
+):
     pytest.importorskip("mpi4py")
+    monkeypatch.setattr(dataset, "EPOCH_BATCHES", (4, 4))
     save_scans()
     flags = "--epochs 2 --validation 0 --batch-size 4 --threads 1 --width 8 --precision fp32"
     options = [*DATA, *flags.split()]
-    subprocess.run(
-        [MPIEXEC, "-n", "2", *GPUJOBS, "train", *options, "-o", "whole", "--cluster", "mpi"], check=True
-    )
+    # Only the first rank looks for the images, and the other must not be left waiting.
+    done = on_two_ranks([2, *options, "-o", "whole", "--images", "nowhere"], [0, *options, "-o", "whole"])
+    assert (done.stdout, done.stderr.count("no GPU is visible")) == ("whole\n", 1)
 
-    with subprocess.Popen([*GPUJOBS, "train", *options, "-o", "model", "--devices", "cpu"]) as process:
-        metrics = Path("model/metrics.jsonl")
-        wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.read_text()))
-        process.send_signal(signal.SIGTERM)
+    def terminated_in_mid_epoch(loader, epoch, index, batch=_NumberedCrops.batch):
+        if (epoch, index) == (1, 2):
+            signal.raise_signal(signal.SIGTERM)
+        return batch(loader, epoch, index)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(_NumberedCrops, "batch", terminated_in_mid_epoch)
+        train(*options)
     Path("images").rename("moved")
     assert train(*options, "--images", "moved", devices=["cpu"] * 3) == 0
-    assert "continuing the run" in capsys.readouterr().err
+    assert "continuing the run in model after 6 steps" in capsys.readouterr().err
     np.testing.assert_equal(weights("model"), weights("whole"))
 
 
-def test_bad_input_on_the_first_rank_ends_them_all():
+def test_bad_input_ends_all_ranks_before_fresh_deletes_anything():
     pytest.importorskip("mpi4py")
-    line = [
-        MPIEXEC,
-        "-n",
-        "2",
-        *GPUJOBS,
-        "train",
-        *DATA,
-        "-o",
-        "model",
-        "--cluster",
-        "mpi",
-        "--model",
-        "no.py:f",
-    ]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    save_scans()
+    Path("model").mkdir()
+    Path("model/last.npz").touch()
+    refused = [2, *DATA, "-o", "model", "--fresh"]
+    done = on_two_ranks([*refused, "--model", "no.py:f"], [*refused, "--devices", "cpu"])
+    assert "no.py" in done.stderr and "the device list has 1 entries" in done.stderr
+    assert Path("model/last.npz").exists()
 
 
 def test_another_run_never_mixes_with_or_deletes_the_one_in_the_folder(capsys):

@@ -9,7 +9,7 @@ import pytest
 from gpujobs import InputError
 from gpujobs.autotrain import configure, file_pairs
 from gpujobs.autotrain.classification import Classification
-from gpujobs.autotrain.dataset import BatchChoices
+from gpujobs.autotrain.dataset import BatchChoices, epoch_batches
 from gpujobs.autotrain.segmentation import Segmentation
 from tests.autotrain.scans import save_scans, scan, train_options
 
@@ -124,11 +124,15 @@ def test_nothing_held_out_is_trained_on(count):
     # Without their augmentation, and as a prefetch worker gets them.
     copies = [pickle.loads(pickle.dumps(loader)) for loader in loaders]
     trained, held = (
-        {v for i in range(60) for v in loader.make(0, i, np.random.default_rng(i))[0].ravel()}
+        {v for i in range(60) for v in np.unique(loader.make(0, i, np.random.default_rng(i))[0])}
         for loader in copies
     )
     assert trained.isdisjoint(held)
     assert (len(trained), len(held)) == (8 * count, 2 * count)
+
+
+def test_an_epoch_covers_the_data_once_within_50_to_250_batches():
+    assert [epoch_batches(samples, 4) for samples in (1, 401, 10**6)] == [50, 101, 250]
 
 
 def test_a_class_of_one_scan_is_trained_on_whatever_the_seed():

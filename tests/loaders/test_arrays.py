@@ -44,6 +44,15 @@ def test_starting_late_gives_the_rest_and_makes_nothing_before_it():
     assert [len(loader.get(2, start)) for start in (0, 2, 4, 9)] == [4, 2, 0, 0]
 
 
+def test_a_subclass_that_draws_from_the_global_generators_gets_them_seeded():
+    class Noisy(ArrayLoader):
+        def make(self, epoch, index, rng):
+            return super().make(epoch, index, rng) + np.random.random()
+
+    loader = Noisy(np.zeros(4), minibatch=2)
+    assert loader.batch(0, 0)[0] == loader.batch(0, 0)[0] != loader.batch(0, 1)[0]
+
+
 def test_several_inputs_stay_a_tuple():
     rows = np.arange(6)
     (a, b), y = ArrayLoader((rows * 2, rows * 3), rows, 6, augment=lambda x, y: (x, y + 1)).batch(0, 0)

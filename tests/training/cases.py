@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,12 @@ def noisy_run(kit, devices, *, seed=0, epochs=3, loader=None, **options):
         loader or shuffled(), devices, epochs, model=model, optimizer=optimizer, **options
     )
     return bits(kit.weights(model)), history.loss, history.val_loss
+
+
+@cache
+def unbroken(kit, **options):
+    """The run on one device that others are held to. It is made once for all the tests."""
+    return noisy_run(kit, cpus(1), **options)
 
 
 def shuffled():

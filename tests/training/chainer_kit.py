@@ -38,6 +38,22 @@ class Heads(chainer.Chain):
         return self.common(x) + self.rare(x) * chosen if chosen.any() else self.common(x)
 
 
+class Sum(chainer.ChainList):
+    def __init__(self, links):
+        super().__init__(*links)
+
+    def forward(self, *inputs):
+        return self[0](sum(inputs))
+
+
+def generator_state():
+    """Chainer draws from NumPy's."""
+
+
+def updates(optimizer):
+    return optimizer.t
+
+
 def sgd(model, rate=0.1, momentum=0.0):
     optimizers = chainer.optimizers
     return (optimizers.MomentumSGD(rate, momentum) if momentum else optimizers.SGD(rate)).setup(model)

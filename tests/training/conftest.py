@@ -11,5 +11,5 @@ def kit(request):
 
 @pytest.fixture(scope="session")
 def any_kit():
-    """For behaviour that no framework has a part in."""
+    """For behaviour in which the framework has no part. Chainer's workers are the quicker to start."""
     return import_module("tests.training.chainer_kit")

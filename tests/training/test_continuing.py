@@ -1,10 +1,10 @@
 """Checkpoints, stopped runs and dead workers."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ from tests.training.cases import (
     noisy_run,
     samples,
     shuffled,
+    unbroken,
 )
 
 SCRIPT = """
@@ -43,12 +44,7 @@ noisy_run(kit, cpus(2), loader=loader, run_dir="run", checkpoint_every=int(sys.a
 """
 
 
-@cache
-def unbroken(kit):
-    return noisy_run(kit, cpus(1))
-
-
-def kept_step():
+def saved_step():
     return read_checkpoint(Path("run/last.npz")).state["standing"]["step"]
 
 
@@ -64,9 +60,8 @@ def stop_script(kit, number, checkpoint_every):
     return script.returncode
 
 
-def test_killed_in_mid_epoch_a_relaunch_on_other_devices_ends_on_the_bits_of_an_unbroken_run(kit, capfd):
-    stop_script(kit, signal.SIGKILL, checkpoint_every=3)
-    assert kept_step() == 6
+def assert_continues_from_step_6(kit, capfd):
+    assert saved_step() == 6
     with gpujobs.loaders.prefetch(shuffled()) as loader:
         assert noisy_run(kit, cpus(3), seed=5, loader=loader, run_dir="run") == unbroken(kit)
     assert "continuing the run in run after 6 steps" in capfd.readouterr().err
@@ -74,21 +69,39 @@ def test_killed_in_mid_epoch_a_relaunch_on_other_devices_ends_on_the_bits_of_an_
     assert [record["loss"] for record in records] == unbroken(kit)[1]
 
 
+def test_killed_in_mid_epoch_a_relaunch_on_other_devices_ends_on_the_bits_of_an_unbroken_run(any_kit, capfd):
+    stop_script(any_kit, signal.SIGKILL, checkpoint_every=3)
+    assert_continues_from_step_6(any_kit, capfd)
+
+
+def test_the_files_of_a_run_in_mid_epoch_continue_to_the_bits_of_an_unbroken_one(kit, capfd):
+    """They are what a kill at that moment leaves."""
+
+    def copy_and_stop():
+        shutil.copytree("running", "run")
+        raise KeyboardInterrupt
+
+    loader = Interrupted(shuffled(), 1, 3, copy_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        noisy_run(kit, cpus(2), loader=loader, run_dir="running", checkpoint_every=3)
+    assert_continues_from_step_6(kit, capfd)
+
+
 def test_sigterm_saves_every_finished_step(any_kit):
     assert stop_script(any_kit, signal.SIGTERM, checkpoint_every=100) == 143
-    assert kept_step() == 7
+    assert saved_step() == 7
     assert noisy_run(any_kit, cpus(1), seed=5, run_dir="run") == unbroken(any_kit)
 
 
 @pytest.mark.parametrize(("place", "error"), [((0, 1), KeyboardInterrupt), ((2, 2), OSError)])
-def test_ctrl_c_or_a_loaders_error_costs_no_step(any_kit, place, error):
+def test_ctrl_c_or_a_loaders_error_costs_no_step(kit, place, error):
     def fault():
         raise error
 
     with pytest.raises(error):
-        noisy_run(any_kit, cpus(2), loader=Interrupted(shuffled(), *place, fault), run_dir="run")
-    assert kept_step() == 4 * place[0] + place[1]
-    assert noisy_run(any_kit, cpus(1), seed=5, run_dir="run") == unbroken(any_kit)
+        noisy_run(kit, cpus(2), loader=Interrupted(shuffled(), *place, fault), run_dir="run")
+    assert saved_step() == 4 * place[0] + place[1]
+    assert noisy_run(kit, cpus(1), seed=5, run_dir="run") == unbroken(kit)
 
 
 def dying(function, calls):
@@ -115,9 +128,9 @@ def test_a_killed_worker_costs_at_most_one_step(kit, calls, capfd):
 
 
 def test_a_worker_killed_in_its_update_costs_nothing(kit):
-    run = noisy_run(kit, cpus(2), penalty=dying(kit.l1, 6))
+    run = noisy_run(kit, cpus(2), penalty=dying(kit.l1, 6), clip_norm=1.0)
     assert Path("died").exists()
-    assert run == noisy_run(kit, cpus(1), penalty=kit.l1)
+    assert run == unbroken(kit, penalty=kit.l1, clip_norm=1.0)
 
 
 def test_a_worker_killed_in_validation_scores_no_sample_twice(any_kit):
@@ -166,7 +179,7 @@ def test_more_epochs_extend_a_run_and_a_finished_one_is_only_loaded(kit):
     options = {"run_dir": "run", "schedule": None}
     noisy_run(kit, cpus(2), epochs=1, **options)
     extended = noisy_run(kit, cpus(1), seed=1, **options)
-    assert extended == noisy_run(kit, cpus(1), schedule=None)
+    assert extended == unbroken(kit, schedule=None)
     assert noisy_run(kit, cpus(1), seed=2, loss=lambda *_: 1 / 0, **options) == extended
 
 
@@ -191,16 +204,16 @@ def test_another_runs_checkpoints_are_refused_and_kept(kit):
     assert len(run(seed=1, fresh=True).loss) == 1
 
 
-def test_a_learning_rate_edited_before_the_relaunch_stands(any_kit, capfd):
+def test_a_learning_rate_edited_before_the_relaunch_takes_effect(kit, capfd):
     for epochs, rate in (1, 0.1), (2, 0.03):
-        model = any_kit.net()
-        optimizer = any_kit.sgd(model, rate)
+        model = kit.net()
+        optimizer = kit.sgd(model, rate)
         history = train_multi(batches(4), cpus(1), epochs, model=model, optimizer=optimizer, run_dir="run")
     assert history["lr"] == [0.1, 0.03]
     assert "with the new lr" in capfd.readouterr().err
 
 
-def test_a_damaged_checkpoint_is_named_and_an_older_one_can_stand_in(any_kit):
+def test_a_damaged_checkpoint_is_named_and_an_older_one_can_be_used(any_kit):
     noisy_run(any_kit, cpus(1), epochs=2, run_dir="run", keep_every=2, schedule=None)
     last = Path("run/last.npz")
     last.write_bytes(last.read_bytes()[:1000])
@@ -208,7 +221,7 @@ def test_a_damaged_checkpoint_is_named_and_an_older_one_can_stand_in(any_kit):
         noisy_run(any_kit, cpus(1), run_dir="run")
     last.unlink()
     continued = noisy_run(any_kit, cpus(1), seed=3, run_dir="run", schedule=None)
-    assert continued == noisy_run(any_kit, cpus(1), schedule=None)
+    assert continued == unbroken(any_kit, schedule=None)
 
 
 def test_inference_takes_a_run_directory_as_weights(kit):
@@ -230,11 +243,11 @@ def test_a_stream_of_batches_continues_with_its_next_one(any_kit):
     assert run("run") == run(None)
 
 
-def test_a_run_stopped_in_validation_records_the_scheduled_rate(any_kit):
+def test_a_run_stopped_in_validation_records_the_scheduled_rate(kit):
     def run(fault):
         validate = Interrupted(shuffled(), 0, 1, fault)
         options = {"validate": validate, "schedule": lambda at: 0.5, "run_dir": "run"}
-        return train_multi(batches(4), cpus(1), 1, model=any_kit.net(), **options)
+        return train_multi(batches(4), cpus(1), 1, model=kit.net(), **options)
 
     with pytest.raises(ZeroDivisionError):
         run(lambda: 1 / 0)

@@ -15,6 +15,7 @@ from tests.training.cases import (
     mean_cross_entropy,
     noisy_run,
     samples,
+    unbroken,
 )
 
 
@@ -56,14 +57,16 @@ def test_a_weighted_sum_of_cross_entropies_counts_their_labels(kit):
     assert history.loss == pytest.approx(losses, abs=1e-12)
 
 
-def test_a_chainer_hook_on_the_whole_model_sees_the_frozen_layers_gradients(any_kit):
+def test_a_chainer_hook_on_the_whole_model_sees_the_frozen_layers_gradients():
+    from tests.training import chainer_kit as kit
+
     def make_optimizer(model):
-        optimizer = any_kit.sgd(model)
-        optimizer.add_hook(any_kit.chainer.optimizer_hooks.GradientClipping(0.1))
+        optimizer = kit.sgd(model)
+        optimizer.add_hook(kit.chainer.optimizer_hooks.GradientClipping(0.1))
         model[0].disable_update()
         return optimizer
 
-    compare(any_kit, batches(7, 7), 2, make_optimizer)
+    compare(kit, batches(7, 7), 2, make_optimizer)
 
 
 def test_uneven_pieces_with_the_last_all_ignored(kit):
@@ -153,8 +156,8 @@ def test_batch_norm_statistics_are_the_pieces_weighted_mean(kit, capfd):
 
 
 def test_microbatch_gives_the_same_bits_on_one_to_four_devices(kit, capfd):
-    runs = [noisy_run(kit, cpus(count), penalty=kit.l1, clip_norm=1.0) for count in (1, 2, 3, 4)]
-    assert runs[1:] == runs[:1] * 3
+    options = {"penalty": kit.l1, "clip_norm": 1.0}
+    assert [noisy_run(kit, cpus(count), **options) for count in (2, 3, 4)] == [unbroken(kit, **options)] * 3
     assert "BatchNorm" not in capfd.readouterr().err
 
 

@@ -37,10 +37,10 @@ def plain_sgd(kit, data, rates, **options):
         (lambda at: 0.5**at.step + at.epoch, [1, 0.5, 1.25, 1.125]),
     ],
 )
-def test_a_schedule_scales_each_steps_rate(any_kit, schedule, factors):
+def test_a_schedule_scales_each_steps_rate(kit, schedule, factors):
     data, rates = batches(4, 4), [0.1 * factor for factor in factors]
-    weights, history = run_sgd(any_kit, data, 2, schedule=schedule)
-    assert_close(weights, plain_sgd(any_kit, data * 2, rates))
+    weights, history = run_sgd(kit, data, 2, schedule=schedule)
+    assert_close(weights, plain_sgd(kit, data * 2, rates))
     assert history["lr"] == pytest.approx(rates[1::2])
 
 
@@ -121,33 +121,30 @@ def test_every_form_of_loader_and_batch_gives_one_result(kit):
         assert_close(run_sgd(kit, loader)[0], expected)
 
 
-def test_a_bare_x_is_its_own_target_and_a_tuple_is_several_inputs(any_kit):
-    chainer = any_kit.chainer
-
-    class Sum(chainer.ChainList):
-        def forward(self, *inputs):
-            return self[0](sum(inputs))
-
+def test_a_bare_x_is_its_own_target_and_a_tuple_is_several_inputs(kit):
     def loss(output, target):
-        return any_kit.squared_error(output, target[:, :3])
+        return kit.squared_error(output, target[:, :3])
 
     x = samples(6)[0]
-    expected = plain_sgd(any_kit, [(x, x)], [0.1], loss=loss)
+    expected = plain_sgd(kit, [(x, x)], [0.1], loss=loss)
     for batch in x, ((x / 2, x / 2), x):
-        model = Sum(any_kit.net())
-        train_multi([batch], cpus(2), 1, model=model, optimizer=any_kit.sgd(model), loss=loss)
-        assert_close(any_kit.weights(model[0]), expected)
+        model = kit.Sum([kit.net()])
+        train_multi([batch], cpus(2), 1, model=model, optimizer=kit.sgd(model), loss=loss)
+        assert_close(kit.weights(model[0]), expected)
 
 
-def test_batches_may_grow(any_kit):
+def test_batches_may_grow(kit):
     data = batches(2, 3000, 5, 20_000, 4)
-    assert_close(run_sgd(any_kit, data)[0], plain_sgd(any_kit, data, [0.1] * 5))
+    assert_close(run_sgd(kit, data)[0], plain_sgd(kit, data, [0.1] * 5))
 
 
-def test_the_callers_generators_are_left_alone(any_kit):
-    model, before = any_kit.net(), (np.random.get_state()[1].tolist(), random.getstate())
+def test_the_callers_generators_are_left_alone(kit):
+    def states():
+        return np.random.get_state()[1].tolist(), random.getstate(), kit.generator_state()
+
+    model, before = kit.net(), states()
     train_multi(batches(4), ONE, 1, model=model)
-    assert (np.random.get_state()[1].tolist(), random.getstate()) == before
+    assert states() == before
 
 
 @pytest.mark.parametrize("strategy", ["sync", "average", "async"])
@@ -238,6 +235,6 @@ def test_numpys_true_stops_a_run_and_a_stray_number_does_not(any_kit, answer, ep
     assert len(history.loss) == epochs
 
 
-def test_samples_of_unequal_shapes_are_refused(any_kit):
+def test_samples_of_unequal_shapes_are_refused(kit):
     with pytest.raises(InputError, match="one shape"):
-        train_multi([([[1, 2], [3]], [0, 1])], ONE, model=any_kit.net())
+        train_multi([([[1, 2], [3]], [0, 1])], ONE, model=kit.net())

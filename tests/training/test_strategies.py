@@ -107,35 +107,35 @@ def test_a_fast_device_runs_ahead_of_a_stalled_one_as_far_as_the_bound(any_kit):
     assert history["max_staleness"] == [4]
 
 
-def test_when_the_server_dies_the_run_goes_back_to_its_checkpoint(any_kit, capfd):
+def test_when_the_server_dies_the_run_goes_back_to_its_checkpoint(kit, capfd):
     def penalty(model):
         calls.append(os.getpid())
-        return die() if len(calls) == 6 and first_time("died") else any_kit.l1(model)
+        return die() if len(calls) == 6 and first_time("died") else kit.l1(model)
 
-    calls, model = [], any_kit.net()
-    optimizer = any_kit.adam(model)
+    calls, model = [], kit.net()
+    optimizer = kit.adam(model)
     options = {"strategy": "async", "penalty": penalty, "checkpoint_every": 4}
     train_multi(batches(*[4] * 9), cpus(2), 1, model=model, optimizer=optimizer, **options)
-    assert optimizer.t == 9
+    assert kit.updates(optimizer) == 9
     assert "server was killed by SIGKILL; going back to the checkpoint of step 4" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_ledger_keeps_its_bound_and_never_blocks_everyone(seed):
+def test_staleness_keeps_its_bound_and_never_blocks_everyone(seed):
     rng = np.random.default_rng(seed)
     bound, ranks = int(rng.integers(0, 8)), int(rng.integers(1, 7))
-    ledger, bases, versions = Staleness(bound), {}, [0]
+    staleness, bases, versions = Staleness(bound), {}, [0]
     speeds = rng.random(ranks) ** 3 + 0.01
     for _ in range(500):
-        able = [r for r in range(ranks) if (ledger.may_apply(r) if r in bases else ledger.may_begin())]
+        able = [r for r in range(ranks) if (staleness.may_apply(r) if r in bases else staleness.may_begin())]
         rank = int(rng.choice(able, p=speeds[able] / speeds[able].sum()))
         if rank not in bases:
-            ledger.begin(rank)
-            bases[rank] = ledger.version
+            staleness.begin(rank)
+            bases[rank] = staleness.version
         elif rng.random() < 0.05:
-            ledger.forget(rank)
+            staleness.forget(rank)
             del bases[rank]
         else:
-            assert ledger.version - bases.pop(rank) == ledger.apply(rank) <= bound
-            versions.append(ledger.version)
+            assert staleness.version - bases.pop(rank) == staleness.apply(rank) <= bound
+            versions.append(staleness.version)
     assert all(after == before + 1 for before, after in pairwise(versions))

@@ -34,6 +34,19 @@ class Heads(nn.Module):
         return self.common(x) + self.rare(x) * chosen if chosen.any() else self.common(x)
 
 
+class Sum(nn.ModuleList):
+    def forward(self, *inputs):
+        return self[0](sum(inputs))
+
+
+def generator_state():
+    return torch.get_rng_state().tolist()
+
+
+def updates(optimizer):
+    return next(iter(optimizer.state.values()))["step"]
+
+
 def sgd(model, rate=0.1, momentum=0.0):
     return torch.optim.SGD(model.parameters(), rate, momentum)
 

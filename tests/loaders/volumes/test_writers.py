@@ -133,13 +133,25 @@ def test_a_full_disk_is_an_error_at_the_start_and_leaves_nothing(monkeypatch):
     assert os.listdir() == []
 
 
-WRITER = """
-import pickle, sys
-for writer, parts in pickle.load(sys.stdin.buffer):
-    print(flush=True)
-    sys.stdin.buffer.read(1)
-    for box, values in parts:
-        writer.write(box, values)
+WRITERS = """
+import multiprocessing, pickle, sys
+work, count = pickle.load(sys.stdin.buffer)  # which imports the libraries once for all the processes
+context = multiprocessing.get_context("fork")
+together = context.Barrier(count)
+
+def write(rank):
+    for writer, parts in work:
+        together.wait()
+        for box, values in parts[rank::count]:
+            writer.write(box, values)
+
+others = [context.Process(target=write, args=[rank], daemon=True) for rank in range(1, count)]
+for process in others:
+    process.start()
+write(0)
+for process in others:
+    process.join()
+sys.exit(any(process.exitcode for process in others))
 """
 
 
@@ -153,18 +165,8 @@ def test_four_processes_write_boxes_that_share_chunks_and_pages():
     parts = [(box, values[(slice(None), *box)]) for box in cut(values.shape[1:], cuts=2)]
     for writer in plans.values():
         writer.create()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", WRITER], **pipes) for _ in range(4)]
-    for rank, process in enumerate(processes):
-        pickle.dump([(writer, parts[rank::4]) for writer in plans.values()], process.stdin)
-        process.stdin.flush()
-    for _ in plans:
-        assert all(process.stdout.readline() for process in processes)
-        for process in processes:
-            os.write(process.stdin.fileno(), b"!")
-    for process in processes:
-        process.communicate()
-        assert process.returncode == 0
+    work = [(writer, parts) for writer in plans.values()]
+    subprocess.run([sys.executable, "-c", WRITERS], input=pickle.dumps((work, 4)), check=True)
     for out, writer in plans.items():
         writer.finish()
         np.testing.assert_array_equal(load(out), values[0])
@@ -178,8 +180,8 @@ def test_a_killed_writer_neither_blocks_a_chunk_nor_damages_its_neighbours_part(
     writer.create()
     mine, theirs = np.s_[:30, :, :], np.s_[30:, :, :]
     writer.write(mine, values[:, :30])
-    with subprocess.Popen([sys.executable, "-c", WRITER], stdin=subprocess.PIPE) as process:
-        process.stdin.write(pickle.dumps([(writer, [(theirs, values[:, 30:])] * 100_000)]) + b"!")
+    with subprocess.Popen([sys.executable, "-c", WRITERS], stdin=subprocess.PIPE) as process:
+        process.stdin.write(pickle.dumps(([(writer, [(theirs, values[:, 30:])] * 100_000)], 1)))
         process.stdin.flush()
         wait_until(lambda: zarr.open_array(writer.store, mode="r")[-1, 0, 0])
         process.kill()
