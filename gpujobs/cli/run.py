@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from gpujobs.cli.options import add_cluster, add_devices, add_run_options
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.scheduler.jobs.job_reader import JobOptions
+    from gpujobs.scheduler.jobs.submission import JobOptions
     from gpujobs.scheduler.shell.run import closing_table, run_commands
 
     options = JobOptions.checked(args.timeout, args.retries)
@@ -84,16 +85,13 @@ def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     piped = args.words in ([], ["-"])
     if piped and (sys.stdin is None or (not args.words and sys.stdin.isatty())):
         raise InputError("give a file of commands, pipe them in, or use --grid (see gpujobs run --help)")
-    if piped:
-        commands = read_commands(sys.stdin.buffer.read(MOST_BYTES + 1), "stdin")
-        return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
-    path = Path(args.words[0])
+    path = Path("stdin" if piped else args.words[0])
     try:
-        with open(path, "rb") as file:
+        with nullcontext(sys.stdin.buffer) if piped else open(path, "rb") as file:
             commands = read_commands(file.read(MOST_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
-    if not path.is_file():  # a pipe, as from <(...), has no name that lasts
+    if piped or not path.is_file():  # a pipe, as from <(...), has no name that lasts
         return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
     return commands, path.name, run_folder(args.log_dir, path.stem, os.path.realpath(path))
 

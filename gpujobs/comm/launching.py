@@ -36,15 +36,21 @@ def launch(
     if not isinstance(args, tuple | list):
         raise InputError(f"args must be a tuple, not a {type(args).__name__}; write args=(value,)")
     if uses_mpi(cluster):
-        return _on_mpi(f, device_list, args, threads)
-    task = _pack(f, args)
+        from gpujobs.comm import mpi
+
+        with mpi.joined(device_list, threads) as (everyone, _):
+            # Packed in here, so that all ranks fail if one's result can't be pickled.
+            result = pack_result(f(Communicator(everyone), *args))
+        return [packed.unpack() for packed in mpi.allgather(result)]
+    try:
+        task = pack_job(f, None, None), pack_result(args)  # packed like a result, arrays arrive writable
+    except Exception as error:
+        raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
     with exit_on_sigterm():
         placements = place(device_list, threads=threads)
         ranks = LocalRanks(placements, _run, preload_for(placements, [__name__, *frameworks_in(f, *args)]))
         try:
-            for each in ranks.workers:
-                each.send(task)
-            results = _collect(ranks.workers)
+            results = _run_on_all(ranks.workers, task)
         except BaseException:
             ranks.close(grace=0)
             raise
@@ -52,26 +58,9 @@ def launch(
     return results
 
 
-def _on_mpi(
-    f: Callable[..., Any], devices: DeviceList, args: Sequence[Any], threads: int | None
-) -> list[Any]:
-    from gpujobs.comm import mpi
-
-    with mpi.joined(devices, threads) as job:
-        # Packed in here, so that a result that can't be is a failure which all ranks hear of.
-        result = pack_result(f(Communicator(job.world.group()), *args))
-    return [packed.unpack() for packed in job.allgather(result)]
-
-
-def _pack(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Packed, Packed]:
-    """The arguments travel as results do, so that each rank may write to its own."""
-    try:
-        return pack_job(f, None, None), pack_result(args)
-    except Exception as error:
-        raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
-
-
-def _collect(workers: list[Worker]) -> list[Any]:
+def _run_on_all(workers: list[Worker], task: tuple[Packed, Packed]) -> list[Any]:
+    for worker in workers:
+        worker.send(task)
     results: dict[int, Any] = {}
     while waiting := [each for each in workers if each.placement.rank not in results]:
         for worker, reply in group.receive(waiting):

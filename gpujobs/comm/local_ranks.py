@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpujobs.comm.group import World
-from gpujobs.comm.pipe_mailbox import Addresses, PipeMailbox, Pipes
+from gpujobs.comm.pipe_mailbox import PipeMailbox, Pipes
 from gpujobs.comm.shared_memory import SharedMemoryTransport
 from gpujobs.devices import Placement, current_device
 from gpujobs.errors import InputError
@@ -22,7 +22,7 @@ class LocalRanks:
     def __init__(self, placements: Sequence[Placement], main: RankMain, preload: Preload) -> None:
         self.pipes = Pipes(len(placements))
         self.workers: list[Worker] = []
-        args = (self.pipes.addresses, [placement.gpu for placement in placements], main)
+        args = (self.pipes.paths, [placement.gpu for placement in placements], main)
         try:
             for placement in placements:
                 self.workers.append(Worker(placement, _connect, (placement.rank, *args), preload=preload))
@@ -37,9 +37,8 @@ class LocalRanks:
             self.pipes.close()
 
 
-def _connect(channel: Channel, rank: int, addresses: Addresses, gpus: list[str], main: RankMain) -> None:
-    mailbox = PipeMailbox(rank, addresses)
-    main(channel, World(mailbox, current_device(), gpus, SharedMemoryTransport))
+def _connect(channel: Channel, rank: int, paths: list[str], gpus: list[str], main: RankMain) -> None:
+    main(channel, World(PipeMailbox(rank, paths), current_device(), gpus, SharedMemoryTransport))
 
 
 def uses_mpi(cluster: Any) -> bool:

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpujobs.comm.group import Group, World
@@ -99,22 +98,15 @@ class MpiTransport(Transport):
             os.sched_yield()
 
 
-@dataclass(frozen=True)
-class MpiJob:
-    """This rank's part in the MPI job."""
+def allgather(value: Any) -> list[Any]:
+    """Every rank's value, outside `joined`."""
+    from mpi4py.util import pkl5  # which takes values of more than 2 GB
 
-    world: World
-    placements: list[Placement]
-
-    def allgather(self, value: Any) -> list[Any]:
-        """Every rank's value, once all have left `joined`."""
-        from mpi4py.util import pkl5  # which takes values of more than 2 GB
-
-        return list(pkl5.Intracomm(library().COMM_WORLD).allgather(value))
+    return list(pkl5.Intracomm(library().COMM_WORLD).allgather(value))
 
 
 @contextmanager
-def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
+def joined(device_list: DeviceList, threads: int | None) -> Iterator[tuple[Group, list[Placement]]]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
     everyone = library().COMM_WORLD
     placements, gpus = _choose_devices(device_list, threads)
@@ -125,7 +117,7 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
     try:
         occupied_gpus.add(own.gpu)
         with occupy(own):
-            yield MpiJob(world, placements)
+            yield world.group(), placements
     except BaseException as raised:
         error = raised
     first = _leave_together(mailbox, error)
@@ -136,7 +128,7 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[MpiJob]:
         failed = first.failure.error(first.rank, placements[first.rank].label, f"rank {first.rank}")
         cause = error if first.rank == everyone.rank else failed.__cause__
         if isinstance(cause, InputError | KeyboardInterrupt | SystemExit | JobError):
-            raise cause from cause.__cause__  # which already says all that there is to say
+            raise cause from cause.__cause__  # these need no JobError around them
         raise failed from cause
 
 

@@ -14,7 +14,7 @@ from gpujobs.errors import DeviceError
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 occupied_gpus: set[str] = set()
-"""Those that this process has taken before. CUDA may have started on such a one."""
+"""The GPUs that this process took in earlier calls. It is no error if CUDA has started on one of them."""
 
 
 def choose_device(

@@ -34,7 +34,7 @@ class NcclTransport(Transport):
         self._comm = self._nccl.NcclCommunicator(size, unique_id, rank)
 
     def close(self) -> None:
-        self._comm.abort()  # nothing is under way, and unlike `destroy` it also suits a failed job
+        self._comm.abort()  # no call is under way, and unlike `destroy` this also works after a failure
 
     def swap(self, outgoing: Transfers, incoming: Transfers) -> None:
         stream = self.xp.cuda.get_current_stream()

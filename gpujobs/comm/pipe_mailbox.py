@@ -8,7 +8,6 @@ import os
 import select
 import struct
 import time
-from dataclasses import dataclass
 
 from gpujobs.comm.mailbox import Mailbox, RankGone
 
@@ -21,22 +20,13 @@ SPIN = 1e-3
 """How long to look for a message before sleeping: ranks within one collective are seldom further apart."""
 
 
-@dataclass(frozen=True)
-class Addresses:
-    inboxes: list[str]
-    abort: str
-
-
 class Pipes:
     """The parent's side. It must stay open while the ranks run."""
 
     def __init__(self, size: int) -> None:
-        self._fds: list[int] = []
-        self.addresses = Addresses([self._create() for _ in range(size)], abort=self._create())
-
-    def _create(self) -> str:
-        self._fds += os.pipe()
-        return f"/proc/{os.getpid()}/fd/{self._fds[-1]}"
+        self._fds = [fd for _ in range(size + 1) for fd in os.pipe()]
+        self.paths = [f"/proc/{os.getpid()}/fd/{fd}" for fd in self._fds[1::2]]
+        """Each rank's inbox, and last the pipe of `abort_waits`."""
 
     def abort_waits(self) -> None:
         """End every wait, now and later, with `RankGone`."""
@@ -48,11 +38,9 @@ class Pipes:
 
 
 class PipeMailbox(Mailbox):
-    def __init__(self, rank: int, addresses: Addresses) -> None:
-        super().__init__(rank, len(addresses.inboxes))
-        *self._pipes, self._abort = (
-            os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in (*addresses.inboxes, addresses.abort)
-        )
+    def __init__(self, rank: int, paths: list[str]) -> None:
+        *self._pipes, self._abort = (os.open(path, os.O_RDWR | os.O_NONBLOCK) for path in paths)
+        super().__init__(rank, len(self._pipes))
         self._inbox = self._pipes[rank]
         self._stream = bytearray()
         self._fragments = [bytearray() for _ in range(self.size)]

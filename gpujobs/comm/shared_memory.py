@@ -74,7 +74,7 @@ class SharedMemoryTransport(Transport):
         return result
 
     def _reduce_through(self, stages: list[Any], terms: Any, result: Any, ufunc: np.ufunc) -> None:
-        """Only the slices that others finish pass through this rank's stage: out as terms, back as totals."""
+        """Each rank sums one slice. It puts the others in its stage, and gets their totals back there."""
         share = groupby(range(terms.size), self.size)[self.rank]
         foreign = slice(0, share.start), slice(share.stop, terms.size)
         others = {rank: stage for rank, stage in enumerate(stages) if rank != self.rank}

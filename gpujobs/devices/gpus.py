@@ -59,7 +59,7 @@ def _uuid(library: Any, index: int) -> str | None:
 
 @dataclass(frozen=True)
 class GpuState:
-    """A visible GPU as NVML sees it now. What the driver won't tell, as of a MIG slice's load, is None."""
+    """A visible GPU as NVML sees it now. What the driver won't tell, such as a MIG's load, is None."""
 
     index: int
     uuid: str

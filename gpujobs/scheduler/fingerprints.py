@@ -46,7 +46,7 @@ class Fingerprinter:
         if kind is int or kind in _ATOMS:
             return _hash((hex(value) if kind is int else repr(value)).encode())
         if id(value) not in self._seen:
-            self._seen[id(value)] = (b"cycle", value)  # and holding the value keeps its id its own
+            self._seen[id(value)] = (b"cycle", value)  # held, so that no other object gets its id
             self._seen[id(value)] = (_hash(kind.__name__.encode(), *self._contents(value)), value)
         return self._seen[id(value)][0]
 

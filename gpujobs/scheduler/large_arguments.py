@@ -34,7 +34,7 @@ class SharedCopy:
         self._uncharged: int = array.nbytes
 
     def charge(self) -> int:
-        """The memory that one more job costs by using this: all of it for the first, then none."""
+        """The bytes to count against a job that uses this: all for the first such job, and none after."""
         cost, self._uncharged = self._uncharged, 0
         return cost
 

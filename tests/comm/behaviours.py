@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -138,10 +139,14 @@ def reductions_keep_the_dtype_but_count_flags(comm, library):
     library.check(comm.allreduce(library.make(np.array(2.0)), "mean"), np.array(2.0))
 
 
+@cache
+def _terms_beyond_the_stage(ranks):
+    return np.random.default_rng(0).random((ranks, STAGE // 4 + 12_345), "f4") - 0.5
+
+
 @behaviour
 def a_sum_has_the_same_bits_on_all_ranks(comm, library):
-    length = STAGE // 4 + 12_345
-    terms = [np.random.default_rng(rank).standard_normal(length, "f4") for rank in range(comm.size)]
+    terms = _terms_beyond_the_stage(comm.size)
     total = library.host(comm.allreduce(library.make(terms[comm.rank])))
     assert np.abs(total - sum(terms)).max() < 1e-5
     assert len(set(comm.allgather(total.tobytes()))) == 1

@@ -1,5 +1,7 @@
 """What each rank of the MPI tests runs: `python -m tests.training.mpi_rank KIT`."""
 
+import gc
+import os
 import pickle
 import sys
 from importlib import import_module
@@ -10,7 +12,8 @@ from mpi4py import MPI
 from gpujobs import GpujobsError
 from tests.training.cases import Interrupted, cpus, noisy_run, shuffled
 
-RANK = MPI.COMM_WORLD.rank
+gc.disable()  # which makes a framework's import faster
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 kit = import_module(f"tests.training.{sys.argv[1]}_kit")
 
 
@@ -18,14 +21,14 @@ def stop():
     raise KeyboardInterrupt
 
 
-def fails_on_rank_two(output, target):
+def fails_on_the_last_rank(output, target):
     """The last piece of the first batch is the short one."""
     return 1 / 0 if len(target) == 2 else kit.cross_entropy(output, target)
 
 
 def attempt(devices=None, **options):
     try:
-        return noisy_run(kit, devices or cpus(3), cluster="mpi", **options)
+        return noisy_run(kit, devices or cpus(SIZE), cluster="mpi", **options)
     except (GpujobsError, KeyboardInterrupt) as error:
         return error
 
@@ -35,9 +38,11 @@ outcomes = {
     "continued": attempt(seed=7, run_dir="begun locally"),
     "stopped": attempt(loader=Interrupted(shuffled(), 1, 2, stop), run_dir="begun under mpi"),
     "average": attempt(strategy="average", sync_every=2),
-    "failure": attempt(loss=fails_on_rank_two),
+    "failure": attempt(loss=fails_on_the_last_rank),
     "empty": attempt(validate=[]),
-    "devices": attempt(cpus(2)),
+    "devices": attempt(cpus(4)),
     "async": attempt(strategy="async"),
 }
 Path(f"rank{RANK}").write_bytes(pickle.dumps(outcomes))
+MPI.Finalize()
+os._exit(0)  # tearing a framework down takes longer than the runs above

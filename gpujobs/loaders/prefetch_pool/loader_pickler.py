@@ -11,7 +11,7 @@ from gpujobs.scheduler.pickling import ResultPickler
 
 
 class LoaderPickler(ResultPickler):
-    """Leaves on the disk what lies there: the worker opens the same file."""
+    """Sends an array that lies in a file as that file's name, for the worker to open."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.memmap) and value.size and isinstance(raw := array_source(value), RawArray):
@@ -19,7 +19,7 @@ class LoaderPickler(ResultPickler):
         if (h5py := sys.modules.get("h5py")) and isinstance(value, h5py.Dataset):
             value.file.flush()
             return _hdf5_dataset, (value.file.filename, value.name)
-        if type(value) is np.ndarray and value.flags.forc:  # spares a read-only array a passing copy
+        if type(value) is np.ndarray and value.flags.forc:  # or a read-only array would be copied twice
             return value.__reduce_ex__(5)
         return super().reducer_override(value)
 

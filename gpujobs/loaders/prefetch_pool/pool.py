@@ -99,7 +99,7 @@ class PrefetchPool:
         slot = next((slot for slot in self._slots if slot.worker is worker and self._is_free(slot)), None)
         if slot is None:
             self._slots.append(slot := _SlotState(worker, len(self._slots)))
-        if slot.pending and slot.pending.upload:  # never taken, and perhaps still being read
+        if slot.pending and slot.pending.upload:  # the GPU may still be reading a batch that nobody took
             slot.pending.upload.done.synchronize()
         slot.pending = _PendingBatch(key, slot)
         self._queues[worker].append(slot.pending)
@@ -117,7 +117,7 @@ class PrefetchPool:
             if isinstance(reply, Filled):
                 try:
                     self._map_slot(queue[0], reply)
-                except (FileNotFoundError, ProcessLookupError):  # its memory went with it
+                except (FileNotFoundError, ProcessLookupError):  # the worker has died, and its memory with it
                     reply = worker.kill(GRACE)
             if isinstance(reply, Death):
                 raise _error(Failure(f"the process {reply}"), queue[0].key if queue else None, worker)
@@ -126,7 +126,7 @@ class PrefetchPool:
 
     def _map_slot(self, pending: _PendingBatch, reply: Filled) -> None:
         slot = pending.slot
-        if slot.segment is None or slot.segment.address != reply.batch.address:  # it has grown
+        if slot.segment is None or slot.segment.address != reply.batch.address:  # new, or has grown
             slot.segment = attach(reply.batch.address, reply.batch.size)
             slot.source = self._gpu and self._gpu.open(slot.segment, reply.handle)
         if self._gpu and self._wanted.get(pending.key) is pending:

@@ -17,13 +17,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError
-from gpujobs.scheduler.dask.client import connect, remote_call, remote_check, remote_close
-from gpujobs.scheduler.dask.remote_worker import RemoteOptions
+from gpujobs.scheduler.dask.client import connect, remote_call, remote_check
+from gpujobs.scheduler.dask.remote_worker import RemoteOptions, close_all
 from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Lost, RunJobs
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
@@ -40,7 +41,7 @@ class _DaskWorker:
     address: str
     rank: int
     outbox: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
-    task: asyncio.Task[None] | None = None
+    task: asyncio.Task[None] = field(init=False)
     name: str = ""
     """What its Dask worker knows its process by."""
     placement: Placement | None = None
@@ -59,7 +60,7 @@ class DaskBackend:
         self._paths = [os.path.abspath(path) for path in paths]
         self._workers: dict[int, _DaskWorker] = {}
         self._ranks, self._call = itertools.count(), remote_call()
-        self._events: SimpleQueue[tuple[int, Event | bytes] | None] = SimpleQueue()
+        self._events: SimpleQueue[tuple[int, list[Event] | bytes]] = SimpleQueue()
         self._begun = threading.Event()
         self._error: GpujobsError | None = None
         self.placements: list[Placement] = []
@@ -76,14 +77,14 @@ class DaskBackend:
             raise
 
     def wake(self) -> None:
-        self._events.put(None)
+        self._events.put((0, []))
 
     def send(self, rank: int, message: RunJobs) -> None:
         if worker := self._workers.get(rank):
             self._loop.call_soon_threadsafe(worker.outbox.put_nowait, pickle.dumps(message, protocol=5))
 
     def dismiss(self, rank: int) -> None:
-        if (worker := self._workers.get(rank)) and worker.task:
+        if worker := self._workers.get(rank):
             self._loop.call_soon_threadsafe(worker.task.cancel)
 
     def close(self) -> None:
@@ -92,14 +93,11 @@ class DaskBackend:
 
     def poll(self) -> list[tuple[int, Event]]:
         try:
-            item = self._events.get(timeout=POLL_SECONDS)
+            rank, events = self._events.get(timeout=POLL_SECONDS)
         except Empty:
-            item = None
+            rank, events = 0, []
         self._check()
-        if item is None:
-            return []
-        rank, event = item
-        return [(rank, each) for each in pickle.loads(event)] if isinstance(event, bytes) else [(rank, event)]
+        return [(rank, event) for event in (pickle.loads(events) if isinstance(events, bytes) else events)]
 
     def _check(self) -> None:
         if self._error:
@@ -109,20 +107,11 @@ class DaskBackend:
 
     def _close_processes(self) -> None:
         """Wait until no job runs any more. A process that this doesn't reach ends with its lease."""
-        workers = [worker for worker in list(self._workers.values()) if worker.name]
-        if workers and self._client.status == "running":
-            names, addresses = (
-                [worker.name for worker in workers],
-                list({worker.address for worker in workers}),
-            )
+        addresses = {each.name: each.address for each in list(self._workers.values()) if each.name}
+        if addresses and self._client.status == "running":
+            run = partial(self._client.run, on_error="ignore", callback_timeout=CLOSE_SECONDS)
             with suppress(Exception):
-                self._client.run(
-                    remote_close(),
-                    names,
-                    workers=addresses,
-                    on_error="ignore",
-                    callback_timeout=CLOSE_SECONDS,
-                )
+                run(close_all, list(addresses), workers=list(set(addresses.values())))
 
     # The rest runs on the client's event loop.
 
@@ -139,8 +128,7 @@ class DaskBackend:
             self._error = GpujobsError(f"the connection to the Dask scheduler was lost: {error!r}")
         finally:
             for worker in self._workers.values():
-                if worker.task:
-                    worker.task.cancel()
+                worker.task.cancel()
 
     async def _await_workers(self) -> None:
         if await self._update_workers():
@@ -159,20 +147,18 @@ class DaskBackend:
         for worker in list(self._workers.values()):
             if worker.expired or worker.address not in present:
                 del self._workers[worker.rank]
-                if worker.task:
-                    worker.task.cancel()
+                worker.task.cancel()
         taken = Counter(worker.address for worker in self._workers.values())
         for address in present:
             for rank in itertools.islice(self._ranks, self._per_worker - taken[address]):
-                worker = self._workers[rank] = _DaskWorker(address, rank)
+                worker = _DaskWorker(address, rank)
                 worker.task = asyncio.create_task(self._serve(worker))
+                self._workers[rank] = worker
         return bool(present)
 
     async def _begin(self) -> None:
         workers, deadline = list(self._workers.values()), self._loop.time() + START_SECONDS
-        while (
-            not all(worker.placement or worker.unfit for worker in workers) and self._loop.time() < deadline
-        ):
+        while not all(each.placement or each.unfit for each in workers) and self._loop.time() < deadline:
             await asyncio.sleep(0.005)
         unfit = list({worker.address: worker.unfit for worker in workers if worker.unfit}.values())
         if all(worker.unfit for worker in workers):
@@ -229,7 +215,7 @@ class DaskBackend:
             while not self._begun.is_set():
                 await asyncio.sleep(0.005)
             if worker.placement not in self.placements:
-                self._events.put((worker.rank, Joined(worker.placement)))
+                self._events.put((worker.rank, [Joined(worker.placement)]))
             while answer := await self._ask(worker, self._call, "exchange", worker.name, message):
                 events, more = answer
                 self._events.put((worker.rank, events))
@@ -241,10 +227,8 @@ class DaskBackend:
             failure = Failure.of(error, "Dask could not run its task")
         finally:
             if self._begun.is_set():
-                self._events.put(
-                    (worker.rank, Lost(None, Failure("its Dask worker died or left", lost=True)))
-                )
-                self._events.put((worker.rank, Left(failure)))
+                lost = Lost(None, Failure("its Dask worker died or left", lost=True))
+                self._events.put((worker.rank, [lost, Left(failure)]))
 
 
 def _device_warnings(workers: list[_DaskWorker]) -> list[str]:

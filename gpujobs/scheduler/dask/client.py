@@ -90,15 +90,3 @@ def remote_call() -> Callable[..., Any]:
         return getattr(import_module("gpujobs.scheduler.dask.remote_worker"), name)(*args)
 
     return call
-
-
-def remote_close() -> Callable[..., Any]:
-    """For `Client.run`, which needs no free thread on the worker."""
-
-    async def close(names: list[str]) -> None:
-        from asyncio import to_thread
-        from importlib import import_module
-
-        await to_thread(import_module("gpujobs.scheduler.dask.remote_worker").close, names)
-
-    return close

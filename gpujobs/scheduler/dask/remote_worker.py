@@ -4,6 +4,7 @@ Jobs don't run in Dask's own process. So they can be timed out and cancelled, a 
 cluster a worker, and a job that holds the GIL doesn't silence the worker's heartbeat.
 """
 
+import asyncio
 import os
 import pickle
 import secrets
@@ -11,13 +12,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from gpujobs.devices import Device, Placement, gpu_required
 from gpujobs.devices.gpus import gpu_uuid, visible_gpus
-from gpujobs.errors import DeviceError, whole_number
+from gpujobs.errors import DeviceError
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import Packed
@@ -25,8 +25,15 @@ from gpujobs.scheduler.workers.startup import CallerState
 
 BATCH_LIMIT = 0.5
 LEASE_INTERVAL = 0.25
+_ENDING = ("closing", "closed", "failed")
 
 _remotes: dict[str, "_RemoteWorker"] = {}
+
+
+def _own_path() -> list[str]:
+    """The entries of `sys.path` that aren't installed libraries, such as the script's folder."""
+    installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    return [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)]
 
 
 @dataclass(frozen=True)
@@ -34,42 +41,21 @@ class RemoteOptions:
     """What a client asks of every worker."""
 
     setup: Packed | None
-    preload: tuple[str, ...]
+    preload: Sequence[str]
     threads: int | None
     per_device: int
     gpus_per_job: int
-    needs_gpu: bool
-    directory: str
-    path: list[str]
-    """The client's own entries of `sys.path`, such as its script's folder."""
-
-    @classmethod
-    def checked(
-        cls, setup: Packed | None, preload: Sequence[str], threads: Any, per_device: Any, gpus_per_job: Any
-    ) -> Self:
-        installed = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-        return cls(
-            setup,
-            tuple(preload),
-            None if threads is None else whole_number("threads", threads),
-            whole_number("per_device", per_device),
-            whole_number("gpus_per_job", gpus_per_job),
-            gpu_required(),
-            os.getcwd(),
-            [entry for entry in map(os.path.abspath, sys.path) if not entry.startswith(installed)],
-        )
-
-    def caller_state(self) -> CallerState:
-        """The Dask worker's environment, with the client's directory and modules where it sees them."""
-        directory = self.directory if os.path.isdir(self.directory) else os.getcwd()
-        return CallerState(directory=directory, path=[*self.path, *map(os.path.abspath, sys.path)])
+    needs_gpu: bool = field(default_factory=gpu_required)
+    directory: str = field(default_factory=os.getcwd)
+    path: list[str] = field(default_factory=_own_path)
 
 
 class _RemoteWorker:
     def __init__(self, placement: Placement, options: RemoteOptions) -> None:
-        self._backend = LocalBackend(
-            [placement], options.setup, options.preload, BATCH_LIMIT, options.caller_state()
-        )
+        # The Dask worker's environment, with the client's directory and modules where it sees them.
+        directory = options.directory if os.path.isdir(options.directory) else os.getcwd()
+        caller = CallerState(directory=directory, path=[*options.path, *map(os.path.abspath, sys.path)])
+        self._backend = LocalBackend([placement], options.setup, options.preload, BATCH_LIMIT, caller)
         self._rank = placement.rank
         self.shares_worker = options.per_device > 1
         self._using = threading.Lock()
@@ -104,10 +90,13 @@ def start(rank: int, packed_options: bytes) -> bytes:
     name, lease = secrets.token_hex(8), worker.get_current_task()
     _remotes[name] = _RemoteWorker(placement, options)
 
-    def held() -> bool:
-        return lease in worker.state.tasks and worker.status.name not in ("closing", "closed", "failed")
+    def close_with_lease() -> None:
+        # The scheduler drops a client's futures when it disconnects, so this also follows a SIGKILL.
+        while name in _remotes and lease in worker.state.tasks and worker.status.name not in _ENDING:
+            time.sleep(LEASE_INTERVAL)
+        _close(name)
 
-    threading.Thread(target=_close_unless, args=(held, name), name="gpujobs-lease", daemon=True).start()
+    threading.Thread(target=close_with_lease, name="gpujobs-lease", daemon=True).start()
     return pickle.dumps((name, replace(placement, gpu=gpu, host=socket.gethostname())))
 
 
@@ -125,13 +114,6 @@ def _place(rank: int, options: RemoteOptions, dask_threads: int) -> tuple[Placem
     return Placement(rank, device, ",".join(gpus), threads), ",".join(map(gpu_uuid, gpus))
 
 
-def _close_unless(held: Callable[[], bool], name: str) -> None:
-    # The scheduler drops a client's futures when it disconnects, so this also follows a SIGKILL.
-    while name in _remotes and held():
-        time.sleep(LEASE_INTERVAL)
-    close([name])
-
-
 def exchange(name: str, packed_message: bytes) -> tuple[bytes, bool] | None:
     """A Dask task: the worker's next events, and whether more will follow. None if it is gone."""
     remote = _remotes.get(name)
@@ -140,17 +122,19 @@ def exchange(name: str, packed_message: bytes) -> tuple[bytes, bool] | None:
 
         secede()  # or a worker with one thread would serve its processes in turn
     events = remote.exchange(pickle.loads(packed_message)) if remote else []
-    return (pickle.dumps(events, protocol=5), not _is_idle(events[-1])) if events else None
+    if not events:
+        return None
+    finished = isinstance(event := events[-1], JobResults) and event.last and not event.restarting
+    return pickle.dumps(events, protocol=5), not (finished or isinstance(event, Ready | Left))
 
 
-def _is_idle(event: Event) -> bool:
-    return isinstance(event, Ready | Left) or (
-        isinstance(event, JobResults) and event.last and not event.restarting
-    )
-
-
-def close(names: Sequence[str]) -> None:
+async def close_all(names: Sequence[str]) -> None:
+    """For `Client.run`, which needs no free thread on the worker."""
     for name in names:
-        if remote := _remotes.get(name):
-            remote.close()
-            _remotes.pop(name, None)
+        await asyncio.to_thread(_close, name)
+
+
+def _close(name: str) -> None:
+    if remote := _remotes.get(name):
+        remote.close()
+        _remotes.pop(name, None)

@@ -9,7 +9,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 def caller(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
-    """A function of one job. It gets those of `extras` that it can take; `device`, only by name."""
+    """Wrap `function` to take one job. It gets the extras that it names, and `state` also by `**kwargs`."""
     parameters = _parameters(function) if extras else {}
     bound = function.keywords if isinstance(function, partial) else {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

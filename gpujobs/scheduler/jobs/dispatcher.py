@@ -49,7 +49,7 @@ class Dispatcher:
     def __init__(self, backend: Backend, batch_seconds: float) -> None:
         self.workers: tuple[Placement, ...] = ()
         self.note: Callable[[str], None] = note
-        self._backend, self._batch_seconds = backend, batch_seconds
+        self._backend, self._target = backend, batch_seconds
         self._queue = JobQueue()
         self._states: dict[int, _WorkerState] = {}
         self._inbox: deque[Callable[[], object]] = deque()
@@ -63,7 +63,7 @@ class Dispatcher:
         self._thread = threading.Thread(target=self._run, name="gpujobs-dispatcher", daemon=True)
         try:
             self._thread.start()
-        except BaseException:  # Ctrl-C while this waits for the thread, which nobody could stop later
+        except BaseException:  # after a Ctrl-C here, nobody would have a way to stop the thread
             self.close(kill=True, wait=False)
             raise
 
@@ -75,7 +75,7 @@ class Dispatcher:
 
     def withdraw(self, submission: Submission | None = None) -> None:
         """Cancel the waiting jobs of one submission, or of all."""
-        if self._ended:  # an unfinished `imap` asks this as late as the interpreter's own end
+        if self._ended:  # an unfinished `imap` calls this even while the interpreter shuts down
             return
         self._request(partial(self._queue.remove, lambda each: submission in (None, each) and each.cancel()))
 
@@ -118,7 +118,7 @@ class Dispatcher:
 
     def _step(self) -> bool:
         """Take in requests and feed the idle workers. False once it is time to end."""
-        closing = self._closing  # read first: whatever was added before it is in the inbox
+        closing = self._closing  # read before the inbox, so that no batch added before closing is missed
         self._read_inbox()
         if self._killed:
             return False
@@ -135,19 +135,13 @@ class Dispatcher:
 
     def _send_jobs(self, worker: _WorkerState) -> None:
         while batch := self._queue.take(worker.placement.rank):
-            submission = batch.submission
-            if submission.begin():
-                function = None if worker.function is submission.function else submission.function
-                worker.batch, worker.function, worker.reported, worker.seconds = (
-                    batch,
-                    submission.function,
-                    0,
-                    0.0,
-                )
-                worker.last_contact = time.time()
-                self._backend.send(
-                    worker.placement.rank, RunJobs(function, batch.indices, batch.jobs, submission.timeout)
-                )
+            if batch.submission.begin():
+                function, options = batch.submission.function, batch.submission.options
+                unseen = None if worker.function is function else function
+                message = RunJobs(unseen, batch.indices, batch.jobs, options.timeout, options.seed)
+                worker.batch, worker.function, worker.last_contact = batch, function, time.time()
+                worker.reported, worker.seconds = 0, 0.0
+                self._backend.send(worker.placement.rank, message)
                 return
 
     def _abort_all(self, error: BaseException) -> None:
@@ -183,7 +177,7 @@ class Dispatcher:
                 self._warnings.append(f"{worker.placement.label} is retired: {event.failure.reason}")
             elif event.failure:
                 self._start_error = event.failure.error(-1, worker.placement.label)
-        # Held back until some worker runs: if none ever does, the error says it all.
+        # Warnings wait until some worker runs. If none ever does, the error is enough.
         while self._warnings and any(other.ready for other in self._states.values()):
             self.note(self._warnings.pop(0))
 
@@ -192,17 +186,15 @@ class Dispatcher:
         batch, count = worker.batch, len(results.values)
         kept = len(batch) - results.returned
         self._queue.put_back(batch.part(kept))
-        worker.reported += count
-        worker.last_contact = time.time() if count else worker.last_contact
-        worker.seconds += results.end - results.start if count else 0.0
-        submission = batch.submission
+        if count:
+            worker.reported += count
+            worker.seconds += results.end - results.start
+            worker.last_contact = time.time()
+        size, submission = batch.submission.batch_size, batch.submission
         if results.returned:
             submission.batch_size = 1
         elif results.last and submission.batched:
-            size = next_batch_size(
-                submission.batch_size, worker.reported, worker.seconds, self._batch_seconds
-            )
-            submission.batch_size = size
+            submission.batch_size = next_batch_size(size, worker.reported, worker.seconds, self._target)
         if count:
             self._deliver(worker, batch.part(0, count), results.values, results.start, results.end)
         worker.batch = None if results.last else batch.part(count, kept)
@@ -214,10 +206,8 @@ class Dispatcher:
             place = 0 if loss.position is None else loss.position - worker.reported
             self._queue.put_back(batch.part(max(place + 1, 0)))
             self._queue.put_back(batch.part(0, max(place, 0)))
-            if 0 <= place < len(batch):
-                self._deliver(
-                    worker, batch.part(place, place + 1), [loss.failure], worker.last_contact, time.time()
-                )
+            if place >= 0 and (job := batch.part(place, place + 1)):
+                self._deliver(worker, job, [loss.failure], worker.last_contact, time.time())
 
     def _deliver(
         self, worker: _WorkerState, batch: JobBatch, values: list[Any], start: float, end: float

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, place
-from gpujobs.errors import InputError, check_function
+from gpujobs.errors import InputError, check_function, whole_number
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.job_queue import JobBatch
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
-from gpujobs.scheduler.jobs.messages import Backend, JobFunction
+from gpujobs.scheduler.jobs.messages import Backend
 from gpujobs.scheduler.jobs.submission import Done as Done
-from gpujobs.scheduler.jobs.submission import SingleJob
+from gpujobs.scheduler.jobs.submission import JobOptions, SingleJob
 from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job
 from gpujobs.scheduler.seeding import seeded_setup
@@ -38,30 +38,22 @@ class Engine:
 
     @property
     def workers(self) -> Sequence[Placement]:
-        """The current workers. On a cluster they come and go, and anywhere a bad GPU's are retired."""
+        """The current workers. Those of a bad GPU are retired, and on a cluster they come and go."""
         return self.dispatcher.workers
 
     def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
         """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
-        return self.submit(JobFunction(f), args, timed=True)
+        return self.submit(f, args, JobOptions(), timed=True)
 
-    def submit(
-        self,
-        function: JobFunction,
-        args: tuple[Any, ...],
-        *,
-        timeout: float | None = None,
-        retries: int = 0,
-        timed: bool = False,
-    ) -> Future[Any]:
+    def submit(self, f: Any, args: tuple[Any, ...], options: JobOptions, timed: bool = False) -> Future[Any]:
         index, moment = next(self._numbers), object()
         try:
-            packed, job = pack_job(function, self.shared, moment), pack_job(args, self.shared, moment)
+            packed, job = pack_job(f, self.shared, moment), pack_job(args, self.shared, moment)
         except Exception as error:
             refused: Future[Any] = Future()
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
             return refused
-        single = SingleJob(packed, timeout, retries, timed)
+        single = SingleJob(packed, options, timed)
         self.dispatcher.add(JobBatch(single, [index], [job]))
         return single.future
 
@@ -94,10 +86,11 @@ def start_engine(
     from gpujobs.scheduler.dask.backend import DaskBackend
     from gpujobs.scheduler.dask.remote_worker import RemoteOptions
 
-    options = RemoteOptions.checked(packed, preload, threads, per_device, gpus_per_job)
+    threads = None if threads is None else whole_number("threads", threads)
+    counts = whole_number("per_device", per_device), whole_number("gpus_per_job", gpus_per_job)
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
-    return Engine(DaskBackend(cluster, options, paths))
+    return Engine(DaskBackend(cluster, RemoteOptions(packed, preload, threads, *counts), paths))
 
 
 def pack_function(name: str, function: Any, shared: SharedCopies | None) -> Packed:

@@ -43,8 +43,8 @@ class JobBatch:
         return id(self.submission), self.indices[0]
 
     def reruns_left(self, lost: bool) -> int:
-        """After the loss of a worker, or else after an exception or a timeout."""
-        allowed = RERUNS_AFTER_LOSS if lost else self.submission.retries
+        """How often it may still run again after losing its worker or, if not `lost`, after raising."""
+        allowed = RERUNS_AFTER_LOSS if lost else self.submission.options.retries
         return allowed - sum(failure.lost == lost for failure in self.failures)
 
 
@@ -142,7 +142,7 @@ class JobQueue:
         return True
 
     def succeeded(self, rank: int, batch: JobBatch) -> list[int]:
-        """Record a success, and return the ranks whose GPU that proves to be bad."""
+        """Record a success, and return the ranks of the GPUs that it shows to be bad."""
         here = self._gpus[rank]
         self._successes[here] += len(batch)
         self._sporadic[here] += self._counts[here].confirmed

@@ -3,44 +3,24 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpujobs.errors import InputError, JobError, check_positive, whole_number
+from gpujobs.errors import InputError, JobError
 from gpujobs.scheduler.jobs.engine import Engine, pack_function
 from gpujobs.scheduler.jobs.job_queue import LARGEST_BATCH, JobBatch
-from gpujobs.scheduler.jobs.messages import JobFunction
-from gpujobs.scheduler.jobs.submission import Outcomes, Submission
+from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, is_plain, pack_job
 from gpujobs.scheduler.workers.failures import Failure
 
 READ_AHEAD = 20_000
 BATCHES_PER_WORKER = 2
 ARGUMENT_BYTES = 128 << 20
-"""Past this much in unfinished jobs, no more are read than keep the workers busy."""
+"""Once unfinished jobs hold this many bytes, only as many are read as keep the workers busy."""
 RESULT_BYTES = 1 << 30
 """`in_order` reads no further while this much in results waits for an earlier job."""
 READING_SECONDS = 0.005
-
-
-@dataclass(frozen=True)
-class JobOptions:
-    """The options that apply to each job."""
-
-    timeout: float | None = None
-    retries: int = 0
-    seed: int | None = None
-
-    @classmethod
-    def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "JobOptions":
-        check_positive("timeout", timeout)
-        return cls(
-            None if timeout is None else float(timeout),
-            whole_number("retries", retries, 0),
-            None if seed is None else whole_number("seed", seed, 0),
-        )
 
 
 def collects_errors(on_error: Any) -> bool:
@@ -56,7 +36,7 @@ def check_jobs(jobs: Any) -> None:
 
 
 def is_fixed(jobs: Any) -> bool:
-    """Whether reading the jobs runs none of the caller's code, which might change an array between them."""
+    """Whether the jobs all exist already. A generator might change an array between two jobs."""
     return type(jobs) in (list, tuple, range)
 
 
@@ -71,8 +51,7 @@ class JobReader(Submission):
         options: JobOptions,
         fixed: bool,
     ) -> None:
-        packed = pack_function("the function", JobFunction(function, seed=options.seed), engine.shared)
-        super().__init__(packed, options.timeout, options.retries)
+        super().__init__(pack_function("the function", function, engine.shared), options)
         self._engine, self._jobs = engine, iter(jobs)
         self._moment = object() if fixed else None
         self._arrived: SimpleQueue[Outcomes | BaseException] = SimpleQueue()

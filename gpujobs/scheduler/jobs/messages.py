@@ -1,6 +1,5 @@
 """What the dispatcher and its workers tell each other, on one machine or through a cluster."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,22 +9,15 @@ from gpujobs.scheduler.workers.failures import Failure
 
 
 @dataclass(frozen=True)
-class JobFunction:
-    """How to run the jobs of one submission."""
-
-    function: Callable[..., Any]
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
 class RunJobs:
     """A batch of jobs for one worker."""
 
     function: Packed | None
-    """A `JobFunction`, or None if it is that of the previous batch."""
+    """None if the worker has it already, from its previous batch."""
     indices: list[int]
     jobs: list[Any]
     timeout: float | None
+    seed: int | None
 
 
 @dataclass(frozen=True)

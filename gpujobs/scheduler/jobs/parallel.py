@@ -11,8 +11,8 @@ from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, open_engine
-from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
-from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
 from gpujobs.scheduler.workers.preload import frameworks_in
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.text import counted, note

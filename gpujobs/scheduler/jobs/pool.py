@@ -7,15 +7,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from functools import partial
-from types import TracebackType
 from typing import Any, Literal, TypeVar
 
 from gpujobs.devices import Device, DeviceList
 from gpujobs.errors import check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.engine import start_engine
-from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader, check_jobs, collects_errors, is_fixed
-from gpujobs.scheduler.jobs.messages import JobFunction
+from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.submission import JobOptions
 from gpujobs.scheduler.workers.preload import frameworks_in
 
 T = TypeVar("T")
@@ -59,9 +58,7 @@ class DevicePool(Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` with the arguments as they are now."""
         check_function("fn", fn)
-        options = self._options
-        function = JobFunction(partial(fn, **kwargs) if kwargs else fn, seed=options.seed)
-        return self._engine.submit(function, args, timeout=options.timeout, retries=options.retries)
+        return self._engine.submit(partial(fn, **kwargs) if kwargs else fn, args, self._options)
 
     def imap(
         self, f: Callable[..., Any], jobs: Iterable[Any], *, on_error: Literal["raise", "collect"] = "raise"
@@ -95,9 +92,7 @@ class DevicePool(Executor):
             self._dispatcher.withdraw()
         self._dispatcher.close(wait=wait)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._dispatcher.close(kill=error is not None)
 
 

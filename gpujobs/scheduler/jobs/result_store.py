@@ -68,7 +68,7 @@ class ResultFile:
             raise KeyError(key)
         try:
             return Packed(parts[0], parts[1:]).unpack()
-        except Exception:  # its class has gone, say
+        except Exception:  # its class may no longer exist, for example
             raise KeyError(key) from None
 
     def append(self, entries: Iterable[tuple[bytes, Any]]) -> None:

@@ -6,8 +6,26 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.errors import JobError
+from gpujobs.errors import JobError, check_positive, whole_number
 from gpujobs.scheduler.pickling import Packed
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """The options that apply to each job."""
+
+    timeout: float | None = None
+    retries: int = 0
+    seed: int | None = None
+
+    @classmethod
+    def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "JobOptions":
+        check_positive("timeout", timeout)
+        return cls(
+            None if timeout is None else float(timeout),
+            whole_number("retries", retries, 0),
+            None if seed is None else whole_number("seed", seed, 0),
+        )
 
 
 @dataclass(frozen=True)
@@ -39,8 +57,8 @@ class Done:
 class Submission(ABC):
     """The dispatcher's thread calls these methods."""
 
-    def __init__(self, function: Packed, timeout: float | None = None, retries: int = 0) -> None:
-        self.function, self.timeout, self.retries = function, timeout, retries
+    def __init__(self, function: Packed, options: JobOptions) -> None:
+        self.function, self.options = function, options
         self.batch_size = 1
         self.batched = True
 
@@ -81,8 +99,8 @@ class _Future(Future[Any]):
 class SingleJob(Submission):
     """One job, with a future for its value or, if `timed`, for its `Done`."""
 
-    def __init__(self, function: Packed, timeout: float | None, retries: int, timed: bool) -> None:
-        super().__init__(function, timeout, retries)
+    def __init__(self, function: Packed, options: JobOptions, timed: bool) -> None:
+        super().__init__(function, options)
         self.future = _Future()
         self._timed = timed
 

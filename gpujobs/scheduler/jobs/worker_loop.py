@@ -13,7 +13,7 @@ from typing import Any
 from gpujobs.devices import current_device
 from gpujobs.scheduler import large_arguments
 from gpujobs.scheduler.jobs.call_arguments import caller
-from gpujobs.scheduler.jobs.messages import JobFunction, JobResults, Left, Ready, RunJobs
+from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
 from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.shared_memory import Segment
@@ -84,7 +84,7 @@ class _RunningBatch:
 
 
 class _Watcher:
-    """A thread that reports for a batch that has run out of time. It starts with the first real batch."""
+    """A thread that gives back the jobs of a batch that is late. It starts once a batch has two jobs."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
@@ -113,7 +113,7 @@ class _JobRunner:
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
 
     def run(self, message: RunJobs, batch: _RunningBatch) -> None:
-        self._progress[POSITION] = 0
+        self._progress[POSITION], self._seed = 0, message.seed
         if message.function:
             self._load(message.function)
         progress, values, take, restarting = self._progress, batch.values, batch.jobs.popleft, False
@@ -134,9 +134,7 @@ class _JobRunner:
 
     def _load(self, packed: Packed) -> None:
         try:
-            loaded: JobFunction = packed.unpack()
-            self._call = caller(loaded.function, self._extras)
-            self._seed = loaded.seed
+            self._call = caller(packed.unpack(), self._extras)
         except BaseException as error:
             self._call = Failure.of(error, "the function could not be loaded in the worker")
 

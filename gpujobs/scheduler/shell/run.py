@@ -17,9 +17,9 @@ from gpujobs.errors import JobError
 from gpujobs.log.rundir import RunDir, open_run, read_manifest
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import open_engine
-from gpujobs.scheduler.jobs.job_reader import JobOptions, JobReader
+from gpujobs.scheduler.jobs.job_reader import JobReader
 from gpujobs.scheduler.jobs.parallel import track, track_outcomes
-from gpujobs.scheduler.jobs.submission import Outcomes
+from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
 from gpujobs.scheduler.shell.command_log import CommandRecord, append_entries, read_entries
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines

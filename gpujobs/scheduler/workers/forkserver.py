@@ -9,6 +9,7 @@ import gc
 import io
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -21,22 +22,12 @@ from typing import Any
 from multiprocess import context, forkserver, popen_forkserver, reduction, util
 
 from gpujobs.scheduler.workers.orphans import SERVER_MARK
-from gpujobs.scheduler.workers.preload import FRAMEWORKS, Preload
+from gpujobs.scheduler.workers.preload import FRAMEWORKS, Preload, skip_slow_finalizers
 
 # The interpreter or NumPy reads these once, so another value needs another server.
-_READ_AT_START = (
-    "LD_",
-    "PYTHON",
-    "MALLOC_",
-    "TZ",
-    "LANG",
-    "LC_",
-    "OMP_",
-    "KMP_",
-    "MKL_",
-    "OPENBLAS_",
-    "NPY_",
-)
+_READ_AT_START = "LD_|PYTHON|MALLOC_|TZ|LANG|LC_|OMP_|KMP_|MKL_|OPENBLAS_|NPY_"
+# Importing a library sets these in the caller just as it does in the server, so they are no change.
+_SET_ON_IMPORT = "KMP_DUPLICATE_LIB_OK=True|CHAINER_CUDNN=0|TORCHINDUCTOR_CACHE_DIR={tmp}/torchinductor_[^/]*"
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 # Slurm sends SIGTERM to every process; the server stays so that the parent can still save its work.
@@ -73,11 +64,12 @@ def serve(listener: int, alive: int, modules: list[str]) -> None:
     def receive_and_import(connection: socket.socket, most: int) -> list[int]:
         *fds, request = receive_fds(connection, most)
         with open(request, "rb") as file, suppress(Exception):  # a worker then meets the error itself
-            directory, sys.path[:], wanted = pickle.load(file)
+            sys.path[:], wanted = pickle.load(file)
             if missing := [name for name in wanted if name not in sys.modules]:
-                os.chdir(directory)  # the one that the server started in may have been deleted
+                os.chdir(f"/proc/{os.getppid()}/cwd")  # the server's own directory may have been deleted
                 for name in missing:
                     __import__(name)
+        skip_slow_finalizers()
         gc.freeze()  # or a worker's collections would visit, and so copy, all that was imported
         return fds
 
@@ -117,7 +109,7 @@ class _Server:
             no_tracker, request = os.open(os.devnull, os.O_WRONLY), os.memfd_create("gpujobs")
             theirs.callback(util.close_fds, status_end, data_end, no_tracker, request)
             ours.callback(util.close_fds, status, data)
-            os.pwrite(request, pickle.dumps((os.getcwd(), _import_path(), modules)), 0)
+            os.pwrite(request, pickle.dumps((_import_path(), modules)), 0)
             client.connect(self._address)
             reduction.sendfds(client, [data_end, status_end, self._alive_fd, no_tracker, *fds, request])
             ours.pop_all()
@@ -180,17 +172,12 @@ def _server(preload: Preload) -> _Server:
 
 def _inherited(frameworks: Sequence[str]) -> object:
     """What workers take from the server as it was started, and not from the caller."""
-    prefixes = (*_READ_AT_START, *(prefix for name in frameworks for prefix in FRAMEWORKS[name]))
-    variables = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(prefixes))
-    # Importing a library sets these in the caller, just as it does in the server.
-    defaults = {("KMP_DUPLICATE_LIB_OK", "True"), ("CHAINER_CUDNN", "0")}
-    cache = os.path.join(tempfile.gettempdir(), "torchinductor_")
-    defaults |= {
-        each for each in variables if each[0] == "TORCHINDUCTOR_CACHE_DIR" and each[1].startswith(cache)
-    }
+    read = re.compile("|".join([_READ_AT_START, *(FRAMEWORKS[name] for name in frameworks)]))
+    default = re.compile(_SET_ON_IMPORT.format(tmp=re.escape(tempfile.gettempdir())))
+    variables = (f"{name}={os.environ[name]}" for name in os.environ if read.match(name))
     with open("/proc/thread-self/status", "rb") as status:
         limits = tuple(line for line in status if line.startswith((b"Umask:", b"Cpus_allowed:")))
-    return variables - defaults, limits
+    return frozenset(each for each in variables if not default.fullmatch(each)), limits
 
 
 def _import_path() -> list[str]:

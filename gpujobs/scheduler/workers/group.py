@@ -11,7 +11,7 @@ from gpujobs.scheduler.workers.process import GRACE, Worker
 def receive(
     workers: Collection[Worker], timeout: float | None = None, also: Sequence[int] = ()
 ) -> Iterator[tuple[Worker, Any]]:
-    """Each worker that has news, with its next message or its `Death`. A dead one has been cleaned up.
+    """Each worker that has sent a message or has died, with that message or its `Death`.
 
     It waits up to `timeout` seconds for the first, or until a descriptor in `also` is readable.
     """
@@ -22,8 +22,8 @@ def receive(
 
 def receive_all(workers: Collection[Worker], timeout: float | None) -> Iterator[tuple[Worker, Any]]:
     """As `receive`, until no message is left. The caller takes a dead worker out of `workers`, or stops."""
-    while news := next(receive(workers, timeout), None):
-        yield news
+    while received := next(receive(workers, timeout), None):
+        yield received
         timeout = 0
 
 

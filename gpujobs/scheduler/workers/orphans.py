@@ -13,7 +13,7 @@ _LONGEST_SWEEP = 5.0
 
 
 def kill_descendants(pid: int) -> bool:
-    """Say whether any was alive. Our forkservers and cleanup processes are spared, to remove their files."""
+    """Return whether any was alive. Forkservers and cleanup processes are spared, to remove their files."""
     import psutil
 
     from gpujobs.log.files import CLEANUP_NAME

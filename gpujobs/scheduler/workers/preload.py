@@ -8,6 +8,7 @@ import gc
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from typing import Any
 
 from gpujobs.devices import Placement
 
-FRAMEWORKS = {"torch": ("TORCH", "PYTORCH"), "chainer": ("CHAINER",)}
-"""The packages that take seconds to import, and the prefixes of the variables that they read then."""
+FRAMEWORKS = {"torch": "TORCH|PYTORCH", "chainer": "CHAINER"}
+"""The packages that take seconds to import, and how the names of the variables that they then read begin."""
 _FOR_TRAINING = {"torch": ("torch._dynamo",)}  # an optimizer's first step imports the compiler
 _CPU_ONLY = ("torch._dynamo", "chainer")
 """Importing these may start CUDA, after which no fork of the server could use a GPU."""
@@ -44,6 +45,13 @@ def preload_for(placements: Sequence[Placement], modules: Iterable[str]) -> Prel
     safe = tuple(name for name in (*arrays, *modules) if not (on_gpu and name in _CPU_ONLY))
     frameworks = tuple(name for name in FRAMEWORKS if name in safe)
     return Preload(safe, frameworks, on_gpu and bool(frameworks))
+
+
+def skip_slow_finalizers() -> None:
+    """In the server. At a worker's exit, PyTorch would take 0.1 s to unregister its operators one by one."""
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        if (call := finalizer.peek()) and getattr(call[1], "__module__", None) == "torch.library":
+            finalizer.atexit = False
 
 
 def frameworks_in(*values: Any, training: bool = False) -> list[str]:

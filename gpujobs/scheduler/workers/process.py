@@ -91,7 +91,7 @@ class Worker:
         if self.death is None and channel in readable([channel, self.sentinel], None):
             with suppress(EOFError):
                 return self.channel.recv()
-        return self.kill(GRACE)  # one that has only closed its channel so far may still exit by itself
+        return self.kill(GRACE)  # it may have closed its channel just before exiting by itself
 
     def kill(self, grace: float = 0.0) -> Death:
         """End the worker and its children, unless it ends by itself within `grace` seconds."""

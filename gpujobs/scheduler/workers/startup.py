@@ -25,7 +25,7 @@ _calling_modules: set[str] = set()
 
 
 def _modules_being_imported() -> frozenset[str]:
-    """Those that this thread is in the middle of. Nobody imports `__main__`."""
+    """The modules whose import this thread is running. `__main__` isn't one, as no worker imports it."""
     tops = (frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
     specs = (names.get("__spec__") for names in tops)
     modules = frozenset(spec.name for spec in specs if spec and getattr(spec, "_initializing", False))
@@ -54,9 +54,9 @@ def run(*handles: Any) -> None:
     gc.enable()  # the server imports faster without it
     _die_with(death_pipe)
     _print_to(stdout, stderr)
-    # In place of multiprocess's tracker it got /dev/null. A job that needs a real one starts it.
+    # The worker got /dev/null in place of a resource tracker. Forget it, so that a job can start a real one.
     sys.modules["multiprocess.resource_tracker"]._resource_tracker._fd = None
-    # The server waits for every holder of this, so the job's own children must not get it.
+    # The server lives while any process holds this pipe, so the job's own children must not get it.
     alive = open(sys.modules["multiprocess.forkserver"]._forkserver._forkserver_alive_fd, "wb", 0)  # noqa: SIM115
     os.set_inheritable(alive.fileno(), False)
     os.register_at_fork(after_in_child=alive.close)
@@ -132,7 +132,7 @@ def _print_to(stdout: int, stderr: int) -> None:
     for fd, number in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, number)
         os.close(fd)
-    # By lines, so that a worker that is killed has not swallowed its output.
+    # Buffered by line, so that a worker that is killed loses no output.
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
 
 

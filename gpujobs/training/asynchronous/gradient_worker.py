@@ -62,5 +62,5 @@ class _Client:
     def _recv(self) -> Any:
         try:
             return self._link.recv()
-        except (EOFError, FileNotFoundError, ProcessLookupError, PermissionError):  # or its memory has gone
+        except (EOFError, FileNotFoundError, ProcessLookupError, PermissionError):  # its memory is gone too
             raise _ServerGone from None

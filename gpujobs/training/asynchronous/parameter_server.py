@@ -4,9 +4,8 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from types import TracebackType
 from typing import Any, Self
 
 from gpujobs.devices import DeviceList, place
@@ -97,17 +96,13 @@ class ParameterServer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
             return
         try:
-            with self._running():  # the producer's error costs no finished update
+            with suppress(GpujobsError), self._running():  # the producer's error costs no finished update
                 self._take_state()
-        except GpujobsError:
-            pass
         finally:
             self._finalizer()
 

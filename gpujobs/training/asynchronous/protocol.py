@@ -19,7 +19,7 @@ class Connection:
 
 @dataclass(frozen=True)
 class WorkerReady:
-    """Worker to caller, through the server, so that it follows all that the rank's last process had sent."""
+    """Worker to caller. It goes through the server, to arrive after any reply of the rank's last process."""
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class _ServerLoop:
         return not request.for_update or self._staleness.may_begin()
 
     def _update(self, rank: int, worker: _WorkerLink, push: Push) -> Reply:
-        # Statistics become the pusher's own: stale changes, added up, could make a variance negative.
+        # The pusher's statistics replace the model's: adding up stale changes could make a variance negative.
         statistics = worker.weights.split(len(self._replica.learner.parameters()))[1]
         penalty = self._replica.apply(push.step, worker.gradient, list(push.results.values()), statistics)
         reply = step_reply(push.step.index, push.results, penalty, push.work)

@@ -67,7 +67,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def receive(self) -> Reply:
-        """The answer to a message. Steps are answered in the message of their updates."""
+        """The answer to a message. Steps are answered in the order of their updates."""
 
     def close(self, grace: float) -> None:  # noqa: B027
         """End the workers, if they are ours."""
@@ -83,7 +83,7 @@ class Launcher(ABC):
             self._latest_step = message.index
 
     def count_death(self, label: str, death: Death, message: Message | None) -> None:
-        """Give up when workers keep dying at one place."""
+        """Give up when workers keep dying at the same step, or between the same two steps."""
         place = message.index if isinstance(message, Step) else (self._latest_step, label)
         self._deaths[place] += 1
         if self._deaths[place] > RERUNS:
@@ -117,7 +117,7 @@ def check_loss(reply: Reply, placements: list[Placement], place: str = "") -> No
 
 @contextmanager
 def reporting_failure(channel: Channel) -> Iterator[None]:
-    """Around all that a worker does: what it raises goes to the caller, which then ends the worker."""
+    """Send whatever a worker raises to the caller, and then wait for the caller to end the worker."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals us too, but the caller needs us to save
     try:
         yield

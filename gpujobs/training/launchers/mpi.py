@@ -38,8 +38,8 @@ def train_on_mpi(call: TrainingCall, device_list: DeviceList, threads: int | Non
     if call.spec.strategy == "async":
         raise InputError("strategy='async' runs on one machine; under MPI use 'sync' or 'average'")
     learner = call.spec.learner
-    with mpi.joined(device_list, threads) as job:
-        launcher = MpiLauncher(group := job.world.group(), job.placements)
+    with mpi.joined(device_list, threads) as (group, placements):
+        launcher = MpiLauncher(group, placements)
         if group.rank == 0:
             history, state = call.run(launcher)
             launcher.scatter([_Finish(history, state, learner.settings())] * group.size)

@@ -19,7 +19,8 @@ pytest.importorskip("distributed")
 
 
 @pytest.fixture(autouse=True)
-def wait_for_every_worker(monkeypatch):
+def wait_for_every_worker_and_look_often(monkeypatch):
+    monkeypatch.setattr("gpujobs.scheduler.dask.backend.POLL_SECONDS", 0.05)
     monkeypatch.setattr("gpujobs.scheduler.dask.backend.START_SECONDS", 1000)
 
 

@@ -2,16 +2,17 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
 from gpujobs.scheduler.jobs.job_queue import GROWTH, LARGEST_BATCH, JobBatch, JobQueue, next_batch_size
+from gpujobs.scheduler.jobs.submission import JobOptions
 
 
 @dataclass(eq=False)
 class Jobs:
-    retries: int = 0
+    options: JobOptions = field(default_factory=JobOptions)
     batch_size: int = 1
 
 
@@ -20,7 +21,7 @@ class Simulation:
 
     def __init__(self, rng, gpus, count, retries, outcome):
         self.rng, self.gpus, self.outcome = rng, dict(enumerate(gpus)), outcome
-        self.queue, self.submission = JobQueue(), Jobs(retries)
+        self.queue, self.submission = JobQueue(), Jobs(JobOptions(retries=retries))
         self.held, self.ended, self.retired, self.failures = {}, {}, set(), Counter()
         for rank, gpu in self.gpus.items():
             self.queue.join(rank, gpu)

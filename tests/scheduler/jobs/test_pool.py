@@ -264,7 +264,7 @@ def test_a_report_that_cannot_be_sent_loses_and_misplaces_nothing():
         if len(sent) == 1:
             raise OSError("too many open files")
 
-    batch = _RunningBatch(SimpleNamespace(send=send), RunJobs(None, [0, 1, 2, 3], [*"abcd"], None))
+    batch = _RunningBatch(SimpleNamespace(send=send), RunJobs(None, [0, 1, 2, 3], [*"abcd"], None, None))
     batch.values.append(batch.jobs.popleft())
     with pytest.raises(OSError, match="too many"):
         batch.report(give_back=True)

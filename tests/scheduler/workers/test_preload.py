@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -64,6 +65,18 @@ def test_jobs_ranks_and_loaders_of_one_framework_share_a_server():
     with prefetch(ArrayLoader(np.ones(1), np.ones(1), 1, augment=lambda x, y: (uses_torch(), y))) as loader:
         (((of_loader,), _),) = loader.get(0)
     assert server(uses_torch) == launch(uses_torch, ["cpu"])[0] == of_loader != server()
+
+
+def test_a_worker_s_own_finalizers_run_at_its_exit_and_pytorch_s_do_not():
+    def job(_):
+        weakref.finalize(torch, Path("finalized").touch)
+        return {
+            each.atexit
+            for each in weakref.finalize._registry
+            if type(each.peek()[0]) is torch.library.Library
+        }
+
+    assert server(job) == {False} and Path("finalized").exists()
 
 
 def test_a_running_server_imports_what_a_later_call_needs():

@@ -1,4 +1,4 @@
-"""Training under a real `mpiexec -n 3`. One job for each framework serves all the assertions."""
+"""Training under a real `mpiexec`. One job for each framework serves all the assertions."""
 
 import os
 import pickle
@@ -20,24 +20,25 @@ def stop():
     raise KeyboardInterrupt
 
 
-def test_three_ranks_give_the_local_bits_continue_both_ways_and_fail_together(kit):
+def test_ranks_give_the_local_bits_continue_both_ways_and_fail_together(kit):
+    ranks = 2 if kit.NAME == "torch" else 3  # each rank takes seconds to import PyTorch
     local = noisy_run(kit, cpus(3))
     with pytest.raises(KeyboardInterrupt):
         noisy_run(kit, cpus(2), loader=Interrupted(shuffled(), 1, 1, stop), run_dir="begun locally")
-    command = [MPIEXEC, "-n", "3", sys.executable, "-m", "tests.training.mpi_rank", kit.NAME]
+    command = [MPIEXEC, "-n", str(ranks), sys.executable, "-m", "tests.training.mpi_rank", kit.NAME]
     job = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert job.returncode == 0, job.stderr
 
-    average = noisy_run(kit, cpus(3), strategy="average", sync_every=2)
-    for rank in range(3):
+    average = noisy_run(kit, cpus(ranks), strategy="average", sync_every=2)
+    for rank in range(ranks):
         outcomes = pickle.loads(Path(f"rank{rank}").read_bytes())
         assert outcomes["whole"] == outcomes["continued"] == local
         assert outcomes["average"] == average
         assert isinstance(outcomes["stopped"], KeyboardInterrupt)
         assert isinstance(failure := outcomes["failure"], JobError)
-        assert "step 0 failed on worker 2 (cpu): ZeroDivisionError" in str(failure)
-        assert "in fails_on_rank_two" in failure.traceback
-        for name, message in ("empty", "is empty"), ("devices", "has 2 entries"), ("async", "one machine"):
+        assert f"step 0 failed on worker {ranks - 1} (cpu): ZeroDivisionError" in str(failure)
+        assert "in fails_on_the_last_rank" in failure.traceback
+        for name, message in ("empty", "is empty"), ("devices", "has 4 entries"), ("async", "one machine"):
             assert isinstance(outcomes[name], InputError) and message in str(outcomes[name])
     assert job.stderr.count("continuing the run in begun locally after 5 steps") == 1
     assert len(Path("whole/metrics.jsonl").read_text().splitlines()) == 3
