@@ -1,4 +1,4 @@
-"""Data, faults and comparisons that the training tests share. It imports no framework."""
+"""Data, faults and comparisons that the training tests share. Workers import it, so it stays light."""
 
 import os
 import signal
@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from scipy.special import log_softmax
 
 import gpujobs
 from gpujobs.loaders import ArrayLoader
@@ -38,7 +37,7 @@ def bits(weights):
 
 
 def mean_cross_entropy(output, labels):
-    return -log_softmax(output, axis=1)[np.arange(len(labels)), labels].mean()
+    return np.mean(np.logaddexp.reduce(output, axis=1) - output[np.arange(len(labels)), labels])
 
 
 def first_time(name):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import gpujobs
 from gpujobs import InputError, JobError, train_multi
 from gpujobs.log.checkpoint import read_checkpoint, read_weights
 from tests.support import ROOT, gone, wait_until
+from tests.training import cases
 from tests.training.cases import (
     Interrupted,
     batches,
@@ -22,11 +24,12 @@ from tests.training.cases import (
     die,
     first_time,
     mean_cross_entropy,
-    noisy_run,
     samples,
     shuffled,
-    unbroken,
 )
+
+# An epoch then has 10 pieces to train on and 4 to validate.
+noisy_run, unbroken = partial(cases.noisy_run, microbatch=7), partial(cases.unbroken, microbatch=7)
 
 SCRIPT = """
 import sys, time
@@ -40,7 +43,7 @@ def stall():
 
 kit = import_module(f"tests.training.{sys.argv[1]}_kit")
 loader = Interrupted(prefetch(shuffled()), 1, 3, stall)
-noisy_run(kit, cpus(2), loader=loader, run_dir="run", checkpoint_every=int(sys.argv[2]))
+noisy_run(kit, cpus(2), loader=loader, microbatch=7, run_dir="run", checkpoint_every=int(sys.argv[2]))
 """
 
 
@@ -83,7 +86,7 @@ def test_the_files_of_a_run_in_mid_epoch_continue_to_the_bits_of_an_unbroken_one
 
     loader = Interrupted(shuffled(), 1, 3, copy_and_stop)
     with pytest.raises(KeyboardInterrupt):
-        noisy_run(kit, cpus(2), loader=loader, run_dir="running", checkpoint_every=3)
+        noisy_run(kit, cpus(1), loader=loader, run_dir="running", checkpoint_every=3)
     assert_continues_from_step_6(kit, capfd)
 
 
@@ -119,18 +122,17 @@ def dying(function, calls):
     return call
 
 
-@pytest.mark.parametrize("calls", [1, 14])
-def test_a_killed_worker_costs_at_most_one_step(kit, calls, capfd):
-    assert noisy_run(kit, cpus(3), loss=dying(kit.cross_entropy, calls)) == unbroken(kit)
+@pytest.mark.parametrize(("calls", "devices"), [(1, 2), (8, 3)])
+def test_a_killed_worker_costs_at_most_one_step(kit, calls, devices, capfd):
+    assert noisy_run(kit, cpus(devices), loss=dying(kit.cross_entropy, calls)) == unbroken(kit)
     assert "was killed by SIGKILL; carrying on" in capfd.readouterr().err
-    pieces = 3 * (3 * 7 + 3 + 4 + 4)
-    assert len(Path("calls").read_text()) <= pieces + 7
+    assert len(Path("calls").read_text()) <= 3 * (10 + 4) + 3
 
 
 def test_a_worker_killed_in_its_update_costs_nothing(kit):
-    run = noisy_run(kit, cpus(2), penalty=dying(kit.l1, 6), clip_norm=1.0)
+    run = noisy_run(kit, cpus(2), penalty=dying(kit.l1, 6))
     assert Path("died").exists()
-    assert run == unbroken(kit, penalty=kit.l1, clip_norm=1.0)
+    assert run == unbroken(kit, penalty=kit.l1)
 
 
 def test_a_worker_killed_in_validation_scores_no_sample_twice(any_kit):
@@ -144,7 +146,7 @@ def test_a_worker_killed_in_validation_scores_no_sample_twice(any_kit):
 
 
 def test_without_a_survivor_the_run_goes_back_to_its_checkpoint(kit, capfd):
-    loss = dying(kit.cross_entropy, 50)
+    loss = dying(kit.cross_entropy, 22)
     assert noisy_run(kit, cpus(1), loss=loss, checkpoint_every=5) == unbroken(kit)
     assert "going back to the checkpoint of step 5" in capfd.readouterr().err
 

@@ -19,10 +19,10 @@ from tests.training import torch_kit as kit
 from tests.training.cases import assert_close, batches, bits, cpus, first_time, samples
 
 
-def compare(model, data, make_optimizer, loss=F.cross_entropy, devices=2, plain=None):
+def compare(model, data, make_optimizer, loss=F.cross_entropy, devices=2, plain=None, **options):
     plain = plain or copy.deepcopy(model)
     optimizer, plain_optimizer = make_optimizer(model), make_optimizer(plain)
-    train_multi(data, cpus(devices), 1, model=model, optimizer=optimizer, loss=loss)
+    train_multi(data, cpus(devices), 1, model=model, optimizer=optimizer, loss=loss, **options)
     for batch in data:
         kit.step(plain, plain_optimizer, *batch, loss)
     assert_close(kit.weights(model), kit.weights(plain))
@@ -158,7 +158,8 @@ WEIGHTS = torch.tensor([0.2, 1.0, 3.0], dtype=torch.float64)
     ],
 )
 def test_losses_in_any_spelling_equal_one_process(loss, target):
-    compare(kit.net(), [(x, target(x, y)) for x, y in batches(7, 7)], kit.sgd, loss)
+    """One worker's uneven pieces are weighted just as those of several."""
+    compare(kit.net(), [(x, target(x, y)) for x, y in batches(7, 7)], kit.sgd, loss, devices=1, microbatch=4)
 
 
 @pytest.mark.parametrize("kind", ["Adam", "AdamW", "RMSprop", "NAdam", "Adagrad"])

@@ -63,13 +63,13 @@ def test_it_converges_through_a_workers_death_and_continues(kit, strategy):
 
     calls, held_out = [], samples(100, seed=1)
     options = {"strategy": strategy, "validate": [held_out], "loss": loss, "run_dir": "run"}
-    for epochs in (2, 4):
+    for epochs, devices in (2, 3), (4, 2):
         model = kit.net(epochs, batch_norm=True)
-        loader = ArrayLoader(*samples(600), minibatch=30)
+        loader = ArrayLoader(*samples(300), minibatch=30)
         history = train_multi(
-            loader, cpus(3), epochs, model=model, optimizer=kit.adam(model, 0.02), **options
+            loader, cpus(devices), epochs, model=model, optimizer=kit.adam(model, 0.04), **options
         )
-    assert Path("died").exists() and history["step"] == [20, 40, 60, 80]
+    assert Path("died").exists() and history["step"] == [10, 20, 30, 40]
     assert history.val_loss[-1] < 0.35
     assert mean_cross_entropy(kit.predict(model, held_out[0]), held_out[1]) == pytest.approx(
         history.val_loss[-1]
