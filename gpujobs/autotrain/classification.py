@@ -44,7 +44,7 @@ class Classification(Dataset):
 
     def __init__(self, options: TrainOptions) -> None:
         super().__init__(options)
-        rng = generator(options.seed, RandomStream.SURVEY)
+        rng = generator(options.seed, RandomStream.SAMPLING)
         tables = read_labelled(options)
         self._only_positives = _only_positives(tables)
         if self._only_positives:

@@ -38,7 +38,7 @@ class Problems:
     def raise_any(self) -> None:
         if self._found:
             lines = [f"{kind}: {listed(items)}" for kind, items in self._found.items()]
-            raise InputError("\n  ".join(["mend or remove these files before training", *lines]))
+            raise InputError("\n  ".join(["fix or remove these files before training", *lines]))
 
 
 def listed(items: Sequence[object]) -> str:

@@ -70,11 +70,9 @@ class Segmentation(Dataset):
         super().__init__(options)
         opened = [tuple(map(self.scratch.mapped, pair)) for pair in _open_pairs(options)]
         parts = [_Part(image, self._label_map(labels)) for image, labels in opened]
-        self.volumes, self.class_voxels = (
-            [part.image for part in parts],
-            [_class_voxels(part.labels) for part in parts],
-        )
-        self.values = sorted({value for class_voxels in self.class_voxels for value in class_voxels})
+        self.volumes = [part.image for part in parts]
+        self.class_voxels = [_class_voxels(part.labels) for part in parts]
+        self.values = sorted({value for part in parts for value in part.labels.voxels})
         check_classes(self.values)
         if self.values[0] < 0:
             raise InputError(
@@ -86,7 +84,7 @@ class Segmentation(Dataset):
         self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
 
     def _label_map(self, volume: Volume) -> LabelMap:
-        found = LabelMap.sample(volume, generator(self.options.seed, RandomStream.SURVEY), MOST_CLASSES + 1)
+        found = LabelMap.sample(volume, generator(self.options.seed, RandomStream.SAMPLING), MOST_CLASSES + 1)
         if self.options.ignore_label is not None:
             found.voxels.pop(self.options.ignore_label, None)
         return found

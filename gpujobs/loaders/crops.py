@@ -91,7 +91,9 @@ class CropLoader(Loader):
                 f"the labels ({volume.name}) have the shape {volume.shape}, "
                 f"but their image ({image.name}) has {image.shape}"
             )
-        return LabelMap.sample(self._images.scratch.mapped(volume), generator(self.seed, RandomStream.SURVEY))
+        return LabelMap.sample(
+            self._images.scratch.mapped(volume), generator(self.seed, RandomStream.SAMPLING)
+        )
 
 
 def crop_start(

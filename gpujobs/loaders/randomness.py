@@ -13,7 +13,7 @@ class RandomStream(IntEnum):
 
     BATCH = 0
     ORDER = 1
-    SURVEY = 2
+    SAMPLING = 2
 
 
 def generator(seed: int, stream: RandomStream, *key: int) -> np.random.Generator:
