@@ -1,5 +1,6 @@
 """What every transport must do with every kind of array. Each function runs on all ranks, two or more."""
 
+import os
 import re
 from contextlib import contextmanager
 from functools import cache
@@ -140,13 +141,15 @@ def reductions_keep_the_dtype_but_count_flags(comm, library):
 
 
 @cache
-def _terms_beyond_the_stage(ranks):
-    return np.random.default_rng(0).random((ranks, STAGE // 4 + 12_345), "f4") - 0.5
+def _terms(ranks):
+    """Longer than the shared stage, except on simulated GPUs, where that adds only the stand-in's copies."""
+    length = 100_001 if "SIMULATED_GPUS" in os.environ else STAGE // 4 + 12_345
+    return np.random.default_rng(0).random((ranks, length), "f4") - 0.5
 
 
 @behaviour
 def a_sum_has_the_same_bits_on_all_ranks(comm, library):
-    terms = _terms_beyond_the_stage(comm.size)
+    terms = _terms(comm.size)
     total = library.host(comm.allreduce(library.make(terms[comm.rank])))
     assert np.abs(total - sum(terms)).max() < 1e-5
     assert len(set(comm.allgather(total.tobytes()))) == 1

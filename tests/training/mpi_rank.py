@@ -12,6 +12,7 @@ from mpi4py import MPI
 from gpujobs import GpujobsError
 from tests.training.cases import Interrupted, cpus, noisy_run, shuffled
 
+sys.modules["cupy"] = None  # no rank has a GPU, and Chainer would spend over a second importing it
 gc.disable()  # which makes a framework's import faster
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 kit = import_module(f"tests.training.{sys.argv[1]}_kit")
