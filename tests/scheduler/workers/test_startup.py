@@ -6,10 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy  # noqa: F401 (so that there is a thread pool to limit)
 import psutil
 import pytest
+from threadpoolctl import threadpool_info
 
-from gpujobs import task_parallel
+from gpujobs import devices, task_parallel
+from gpujobs.scheduler.workers.startup import occupy
 from tests.fake_nvml import FakeGpu, install
 from tests.support import eventually, gone, wait_until
 
@@ -259,3 +262,19 @@ def test_a_file_in_the_directory_does_not_stand_in_for_a_standard_module():
     Path("elsewhere").mkdir()
     Path("elsewhere/script.py").write_text(script)
     assert python("elsewhere/script.py") == "1\n"
+
+
+def test_a_process_that_has_occupied_a_placement_gets_its_variables_and_threads_back(monkeypatch):
+    def state():
+        return dict(os.environ), [
+            pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"
+        ]
+
+    monkeypatch.setattr(devices, "_current", None)
+    monkeypatch.setenv("MKL_NUM_THREADS", "7")
+    before = state()
+    with occupy(devices.Placement(0, devices.Device(3, is_gpu=True), "3", threads=1)):
+        variables, threads = state()
+        assert (variables["CUDA_VISIBLE_DEVICES"], variables["MKL_NUM_THREADS"]) == ("3", "1")
+        assert set(threads) == {1} and devices.current_device().id == 3
+    assert state() == before
