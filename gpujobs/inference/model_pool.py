@@ -24,6 +24,7 @@ from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, scaling_for
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
+from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
 SAMPLE_VOXELS = 1 << 18
@@ -134,7 +135,7 @@ class ModelPool(ExitStack):
         return [self.submit(load_model, self.threads) for _ in range(workers)]
 
 
-def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
+def outcome(future: Future[Done], what: str = "preparing the run", index: int = -1) -> Done:
     """A job's result, or its failure in the terms of a volume."""
     try:
         return future.result()
@@ -143,14 +144,13 @@ def outcome(future: Future[Done], what: str = "", index: int = -1) -> Done:
     if isinstance(cause, InputError):
         raise cause
     if isinstance(cause, ModelFailure):
-        error = cause.failure.error(index, error.device)
+        error = cause.failure.error(index, error.device, what)
         if cause.unsuited:
             raise UnsuitedModelError(error.reason, index, error.device, error.traceback) from error.__cause__
+        raise error
     full = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     advice = "; free some space, and run it again to continue" if full else ""
-    where = " ".join(filter(None, [what and f"{what} failed", error.device and f"on {error.device}"]))
-    error.index, error.args = index, (f"{where and f'{where}: '}{error.reason}{advice}",)
-    raise error
+    raise Failure(error.reason + advice, error.traceback).error(index, error.device, what) from cause
 
 
 def _sample(volume: Volume, normalize: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Where a run's results go: one for each output of the model."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,18 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import Domain, is_table
 from gpujobs.inference.planning.layout import Layout
-from gpujobs.loaders.volumes import plan_result, split_name
+from gpujobs.loaders.volumes.formats import plan_result, refuse_overwriting, split_name
 from gpujobs.log.stored import result_stamp
 
 
 def check_destination(out: Path, domain: Domain) -> None:
     """Refuse what can be refused without knowing the model's output."""
-    _spare_inputs(out, domain)
+    refuse_overwriting(out, domain.inputs)
     # A table is held to the same rules of folders and permissions as the array that it is made from.
     array = out.with_name(f"{out.name}.npy") if is_table(out) else out
     plan_result(array, domain.trial_spec(out), domain.volume, "check")
     if is_table(out) and out.is_dir():
         raise InputError(f"{out} is a folder: choose another name")
-
-
-def _spare_inputs(out: Path, domain: Domain) -> None:
-    """A Zarr store is a folder, so an input may also lie within the result, or the result within it."""
-    real = Path(os.path.realpath(out))
-    inside = real.is_dir() and any(path.startswith(f"{real}/") for path in domain.inputs)
-    if inside or any(str(path) in domain.inputs for path in (real, *real.parents)):
-        raise InputError(f"writing {out} would overwrite an input: choose another name")
 
 
 class Results:
@@ -45,7 +36,7 @@ class Results:
         self.paths = self.arrays if out is None else self._named(out)
         """The files that the user is told of: the arrays, or the tables made from them."""
         for path in self.paths:
-            _spare_inputs(path, domain)
+            refuse_overwriting(path, domain.inputs)
         self.writers = tuple(
             plan_result(path, spec, domain.volume, token)
             for path, spec in zip(self.arrays, self.specs, strict=True)

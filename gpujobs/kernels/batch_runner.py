@@ -134,14 +134,14 @@ def _as_map(ensemble: Ensemble, value: Any, ndim: int, sliced: int | None) -> An
     value = value if value.ndim == ndim else value[:, None]
     for axis in range(2, ndim) if ensemble.options.downscale > 1 else ():
         value = value.repeat(ensemble.options.downscale, axis)
-    return value if sliced is None else ensemble.backend.xp.expand_dims(value, 2 + sliced)
+    return value if sliced is None else ensemble.arrays.xp.expand_dims(value, 2 + sliced)
 
 
 def check_finite(
     ensemble: Ensemble, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]
 ) -> None:
     """Refuse NaN, and an overflow in half precision or before softmax, unless the input had such values."""
-    xp, half = ensemble.backend.xp, ensemble.options.precision != "fp32"
+    xp, half = ensemble.arrays.xp, ensemble.options.precision != "fp32"
     largest = float(values.max())  # NaN if any is
     overflow = largest == xp.inf and (half or ensemble.options.activation == "softmax")
     if largest == largest and not overflow and not (half and float(values.min()) == -xp.inf):

@@ -26,7 +26,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Ensemble:
-    """Averages over the members and over mirror images. Its outputs are float32 arrays of `backend.xp`."""
+    """Averages over the members and over mirror images. Its outputs are float32 arrays of `arrays.xp`."""
 
     def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = resolved.options
@@ -38,14 +38,14 @@ class Ensemble:
         self.signature = _common([member.signature for member in self._members])
         self.input_errors = tuple(error for member in self._members for error in member.input_errors)
         on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
-        self.backend = GpuArrays(device) if on_gpu else HostArrays()
+        self.arrays = GpuArrays(device) if on_gpu else HostArrays()
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
         """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
         passes = list(itertools.product(self._members, self._mirrors(batch.ndim)))
         if len(passes) == 1:
             return self._run(self._members[0], batch)
-        xp = self.backend.xp
+        xp = self.arrays.xp
         total: dict[Key, Any] = {}
         for number, (member, axes) in enumerate(passes):
             outputs = self._run(member, xp.flip(batch, axes).copy() if axes else batch.copy())
@@ -63,7 +63,7 @@ class Ensemble:
         """Hand cached memory back, after running out of it."""
         for member in self._members:
             member.release()
-        self.backend.release()
+        self.arrays.release()
 
     def _mirrors(self, ndim: int) -> Iterator[tuple[int, ...]]:
         axes = range(2, ndim) if self.options.tta else ()
@@ -78,14 +78,14 @@ class Ensemble:
         for start in range(0, count, fixed):
             outputs = self._outputs(member(self._input_for(member, batch[start : start + fixed])), fixed)
             parts.append({key: value.copy() for key, value in outputs.items()})
-        return {key: self.backend.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
+        return {key: self.arrays.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
 
     def _input_for(self, member: Predictor, batch: Any) -> Any:
         """The batch as the member takes it: on the host or the GPU, and filled up to a fixed batch size."""
         missing = (member.signature.batch or 0) - len(batch)
         if missing > 0:
-            batch = self.backend.xp.concatenate([batch, *[batch[-1:]] * missing])
-        return batch.get() if self.backend.is_gpu and not member.takes_device_arrays else batch
+            batch = self.arrays.xp.concatenate([batch, *[batch[-1:]] * missing])
+        return batch.get() if self.arrays.is_gpu and not member.takes_device_arrays else batch
 
     def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
         output = output._asdict() if hasattr(output, "_asdict") else output
@@ -106,9 +106,9 @@ class Ensemble:
             raise InputError(f"{what} is a {type(value).__name__}, not an array of real numbers{advice}")
         if tuple(value.shape[:1]) != (count,):
             raise InputError(f"{what} has the shape {value.shape} for a batch of {count}{advice}")
-        if not self.backend.is_gpu and hasattr(value, "__cuda_array_interface__"):
+        if not self.arrays.is_gpu and hasattr(value, "__cuda_array_interface__"):
             value = value.get()
-        return self.backend.xp.asarray(value, dtype=np.float32)
+        return self.arrays.xp.asarray(value, dtype=np.float32)
 
 
 def _chosen(found: dict[Key, Any], wanted: str | int) -> Any:

@@ -1,22 +1,21 @@
 """The stages that look at the volume's values first: for normalising it, and to check a probed halo."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.inference.worker.jobs import measure
 from gpujobs.inference.worker.seam_check import check_seam
-from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.boxes import Box, cells, overlap, whole
-from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling, scaling_for
+from gpujobs.loaders.volumes.normalize import (
+    Moments,
+    NormalizedVolume,
+    Scaling,
+    box_groups,
+    measure,
+    scaling_for,
+)
 from gpujobs.log.stored import read_record
-
-# The same boxes for every format and device list, so that the sums round alike.
-_SIDE = {2: 1024, 3: 128}
-_BOXES_IN_A_JOB = 8
 
 
 @dataclass
@@ -35,7 +34,8 @@ class GatherStatistics(Stage):
         volume, normalize, scalings = run.context.volume, run.pool.model.options.normalize, []
         for time in range(volume.times or 1):
             totals = [Moments()] * volume.channels
-            for done in run.pool.in_order(measure, _jobs(volume, time) if isinstance(normalize, str) else ()):
+            groups = box_groups(volume.shape) if isinstance(normalize, str) else ()
+            for done in run.pool.in_order(measure, ((volume, time, boxes) for boxes in groups)):
                 totals = [total + part for total, part in zip(totals, done.value, strict=True)]
                 run.reporter.credit(done, 0, {"read": done.end - done.start})
             scalings.append(scaling_for(normalize, totals))
@@ -54,12 +54,3 @@ class CheckSeam(Stage):
             volume = NormalizedVolume(run.context.volume, 0, scalings[0])
             outcome(run.pool.submit(check_seam, volume, run.manifest.layout, run.manifest.spread))
             self.seam_checked = True
-
-
-def _jobs(volume: Volume, time: int) -> Iterator[tuple[Volume, int, list[Box]]]:
-    everything = whole(volume.shape)
-    boxes = (
-        overlap(cell, everything) for _, cell in cells(everything, [_SIDE[len(everything)]] * len(everything))
-    )
-    while some := list(itertools.islice(boxes, _BOXES_IN_A_JOB)):
-        yield volume, time, some

@@ -142,14 +142,14 @@ def _refuse_as_global() -> NoReturn:
 
 def maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
     """All of a model's maps for one input, on the host."""
-    xp = ensemble.backend.xp
+    xp = ensemble.arrays.xp
     outputs = call(ensemble, xp.array(values[None], order="C"), sliced)
     maps = xp.concatenate([value[0] for value in outputs.values()])
-    return maps.get() if ensemble.backend.is_gpu else maps
+    return maps.get() if ensemble.arrays.is_gpu else maps
 
 
 def tolerance(ensemble: Ensemble) -> float:
     """How much of its range a model's output may move by rounding alone. GPUs convolve in TF32."""
     if ensemble.options.precision != "fp32":
         return 2e-2
-    return 2e-3 if ensemble.backend.is_gpu else 2e-5
+    return 2e-3 if ensemble.arrays.is_gpu else 2e-5

@@ -69,8 +69,8 @@ class Trial:
             heads,
             crop,
             voxel_bytes=working // (math.prod(size) * (ensemble.signature.batch or 1)),
-            budget=ensemble.backend.budget(),
-            on_gpu=ensemble.backend.is_gpu,
+            budget=ensemble.arrays.budget(),
+            on_gpu=ensemble.arrays.is_gpu,
             batch=ensemble.signature.batch,
         )
 
@@ -93,7 +93,7 @@ class Trial:
 
     def _first_call(self, size: tuple[int, ...]) -> tuple[Any, dict[Key, Any]]:
         """A second try has constant values: if the sample's are the cause, the run will name their place."""
-        xp, errors = self.ensemble.backend.xp, []
+        xp, errors = self.ensemble.arrays.xp, []
         for sample in (self.sample, np.full_like(self.sample, np.median(self.sample))):
             batch = xp.asarray(fill(sample, size)[None])
             try:

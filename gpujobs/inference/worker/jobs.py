@@ -18,9 +18,7 @@ from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import ResolvedModel
-from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.boxes import Box
-from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, Scaling
+from gpujobs.loaders.volumes.normalize import NormalizedVolume, Scaling
 from gpujobs.scheduler.workers.startup import keep_heap, limit_threads
 
 
@@ -85,16 +83,6 @@ def load_model(threads: int, state: WorkerState) -> str:
     return state.runner(threads).ensemble.digest
 
 
-def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
-    """Each channel's moments over some boxes."""
-    totals = [Moments()] * volume.channels
-    for box in boxes:
-        totals = [
-            total + Moments.of(part) for total, part in zip(totals, volume.read(box, time), strict=True)
-        ]
-    return totals
-
-
 def run_job(job: BlockJob, state: WorkerState) -> JobReport:
     context, report = job.context, JobReport()
     runner = state.runner(context.layout.threads)
@@ -102,7 +90,7 @@ def run_job(job: BlockJob, state: WorkerState) -> JobReport:
         raise InputError(
             "the model's function builds a different model each time; seed it, or give --weights"
         )
-    if runner.ensemble.backend.is_gpu:
+    if runner.ensemble.arrays.is_gpu:
         _overlapped(job, runner, report)
     else:
         _in_turn(job, runner, report)
@@ -111,7 +99,7 @@ def run_job(job: BlockJob, state: WorkerState) -> JobReport:
 
 
 def _in_turn(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
-    arrays = runner.ensemble.backend
+    arrays = runner.ensemble.arrays
     with report.timing("write"):
         _join(job)
     for unit in job.units:
@@ -126,7 +114,7 @@ def _in_turn(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
 
 def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
     """While a block computes, the next one goes up, the last one comes down, and the joins are made."""
-    arrays = runner.ensemble.backend
+    arrays = runner.ensemble.arrays
     with ThreadPoolExecutor(3, "gpujobs-copy") as threads:
         start: Callable[..., Future[Any]] = threads.submit
         joined, stored = start(_join, job), None
