@@ -1,16 +1,16 @@
 """Loaders that aren't ours, such as a `DataLoader` or a list, read an epoch at a time.
 
-Training and a prefetch worker both read them through `open_epoch`, and so get the same batches.
+The global generators are seeded before each call of the loader, so that one which shuffles with them can
+replay an epoch, and gives training the same batches with `prefetch` as without.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
-from gpujobs.errors import InputError
 from gpujobs.scheduler.seeding import generators_borrowed, seed_host
 
 SeedKey = tuple[int, str]
@@ -18,63 +18,36 @@ SeedKey = tuple[int, str]
 END = object()
 
 
-def open_epoch(
-    loader: Any, key: SeedKey, epoch: int, start: int, around: Callable[[], Any] = nullcontext
-) -> tuple[Iterator[Any], int | None]:
-    """An epoch's batches from number `start` on, and the whole epoch's length if the loader tells it.
-
-    The global generators are seeded before each call of the loader, so that one which shuffles with them can
-    replay an epoch. `around` makes a context for each such call.
-    """
-    first, length = start if can_skip(loader) else 0, None
-    with around():
-        seed_host(*key, epoch)
-        source = _call_get(loader, key[1], epoch, first) if has_get(loader) else loader
-        with suppress(TypeError):  # a DataLoader over a stream has a __len__ that raises
-            length = first + len(source)
-        source = iter(source)
-
-    def batches() -> Iterator[Any]:
-        for index in count(first):
-            with around():
-                seed_host(*key, epoch, index)
-                batch = next(source, END)
-            if batch is END:
-                return
-            if index >= start:
-                yield batch
-
-    return batches(), length
-
-
-def _call_get(loader: Any, name: str, epoch: int, start: int) -> Any:
+def open_epoch(loader: Any, key: SeedKey, epoch: int, start: int) -> tuple[int, Any]:
+    """The number of the batch nearest to `start` that the loader can skip to, and the epoch from there on."""
+    seed_host(*key, epoch)
     if can_skip(loader):
-        batches = loader.get(epoch, start=start)
-    else:
-        batches = loader.get(epoch) if inspect.signature(loader.get).parameters else loader.get()
-    if not is_iterable(batches) or is_pair_of_arrays(batches):
-        raise InputError(f"{name}.get() must return an epoch's batches, not a {type(batches).__name__}")
-    return batches
+        return start, loader.get(epoch, start=start)
+    if has_get(loader):
+        return 0, loader.get(epoch) if inspect.signature(loader.get).parameters else loader.get()
+    return 0, loader
+
+
+def read_seeded(
+    source: Iterator[Any], key: SeedKey, epoch: int, first: int, around: Callable[[], Any] = nullcontext
+) -> Iterator[Any]:
+    """The batches of an epoch that was opened at `first`. `around` makes a context for reading each."""
+    for index in count(first):
+        with around():
+            seed_host(*key, epoch, index)
+            batch = next(source, END)
+        if batch is END:
+            return
+        yield batch
 
 
 def has_get(loader: Any) -> bool:
-    return callable(getattr(loader, "get", None)) and not isinstance(loader, Mapping)
+    return callable(getattr(loader, "get", None))
 
 
 def can_skip(loader: Any) -> bool:
     """Whether it can begin in the middle of an epoch, without making the batches before."""
     return has_get(loader) and "start" in inspect.signature(loader.get).parameters
-
-
-def is_iterable(value: Any) -> bool:
-    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
-
-
-def is_pair_of_arrays(value: Any) -> bool:
-    """Whether this is `(X, Y)`. Two bare batches would have the same shape, apart from their length."""
-    if not (isinstance(value, tuple) and len(value) == 2 and all(hasattr(part, "shape") for part in value)):
-        return False
-    return bool(value[0].shape[1:] != value[1].shape[1:])
 
 
 @dataclass
@@ -93,4 +66,7 @@ class InOrder:
         return next(self._batches, END)
 
     def epoch(self, epoch: int, start: int) -> Iterator[Any]:
-        yield from open_epoch(self.loader, self.seed_key, epoch, start, generators_borrowed)[0]
+        with generators_borrowed():
+            first, source = open_epoch(self.loader, self.seed_key, epoch, start)
+            batches = read_seeded(iter(source), self.seed_key, epoch, first, generators_borrowed)
+        yield from islice(batches, start - first, None)

@@ -1,9 +1,9 @@
 """A run's loader, of any kind: checked once, and then read as numbered `Batch`es."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from gpujobs.errors import InputError
@@ -15,7 +15,7 @@ from gpujobs.training.batches import Batch, parse
 class EpochReader:
     def __init__(self, loader: Any, name: str, seed: int, to_host: Callable[[Any], Any], once: bool) -> None:
         """`once` says that the run has a single epoch, for which an iterator will do."""
-        if not foreign.has_get(loader):
+        if isinstance(loader, Mapping) or not foreign.has_get(loader):
             _check_iterable(loader, name, once)
         self._loader, self._name, self._seed, self._to_host = loader, name, seed, to_host
         self._opened: Iterator[Batch] | None = None
@@ -44,8 +44,15 @@ class EpochReader:
         key = (self._seed, self._name)
         if isinstance(self._loader, Prefetcher):
             self._loader._seed_as(key)
-        batches, self.length = foreign.open_epoch(self._loader, key, epoch, start)
-        return self._parsed(batches, epoch, start)
+        first, source = foreign.open_epoch(self._loader, key, epoch, start)
+        if not _is_iterable(source) or _is_pair_of_arrays(source):
+            kind = type(source).__name__
+            raise InputError(f"{self._name}.get() must return an epoch's batches, not a {kind}")
+        self.length = None
+        with suppress(TypeError):  # a DataLoader over a stream has a __len__ that raises
+            self.length = first + len(source)
+        batches = foreign.read_seeded(iter(source), key, epoch, first)
+        return self._parsed(islice(batches, start - first, None), epoch, start)
 
     def _parsed(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
         empty = start == 0
@@ -58,13 +65,24 @@ class EpochReader:
 
 
 def _check_iterable(loader: Any, name: str, once: bool) -> None:
-    if not foreign.is_iterable(loader) or isinstance(loader, Mapping | str):
+    if not _is_iterable(loader) or isinstance(loader, Mapping | str):
         raise InputError(
             f"{name} must have .get(epoch) or be a list of batches, not a {type(loader).__name__}"
         )
-    if hasattr(loader, "shape") or foreign.is_pair_of_arrays(loader):
+    if hasattr(loader, "shape") or _is_pair_of_arrays(loader):
         raise InputError(
             f"{name} must yield batches; for whole arrays, use gpujobs.loaders.ArrayLoader(X, Y)"
         )
     if isinstance(loader, Iterator) and not once:
         raise InputError(f"{name} is an iterator, which one epoch uses up; give it a .get(epoch) method")
+
+
+def _is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _is_pair_of_arrays(value: Any) -> bool:
+    """Whether this is `(X, Y)`. Two bare batches would have the same shape, apart from their length."""
+    if not (isinstance(value, tuple) and len(value) == 2 and all(hasattr(part, "shape") for part in value)):
+        return False
+    return bool(value[0].shape[1:] != value[1].shape[1:])

@@ -215,3 +215,14 @@ def test_without_a_gpu_batches_for_a_device_stay_on_the_host(capfd):
 def test_bad_input_is_refused(arguments, options, message):
     with pytest.raises(InputError, match=message):
         list(prefetch(*arguments, **options).get(0))
+
+
+class Unsized(list):
+    def __len__(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("kind", [tuple, Unsized])
+def test_an_epoch_may_be_any_iterable_whether_or_not_training_would_take_it(kind):
+    by_epoch = {0: kind([np.zeros((2, 3)), np.zeros((2, 5))])}
+    assert [batch.shape for batch in prefetch(by_epoch, workers=0).get(0)] == [(2, 3), (2, 5)]
