@@ -6,17 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.autotrain import configure
+from gpujobs.autotrain import configure, dataset
 from gpujobs.autotrain.configure import Budget, Size
-from gpujobs.autotrain.dataset import (
-    BatchChoices,
-    Dataset,
-    HeldOutScores,
-    Segmenter,
-    check_classes,
-    checksum,
-    epoch_batches,
-)
+from gpujobs.autotrain.dataset import BatchChoices, Dataset, HeldOutScores, Segmenter
 from gpujobs.autotrain.file_pairs import listed
 from gpujobs.autotrain.labelled_positions import CLASS_HEADINGS, Labelled, read_labelled
 from gpujobs.autotrain.options import TrainOptions
@@ -28,7 +20,8 @@ from gpujobs.loaders.balanced import members
 from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.patches import PatchLoader
 from gpujobs.loaders.randomness import RandomStream, generator
-from gpujobs.loaders.training_volumes import TrainingVolumes, normalized
+from gpujobs.loaders.training_volumes import TrainingVolumes
+from gpujobs.loaders.volumes.normalize import normalized
 from gpujobs.text import note
 
 MOST_SCORED = 2000
@@ -57,12 +50,10 @@ class Classification(Dataset):
             raise InputError("--hard-negatives adds to the class 0; give the negatives that class")
         self.class_voxels = [self._class_voxels(scan) for scan in range(len(tables))]
         rows = np.column_stack([self._scans, self._voxels, self._classes])
-        self.digest = str([*map(checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
+        self.digest = str([*map(dataset.checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
         self._held = self._split(rng)
         self._scored = _at_most(MOST_SCORED, np.flatnonzero(self._held), self._classes, rng)
-        counts = [
-            f"{n:,} of {name!r}" for name, n in zip(self._names, np.bincount(self._classes), strict=True)
-        ]
+        counts = [f"{n:,} of {self._names[number]!r}" for number, n in enumerate(np.bincount(self._classes))]
         self.summary = f"{len(rows):,} positions ({listed(counts)}; {self._held.sum():,} held out)"
 
     def _number_classes(self, names: list[str]) -> None:
@@ -73,7 +64,7 @@ class Classification(Dataset):
                 f"the classes mix numbers, such as {numbers[-1]}, and {words[0]!r}; use one kind"
             )
         self._names = numbers + words
-        check_classes(self._names)
+        dataset.check_classes(self._names)
         self.values = list(range(len(self._names))) if words else [int(name) for name in numbers]
         order = {name: number for number, name in enumerate(self._names)}
         self._classes = np.array([order[name] for name in names])
@@ -90,9 +81,8 @@ class Classification(Dataset):
         """Hold out whole scans if each side then has every class; else each class's deepest positions."""
         share = self.options.validation
         held = configure.held_out(len(self.volumes), share, rng)[self._scans]
-        if not share or all(
-            len(np.unique(self._classes[side])) == len(self.values) for side in (held, ~held)
-        ):
+        classes_on_each_side = [len(np.unique(self._classes[side])) for side in (held, ~held)]
+        if not share or min(classes_on_each_side) == len(self.values):
             return held
         # Not at random: neighbouring patches overlap, and would flatter the score.
         order = np.lexsort((self._voxels[:, self.volumes[0].depth_axis], self._scans))
@@ -123,7 +113,7 @@ class Classification(Dataset):
             hard_negatives=hard,
             avoid=[self._voxels[some[self._held[some] & (self._classes[some] > 0)]] for some in by_scan],
             jitter=int(self._only_positives) if options.jitter is None else options.jitter,
-            batches=epoch_batches(sum(map(len, rows)), batching.batch_size),
+            batches=dataset.epoch_batches(sum(map(len, rows)), batching.batch_size),
             seed=options.seed,
             augment=self.augmentation(size, description.normalize, batching),
         )
@@ -133,10 +123,8 @@ class Classification(Dataset):
 
     def score(self, best: dict[str, Any], segment: Segmenter) -> HeldOutScores:
         by_class = dict(zip(self._names, best[f"val_{self.metric}"], strict=True))
-        numbers, counts = np.unique(self._scans[self._scored], return_counts=True)
-        held = [
-            f"{n} positions in {self.volumes[scan].name}" for scan, n in zip(numbers, counts, strict=True)
-        ]
+        counts = np.bincount(self._scans[self._scored])
+        held = [f"{n} positions in {self.volumes[scan].name}" for scan, n in enumerate(counts) if n]
         return HeldOutScores(self.metric, by_class, held)
 
 

@@ -1,4 +1,4 @@
-"""What is choices from the data: the patch, the network, the normalisation and the mirroring."""
+"""What is chosen from the data: the patch, the network, the normalisation and the mirroring."""
 
 import math
 from collections.abc import Sequence

@@ -18,9 +18,9 @@ from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity, RandomMirror
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.training_volumes import Scratch, crop_size, not_finite, read_blocks
+from gpujobs.loaders.training_volumes import Scratch, crop_size, read_blocks
 from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.normalize import Normalize
+from gpujobs.loaders.volumes.normalize import Normalize, not_finite
 from gpujobs.text import counted, note, table
 from gpujobs.training.metrics import overall
 
@@ -116,14 +116,11 @@ class Dataset(ABC):
         return [axis for axis in axes if rank == len(axes) or axis != self.volumes[0].depth_axis]
 
     def describe(self, budget: Budget) -> Description:
-        size = (
-            crop_size(self.options.patch, self.volumes) if self.options.patch else self.default_size(budget)
-        )
-        shape = (self.volumes[0].channels, len(self.values), size, self.spacing(len(size)))
-        widths = (self.options.width or budget.width, budget.widest)
-        architecture = (
-            None if self.options.model else configure.architecture_for(self.network, *shape, *widths)
-        )
+        options, channels = self.options, self.volumes[0].channels
+        size = crop_size(options.patch, self.volumes) if options.patch else self.default_size(budget)
+        shape = (channels, len(self.values), size, self.spacing(len(size)))
+        widths = (options.width or budget.width, budget.widest)
+        architecture = None if options.model else configure.architecture_for(self.network, *shape, *widths)
         labels = None if self.values == list(range(len(self.values))) else tuple(self.values)
         return Description(architecture, self._normalization(), labels=labels, **self.inference_fields(size))
 
@@ -190,10 +187,6 @@ def _thinned(volume: Volume) -> np.ndarray:
 
 def _surroundings(volume: Volume, class_voxels: ClassVoxels) -> list[np.ndarray]:
     """The values at and beside some voxels of each foreground class."""
-    voxels = [
-        voxel
-        for value, rows in class_voxels.items()
-        if value
-        for voxel in rows[:: 1 + len(rows) // 64].tolist()
-    ]
+    samples = [rows[:: 1 + len(rows) // 64] for value, rows in class_voxels.items() if value]
+    voxels = [voxel for rows in samples for voxel in rows.tolist()]
     return [volume.read(tuple(slice(max(i - 3, 0), i + 4) for i in voxel)).ravel() for voxel in voxels]

@@ -59,20 +59,14 @@ def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = volumes
 def pair_given(
     given: Sequence[Path], images: Sequence[Path], labels: Sequence[Path], problems: Problems
 ) -> list[tuple[Path, Path]]:
-    """Images that were `given` one by one are a selection, and a lone one takes lone labels of any name."""
+    """Pair by equal names without their suffixes, and then the rest by `_case`.
+
+    Images that were `given` one by one are a selection: labels that have no image are passed over, and a
+    lone image takes lone labels of any name.
+    """
     selection = not any(is_folder(path.expanduser()) for path in given)
     if selection and len(images) == len(labels) == 1:
         return [(images[0], labels[0])]
-    return _pair_up(images, labels, problems, spare_labels=selection)
-
-
-def _pair_up(
-    images: Sequence[Path], labels: Sequence[Path], problems: Problems, *, spare_labels: bool
-) -> list[tuple[Path, Path]]:
-    """Pair by equal names without their suffixes, and then the rest by `_case`.
-
-    With `spare_labels`, labels that have no image are passed over.
-    """
     partners: dict[Path, Path] = {}
     for key in (_stem, _case):
         taken = set(partners.values())
@@ -86,7 +80,7 @@ def _pair_up(
                 problems.add("images without labels", image.name)
         elif ours[0] not in partners:
             problems.add("names that pair in several ways", " ".join(p.name for p in ours + offered[name]))
-    if not spare_labels:
+    if not selection:
         for label in (label for name in offered if name not in wanted for label in offered[name]):
             problems.add("labels without an image", label.name)
     return [(image, partners[image]) for image in images if image in partners]

@@ -1,7 +1,7 @@
 """What the user has asked `gpujobs train` for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +9,32 @@ from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, check_positive, whole_number
 
 DEFAULT_EPOCHS = 100
-FIXED = (
-    "patch",
-    "normalize",
-    "width",
-    "mirror",
-    "batch_size",
-    "validation",
-    "ignore_label",
-    "hard_negatives",
-    "jitter",
-    "seed",
-)
-"""The options that a continued run must repeat."""
 _LEAST = {"epochs": 1, "batch_size": 2, "width": 1, "threads": 1, "jitter": 0, "seed": 0}
 
 
+@dataclass(frozen=True, kw_only=True)
+class FixedOptions:
+    """The options that a continued run must repeat."""
+
+    patch: Sequence[int] | None = None
+    normalize: str | tuple[float, float] | None = None
+    width: int | None = None
+    mirror: bool | None = None
+    batch_size: int | None = None
+    validation: float = 0.1
+    ignore_label: int | None = None
+    hard_negatives: float | None = None
+    jitter: int | None = None
+    seed: int = 0
+
+    def fixed(self) -> dict[str, Any]:
+        """These options, with lists for tuples so that they compare equal to the stored ones."""
+        values = {field.name: getattr(self, field.name) for field in fields(FixedOptions)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
 @dataclass(frozen=True)
-class TrainOptions:
+class TrainOptions(FixedOptions):
     """Each field is the flag of that name. None leaves the choice to the data and the devices."""
 
     images: Sequence[Path]
@@ -36,21 +44,11 @@ class TrainOptions:
     axes: str | None = None
     dataset: str | None = None
     label_dataset: str | None = None
-    ignore_label: int | None = None
-    validation: float = 0.1
     model: str | None = None
-    patch: Sequence[int] | None = None
-    normalize: str | tuple[float, float] | None = None
-    width: int | None = None
-    mirror: bool | None = None
-    hard_negatives: float | None = None
-    jitter: int | None = None
     epochs: int | None = None
     minutes: float | None = None
-    batch_size: int | None = None
     lr: float | None = None
     precision: str | None = None
-    seed: int = 0
     devices: DeviceList = None
     threads: int | None = None
     cluster: str | None = None
@@ -92,11 +90,6 @@ class TrainOptions:
     @property
     def num_epoch(self) -> int | None:
         return self.epochs or (None if self.minutes else DEFAULT_EPOCHS)
-
-    def fixed(self) -> dict[str, Any]:
-        """The values of `FIXED`, with lists for tuples so that they compare equal to the stored ones."""
-        values = {name: getattr(self, name) for name in FIXED}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def flag(name: str) -> str:

@@ -77,12 +77,8 @@ def _read_choices(folder: Path) -> tuple[str, dict[str, Any], BatchChoices, int]
     try:
         stored: Any = read_json(folder / CHOICES)
         check_format(stored["format"], FORMAT, folder)
-        return (
-            stored["data"],
-            dict(stored["options"]),
-            read_record(BatchChoices, stored["feeding"]),
-            stored["threads"],
-        )
+        batching = read_record(BatchChoices, stored["feeding"])
+        return stored["data"], dict(stored["options"]), batching, stored["threads"]
     except NewerFormatError:
         raise
     except (ValueError, KeyError, TypeError):

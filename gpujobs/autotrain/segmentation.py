@@ -7,19 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.autotrain import configure, file_pairs
+from gpujobs.autotrain import configure, dataset, file_pairs
 from gpujobs.autotrain.configure import Budget, ClassVoxels, Size
-from gpujobs.autotrain.dataset import (
-    MOST_CLASSES,
-    BatchChoices,
-    Dataset,
-    HeldOutScores,
-    Segmenter,
-    check_alike,
-    check_classes,
-    checksum,
-    epoch_batches,
-)
+from gpujobs.autotrain.dataset import BatchChoices, Dataset, HeldOutScores, Segmenter
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
@@ -28,10 +18,10 @@ from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.base import Loader
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import RandomStream, generator
-from gpujobs.loaders.training_volumes import LabelMap, label_axes, normalized, open_for_training, read_blocks
+from gpujobs.loaders.training_volumes import LabelMap, label_axes, open_for_training, read_blocks
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, whole
-from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume
+from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume, normalized
 from gpujobs.loaders.volumes.views import region_of
 from gpujobs.text import counted
 from gpujobs.training.metrics import overall
@@ -73,18 +63,19 @@ class Segmentation(Dataset):
         self.volumes = [part.image for part in parts]
         self.class_voxels = [_class_voxels(part.labels) for part in parts]
         self.values = sorted({value for part in parts for value in part.labels.voxels})
-        check_classes(self.values)
+        dataset.check_classes(self.values)
         if self.values[0] < 0:
             raise InputError(
                 f"the labels hold {self.values[0]}; if that means unlabelled, use --ignore-label"
             )
-        self.digest = str([checksum(volume) for pair in opened for volume in pair])
+        self.digest = str([dataset.checksum(volume) for pair in opened for volume in pair])
         self._training, self._held = self._split(parts)
         held = "its far end" if len(parts) == 1 and self._held else len(self._held)
         self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
 
     def _label_map(self, volume: Volume) -> LabelMap:
-        found = LabelMap.sample(volume, generator(self.options.seed, RandomStream.SAMPLING), MOST_CLASSES + 1)
+        rng = generator(self.options.seed, RandomStream.SAMPLING)
+        found = LabelMap.sample(volume, rng, dataset.MOST_CLASSES + 1)
         if self.options.ignore_label is not None:
             found.voxels.pop(self.options.ignore_label, None)
         return found
@@ -138,7 +129,7 @@ class Segmentation(Dataset):
             sum(crops_to_cover(part.labels.volume.shape, size) for part in parts)
             for parts in (self._training, self._held)
         )
-        batches = epoch_batches(training, batching.batch_size)
+        batches = dataset.epoch_batches(training, batching.batch_size)
         validated = min(ceil_div(2 * held, batching.batch_size), batches // 5)
         augment = self.augmentation(size, normalize, batching)
         return crops(self._training, batches, augment), crops(self._held, validated) if held else None
@@ -199,7 +190,7 @@ def _open_pairs(options: TrainOptions) -> list[tuple[Volume, Volume]]:
             elif len({_orientation(image), _orientation(labels)} - {None}) > 1:
                 problems.add("pairs whose axes point different ways", f"{image.name} and {labels.name}")
             opened.append((image, labels))
-    check_alike([image for image, _ in opened], problems)
+    dataset.check_alike([image for image, _ in opened], problems)
     return opened
 
 

@@ -55,8 +55,10 @@ def train(options: TrainOptions) -> list[str]:
     with mpi.raised_on_all_ranks() if options.cluster else nullcontext():
         own_model = _seeded(options, partial(call_factory, options.model)) if options.model else None
         framework = objectives.objectives_for(own_model, options.model)
-        if own_model is not None and options.precision:
-            _check_precision(options, own_model)
+        # Training would find this only after the data is read, and after --fresh has deleted the checkpoints.
+        precision = own_model is not None and options.precision
+        if precision and precision not in learner_for(own_model, None).PRECISIONS:
+            raise InputError(f"--precision {precision} needs a PyTorch model; leave it out")
         if first_rank:
             dataset = (Segmentation if options.labels else Classification)(options)
             setup, loaders = _prepare(options, dataset, hardware)
@@ -73,12 +75,6 @@ def train(options: TrainOptions) -> list[str]:
 def _seeded(options: TrainOptions, build: Callable[[], Any]) -> Any:
     """The model, with initial weights from the seed. Epoch -1 keeps its draws apart from a batch's."""
     return with_seeded_globals(build, options.seed, epoch=-1, index=0)
-
-
-def _check_precision(options: TrainOptions, model: Any) -> None:
-    """Training would find this only after the data is read, and after --fresh has deleted the checkpoints."""
-    if options.precision not in learner_for(model, None).PRECISIONS:
-        raise InputError(f"--precision {options.precision} needs a PyTorch model; leave it out")
 
 
 def _prepare(options: TrainOptions, dataset: Dataset, hardware: Hardware) -> tuple[_Setup, Any]:

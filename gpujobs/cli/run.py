@@ -13,6 +13,8 @@ from gpujobs.cli.options import add_cluster, add_devices, add_run_options
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.commands import MOST_BYTES, Command, expand_grid, read_commands
 
+_DEVICES = re.compile(r"(\d|cpu|free|[, ])+")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
@@ -78,7 +80,7 @@ def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
 def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     from gpujobs.scheduler.shell.run import run_folder
 
-    if not args.words and len(args.devices or ()) > 1 and not _names_devices(args.devices[-1]):
+    if not args.words and len(args.devices or ()) > 1 and not _DEVICES.fullmatch(args.devices[-1].lower()):
         args.words = [args.devices.pop()]  # `--devices 0 1 jobs.txt`
     if len(args.words) > 1:
         raise InputError(f"give one file of commands, not {len(args.words)}; a command itself goes after --")
@@ -94,7 +96,3 @@ def _from_lines(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     if piped or not path.is_file():  # a pipe, as from <(...), has no name that lasts
         return commands, "stdin", run_folder(args.log_dir, "stdin", "-", commands)
     return commands, path.name, run_folder(args.log_dir, path.stem, os.path.realpath(path))
-
-
-def _names_devices(word: str) -> bool:
-    return bool(re.fullmatch(r"(\d|cpu|free|[, ])+", word.lower()))

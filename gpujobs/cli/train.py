@@ -11,16 +11,8 @@ from gpujobs.kernels.model import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_data(parser.add_argument_group("data"))
-    _add_model(parser.add_argument_group("model"))
-    _add_training(parser.add_argument_group("training"))
-    options.add_devices(parser)
-    parser.add_argument("--cluster", choices=["mpi"], help="train on the ranks that mpiexec or srun started")
-    options.add_run_options(parser)
-
-
-def _add_data(group: Any) -> None:
-    paths = {"nargs": "+", "type": Path, "metavar": "PATH"}
+    group = parser.add_argument_group("data")
+    paths: dict[str, Any] = {"nargs": "+", "type": Path, "metavar": "PATH"}
     group.add_argument("--images", required=True, help="a folder of scans, or files", **paths)
     targets = group.add_mutually_exclusive_group(required=True)
     targets.add_argument("--labels", help="label maps named like the images: trains a segmentation", **paths)
@@ -33,8 +25,7 @@ def _add_data(group: Any) -> None:
         "--validation", type=float, default=0.1, metavar="F", help="the share to hold out (default: 0.1)"
     )
 
-
-def _add_model(group: Any) -> None:
+    group = parser.add_argument_group("model")
     group.add_argument(
         "-o", "--out", type=Path, required=True, metavar="MODEL_DIR", help="the folder to write"
     )
@@ -43,8 +34,7 @@ def _add_model(group: Any) -> None:
     options.add_normalize(group)
     group.add_argument("--width", type=int, metavar="N", help="the channels of the network's first level")
 
-
-def _add_training(group: Any) -> None:
+    group = parser.add_argument_group("training")
     group.add_argument("--epochs", type=int, metavar="N", help=f"train this long (default: {DEFAULT_EPOCHS})")
     group.add_argument(
         "--minutes", type=float, metavar="M", help="train this long, earlier attempts included"
@@ -60,6 +50,10 @@ def _add_training(group: Any) -> None:
     )
     group.add_argument("--jitter", type=int, metavar="N", help="move positives by up to N voxels")
     group.add_argument("--seed", type=int, default=0, metavar="N", help="for the split, weights and patches")
+
+    options.add_devices(parser)
+    parser.add_argument("--cluster", choices=["mpi"], help="train on the ranks that mpiexec or srun started")
+    options.add_run_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.arrays import ArrayLoader
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.crop_and_mirror import CropAndMirror
+from gpujobs.loaders.stored import StoredArray, open_all
 
 
 class ClipLoader(Loader):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.loaders.array_files import StoredArray
-from gpujobs.loaders.volumes.formats import is_path
+from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.formats import is_path, open_array
 
 
 class CropAndMirror:
@@ -15,7 +15,8 @@ class CropAndMirror:
 
     def __init__(self, mean: Any, crop: int | Sequence[int] | None, centred: bool, mirror: bool) -> None:
         if is_path(mean):
-            mean = StoredArray.open(mean, "mean").read()
+            stored = open_array(mean, None, "mean")
+            mean = stored.read(whole(stored.shape))
         self._mean = np.array(0 if mean is None else mean, np.float32)
         sides: Any = () if crop is None else crop if np.ndim(crop) else (crop, crop)
         self._crop = tuple(whole_number("crop", side) for side in sides)
@@ -44,10 +45,7 @@ class CropAndMirror:
         """Write one random crop of all the images `(N, C, *size)` to `out`, and say if it was mirrored."""
         room = np.subtract(images.shape[images.ndim - len(self._crop) :], self._crop).astype(int)
         starts = room // 2 if self._centred else rng.integers(room + 1)
-        box: Any = (
-            ...,
-            *(slice(start, start + side) for start, side in zip(starts, self._crop, strict=True)),
-        )
+        box: Any = (..., *map(slice, starts, starts + self._crop))
         mirrored = self._mirror and rng.random() < 0.5
         mean = self._mean.reshape(self._mean.shape + (1,) * (images.ndim - 1 - self._mean.ndim))
         mean = np.broadcast_to(mean, images.shape[1:])[box]

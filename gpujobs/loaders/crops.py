@@ -10,16 +10,8 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng, stack
-from gpujobs.loaders.randomness import Deck, RandomStream, generator
-from gpujobs.loaders.training_volumes import (
-    LabelMap,
-    TrainingVolumes,
-    as_list,
-    box_at,
-    label_axes,
-    open_for_training,
-)
-from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.randomness import Deck
+from gpujobs.loaders.training_volumes import TrainingVolumes, as_list, box_at
 from gpujobs.loaders.volumes.normalize import Normalize
 
 
@@ -54,7 +46,7 @@ class CropLoader(Loader):
         volumes, labels = self._images.volumes, [] if labels is None else as_list(labels)
         if labels and len(labels) != len(volumes):
             raise InputError(f"there are {len(labels)} label maps for {len(volumes)} images; give one each")
-        self._maps = [self._label_map(given, volumes[i], axes) for i, given in enumerate(labels)]
+        self._maps = [self._images.label_map(i, given, axes, self.seed) for i, given in enumerate(labels)]
         self._classes = [[value for value in labelled.voxels if value > 0] for labelled in self._maps]
         self._labelled = [number for number, classes in enumerate(self._classes) if classes]
         self._deck = Deck(len(volumes), self.seed)
@@ -81,19 +73,6 @@ class CropLoader(Loader):
         box = box_at(crop_start(shape, extent, voxel, rng), extent)
         x = self._images.crop(number, box)
         return (x, self._maps[number].crop(box).reshape(self._images.size)) if self._maps else x
-
-    def _label_map(self, given: Any, image: Volume, axes: str | None) -> LabelMap:
-        if isinstance(given, LabelMap):
-            return given
-        volume = open_for_training(given, label_axes(axes))
-        if volume.shape != image.shape:
-            raise InputError(
-                f"the labels ({volume.name}) have the shape {volume.shape}, "
-                f"but their image ({image.name}) has {image.shape}"
-            )
-        return LabelMap.sample(
-            self._images.scratch.mapped(volume), generator(self.seed, RandomStream.SAMPLING)
-        )
 
 
 def crop_start(

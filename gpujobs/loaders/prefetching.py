@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any, Self
 
 from gpujobs.devices import Device, Placement, place
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
-from gpujobs.loaders.foreign import InOrder, SeedKey
+from gpujobs.loaders.foreign import END, InOrder, SeedKey
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
 from gpujobs.loaders.prefetch_pool.pool import Key, PrefetchPool
 
@@ -46,30 +46,21 @@ def prefetch(
     if device is not None and not workers:
         raise InputError("batches reach a device through a worker; use workers=1 or more")
     depth = 2 * workers if depth is None else whole_number("depth", depth)
-    return Prefetcher(loader, _Settings(workers, depth, device, ipc))
-
-
-@dataclass(frozen=True)
-class _Settings:
-    workers: int
-    depth: int
-    device: int | str | None
-    ipc: bool
+    return Prefetcher(loader, workers, depth, device, ipc)
 
 
 class Prefetcher:
     """A loader whose processes start on first use, and end with `close`, a `with` block or the object."""
 
-    def __init__(self, loader: Any, settings: _Settings) -> None:
-        self._loader, self._settings = loader, settings
+    def __init__(self, loader: Any, workers: int, depth: int, device: int | str | None, ipc: bool) -> None:
+        self._loader, self._workers, self._depth = loader, workers, depth
+        self._device, self._ipc = device, ipc
         self._pool: PrefetchPool | None = None
-        self._served: Loader | InOrder = (
-            loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
-        )
+        self._served = loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Prefetcher, (self._loader, self._settings)
+        return Prefetcher, (self._loader, self._workers, self._depth, self._device, self._ipc)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -100,46 +91,36 @@ class Prefetcher:
     def get(self, epoch: int = 0, start: int = 0) -> Iterable[Any]:
         """The batches of an epoch, from number `start` on."""
         if not isinstance(self._served, InOrder):
-            make = self._take if self._settings.workers else self._loader.batch
+            make = self._take if self._workers else self._loader.batch
             return Epoch(make, *epoch_range(epoch, start, len(self._loader)))
         epoch_range(epoch, start, 0)
-        return (self._until_end if self._settings.workers else self._served.epoch)(epoch, start)
-
-    def _until_end(self, epoch: int, start: int) -> Iterator[Any]:
-        for index in count(start):
-            try:
-                batch = self._take(epoch, index)
-            except StopIteration:
-                return
-            yield batch
+        if not self._workers:
+            return self._served.epoch(epoch, start)
+        return takewhile(lambda batch: batch is not END, (self._take(epoch, i) for i in count(start)))
 
     def _take(self, epoch: int, index: int) -> Any:
         with self._lock:
             try:
-                self._pool = self._pool or _start(self._served, self._settings)
+                self._pool = self._pool or self._start_pool()
                 return self._pool.take((epoch, index), self._following(epoch, index))
-            except StopIteration:
-                raise
             except BaseException:
                 self.close()  # a message may be half read; the next use starts afresh
                 raise
 
     def _following(self, epoch: int, index: int) -> list[Key]:
-        ahead = range(index + 1, index + 1 + self._settings.depth)
+        ahead = range(index + 1, index + 1 + self._depth)
         if not isinstance(self._loader, Loader):  # it may have a state, which an epoch not asked for changes
             return [(epoch, number) for number in ahead]
         length = len(self._loader)
         return [(epoch + number // length, number % length) for number in ahead]
 
-
-def _start(loader: Any, settings: _Settings) -> PrefetchPool:
-    host = target = Placement(0, Device(), "", threads=1)
-    if settings.device is not None:
-        # A worker's own GPU is its device 0, whatever it was called in the device list.
-        own = isinstance(settings.device, Device) and settings.device.is_gpu
-        (target,) = place([0 if own else settings.device], threads=1)
-    gpu = GpuUploader(target) if target.device.is_gpu else None
-    ipc = settings.ipc and gpu is not None
-    return PrefetchPool(
-        loader, [replace(target if ipc else host, rank=rank) for rank in range(settings.workers)], gpu, ipc
-    )
+    def _start_pool(self) -> PrefetchPool:
+        host = target = Placement(0, Device(), "", threads=1)
+        if self._device is not None:
+            # A worker's own GPU is its device 0, whatever it was called in the device list.
+            own = isinstance(self._device, Device) and self._device.is_gpu
+            (target,) = place([0 if own else self._device], threads=1)
+        gpu = GpuUploader(target) if target.device.is_gpu else None
+        ipc = self._ipc and gpu is not None
+        placements = [replace(target if ipc else host, rank=rank) for rank in range(self._workers)]
+        return PrefetchPool(self._served, placements, gpu, ipc)

@@ -1,16 +1,50 @@
-"""Batches that were prepared beforehand, one in each file."""
+"""Batches that were prepared beforehand, one in each file, and the arrays that such files hold."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.array_files import StoredArray, open_all
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
 from gpujobs.loaders.crop_and_mirror import CropAndMirror
 from gpujobs.loaders.randomness import Deck
+from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.formats import is_folder, is_path, open_array, volumes_in
+from gpujobs.loaders.volumes.source import Source
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that is no volume, such as a batch or a video."""
+
+    name: str
+    source: Source
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Some rows, or all. It may be a read-only view of the file."""
+        box = whole(self.shape)
+        return self.source.read(box if stop is None else (slice(start, stop), *box[1:]))
+
+
+def open_all(given: Any, name: str, dataset: str | None = None) -> list[StoredArray]:
+    """A list of files or arrays, the files of a folder, or a single file or array."""
+    if is_path(given) and is_folder(folder := Path(given).expanduser()):
+        items = volumes_in(folder)
+    else:
+        items = [given] if is_path(given) or hasattr(given, "shape") else list(given)
+    if not items:
+        raise InputError(f"{name} is empty; give at least one file or array")
+    names = [os.fspath(item) if is_path(item) else f"{name}[{number}]" for number, item in enumerate(items)]
+    return [StoredArray(own, open_array(item, dataset, own)) for own, item in zip(names, items, strict=True)]
 
 
 class FileLoader(Loader):

@@ -1,6 +1,5 @@
 """Volumes made ready for sampling: mapped, normalised, and cut into crops of one size."""
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,16 +11,10 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.balanced import members
+from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, within
-from gpujobs.loaders.volumes.normalize import (
-    Moments,
-    Normalize,
-    NormalizedVolume,
-    box_groups,
-    measure,
-    scaling_for,
-)
+from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume, normalized
 from gpujobs.log.files import temporary_folder
 
 SEVERAL = (list, tuple, Iterator)
@@ -84,32 +77,6 @@ def read_blocks(volume: Volume) -> Iterator[tuple[Box, np.ndarray]]:
     return ((box, volume.read(box)) for box in blocks(volume.shape, 8 * volume.channels))
 
 
-def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
-    """The volume with the scaling that inference would find for it."""
-    if normalize is None or (isinstance(normalize, str) and normalize in ("none", "")):
-        return NormalizedVolume(volume)
-    moments = [Moments()] * volume.channels
-    if isinstance(normalize, str):
-        if normalize not in ("zscore", "minmax"):
-            raise InputError(
-                f"normalize must be 'zscore', 'minmax' or intensities (low, high), not {normalize!r}"
-            )
-        parts = [measure(volume, 0, boxes) for boxes in box_groups(volume.shape)]
-        moments = [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
-        # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
-        if any(channel.count < math.prod(volume.shape) for channel in moments):
-            raise not_finite(volume)
-    elif np.shape(normalize) == (2,) and -math.inf < normalize[0] < normalize[1] < math.inf:
-        normalize = float(normalize[0]), float(normalize[1])
-    else:
-        raise InputError(f"normalize needs finite intensities with low below high, not {normalize!r}")
-    return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
-
-
-def not_finite(volume: Volume) -> InputError:
-    return InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")
-
-
 class TrainingVolumes:
     """Normalised images, from which samples of one `size` are cut. A `NormalizedVolume` is taken as it is."""
 
@@ -118,13 +85,24 @@ class TrainingVolumes:
         opened = [
             v if isinstance(v, NormalizedVolume) else open_for_training(v, axes) for v in as_list(given)
         ]
-        self.scratch = Scratch()
+        self._scratch = Scratch()
         self._images = [
-            normalized(self.scratch.mapped(v), normalize) if isinstance(v, Volume) else v for v in opened
+            normalized(self._scratch.mapped(v), normalize) if isinstance(v, Volume) else v for v in opened
         ]
         self.volumes = [image.volume for image in self._images]
         self.size = crop_size(size, self.volumes)
         self.extents = np.array([extent_in(volume, self.size) for volume in self.volumes])
+
+    def label_map(self, number: int, given: Any, axes: str | None, seed: int) -> "LabelMap":
+        if isinstance(given, LabelMap):
+            return given
+        image, volume = self.volumes[number], open_for_training(given, label_axes(axes))
+        if volume.shape != image.shape:
+            raise InputError(
+                f"the labels ({volume.name}) have the shape {volume.shape}, "
+                f"but their image ({image.name}) has {image.shape}"
+            )
+        return LabelMap.sample(self._scratch.mapped(volume), generator(seed, RandomStream.SAMPLING))
 
     def crop(self, number: int, box: Box) -> np.ndarray:
         """Float32 `(C, *size)`, with zeros outside the volume."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,13 @@ class Batch:
             if len(groups) > 1 and len(groups[-1]) < least <= microbatch:
                 groups[-2:] = [rows[groups[-2].start :]]
         labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
-        return [
-            Piece(i, *self._cut(group), len(group), self.samples, labels) for i, group in enumerate(groups)
-        ]
+        return [self._piece(index, group, labels) for index, group in enumerate(groups)]
 
-    def _cut(self, group: range) -> tuple[Any, Any]:
-        x = _rows(self.x, group)
-        return x, x if self.y is self.x else _rows(self.y, group)  # one object travels once
+    def _piece(self, index: int, group: range, labels: int) -> Piece:
+        cut = itemgetter(slice(group.start, group.stop))
+        x = map_leaves(cut, self.x)
+        y = x if self.y is self.x else map_leaves(cut, self.y)  # one object travels once
+        return Piece(index, x, y, len(group), self.samples, labels)
 
 
 def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
@@ -138,7 +139,3 @@ def _arrays(part: Any, to_host: Callable[[Any], Any]) -> Any:
         found = f"{array.dtype} values" if array.ndim else f"a single {type(part).__name__}"
         raise InputError(f"a batch must hold arrays of numbers with one row per sample, not {found}")
     return array
-
-
-def _rows(tree: Any, group: range) -> Any:
-    return map_leaves(lambda array: array[group.start : group.stop], tree)

@@ -117,13 +117,12 @@ class TrainingLoop:
         if saving:
             self._fetch_replica()
         self.state.progress = TrainingProgress(
-            progress.epoch + 1,
-            0,
-            progress.step,
+            epoch=progress.epoch + 1,
+            step=progress.step,
             epoch_length=progress.epoch_length,
             epoch_began=self.state.seconds,
+            records=[*progress.records, record],
         )
-        self.progress.records = [*progress.records, record]
         self.state.files.log(record)
         self.tracker.event("epoch", epoch=record["epoch"], step=record["step"])
         try:
@@ -146,9 +145,8 @@ class TrainingLoop:
             record["lr"] = rate * progress.rate_factor
         if "staleness" in record:
             record["max_staleness"] = progress.max_staleness
-        return record | {
-            "samples_per_second": progress.epoch_samples / (self.state.seconds - progress.epoch_began)
-        }
+        record["samples_per_second"] = progress.epoch_samples / (self.state.seconds - progress.epoch_began)
+        return record
 
     def _validate(self) -> dict[str, Any]:
         self._validation_scores = {}

@@ -119,9 +119,6 @@ class Reply:
     def samples(self) -> int:
         return sum(self.piece_samples.values())
 
-    def rank_of(self, piece: int) -> int:
-        return next((work.rank for work in self.work if piece in work.pieces), 0)
-
     def merge(self, other: "Reply") -> "Reply":
         self.scores |= other.scores
         self.piece_samples |= other.piece_samples

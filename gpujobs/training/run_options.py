@@ -46,9 +46,8 @@ class RunOptions:
     def total_steps(self, progress: TrainingProgress) -> int | None:
         if self.num_epoch is None or self.minutes is not None or progress.epoch_length is None:
             return None
-        return progress.step + max(
-            0, (self.num_epoch - progress.epoch) * progress.epoch_length - progress.batch
-        )
+        left = (self.num_epoch - progress.epoch) * progress.epoch_length - progress.batch
+        return progress.step + max(0, left)
 
     def checkpoint_due(self, step: int, steps_since: int, seconds_since: float) -> bool:
         if self.checkpoint_every is None:

@@ -68,18 +68,16 @@ class RunState:
         weights = {key: value for key, value in held.items() if isinstance(value, np.ndarray)}
         extra = {key: value for key, value in held.items() if key not in weights}
         copies = {"records": list(self.progress.records), "epoch_scores": dict(self.progress.epoch_scores)}
-        return Checkpoint(
-            weights,
-            {
-                "fingerprint": self.fingerprint,
-                "standing": vars(self.progress) | copies,
-                "replica": self.replica | {"weights": extra},
-                "settings": self.learner.settings(),
-                "given_settings": self._given_settings,
-                "given_schedule": self._given_schedule,
-                "schedule": (self.schedule.kind, copy.deepcopy(self.schedule.state())),
-            },
-        )
+        state = {
+            "fingerprint": self.fingerprint,
+            "standing": vars(self.progress) | copies,
+            "replica": self.replica | {"weights": extra},
+            "settings": self.learner.settings(),
+            "given_settings": self._given_settings,
+            "given_schedule": self._given_schedule,
+            "schedule": (self.schedule.kind, copy.deepcopy(self.schedule.state())),
+        }
+        return Checkpoint(weights, state)
 
     def go_back(self) -> None:
         """Put the progress, the schedule and the caller's objects as they were at the last checkpoint."""
@@ -92,7 +90,9 @@ class RunState:
         groups = zip(self._given_settings, stored["given_settings"], stored["settings"], strict=True)
         edits = [_edited_settings(*group) for group in groups]
         edited = sorted({name for edit in edits for name in edit} - {"initial_lr"})
-        if stored["given_schedule"] != self._given_schedule and self._catch_up(stored["standing"], monitor):
+        step, records = stored["standing"]["step"], stored["standing"]["records"]
+        scores = [overall(record[monitor]) for record in records if monitor in record]
+        if stored["given_schedule"] != self._given_schedule and self.schedule.catch_up(step, scores):
             # Catching up has moved the optimizer's settings to where the new schedule has them.
             for edit, before, now in zip(edits, self._given_settings, self.learner.settings(), strict=True):
                 edit |= {n: v for n, v in now.items() if v != before.get(n) or n == self.learner.rate_name}
@@ -104,10 +104,6 @@ class RunState:
         self._origin -= self.progress.seconds
         self.last = self.checkpoint()
         return edited
-
-    def _catch_up(self, progress: dict[str, Any], monitor: str) -> bool:
-        scores = [overall(record[monitor]) for record in progress["records"] if monitor in record]
-        return self.schedule.catch_up(progress["step"], scores)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         stored = checkpoint.state

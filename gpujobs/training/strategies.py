@@ -137,14 +137,11 @@ class Average(Strategy):
         self._flat.load_into(arrays)
 
 
-_BY_NAME = {"sync": Sync, "average": Average}
-
-
 @contextmanager
 def open_strategy(group: Group, packed: PackedSpec, state: State) -> Iterator[Strategy]:
     """This rank's strategy, with its replica on its device and in the given state."""
     with on_device(packed, group.device) as spec:
-        strategy = _BY_NAME[spec.strategy](spec, group)
+        strategy = Average(spec, group) if spec.strategy == "average" else Sync(spec, group)
         strategy.replica.load(state)
         del packed, state  # which would stay in memory for the whole run
         yield strategy

@@ -1,7 +1,7 @@
 """Positions in a volume, from a table or an array."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.positions.headings import Coordinates, find_coordinates, key_of, unit_of
 from gpujobs.loaders.positions.read_csv import read_text
-from gpujobs.loaders.positions.table import Table, scan_name
+from gpujobs.loaders.positions.table import Positions, Table, scan_name
 from gpujobs.loaders.positions.write_csv import write_predictions
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.source import METRES, reading
@@ -18,23 +18,6 @@ from gpujobs.loaders.volumes.source import METRES, reading
 __all__ = ["Positions", "Table", "read_positions", "read_table", "write_predictions"]
 
 MAX_POSITIONS = 100_000_000
-
-
-@dataclass(frozen=True, eq=False)
-class Positions:
-    voxels: np.ndarray
-    """int64, (N, spatial rank), in array order, all inside the volume."""
-    table: Table
-    """The same N rows with their own columns."""
-    coordinate_columns: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return len(self.voxels)
-
-    def column(self, *names: str) -> list[str] | None:
-        """The cells under the first of these headings that the table has, in any letter case."""
-        index = self.table.index_of(names)
-        return None if index is None else [str(cell) for cell in self.table.columns[index].tolist()]
 
 
 def read_table(source: Any) -> Table:
@@ -142,6 +125,7 @@ def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume
     for axis, index in enumerate(found.columns):
         heading = (table.headings or ())[index]
         unit = unit_of(heading)
+        calibrated = "tiff" in volume.header.style and volume.spacing and volume.spacing[axis] != 1
         if key_of(heading) == "slice":
             exact[:, axis] -= 1
         elif unit in METRES:
@@ -151,16 +135,12 @@ def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume
                     "voxel indices, or for NIfTI call the world's axes L, P, S or R, A, S"
                 )
             exact[:, axis] *= METRES[unit] / METRES[volume.header.unit] / volume.spacing[axis]
-        elif found.fiji and not unit and _is_calibrated(volume, axis):
+        elif found.fiji and not unit and calibrated:
             raise InputError(
                 f"{table.name}: {volume.name} is calibrated, so Fiji's {heading} may be pixels or a length: "
                 "call the columns X (px) and Y (px), or X (um) and Y (um)"
             )
     return exact
-
-
-def _is_calibrated(volume: Volume, axis: int) -> bool:
-    return "tiff" in volume.header.style and volume.spacing is not None and volume.spacing[axis] != 1
 
 
 def _check_inside(

@@ -79,6 +79,23 @@ class Table:
                     )
 
 
+@dataclass(frozen=True, eq=False)
+class Positions:
+    voxels: np.ndarray
+    """int64, (N, spatial rank), in array order, all inside the volume."""
+    table: Table
+    """The same N rows with their own columns."""
+    coordinate_columns: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.voxels)
+
+    def column(self, *names: str) -> list[str] | None:
+        """The cells under the first of these headings that the table has, in any letter case."""
+        index = self.table.index_of(names)
+        return None if index is None else [str(cell) for cell in self.table.columns[index].tolist()]
+
+
 def scan_name(text: str) -> str:
     """The suffix goes only if it is a word: a series UID ends in a dot and digits."""
     name = re.split(r"[/\\]", text.strip())[-1]

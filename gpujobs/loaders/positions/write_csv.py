@@ -4,20 +4,17 @@ import csv
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from gpujobs.loaders.positions.table import number
+from gpujobs.loaders.positions.table import Positions, number
 from gpujobs.log.files import atomic
-
-if TYPE_CHECKING:
-    from gpujobs.loaders.positions import Positions
 
 _CELLS_AT_ONCE = 1 << 17
 
 
-def write_predictions(path: str | os.PathLike, positions: "Positions", predictions: Any) -> None:
+def write_predictions(path: str | os.PathLike, positions: Positions, predictions: Any) -> None:
     """Write one row for each position. `predictions` is (N, ...), and may be lazy."""
     table, shape = positions.table, tuple(predictions.shape)
     if shape[0] != len(positions):

@@ -1,11 +1,9 @@
 """Loader processes and the shared slots that they fill.
 
-    caller ── BatchRequest ──> process: makes the batch, and writes its arrays to the slot
-    caller <───── Filled ───── process
-
 A batch is handed out as views of its slot, which is used again only once they are all gone.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -16,11 +14,14 @@ import numpy as np
 
 from gpujobs.devices import Placement
 from gpujobs.errors import InputError, JobError
+from gpujobs.loaders.foreign import END
 from gpujobs.loaders.prefetch_pool import worker_loop
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
-from gpujobs.loaders.prefetch_pool.loader_pickler import LoaderPickler
 from gpujobs.loaders.prefetch_pool.worker_loop import BatchRequest, Filled
+from gpujobs.loaders.volumes.arrays import array_source
+from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.scheduler.batch_slots import Slot
+from gpujobs.scheduler.pickling import ResultPickler
 from gpujobs.scheduler.shared_memory import attach
 from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.failures import Failure
@@ -64,7 +65,7 @@ class PrefetchPool:
     ) -> None:
         self._loader_slot = Slot()
         try:
-            packed = self._loader_slot.put(loader, LoaderPickler)
+            packed = self._loader_slot.put(loader, _LoaderPickler)
         except Exception as error:
             raise InputError(
                 f"the loader can't be sent to a worker ({error}); open files and locks where they are used"
@@ -79,7 +80,7 @@ class PrefetchPool:
             self._queues[Worker(placement, worker_loop.serve, (packed, ipc), preload=preload)] = deque()
 
     def take(self, key: Key, following: Sequence[Key]) -> Any:
-        """A batch, or `StopIteration` past the epoch's end. Meanwhile the `following` ones are made."""
+        """A batch, or `END` past the epoch's end. Meanwhile the `following` ones are made."""
         self._wanted = {k: pending for k, pending in self._wanted.items() if k == key or k in following}
         self._receive(0)
         for each in (key, *following):
@@ -90,9 +91,7 @@ class PrefetchPool:
         pending = self._wanted.pop(key)
         if isinstance(pending.reply, Failure):
             raise _error(pending.reply, key, pending.slot.worker)
-        if pending.reply is None:
-            raise StopIteration
-        return self._hand_out(pending, pending.reply)
+        return END if pending.reply is None else self._hand_out(pending, pending.reply)
 
     def _request(self, key: Key) -> _PendingBatch:
         worker = min(self._queues, key=lambda worker: len(self._queues[worker]))
@@ -157,3 +156,23 @@ def _close(workers: dict[Worker, Any], slots: list[_SlotState], gpu: GpuUploader
             slot.source = slot.segment = slot.pending = None
     finally:
         group.stop(workers, grace=0)  # nobody wants the batches that they are making
+
+
+class _LoaderPickler(ResultPickler):
+    """Sends an array that lies in a file as that file's name, for the worker to open."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.memmap) and value.size and isinstance(raw := array_source(value), RawArray):
+            return raw.map, ("c",)
+        if (h5py := sys.modules.get("h5py")) and isinstance(value, h5py.Dataset):
+            value.file.flush()
+            return _hdf5_dataset, (value.file.filename, value.name)
+        if type(value) is np.ndarray and value.flags.forc:  # or a read-only array would be copied twice
+            return value.__reduce_ex__(5)
+        return super().reducer_override(value)
+
+
+def _hdf5_dataset(path: str, name: str) -> Any:
+    import h5py
+
+    return h5py.File(path, "r", locking=False)[name]

@@ -1,8 +1,4 @@
-"""Volumes in and out. A format's library is imported only when a file of that format is met.
-
-open_volume -> the format's read_header -> Source + Header -> Volume.staged -> Volume.read
-plan_result -> the format's Writer      -> Writer.create   -> Writer.write  -> Writer.finish
-"""
+"""Volumes in and out. A format's library is imported only when a file of that format is met."""
 
 from gpujobs.loaders.volumes.formats import is_volume_file, open_volume, plan_result, split_name
 from gpujobs.loaders.volumes.volume import Volume

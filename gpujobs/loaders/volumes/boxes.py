@@ -49,19 +49,14 @@ def cells(box: Box, size: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]
         yield place, tuple(slice(i * n, (i + 1) * n) for i, n in zip(place, size, strict=True))
 
 
-def block_size(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = None) -> list[int]:
-    """Whole chunks, as many as fit in `BLOCK_BYTES`. Without chunks, a block is contiguous in C order."""
+def blocks(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = None) -> Iterator[Box]:
+    """Cut an array into blocks of up to `BLOCK_BYTES`: whole chunks, or else contiguous in C order."""
     size = list(map(min, chunks or [1] * len(shape), shape))
     for axis in reversed(range(len(shape))):
         size[axis] = min(shape[axis], size[axis] * max(1, BLOCK_BYTES // (math.prod(size) * itemsize)))
         if size[axis] < shape[axis]:
             break
-    return size
-
-
-def blocks(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = None) -> Iterator[Box]:
-    """Cut an array into blocks that are small enough to hold."""
-    for _, cell in cells(whole(shape), block_size(shape, itemsize, chunks)):
+    for _, cell in cells(whole(shape), size):
         yield overlap(cell, whole(shape))
 
 

@@ -38,20 +38,13 @@ class Format:
             require(self.library, self.name, name)
         return import_module(f"{__package__}.{module}")
 
-    def read_header(self, path: Path, dataset: str | None) -> tuple[Source, Header]:
-        if dataset is not None and not self.has_datasets:
-            raise InputError(f"{path.name} holds one array, so it has no {dataset!r}: leave out --dataset")
-        reader = self.load(self.name, path.name)
-        with reading(path.name):
-            return reader.read_header(path, dataset)
-
 
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 FORMATS = (
     Format("npy", ".npy", "writer.FileWriter", has_datasets=False),
     Format("npz", ".npz", "npz.NpzWriter"),
     Format("nifti", ".nii .nii.gz", "nifti.NiftiWriter", "nibabel", has_datasets=False),
-    Format("tiff", ".ome.tif .ome.tiff .ome.btf .tif .tiff .btf", "tiff_writer.TiffWriter", "tifffile"),
+    Format("tiff", ".ome.tif .ome.tiff .ome.btf .tif .tiff .btf", "tiff.TiffWriter", "tifffile"),
     Format("hdf5", ".h5 .hdf5 .hdf", "hdf5.Hdf5Writer", "h5py"),
     Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS),
 )
@@ -130,7 +123,7 @@ def _absolute(path: Any) -> Path:
 
 def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     if is_path(given):
-        return _readable_format(_absolute(given), os.fspath(given)).read_header(_absolute(given), dataset)
+        return _open_file(_absolute(given), os.fspath(given), dataset)
     # An array of a format's own library is read from its file where it has one, and not copied.
     library = type(given).__module__.partition(".")[0]
     for reader in (kind.load(kind.name, "the array") for kind in FORMATS if kind.library == library):
@@ -139,7 +132,7 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     return array_source(given), Header()
 
 
-def _readable_format(path: Path, given: str) -> Format:
+def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Header]:
     if not os.path.exists(path):
         raise InputError(f"{given} doesn't exist: check the path")
     kind = _format_of(path)
@@ -149,7 +142,11 @@ def _readable_format(path: Path, given: str) -> Format:
         raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_SUFFIXES}")
     if not path.is_dir() and not (path.is_file() and path.stat().st_size):
         raise InputError(f"{given} is empty: copy or save it again")
-    return kind
+    if dataset is not None and not kind.has_datasets:
+        raise InputError(f"{path.name} holds one array, so it has no {dataset!r}: leave out --dataset")
+    reader = kind.load(kind.name, path.name)
+    with reading(path.name):
+        return reader.read_header(path, dataset)
 
 
 def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:

@@ -66,18 +66,15 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
     with file:
         if dataset is not None and isinstance(file.get(dataset), h5py.Dataset):
             return _describe(file[dataset])
-        shapes: dict[str, tuple[int, ...]] = {}
-        file.visititems(lambda key, node: shapes.update({key: node.shape or ()} if _is_array(node) else {}))
+        keys: list[str] = []
+        file.visit(keys.append)
+        shapes = {key: node.shape or () for key in keys if isinstance(node := file[key], h5py.Dataset)}
         return _describe(file[choose_dataset(path.name, shapes, dataset)])
-
-
-def _is_array(node: Any) -> bool:
-    return isinstance(node, h5py.Dataset)
 
 
 def adopt(array: Any) -> tuple[Source, Header] | None:
     """Workers can't open a file that the caller has open for writing."""
-    if _is_array(array) and array.file.mode == "r" and array.file.driver == "sec2":
+    if isinstance(array, h5py.Dataset) and array.file.mode == "r" and array.file.driver == "sec2":
         return _describe(array)
     return None
 

@@ -4,12 +4,14 @@ Inference and training both go through this module, so that they give a model th
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, cells, extent, overlap, whole, within
 from gpujobs.loaders.volumes.volume import Volume
 
@@ -138,3 +140,29 @@ class NormalizedVolume:
 
     def _inside(self, box: Box) -> Box:
         return overlap(box, whole(self.volume.shape))
+
+
+def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
+    """For training: the volume with the scaling that inference would find for it."""
+    if normalize is None or (isinstance(normalize, str) and normalize in ("none", "")):
+        return NormalizedVolume(volume)
+    moments = [Moments()] * volume.channels
+    if isinstance(normalize, str):
+        if normalize not in ("zscore", "minmax"):
+            raise InputError(
+                f"normalize must be 'zscore', 'minmax' or intensities (low, high), not {normalize!r}"
+            )
+        parts = [measure(volume, 0, boxes) for boxes in box_groups(volume.shape)]
+        moments = [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
+        # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
+        if any(channel.count < math.prod(volume.shape) for channel in moments):
+            raise not_finite(volume)
+    elif np.shape(normalize) == (2,) and -math.inf < normalize[0] < normalize[1] < math.inf:
+        normalize = float(normalize[0]), float(normalize[1])
+    else:
+        raise InputError(f"normalize needs finite intensities with low below high, not {normalize!r}")
+    return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
+
+
+def not_finite(volume: Volume) -> InputError:
+    return InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")

@@ -9,7 +9,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -126,12 +126,10 @@ class ZarrWriter(Writer):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_array"}
 
-    @contextmanager
-    def _locking(self, place: tuple[int, ...], count: int = 1) -> Iterator[None]:
+    def _locking(self, place: tuple[int, ...], count: int = 1) -> AbstractContextManager[int]:
         """zarr replaces a chunk's file in one step, so a writer that is killed leaves the old one."""
         grid = [ceil_div(n, size) for n, size in zip(self.shape, self.shards or self.chunks, strict=True)]
-        with locked(self.lock, int(np.ravel_multi_index(place, grid)), count):
-            yield
+        return locked(self.lock, int(np.ravel_multi_index(place, grid)), count)
 
     def _write_box(self, box: Box, values: np.ndarray) -> None:
         # A row of chunks is one range of the lock file, and one call, whose chunks zarr handles together.
@@ -189,6 +187,4 @@ class ZarrWriter(Writer):
 def _exchange(one: Path, other: Path) -> bool:
     """Swap two folders in one step, where the file system can. NFS can't."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return (
-        rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
-    )
+    return bool(rename and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0)

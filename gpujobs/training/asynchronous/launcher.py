@@ -80,7 +80,7 @@ class AsyncLauncher(Launcher):
 
     def listen(self, timeout: float) -> None:
         """Take all messages that have come, waiting at most `timeout` for the first."""
-        self.hooks.while_waiting()
+        self.while_waiting()
         for sender, message in group.receive_all(self._workers.values(), timeout):
             label = "the parameter server" if sender is self._server else sender.placement.label
             if isinstance(message, Failure):
@@ -116,7 +116,7 @@ class AsyncLauncher(Launcher):
         self.count_death(label, death, self._message_of(dead))
         if dead is self._server:
             raise ReplicasLost(f"{label} {death}")
-        self.hooks.note(f"{label} {death}; carrying on with a new one")
+        self.note(f"{label} {death}; carrying on with a new one")
         self._start_worker(dead.placement)
 
     def _start_worker(self, placement: Placement) -> None:

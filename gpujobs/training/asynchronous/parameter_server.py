@@ -85,7 +85,10 @@ class ParameterServer:
             on_batch=on_batch,
         )
         self._template = self._parse(template)
-        self._size_model()
+        if not self._spec.on_batch:
+            self._learner.size_lazy_parts(self._template.pieces(1, 2)[0].x)
+        elif names := self._learner.unsized():
+            raise InputError(f"{names[0]} has no size yet; run the model once, or give its layer one")
         self._waits, self._stats, self._fetched = when_busy == "wait", ServerStats(), 0
         self._lock = threading.RLock()
         self._launcher = AsyncLauncher(place(device_list, threads=threads), max_staleness)
@@ -171,12 +174,6 @@ class ParameterServer:
         if not rows.samples:
             raise InputError("a batch needs at least one sample")
         return rows
-
-    def _size_model(self) -> None:
-        if not self._spec.on_batch:
-            self._learner.size_lazy_parts(self._template.pieces(1, 2)[0].x)
-        elif names := self._learner.unsized():
-            raise InputError(f"{names[0]} has no size yet; run the model once, or give its layer one")
 
     def _listen(self, until: Callable[[], bool] = lambda: True) -> None:
         timeout = 0.0

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError, JobError
@@ -29,19 +29,14 @@ class ReplicasLost(Exception):
     """The replicas' state is lost, and the run must go back to its last checkpoint."""
 
 
-@dataclass
-class Hooks:
-    note: Callable[[str], None] = note
-    while_waiting: Callable[[], None] = lambda: None
-
-
 class Launcher(ABC):
     depth = 2
     """How many messages may be unanswered. With two, a replica finds its next batch waiting."""
 
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
-        self.hooks = Hooks()
+        self.note: Callable[[str], None] = note
+        self.while_waiting: Callable[[], None] = lambda: None
         self._deaths: Counter[object] = Counter()
         self._latest_step = -1
 
@@ -106,7 +101,8 @@ def check_loss(reply: Reply, placements: list[Placement], place: str = "") -> No
     assert reply.step is not None
     for index, piece in sorted(reply.scores.items()):
         if not math.isfinite(loss := piece["loss"][0]):
-            label = placements[reply.rank_of(index)].label
+            rank = next((work.rank for work in reply.work if index in work.pieces), 0)
+            label = placements[rank].label
             raise JobError(
                 f"the loss is {loss} at step {reply.step}{place} on {label}; "
                 "check that batch for NaN, lower the learning rate, or set clip_norm",

@@ -83,7 +83,7 @@ class LocalLauncher(Launcher):
     def _await_replies(self, workers: list[Worker], count: int) -> Worker | None:
         """Wait until each has `count` replies, or until one dies, which is then returned."""
         while any(len(self._replies[each.placement.rank]) < count for each in workers):
-            self.hooks.while_waiting()
+            self.while_waiting()
             for worker, reply in group.receive(workers, TICK):
                 if isinstance(reply, Death):
                     return worker
@@ -103,7 +103,7 @@ class LocalLauncher(Launcher):
         state = None if on_nccl else self._latest_state([each for each in self._workers if each is not dead])
         if state is None:
             raise ReplicasLost(f"{dead.placement.label} {dead.death}")
-        self.hooks.note(f"{dead.placement.label} {dead.death}; carrying on with a new one")
+        self.note(f"{dead.placement.label} {dead.death}; carrying on with a new one")
         self._start_workers(state)
         for _, values in self._pending:
             self._send_each(values)

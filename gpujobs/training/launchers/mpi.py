@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher, failure_of
 from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, State
-from gpujobs.training.start_run import TrainingCall
 from gpujobs.training.strategies import open_strategy
 
 
@@ -33,22 +32,26 @@ class _Finish(NamedTuple):
     settings: Settings
 
 
-def train_on_mpi(call: TrainingCall, device_list: DeviceList, threads: int | None) -> History:
-    """Only rank 0 reads the loader. At the end, every rank's model and optimizer hold the result."""
-    if call.spec.strategy == "async":
+def train_on_mpi(
+    run: Callable[[Launcher], tuple[History, State]],
+    spec: ReplicaSpec,
+    device_list: DeviceList,
+    threads: int | None,
+) -> History:
+    """Only rank 0 calls `run`. At the end, every rank's model and optimizer hold the result."""
+    if spec.strategy == "async":
         raise InputError("strategy='async' runs on one machine; under MPI use 'sync' or 'average'")
-    learner = call.spec.learner
     with mpi.joined(device_list, threads) as (group, placements):
         launcher = MpiLauncher(group, placements)
         if group.rank == 0:
-            history, state = call.run(launcher)
-            launcher.scatter([_Finish(history, state, learner.settings())] * group.size)
+            history, state = run(launcher)
+            launcher.scatter([_Finish(history, state, spec.learner.settings())] * group.size)
         else:
             # mpiexec signals every rank. Rank 0 needs the others in order to save, and then ends them.
             with Interrupts(math.inf).held_back():
                 history, state, settings = launcher.follow()
-            learner.load_state(state)
-            learner.change_settings(settings)
+            spec.learner.load_state(state)
+            spec.learner.change_settings(settings)
     return history
 
 
