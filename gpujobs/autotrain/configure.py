@@ -54,9 +54,8 @@ def _divisible(size: Size, spacing: Sequence[float], multiple: int | None) -> Si
 def patch_for(shape: Sequence[float], spacing: Sequence[float]) -> Size:
     """A classifier's patch. Its lengths are odd, so that a mirror leaves the centre in its place."""
     reach = {2: 16, 3: 12}[len(shape)] * min(spacing)
-    return tuple(
-        2 * int(min(round(reach / step), n // 2)) + 1 for n, step in zip(shape, spacing, strict=True)
-    )
+    radii = (int(min(round(reach / step), n // 2)) for n, step in zip(shape, spacing, strict=True))
+    return tuple(2 * radius + 1 for radius in radii)
 
 
 def architecture_for(

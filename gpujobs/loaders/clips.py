@@ -44,9 +44,8 @@ class ClipLoader(Loader):
         super().__init__(seed=seed, augment=augment)
         if axes.upper() not in ("TYXC", "TCYX"):
             raise InputError(f"axes must be 'TYXC' or 'TCYX', not {axes!r}")
-        self._videos = open_all(
-            list(videos) if getattr(videos, "ndim", 0) == 5 else videos, "videos", dataset
-        )
+        videos = list(videos) if getattr(videos, "ndim", 0) == 5 else videos
+        self._videos = open_all(videos, "videos", dataset)
         if labels is not None and len(labels) != len(self._videos):
             raise InputError(f"there are {len(labels)} labels for {len(self._videos)} videos; give one each")
         self._length, self._step = whole_number("length", length), whole_number("step", step)

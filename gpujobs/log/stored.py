@@ -1,5 +1,6 @@
 """What keeps stored files readable from release to release: versions, keys, records, lines and stamps."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,8 @@ from typing import Any, ClassVar, TypeVar
 from gpujobs.errors import InputError
 
 T = TypeVar("T")
+_HASHED_WHOLE = 8 << 20
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 Stamp = tuple[int, int]
 
 
@@ -115,3 +118,16 @@ def result_stamp(path: Path) -> list[int] | None:
     with suppress(FileNotFoundError):
         return [os.stat(path).st_ino, *stamp_of(path)]
     return None
+
+
+def file_fingerprint(path: Path) -> str:
+    """A small file's content; a large file's identity, times of change and samples."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size <= _HASHED_WHOLE:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(repr(version_of(status)).encode())
+        for i in range(_SAMPLES):
+            start = (status.st_size - _SAMPLE_BYTES) * i // (_SAMPLES - 1)
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return digest.hexdigest()

@@ -34,9 +34,7 @@ class FlatBuffer:
         counts = [learner.flat_size(array)[0] for array in like]
         self._starts = [0, *accumulate(count + -count % _ALIGNMENT for count in counts)]
         self.buffer = allocate(self._starts[-1], dtype or float_type(learner, like))
-        parts = (
-            self.buffer[start : start + count] for start, count in zip(self._starts, counts, strict=False)
-        )
+        parts = (self.buffer[self._starts[i] : self._starts[i] + count] for i, count in enumerate(counts))
         self.views = [learner.view(part, array) for part, array in zip(parts, like, strict=True)]
 
     def split(self, arrays: int) -> tuple[Any, Any]:

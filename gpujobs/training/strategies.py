@@ -119,9 +119,8 @@ class Average(Strategy):
             state = learner.optimizer_state()
             for offered in self.group.exchange("sharing state", {n: state[n] for n in missing if n in own}):
                 learner.load_optimizer_state({name: offered[name] for name in offered if name not in own})
-        learner.set_updates(
-            {name: max(updates.get(name, 0) for updates in updates_by_rank) for name in names}
-        )
+        most = {name: max(updates.get(name, 0) for updates in updates_by_rank) for name in names}
+        learner.set_updates(most)
 
     def _average(self, arrays: list[Any], share: float) -> None:
         assert self.transport

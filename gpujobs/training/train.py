@@ -82,13 +82,14 @@ def train_multi(
         num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every
     )
     learner = learner_for(model, optimizer)
+    sync_every = _strategy_option("sync_every", sync_every, strategy, "average")
     spec = ReplicaSpec(
         learner,
         loss,
         penalty,
         dict(metrics),
         strategy,
-        _strategy_option("sync_every", sync_every, strategy, "average", default=8) or 1,
+        sync_every or (8 if strategy == "average" else 1),
         microbatch,
         clip_norm,
         precision,
@@ -113,15 +114,11 @@ def train_multi(
         return call.run(LocalLauncher(placements))[0]
 
 
-def _strategy_option(
-    name: str, value: int | None, strategy: str, owner: str, default: int | None = None, least: int = 1
-) -> int | None:
+def _strategy_option(name: str, value: int | None, strategy: str, owner: str, least: int = 1) -> int | None:
     """Check an option that belongs to one strategy, its `owner`."""
     if value is not None and strategy != owner:
         raise InputError(f"{name} belongs to strategy={owner!r}, not {strategy!r}")
-    if value is None:
-        return default if strategy == owner else None
-    return whole_number(name, value, least)
+    return None if value is None else whole_number(name, value, least)
 
 
 @dataclass

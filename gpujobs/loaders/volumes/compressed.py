@@ -16,8 +16,8 @@ import numpy as np
 
 from gpujobs.devices.limits import usable_cores
 from gpujobs.loaders.volumes.boxes import Box, blocks, extent, share, whole
-from gpujobs.loaders.volumes.source import Source, file_fingerprint, reading
-from gpujobs.log.stored import Stamp, check_unchanged
+from gpujobs.loaders.volumes.source import Source, reading
+from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint
 
 # Without a name or a time, so that equal results are equal files.
 _GZIP_HEADER = b"\x1f\x8b\x08" + bytes(6) + b"\xff"

@@ -16,18 +16,10 @@ from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import (
-    METRES,
-    Header,
-    Source,
-    choose_dataset,
-    file_fingerprint,
-    lengths,
-    reading,
-)
+from gpujobs.loaders.volumes.source import METRES, Header, Source, choose_dataset, lengths, reading
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
-from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
+from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint, stamp_of
 
 # What Fiji's and ilastik's readers take for the spacing of the spatial axes.
 _SPACING = "element_size_um"

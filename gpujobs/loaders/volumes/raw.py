@@ -18,8 +18,8 @@ import psutil
 
 from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.limits import check_array, check_length
-from gpujobs.loaders.volumes.source import Source, file_fingerprint
-from gpujobs.log.stored import Stamp, check_unchanged, stamp_of
+from gpujobs.loaders.volumes.source import Source
+from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint, stamp_of
 from gpujobs.scheduler.shared_memory import write_all
 
 _ONE_HOST = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
@@ -71,14 +71,11 @@ class RawArray(Source):
 
     def write(self, box: Box, values: np.ndarray) -> None:
         """Change the box's bytes and no others, so that writers of other boxes need not take turns."""
-        shape, stored, ordered = (
-            (self.shape[::-1], box[::-1], values.T) if self.fortran else (self.shape, box, values)
-        )
-        starts, length = runs(shape, stored)
+        starts, length = runs(self.shape[::-1], box[::-1]) if self.fortran else runs(self.shape, box)
         if length * self.dtype.itemsize < _LONG_RUN and on_one_host(self.path.parent):
             self.map("r+")[box] = values
         else:
-            self._write_runs(starts, ordered)
+            self._write_runs(starts, values.T if self.fortran else values)
 
     def write_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
         if on_one_host(self.path.parent):

@@ -2,22 +2,18 @@
 
 import hashlib
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks
-from gpujobs.log.stored import Keyed, version_of
+from gpujobs.log.stored import Keyed
 
-_HASHED_WHOLE = 8 << 20
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 METRES = {"nanometer": 1e-9, "micrometer": 1e-6, "millimeter": 1e-3, "centimeter": 1e-2, "meter": 1.0}
 
 
@@ -80,19 +76,6 @@ def lengths(values: Iterable[Any]) -> tuple[float, ...] | None:
     except (TypeError, ValueError):
         return None
     return sizes if sizes and all(0 < size < math.inf for size in sizes) else None
-
-
-def file_fingerprint(path: Path) -> str:
-    """A small file's content; a large file's identity, times of change and samples."""
-    with open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_size <= _HASHED_WHOLE:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        digest = hashlib.sha256(repr(version_of(status)).encode())
-        for i in range(_SAMPLES):
-            start = (status.st_size - _SAMPLE_BYTES) * i // (_SAMPLES - 1)
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
-        return digest.hexdigest()
 
 
 class DatasetChoiceError(InputError):

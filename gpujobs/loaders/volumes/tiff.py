@@ -28,6 +28,7 @@ _UNITS = {symbol: unit for unit, symbol in _SYMBOLS.items()} | dict.fromkeys(
 _IMAGEJ_TYPES = {"uint8", "uint16", "float32"}
 _OME_TYPES = _IMAGEJ_TYPES | {"int8", "int16", "int32", "uint32", "float64"}
 _PAGE_HEADER_BYTES = 512
+_SIGNS_OF_DAMAGE = ("page offset", "corrupted", "missing", "failed to re", "first page")
 Calibration = tuple[dict[str, Any], str | None]
 
 
@@ -40,9 +41,8 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
         source: Source
         if series.dataoffset is not None and not series.is_multifile:
             dtype = series.dtype.newbyteorder(file.byteorder)
-            source = RawArray.checked(
-                Path(series.keyframe.parent.filehandle.path), series.dataoffset, shape, dtype
-            )
+            holder = Path(series.keyframe.parent.filehandle.path)
+            source = RawArray.checked(holder, series.dataoffset, shape, dtype)
         else:
             source = TiffPages(path, series, index)
         axes = _letters(axes, shape)
@@ -75,9 +75,7 @@ def _faults_raised() -> Iterator[None]:
         if record.thread != thread:
             return True
         text = record.getMessage().rpartition("> ")[2]
-        if any(
-            sign in text for sign in ("page offset", "corrupted", "missing", "failed to re", "first page")
-        ):
+        if any(sign in text for sign in _SIGNS_OF_DAMAGE):
             faults.append(text)
         return False
 

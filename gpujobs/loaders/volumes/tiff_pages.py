@@ -12,8 +12,8 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.boxes import Box, cells, extent, share
 from gpujobs.loaders.volumes.limits import ANY_RATIO, check_chunk, check_expansion, check_length
-from gpujobs.loaders.volumes.source import Source, file_fingerprint, reading
-from gpujobs.log.stored import check_unchanged, stamp_of
+from gpujobs.loaders.volumes.source import Source, reading
+from gpujobs.log.stored import check_unchanged, file_fingerprint, stamp_of
 
 
 @dataclass(frozen=True)

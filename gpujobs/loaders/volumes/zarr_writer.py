@@ -50,9 +50,8 @@ class ZarrWriter(Writer):
             rows = _CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
             return tuple(max(1, n) for n in (min(rows, self.shape[0]), *self.shape[1:]))
         side = 64 if len(self.space) == 3 else 512
-        return tuple(
-            min(n, side) if a in self.space else 1 for a, n in zip(self.axes, self.shape, strict=True)
-        )
+        lengths = zip(self.axes, self.shape, strict=True)
+        return tuple(min(length, side) if letter in self.space else 1 for letter, length in lengths)
 
     def disk_needs(self) -> list[tuple[Path, int]]:
         """As if nothing could be compressed. Space can't be reserved, but a full disk is a plain error."""
