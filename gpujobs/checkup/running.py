@@ -13,10 +13,9 @@ from gpujobs.checkup.outcomes import CheckOutcome, Devices, Skipped, WrongAnswer
 from gpujobs.devices import Device, Placement, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.process import Worker
+from gpujobs.scheduler.workers.process import Worker, receive, stop
 from gpujobs.scheduler.workers.startup import CallerState
 
 TIME_LIMIT = 120.0
@@ -36,7 +35,7 @@ def run_checks(checks: Sequence[Check]) -> list[CheckOutcome]:
         try:
             _run_all(queues)
         finally:
-            group.stop(queue.worker for queue in queues if queue.worker)
+            stop(queue.worker for queue in queues if queue.worker)
     return [outcome for queue in queues for outcome in queue.outcomes]
 
 
@@ -68,7 +67,7 @@ def _run_all(queues: list[_CheckQueue]) -> None:
         queue.begin()
     while busy := {queue.worker: queue for queue in queues if queue.checks and queue.worker}:
         first = min(queue.began for queue in busy.values())
-        for worker, answer in group.receive(busy, first + TIME_LIMIT - time.monotonic()):
+        for worker, answer in receive(busy, first + TIME_LIMIT - time.monotonic()):
             busy[worker].conclude(*(("FAILED", f"its process {answer}") if worker.death else answer))
         for queue in busy.values():
             if queue.checks and time.monotonic() >= queue.began + TIME_LIMIT:

@@ -93,12 +93,10 @@ class Communicator:
         if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
             return self._reduce(call, arrays.astype(x, "int64"), op)
         total = self._group.allreduce(call, x, spec, "sum" if op == "mean" else op)
-        return _mean(total, self.size) if op == "mean" else total
-
-
-def _mean(total: Any, count: int) -> Any:
-    mean = total / count
-    return np.asarray(mean) if isinstance(mean, np.generic) else mean
+        if op != "mean":
+            return total
+        mean = total / self.size
+        return np.asarray(mean) if isinstance(mean, np.generic) else mean
 
 
 def _numbers(x: Any) -> np.ndarray:

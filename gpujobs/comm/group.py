@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,8 +44,8 @@ class World:
     def close(self) -> None:
         """For ranks that outlive the call: all must end NCCL together, and not at garbage collection."""
         for members in sorted(self._groups):
-            if transport := vars(self._groups[members]).pop("_nccl", None):
-                transport.close()
+            if nccl := self._groups.pop(members).nccl:
+                nccl.close()
 
 
 class Group:
@@ -56,20 +55,18 @@ class Group:
         self.world, self.members, self.device = world, members, world.device
         self.rank, self.size = members.index(world.mailbox.rank), len(members)
         self.has_nccl = on_separate_gpus([world.gpus[member] for member in members])
+        self.nccl: NcclTransport | None = None
+        self._host: Transport | None = None
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._suffix = "" if members == tuple(range(world.mailbox.size)) else f" in group {list(members)}"
 
     def transport(self, on_gpu: bool) -> Transport:
         """The first use of each transport sets it up, and so all ranks must make it together."""
-        return self._nccl if on_gpu else self._host
-
-    @cached_property
-    def _host(self) -> Transport:
-        return self.world.host_transport(self)
-
-    @cached_property
-    def _nccl(self) -> Transport:
-        return NcclTransport(self.rank, self.size, self.exchange, self.device)
+        if on_gpu:
+            self.nccl = self.nccl or NcclTransport(self.rank, self.size, self.exchange, self.device)
+            return self.nccl
+        self._host = self._host or self.world.host_transport(self)
+        return self._host
 
     def exchange(self, call: str, value: Any) -> list[Any]:
         """Every rank's small, plainly picklable value. It is also a barrier."""
@@ -103,9 +100,7 @@ class Group:
         small = spec.nbytes <= INLINE or self.size == 1
         inline = arrays.to_bytes(x, spec, on_gpu=False).tobytes() if small else None
         gathered = self.exchange(call, (spec.shape, spec.dtype, spec.on_gpu, inline))
-        if all(
-            shape == () for shape, *_ in gathered
-        ):  # one rank may have the int 0 where the others have floats
+        if all(shape == () for shape, *_ in gathered):  # one rank may have the int 0 and the others floats
             spec = spec.as_type(np.result_type(*(dtype for _, dtype, *_ in gathered)))
         elif any(theirs[:2] != (spec.shape, spec.dtype) for theirs in gathered):
             held = self._by_rank([f"{dtype} {shape}" for shape, dtype, *_ in gathered], "has")

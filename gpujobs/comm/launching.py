@@ -9,11 +9,10 @@ from gpujobs.comm.local_ranks import LocalRanks, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
 from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
-from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
-from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.scheduler.workers.process import Death, Worker, receive
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.scheduler.workers.startup import keep_heap
 
@@ -63,7 +62,7 @@ def _run_on_all(workers: list[Worker], task: tuple[Packed, Packed]) -> list[Any]
         worker.send(task)
     results: dict[int, Any] = {}
     while waiting := [each for each in workers if each.placement.rank not in results]:
-        for worker, reply in group.receive(waiting):
+        for worker, reply in receive(waiting):
             rank = worker.placement.rank
             if not isinstance(reply, Packed):
                 failure = Failure(f"its process {reply}") if isinstance(reply, Death) else reply

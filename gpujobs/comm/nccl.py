@@ -11,7 +11,6 @@ SUMMED_TYPES = {"float32": "NCCL_FLOAT32", "float64": "NCCL_FLOAT64"}
 
 
 def library(device: Device) -> Any:
-    """CuPy's binding of NCCL."""
     device.xp  # noqa: B018 (says which extra provides CuPy)
     from cupy.cuda import nccl
 

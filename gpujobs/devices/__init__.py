@@ -104,8 +104,10 @@ def place(
         raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
     resolved = [_resolve(group, gpus) for group in _groups(entries, gpus_per_job)] * per_device
     share = thread_share(len(resolved)) if threads is None else whole_number("threads", threads)
+    if wants_gpu and not gpus and gpu_required():
+        raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if wants_gpu and not gpus:
-        _fall_back(len(resolved))
+        note(f"no GPU is visible; using {counted(len(resolved), 'CPU workers')}")
     return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(resolved)]
 
 
@@ -158,12 +160,6 @@ def _gpu(entry: int | str, gpus: list[str]) -> str:
 
 def gpu_required() -> bool:
     return os.environ.get("GPUJOBS_REQUIRE_GPU", "0") not in ("", "0")
-
-
-def _fall_back(workers: int) -> None:
-    if gpu_required():
-        raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    note(f"no GPU is visible; using {counted(workers, 'CPU workers')}")
 
 
 def _await_free(least: int) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpujobs.errors import JobError
 from gpujobs.log.stored import append_lines
 
 EVENTS = "events.jsonl"
@@ -52,12 +53,6 @@ class WorkSpan:
     count: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
-    def add(self, count: int, start: float, end: float, seconds: dict[str, float]) -> None:
-        self.count += count
-        self.start, self.end = min(self.start, start), max(self.end, end)
-        for phase, value in seconds.items():
-            self.seconds[phase] = self.seconds.get(phase, 0.0) + value
-
 
 class EventLog:
     """Collects events, which `take` and `write` move to the file. Only `write` is safe outside a lock."""
@@ -80,12 +75,13 @@ class EventLog:
             short = {name: shortened(v) if isinstance(v, str) else v for name, v in fields.items()}
             self._append(kind, time=round(time, 4), **short)
 
-    def failure(self, time: float, fields: dict[str, Any]) -> None:
+    def failure(self, time: float, error: JobError, detail: str) -> None:
         """Past the first few, only a failure of a new kind is worth its traceback."""
-        kept = self._kinds["failure"]
-        if kept < MAX_FAILURES and (cause_of(fields["reason"]) not in self._causes or kept < FIRST_FAILURES):
-            self._causes.add(cause_of(fields["reason"]))
-            self.add("failure", time, fields)
+        kept, cause = self._kinds["failure"], cause_of(error.reason)
+        if kept < MAX_FAILURES and (cause not in self._causes or kept < FIRST_FAILURES):
+            self._causes.add(cause)
+            fields = {"index": error.index, "device": error.device, "error": str(error), "detail": detail}
+            self.add("failure", time, {**fields, "reason": error.reason, "traceback": error.traceback})
 
     def work(self, worker: str, count: int, start: float, end: float, seconds: dict[str, float]) -> None:
         span = self._spans.get(worker)
@@ -93,7 +89,10 @@ class EventLog:
             self._close_span(worker)
             self._longest_span = _resolution(end - self._began, self._workers)
             span = self._spans[worker] = WorkSpan(start, end)
-        span.add(count, start, end, seconds)
+        span.count += count
+        span.start, span.end = min(span.start, start), max(span.end, end)
+        for phase, value in seconds.items():
+            span.seconds[phase] = span.seconds.get(phase, 0.0) + value
 
     def progress(self, time: float, done: int, failed: int) -> None:
         """Record the counts now and then, so that the report of a killed run knows how far it came."""
@@ -103,10 +102,9 @@ class EventLog:
 
     def close_spans(self, now: float) -> None:
         """Close the spans that are too old for more work to be merged into them."""
-        for worker in [
-            worker for worker, span in self._spans.items() if now - span.start > self._longest_span
-        ]:
-            self._close_span(worker)
+        for worker, span in list(self._spans.items()):
+            if now - span.start > self._longest_span:
+                self._close_span(worker)
 
     def take(self) -> list[str]:
         lines, self._lines = self._lines, []
@@ -121,9 +119,8 @@ class EventLog:
     def _close_span(self, worker: str) -> None:
         if span := self._spans.pop(worker, None):
             times = {"start": span.start, "end": span.end, **span.seconds}
-            self._append(
-                "work", worker=worker, count=span.count, **{k: round(float(t), 5) for k, t in times.items()}
-            )
+            rounded = {name: round(float(seconds), 5) for name, seconds in times.items()}
+            self._append("work", worker=worker, count=span.count, **rounded)
 
     def _append(self, kind: str, /, **fields: Any) -> None:
         self._lines.append(json.dumps({"event": kind, **fields}, separators=(",", ":"), default=str))

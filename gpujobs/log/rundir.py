@@ -6,10 +6,12 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import PARTIAL_SUFFIX, read_json, write_json
@@ -21,7 +23,7 @@ LOCK = ".gpujobs.lock"
 
 # A record lock on the whole file, because others can look at that without taking it, unlike a flock.
 _WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-_locks: set[int] = set()
+_locks: WeakSet[FileIO] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,6 @@ class RunDir:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """A run directory's manifest, or None if it has none."""
     foreign = InputError(f"{folder / MANIFEST} was not written by gpujobs; choose another run directory")
     try:
         manifest = read_json(folder / MANIFEST)
@@ -63,7 +64,20 @@ def open_run(path: str | os.PathLike[str], kind: str) -> Iterator[RunDir]:
     """Create or reopen a run directory and hold its lock."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the run directory must be a path, not {path!r}")
-    with _locked(folder := Path(path).absolute()):
+    folder = Path(path).absolute()
+    # The kernel drops the lock with its holder, so there is no stale lock to break.
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            _locks.add(stack.enter_context(FileIO(fd, "r+")))
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+        except BlockingIOError:
+            raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
+        except OSError as error:
+            raise InputError(f"can't use {folder} as the run directory: {error.strerror}") from None
+        with suppress(OSError):
+            os.pwrite(fd, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
         manifest = read_manifest(folder)
         if manifest and manifest["kind"] != kind:
             raise InputError(f"{folder} holds a {manifest['kind']} run; choose another run directory")
@@ -91,31 +105,9 @@ def last_holder(folder: Path) -> str:
     return ""
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    # The kernel drops the lock with its holder, so there is no stale lock to break.
-    fd = -1
-    try:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _locks.add(fd := os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666))
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
-        except BlockingIOError:
-            raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
-        except OSError as error:
-            raise InputError(f"can't use {folder} as the run directory: {error.strerror}") from None
-        with suppress(OSError):
-            os.pwrite(fd, f"{os.getpid()} {socket.gethostname()}\n".encode(), 0)
-        yield
-    finally:
-        if fd in _locks:
-            _locks.remove(fd)
-            os.close(fd)
-
-
 def _drop_locks_in_child() -> None:
-    while _locks:
-        os.close(_locks.pop())
+    for lock in _locks:
+        lock.close()
 
 
 os.register_at_fork(after_in_child=_drop_locks_in_child)

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -57,9 +58,7 @@ def read_status(folder: Path) -> Status | None:
         return replace(status, state="running", error="")  # even if it has ended and is cleaning up
     if in_use:
         return Status("starting", started=(now := time.time()), updated=now)
-    if status is None:
-        return None
-    if status.state != "running" or is_in_use(folder):
+    if status is None or status.state != "running" or is_in_use(folder):
         return status
     elsewhere = status.host != socket.gethostname() and time.time() - status.updated < MAX_SILENCE
     return status if elsewhere else replace(status, state="killed")
@@ -88,13 +87,10 @@ def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
     if os.path.exists(folder / LOCK) or os.path.exists(folder / STATUS):
         yield folder
     if depth and not folder.name.endswith(".zarr"):
-        try:
-            inner = [entry.name for entry in os.scandir(folder) if entry.is_dir()]
-        except OSError:
-            return
-        for name in sorted(inner):
-            if not name.startswith("."):
-                yield from _run_folders(folder / name, depth - 1)
+        with suppress(OSError):
+            for name in sorted(entry.name for entry in os.scandir(folder) if entry.is_dir()):
+                if not name.startswith("."):
+                    yield from _run_folders(folder / name, depth - 1)
 
 
 def named_runs(name: str | None, log_dir: Path) -> list[tuple[Path, Status]]:

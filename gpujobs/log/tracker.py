@@ -7,11 +7,11 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from types import TracebackType
 from typing import Any, Self
 
 from gpujobs.errors import GpujobsError, JobError
@@ -91,9 +91,7 @@ class Tracker:
                 raise
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._progress:
             self._progress.close()
         if self._events:
@@ -130,10 +128,7 @@ class Tracker:
         with self._lock:
             self.failed += 1
             if self._events:
-                fields = {"index": error.index, "device": error.device, "error": str(error), "detail": detail}
-                self._events.failure(
-                    time.time(), {**fields, "reason": error.reason, "traceback": error.traceback}
-                )
+                self._events.failure(time.time(), error, detail)
 
     def note(self, text: str) -> None:
         """Say something on stderr, even in a quiet run, and keep it with the events."""
@@ -193,8 +188,6 @@ def _described(error: BaseException) -> tuple[str, str]:
     """An error's message, and its traceback where that is the user's to read."""
     if isinstance(error, GpujobsError):
         return str(error), getattr(error, "traceback", "")
-    import traceback
-
     return f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
 
 

@@ -113,9 +113,8 @@ class Fingerprinter:
         if key in self._large and self._large[key][1]() is not None:
             return self._large[key][0]
         flat = sys.modules["numpy"].ascontiguousarray(array).reshape(-1)
-        digest = _hash(
-            repr((array.shape, array.dtype.descr)).encode(), flat.view("u1") if flat.nbytes else b""
-        )
+        layout = repr((array.shape, array.dtype.descr)).encode()
+        digest = _hash(layout, flat.view("u1") if flat.nbytes else b"")
         if self._fixed and is_large(array):
             self._large[key] = (digest, weakref.ref(array))
         return digest

@@ -29,7 +29,7 @@ class SharedCopy:
         self._layout = (array.shape, array.dtype, "F" if array.flags.fnc else "C")
         self._segment = Segment(array.nbytes + -array.nbytes % HUGE_PAGE)
         self._segment.fill(_bytes_of(array))
-        self.source = weakref.ref(_owner(array))
+        self._source = weakref.ref(_owner(array))
         self.checked: object = None
         self._uncharged: int = array.nbytes
 
@@ -38,7 +38,10 @@ class SharedCopy:
         cost, self._uncharged = self._uncharged, 0
         return cost
 
-    def equals(self, array: Any) -> bool:
+    def is_current(self, array: Any, moment: object) -> bool:
+        # While the source lives, its address can't have been given to another array.
+        if self.checked is moment and self._source() is not None:
+            return True
         content, ours = _bytes_of(array), self._segment.array(array.nbytes, "u1")
         return not _memcmp(content.ctypes.data, ours.ctypes.data, array.nbytes)
 
@@ -47,8 +50,6 @@ class SharedCopy:
 
 
 class SharedCopies:
-    """Finds the copy of an array, or makes one."""
-
     def __init__(self) -> None:
         self._copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
         self._recent: dict[Any, tuple[SharedCopy, weakref.ref[Any]]] = {}
@@ -57,7 +58,7 @@ class SharedCopies:
         """Calls with the same `moment` promise that the array hasn't changed, so only the first compares."""
         key = (array.ctypes.data, array.shape, array.strides, array.dtype)
         copy = self._copies.get(key)
-        if copy is None or not self._is_current(copy, array, moment):
+        if copy is None or not copy.is_current(array, moment):
             if len(_alive) >= MOST_COPIES:
                 return None
             copy = self._copies[key] = SharedCopy(array)
@@ -70,17 +71,10 @@ class SharedCopies:
         """Keep a copy while its source lives, since the next job may come after this one has ended."""
         owner = weakref.ref(self)
         self._recent.pop(key, None)
-        self._recent[key] = (
-            copy,
-            weakref.ref(source, lambda _: (it := owner()) and it._recent.pop(key, None)),
-        )
+        on_release = weakref.ref(source, lambda _: (it := owner()) and it._recent.pop(key, None))
+        self._recent[key] = (copy, on_release)
         for old in list(self._recent)[:-RECENT]:
             self._recent.pop(old, None)
-
-    @staticmethod
-    def _is_current(copy: SharedCopy, array: Any, moment: object) -> bool:
-        # While the source lives, its address can't have been given to another array.
-        return (copy.checked is moment and copy.source() is not None) or copy.equals(array)
 
 
 def is_large(array: Any) -> bool:

@@ -11,7 +11,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -57,20 +57,16 @@ def with_seeded_globals(action: Callable[[], T], seed: int, epoch: int, index: i
     return result
 
 
-@contextmanager
-def generators_restored() -> Iterator[None]:
-    """Leave the caller's generators as they were."""
+def generators_restored() -> ExitStack:
+    """For a `with` block that is to leave the caller's generators as they were."""
     import numpy as np
 
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch:
-            torch.set_rng_state(states[2])
+    undo = ExitStack()
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    if torch := sys.modules.get("torch"):
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+    return undo
 
 
 @contextmanager
@@ -110,16 +106,13 @@ class Seeder:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         random.seed(self._number("random"))
-        for name in _LIBRARIES:
+        for name, seed_library in _LIBRARIES.items():
             if module := sys.modules.get(name):
-                self._seed_library(name, module)
+                seed_library(module, self._number(name))
 
     def _number(self, library: str) -> int:
         # One for each library: several use the same generator, and would draw the same numbers.
         return _seeds(f"{self._job} {library}", ">Q")[0] >> 1
-
-    def _seed_library(self, name: str, module: ModuleType) -> None:
-        _LIBRARIES[name](module, self._number(name))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _LIBRARIES or name in self._finding:
@@ -138,7 +131,7 @@ class Seeder:
                 state = random.getstate()
                 execute(module)
                 random.setstate(state)
-                self._seed_library(name, module)
+                _LIBRARIES[name](module, self._number(name))
 
             loader.exec_module = execute_and_seed
         return spec

@@ -109,11 +109,8 @@ def attach(address: Address, size: int, private: bool = False) -> Segment:
     pid, their_fd, _ = address
     if not is_held(address):
         raise FileNotFoundError(f"process {pid} has released this shared memory")
-    fd = os.open(f"/proc/{pid}/fd/{their_fd}", os.O_RDWR)
-    try:
-        segment = Segment.__new__(Segment)
-        segment.size, segment.fd, segment.address = size, -1, address
-        segment.memory = map_fd(fd, max(size, 1), private=private)
-        return segment
-    finally:
-        os.close(fd)
+    segment = Segment.__new__(Segment)
+    segment.size, segment.fd, segment.address = size, -1, address
+    with open(f"/proc/{pid}/fd/{their_fd}", "r+b", buffering=0) as file:
+        segment.memory = map_fd(file.fileno(), max(size, 1), private=private)
+    return segment

@@ -11,7 +11,7 @@ import pytest
 from gpujobs.cli import main
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.commands import expand_grid, read_commands
-from gpujobs.scheduler.shell.input_files import candidates
+from gpujobs.scheduler.shell.execute import candidates
 from tests.fake_nvml import FakeGpu, install
 from tests.support import GPUJOBS, command, eventually, gone, wait_until
 

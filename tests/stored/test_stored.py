@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpujobs.cli import main
-from gpujobs.scheduler.shell.command_log import read_entries
+from gpujobs.scheduler.shell.run import read_entries
 from tests.stored import samples
 
 
@@ -25,7 +25,7 @@ def test_job_results_are_reused(capfd):
 
 
 def test_the_commands_states_are_read():
-    entries = read_entries(Path("commands").glob("run-*")).values()
+    entries = read_entries(next(Path("commands").glob("run-*"))).values()
     assert {entry.command: entry.state for entry in entries} == {"true": "done", "false": "failed"}
 
 

@@ -23,10 +23,9 @@ from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.scheduler.batch_slots import Slot
 from gpujobs.scheduler.pickling import ResultPickler
 from gpujobs.scheduler.shared_memory import attach
-from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
-from gpujobs.scheduler.workers.process import GRACE, Death, Worker
+from gpujobs.scheduler.workers.process import GRACE, Death, Worker, receive_all, stop
 
 Key = tuple[int, int]
 """An epoch, and a batch's number in it."""
@@ -111,7 +110,7 @@ class PrefetchPool:
 
     def _receive(self, timeout: float | None) -> None:
         """Take in every answer that has come, after waiting up to `timeout` for the first."""
-        for worker, reply in group.receive_all(self._queues, timeout):
+        for worker, reply in receive_all(self._queues, timeout):
             queue = self._queues[worker]
             if isinstance(reply, Filled):
                 try:
@@ -155,7 +154,7 @@ def _close(workers: dict[Worker, Any], slots: list[_SlotState], gpu: GpuUploader
         for slot in slots:  # handles are closed before their memory's owner ends
             slot.source = slot.segment = slot.pending = None
     finally:
-        group.stop(workers, grace=0)  # nobody wants the batches that they are making
+        stop(workers, grace=0)  # nobody wants the batches that they are making
 
 
 class _LoaderPickler(ResultPickler):

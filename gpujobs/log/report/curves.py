@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from gpujobs.grouping import ceil_div
+from gpujobs.grouping import ceil_div, groupby
 from gpujobs.log.report import charts
 from gpujobs.log.report.charts import Point
 from gpujobs.log.report.markup import Markup, tag
@@ -67,6 +67,5 @@ def _figure(title: str, curves: Curves) -> Markup | None:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    size = ceil_div(len(points), _MAX_POINTS)
-    groups = (points[start : start + size] for start in range(0, len(points), size))
+    groups = groupby(points, ceil_div(len(points), _MAX_POINTS), key="mini")
     return [(fmean(epoch for epoch, _ in group), fmean(value for _, value in group)) for group in groups]

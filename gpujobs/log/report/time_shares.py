@@ -10,7 +10,6 @@ Seconds = dict[str, float]
 
 
 def phase_seconds(spans: Sequence[WorkSpan]) -> Seconds:
-    """One worker's time in each phase."""
     sums = {phase: sum(span.seconds.get(phase, 0.0) for span in spans) for phase in PHASES}
     return _fitted(sums, last_end(spans) - first_start(spans) if spans else 0.0)
 

@@ -43,7 +43,9 @@ def lanes(attempt: Attempt) -> Child:
 
 def _row(attempt: Attempt, worker: str, bins: int) -> Child:
     spans = attempt.workers[worker]
-    shapes = [_unknown(attempt, spans, bins), _phases(attempt, spans, bins), _marks(attempt, worker, bins)]
+    end = _place(attempt, time_shares.last_end(spans, attempt.began), bins)
+    unknown = None if attempt.is_complete else tag("path", d=f"M{end} 0H{bins}V100H{end}Z", cls="unknown")
+    shapes = [unknown, _phases(attempt, spans, bins), _marks(attempt, worker, bins)]
     busy = sum(time_shares.phase_seconds(spans).values()) / attempt.seconds
     count = sum(span.count for span in spans)
     return (
@@ -55,11 +57,6 @@ def _row(attempt: Attempt, worker: str, bins: int) -> Child:
 
 def _place(attempt: Attempt, time: float, bins: int) -> float:
     return round((time - attempt.began) / attempt.seconds * bins, 1)
-
-
-def _unknown(attempt: Attempt, spans: Sequence[WorkSpan], bins: int) -> Child:
-    start = _place(attempt, time_shares.last_end(spans, attempt.began), bins)
-    return None if attempt.is_complete else tag("path", d=f"M{start} 0H{bins}V100H{start}Z", cls="unknown")
 
 
 def _phases(attempt: Attempt, spans: Sequence[WorkSpan], bins: int) -> Child:

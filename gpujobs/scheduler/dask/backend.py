@@ -165,8 +165,9 @@ class DaskBackend:
             others = f" (no other of the {len(unfit)} workers is fit either)" if unfit[1:] else ""
             raise InputError(f"{unfit[0]}{others}")
         if fit := [worker for worker in workers if worker.placement and not worker.expired]:
-            for line in [*(f"{reason}; it is left out" for reason in unfit), *_device_warnings(fit)]:
-                note(line)
+            for reason in unfit:
+                note(f"{reason}; it is left out")
+            _warn_of_devices(fit)
             self.placements = [worker.placement for worker in fit if worker.placement]
             self._begun.set()
 
@@ -231,13 +232,10 @@ class DaskBackend:
                 self._events.put((worker.rank, [lost, Left(failure)]))
 
 
-def _device_warnings(workers: list[_DaskWorker]) -> list[str]:
-    """What the user should know of the devices that the workers turned out to have."""
+def _warn_of_devices(workers: list[_DaskWorker]) -> None:
     by_address = {worker.address: worker.placement.gpu for worker in workers if worker.placement}
     gpus = [gpu for gpu in by_address.values() if gpu]
-    warnings = []
     if without := len(by_address) - len(gpus):
-        warnings.append(f"no GPU is visible to {without} of {len(by_address)} Dask workers; using their CPUs")
+        note(f"no GPU is visible to {without} of {len(by_address)} Dask workers; using their CPUs")
     if len(set(gpus)) < len(gpus):
-        warnings.append("some Dask workers share a GPU; give each its own first in CUDA_VISIBLE_DEVICES")
-    return warnings
+        note("some Dask workers share a GPU; give each its own first in CUDA_VISIBLE_DEVICES")

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from importlib import import_module
 from typing import Any
 
 from gpujobs.errors import InputError, require
@@ -26,15 +27,16 @@ def connect(cluster: Any) -> Iterator[Any]:
             raise InputError("the Dask client must be connected, and not asynchronous")
         yield cluster
         return
-    target = _target(cluster)
+    import dask
+
+    target, configured = _target(cluster), dask.config.get("distributed.comm.timeouts.connect")
+    timeout = CONNECT_SECONDS if configured == "30s" else configured  # the default is long for a typing error
     try:
-        client = distributed.Client(**target, set_as_default=False, timeout=_connect_timeout())
+        client = distributed.Client(**target, set_as_default=False, timeout=timeout)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"can't connect to the Dask scheduler {cluster}: {error}") from None
-    try:
+    with closing(client):
         yield client
-    finally:
-        client.close()
 
 
 def _target(cluster: Any) -> dict[str, Any]:
@@ -51,13 +53,6 @@ def _target(cluster: Any) -> dict[str, Any]:
     return {"scheduler_file": os.fspath(cluster)}
 
 
-def _connect_timeout() -> Any:
-    import dask
-
-    configured = dask.config.get("distributed.comm.timeouts.connect")
-    return CONNECT_SECONDS if configured == "30s" else configured  # the default is long for a typing error
-
-
 # Inner functions are pickled by value, so these also run where gpujobs is missing or another version.
 
 
@@ -66,9 +61,6 @@ def remote_check() -> Callable[[list[str]], str]:
     version = sys.modules["gpujobs"].__version__
 
     def check(paths: list[str]) -> str:
-        import os
-        from importlib import import_module
-
         try:
             gpujobs = import_module("gpujobs")
         except ImportError:
@@ -85,8 +77,6 @@ def remote_call() -> Callable[..., Any]:
     """A task that calls a function of `remote_worker` by name, so that the scheduler needn't import it."""
 
     def call(name: str, *args: Any) -> Any:
-        from importlib import import_module
-
         return getattr(import_module("gpujobs.scheduler.dask.remote_worker"), name)(*args)
 
     return call

@@ -38,8 +38,6 @@ def _own_path() -> list[str]:
 
 @dataclass(frozen=True)
 class RemoteOptions:
-    """What a client asks of every worker."""
-
     setup: Packed | None
     preload: Sequence[str]
     threads: int | None

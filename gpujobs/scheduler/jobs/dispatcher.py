@@ -229,15 +229,14 @@ class Dispatcher:
                 indices.append(index)
                 values.append(value)
         if failures < len(batch):
-            self._retire(self._queue.succeeded(rank, batch))
+            for bad in self._queue.succeeded(rank, batch):
+                self._retire(self._states[bad])
         batch.submission.deliver(Outcomes(indices, values, errors, label, start, end, nbytes))
 
-    def _retire(self, ranks: list[int]) -> None:
-        for rank in ranks:
-            worker = self._states[rank]
-            self._backend.dismiss(rank)
-            self._remove(worker)
-            self.note(f"{worker.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
+    def _retire(self, worker: _WorkerState) -> None:
+        self._backend.dismiss(worker.placement.rank)
+        self._remove(worker)
+        self.note(f"{worker.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
 
 
 def _unpacked(value: Any) -> Any:

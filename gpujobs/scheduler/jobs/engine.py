@@ -2,11 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from gpujobs.devices import DeviceList, Placement, place
 from gpujobs.errors import InputError, check_function, whole_number
@@ -27,7 +26,7 @@ CLUSTER_BATCH_SECONDS = 0.2
 
 
 class Engine:
-    """Workers, and the means to give them work from any thread."""
+    """Any thread may submit. Leaving a `with` block waits for the work, unless there is an exception."""
 
     def __init__(self, backend: Backend) -> None:
         self.local = backend.local
@@ -35,6 +34,12 @@ class Engine:
         self.dispatcher = Dispatcher(backend, BATCH_SECONDS if backend.local else CLUSTER_BATCH_SECONDS)
         self.shared = SharedCopies() if backend.local else None
         self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.dispatcher.close(kill=error is not None)
 
     @property
     def workers(self) -> Sequence[Placement]:
@@ -58,7 +63,7 @@ class Engine:
         return single.future
 
 
-def start_engine(
+def open_engine(
     device_list: DeviceList,
     *,
     cluster: Any = None,
@@ -98,15 +103,3 @@ def pack_function(name: str, function: Any, shared: SharedCopies | None) -> Pack
         return pack_job(function, shared, object())
     except Exception as error:
         raise InputError(f"{name} can't be sent to the workers: {error}") from error
-
-
-@contextmanager
-def open_engine(device_list: DeviceList, **options: Any) -> Iterator[Engine]:
-    """`start_engine`, and close it on leaving: after its work, or at once if there is an exception."""
-    engine = start_engine(device_list, **options)
-    try:
-        yield engine
-    except BaseException:
-        engine.dispatcher.close(kill=True)
-        raise
-    engine.dispatcher.close()

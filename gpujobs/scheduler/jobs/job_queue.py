@@ -153,15 +153,14 @@ class JobQueue:
             if batch.key in count.unconfirmed:
                 count.unconfirmed.remove(batch.key)
                 count.confirmed += 1
-                if (
-                    count.confirmed >= RETIRE_AFTER
-                    and self._sporadic_rate(gpu) ** count.confirmed <= FALSE_ALARM_RATE
-                ):
+                if count.confirmed >= RETIRE_AFTER and self._chance_of_failures(gpu) <= FALSE_ALARM_RATE:
                     bad.add(gpu)
             else:
                 self._sporadic[gpu] += 1
         return [other for other, gpu in self._gpus.items() if gpu in bad] if bad else []
 
-    def _sporadic_rate(self, excluded: str) -> float:
-        sporadic = self._sporadic.total() - self._sporadic[excluded]
-        return sporadic / (sporadic + self._successes.total() - self._successes[excluded])
+    def _chance_of_failures(self, gpu: str) -> float:
+        """How likely its run of failures would be if it failed as often as the other GPUs do."""
+        sporadic = self._sporadic.total() - self._sporadic[gpu]
+        rate = sporadic / (sporadic + self._successes.total() - self._successes[gpu])
+        return rate ** self._counts[gpu].confirmed

@@ -13,10 +13,10 @@ from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Lost, Ready
 from gpujobs.scheduler.jobs.worker_loop import POSITION, STARTED, serve
 from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.shared_memory import Segment
-from gpujobs.scheduler.workers import forkserver, group
+from gpujobs.scheduler.workers import forkserver
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import preload_for
-from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.scheduler.workers.process import Death, Worker, receive, stop
 from gpujobs.scheduler.workers.startup import CallerState
 
 MOST_STARTS = 3
@@ -100,7 +100,7 @@ class LocalBackend:
         for worker in workers:
             if worker.busy or not worker.ready:
                 worker.kill()
-        group.stop(worker.process for worker in workers if worker.process)
+        stop(worker.process for worker in workers if worker.process)
 
     def poll(self) -> list[tuple[int, Event]]:
         workers = list(self._workers.values())
@@ -111,7 +111,7 @@ class LocalBackend:
         limits = [left for worker in workers if (left := worker.time_left()) is not None]
         timeout = 0.0 if empty[1:] else min(limits, default=None)
         running = [worker.process for worker in workers if worker.process]
-        received = dict(group.receive(running, timeout, [self._wakeup]))
+        received = dict(receive(running, timeout, [self._wakeup]))
         with suppress(BlockingIOError):
             os.eventfd_read(self._wakeup)
         events = []

@@ -10,8 +10,6 @@ from gpujobs.scheduler.workers.failures import Failure
 
 @dataclass(frozen=True)
 class RunJobs:
-    """A batch of jobs for one worker."""
-
     function: Packed | None
     """None if the worker has it already, from its previous batch."""
     indices: list[int]

@@ -83,8 +83,6 @@ def track_outcomes(tracker: Tracker, outcomes: Outcomes, detail: str = "") -> No
 
 
 class _Results:
-    """The results so far, by index."""
-
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         self.tracker: Tracker | None = None

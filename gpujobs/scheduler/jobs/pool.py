@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from gpujobs.devices import Device, DeviceList
 from gpujobs.errors import check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
-from gpujobs.scheduler.jobs.engine import start_engine
+from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.submission import JobOptions
 from gpujobs.scheduler.workers.preload import frameworks_in
@@ -42,7 +42,7 @@ class DevicePool(Executor):
         cluster: Any = None,
     ) -> None:
         self._options = JobOptions.checked(timeout, retries, seed)
-        self._engine = start_engine(
+        self._engine = open_engine(
             device_list,
             cluster=cluster,
             threads=threads,

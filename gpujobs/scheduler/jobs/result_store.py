@@ -33,29 +33,22 @@ class _StoringPickler(ResultPickler):
 
 
 class ResultFile:
-    """An append-only file of values by key."""
-
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._places: dict[bytes, tuple[int, list[int], int]] = {}
         end, total = 0, file.seek(0, os.SEEK_END)
-        while (after := self._index(end, total)) is not None:
-            end = after
+        while end + _HEADER.size <= total:
+            file.seek(end)
+            key, count, checksum = _HEADER.unpack(file.read(_HEADER.size))
+            first = end + _HEADER.size + 8 * count
+            if not count or first > total:
+                break
+            sizes = list(struct.unpack(f"<{count}Q", file.read(8 * count)))
+            if first + sum(sizes) > total:
+                break
+            self._places[key] = (first, sizes, checksum)
+            end = first + sum(sizes)
         file.truncate(end)
-
-    def _index(self, start: int, total: int) -> int | None:
-        self._file.seek(start)
-        if start + _HEADER.size > total:
-            return None
-        key, count, checksum = _HEADER.unpack(self._file.read(_HEADER.size))
-        first = start + _HEADER.size + 8 * count
-        if not count or first > total:
-            return None
-        sizes = list(struct.unpack(f"<{count}Q", self._file.read(8 * count)))
-        if first + sum(sizes) > total:
-            return None
-        self._places[key] = (first, sizes, checksum)
-        return first + sum(sizes)
 
     def load(self, key: bytes) -> Any:
         """The value, or `KeyError` if there is none that can still be read."""

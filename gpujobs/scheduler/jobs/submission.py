@@ -12,8 +12,6 @@ from gpujobs.scheduler.pickling import Packed
 
 @dataclass(frozen=True)
 class JobOptions:
-    """The options that apply to each job."""
-
     timeout: float | None = None
     retries: int = 0
     seed: int | None = None

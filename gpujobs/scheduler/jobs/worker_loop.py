@@ -1,5 +1,6 @@
 """A pool's worker: it runs batches of jobs, and gives back those that wait behind a slow one."""
 
+import inspect
 import os
 import sys
 import threading
@@ -7,12 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from gpujobs.devices import current_device
 from gpujobs.scheduler import large_arguments
-from gpujobs.scheduler.jobs.call_arguments import caller
 from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
 from gpujobs.scheduler.seeding import Seeder
@@ -23,6 +24,7 @@ from gpujobs.scheduler.workers.failures import Failure
 POSITION, STARTED = 0, 1
 """A worker's progress, which the parent can read even when the worker is stuck or dead: the current job's
 place in its batch, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: float) -> None:
@@ -35,12 +37,16 @@ def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: floa
         channel.send(Left(Failure.of(error, "setup raised")))
         return
     channel.send(Ready())
-    runner, watcher = _JobRunner(progress, extras), _Watcher(limit)
+    runner = _JobRunner(progress, extras)
+    watched: SimpleQueue[_RunningBatch] = SimpleQueue()
+    watcher = threading.Thread(target=_watch, args=(watched, limit), name="gpujobs-watcher", daemon=True)
     while True:
         message = channel.recv()
         batch = _RunningBatch(channel, message)
         if len(message.jobs) > 1:
-            watcher.watch(batch)
+            if watcher.ident is None:
+                watcher.start()
+            watched.put(batch)
         runner.run(message, batch)
         del message, batch
         large_arguments.forget_unused(channel.stays_quiet)
@@ -61,7 +67,10 @@ class _RunningBatch:
         with self._lock:
             if self.over.is_set():
                 return
-            returned = self._drop_jobs() if give_back else []
+            returned = []
+            with suppress(IndexError):  # the main thread may take the last job at any time
+                while give_back and self.jobs:
+                    returned.append(self.jobs.pop())
             values, end = self.values[:], time.time()
             try:
                 self._channel.send(JobResults(values, self._since, end, len(returned), last, restarting))
@@ -75,33 +84,14 @@ class _RunningBatch:
             if last:
                 self.over.set()
 
-    def _drop_jobs(self) -> list[Any]:
-        dropped = []
-        with suppress(IndexError):
-            while True:
-                dropped.append(self.jobs.pop())
-        return dropped
 
-
-class _Watcher:
-    """A thread that gives back the jobs of a batch that is late. It starts once a batch has two jobs."""
-
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
-        self._batches: SimpleQueue[_RunningBatch] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="gpujobs-watcher", daemon=True)
-
-    def watch(self, batch: _RunningBatch) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
-        self._batches.put(batch)
-
-    def _run(self) -> None:
-        while True:
-            batch = self._batches.get()
-            if not batch.over.wait(self._limit):
-                with suppress(EOFError, OSError):  # the running job may hold every descriptor
-                    batch.report(give_back=True)
+def _watch(batches: SimpleQueue[_RunningBatch], limit: float) -> None:
+    """A thread that gives back the jobs of a batch that is late."""
+    while True:
+        batch = batches.get()
+        if not batch.over.wait(limit):
+            with suppress(EOFError, OSError):  # the running job may hold every descriptor
+                batch.report(give_back=True)
 
 
 class _JobRunner:
@@ -109,13 +99,15 @@ class _JobRunner:
         self._progress = memoryview(progress.memory).cast("d")
         self._extras, self._pid = extras, os.getpid()
         self._seeder = Seeder()
-        self._seed: int | None = None
         self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
 
     def run(self, message: RunJobs, batch: _RunningBatch) -> None:
-        self._progress[POSITION], self._seed = 0, message.seed
+        self._progress[POSITION] = 0
         if message.function:
-            self._load(message.function)
+            try:
+                self._call = _taking_a_job(message.function.unpack(), self._extras)
+            except BaseException as error:
+                self._call = Failure.of(error, "the function could not be loaded in the worker")
         progress, values, take, restarting = self._progress, batch.values, batch.jobs.popleft, False
         for position, index in enumerate(message.indices):
             try:
@@ -123,7 +115,7 @@ class _JobRunner:
             except IndexError:
                 break
             progress[POSITION] = position
-            value = self._outcome(index, job)
+            value = self._outcome(index, job, message.seed)
             values.append(value)
             if type(value) is Failure and (restarting := value.spoils_worker):
                 break
@@ -132,13 +124,7 @@ class _JobRunner:
         _flush_output()
         batch.report(give_back=True, last=True, restarting=restarting)
 
-    def _load(self, packed: Packed) -> None:
-        try:
-            self._call = caller(packed.unpack(), self._extras)
-        except BaseException as error:
-            self._call = Failure.of(error, "the function could not be loaded in the worker")
-
-    def _outcome(self, index: int, job: Any) -> Any:
+    def _outcome(self, index: int, job: Any, seed: int | None) -> Any:
         call, progress = self._call, self._progress
         if isinstance(call, Failure):
             return call
@@ -147,8 +133,8 @@ class _JobRunner:
             if type(job) is Packed:
                 job = job.unpack()
             context = ""
-            if self._seed is not None:
-                self._seeder.seed(self._seed, index)
+            if seed is not None:
+                self._seeder.seed(seed, index)
             progress[STARTED] = time.monotonic()
             try:
                 value = call(job)
@@ -166,3 +152,45 @@ def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):  # the job may have closed or replaced it
             stream.flush()
+
+
+def _taking_a_job(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
+    """Wrap `function` to take one job. It gets the extras that it names, and `state` also by `**kwargs`."""
+    parameters: dict[str, inspect.Parameter] = {}
+    with suppress(TypeError, ValueError):  # some built-ins have no signature
+        parameters = dict(inspect.signature(function).parameters)
+    bound = function.keywords if isinstance(function, partial) else {}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes = {*parameters, "state"} if takes_any else set(parameters)
+    wanted = [name for name in extras if name in takes and name not in bound]
+    if wanted:
+        function = _with_extras(function, {name: extras[name] for name in wanted}, parameters)
+
+    def call(job: Any) -> Any:
+        kind = type(job)
+        if kind is tuple or kind is list:
+            return function(*job)
+        return function(**job) if kind is dict else function(job)
+
+    return call
+
+
+def _with_extras(
+    function: Callable[..., Any], extras: dict[str, Any], parameters: dict[str, inspect.Parameter]
+) -> Callable[..., Any]:
+    """The job's arguments fill the parameters around the extras. A job may also give its own extras."""
+    names = [name for name, each in parameters.items() if each.kind in _POSITIONAL]
+    places = [(place, name) for place, name in enumerate(names) if name in extras]
+    open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        keywords = {**extras, **kwargs}
+        gives_its_own = not open_ended and len(args) > len(names) - len(places)
+        for place, name in places:
+            if place <= len(args):
+                value = keywords.pop(name)
+                if not gives_its_own or place == len(args):
+                    args = (*args[:place], value, *args[place:])
+        return function(*args, **keywords)
+
+    return call

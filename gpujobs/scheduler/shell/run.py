@@ -1,33 +1,51 @@
-"""`gpujobs run`: commands over the devices, each with a log, continued when the run is repeated."""
+"""`gpujobs run`: commands over the devices, each with a log, continued when the run is repeated.
+
+`commands.jsonl` only grows. Each line is a `CommandRecord`, and of those with one key the latest counts.
+"""
 
 import hashlib
+import json
 import os
 import re
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import JobError
 from gpujobs.log.rundir import RunDir, open_run, read_manifest
+from gpujobs.log.stored import append_lines, read_lines, read_record
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader
 from gpujobs.scheduler.jobs.parallel import track, track_outcomes
 from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
-from gpujobs.scheduler.shell.command_log import CommandRecord, append_entries, read_entries
 from gpujobs.scheduler.shell.commands import Command
-from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
-from gpujobs.scheduler.shell.input_files import file_state
+from gpujobs.scheduler.shell.execute import CommandError, execute, file_state, last_lines
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import duration, note, printable, table
 
+COMMAND_LOG = "commands.jsonl"
 TABLE_ROWS = 50
+
+
+@dataclass(frozen=True)
+class CommandRecord:
+    key: str
+    time: float
+    state: Literal["waiting", "done", "failed"]
+    command: str
+    log: str
+    worker: str = ""
+    seconds: float | None = None
+    reason: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    """The digests of the inputs that it named."""
 
 
 def run_folder(log_dir: Path, name: str, origin: str, commands: Sequence[Command] = ()) -> Path:
@@ -58,7 +76,7 @@ def run_commands(
     """Run those that have not succeeded yet, and return what became of all."""
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, "commands"))
-        entries = _plan(commands, run, {} if fresh else read_entries(_related_runs(run.path)))
+        entries = _plan(commands, run, {} if fresh else read_entries(run.path))
         todo = {i: (commands[i], entry.log) for i, entry in enumerate(entries) if entry.state == "waiting"}
         if reused := len(entries) - len(todo):
             note(f"reusing {reused:,} of {len(entries):,} jobs, which are done; --fresh runs them again")
@@ -66,7 +84,7 @@ def run_commands(
             _begin(run, label, [])
             with Tracker(run, label, total=reused, unit="jobs", workers=[], done=reused):
                 return entries
-        paths = [os.getcwd(), run.path]
+        paths = [Path.cwd(), run.path]
         engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
@@ -76,8 +94,21 @@ def run_commands(
     return entries
 
 
-def _related_runs(folder: Path) -> list[Path]:
-    return [each for each in folder.parent.glob(f"{folder.stem}*") if each.is_dir() and read_manifest(each)]
+def read_entries(folder: Path) -> dict[str, CommandRecord]:
+    """The latest entry for each key, from this run and from those whose names differ only after the dot."""
+    latest: dict[str, CommandRecord] = {}
+    runs = [each for each in folder.parent.glob(f"{folder.stem}*") if each.is_dir() and read_manifest(each)]
+    for run in runs:
+        for line in read_lines(run / COMMAND_LOG):
+            with suppress(TypeError):  # damaged: that job runs again
+                entry = read_record(CommandRecord, line)
+                if entry.time >= latest.get(entry.key, entry).time:
+                    latest[entry.key] = entry
+    return latest
+
+
+def _append_entries(folder: Path, entries: list[CommandRecord]) -> None:
+    append_lines(folder / COMMAND_LOG, (json.dumps(vars(entry)) for entry in entries))
 
 
 def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRecord]) -> list[CommandRecord]:
@@ -99,7 +130,7 @@ def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRe
 def _begin(run: RunDir, label: str, waiting: list[CommandRecord]) -> None:
     run.write_manifest(source=label, directory=os.getcwd())
     (run.path / "logs").mkdir(exist_ok=True)
-    append_entries(run.path, waiting)  # from here on, their earlier successes don't count
+    _append_entries(run.path, waiting)  # from here on, their earlier successes don't count
 
 
 def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, tracker: Tracker) -> None:
@@ -117,7 +148,7 @@ def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, track
             note(f"{error}; see {_shown(entry.log)}")
         else:
             entries[index] = replace(entry, state="done", files=value)
-        append_entries(run.path, [entries[index]])
+        _append_entries(run.path, [entries[index]])
     track_outcomes(tracker, outcomes, command)
 
 

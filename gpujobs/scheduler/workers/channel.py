@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import cloudpickle
@@ -72,14 +73,11 @@ class Channel:
                 packet[offset : offset + len(part)] = part
             self._send_packet(packet, [])
             return
-        fd = os.memfd_create("gpujobs")
-        try:
-            os.ftruncate(fd, size)
+        with open(os.memfd_create("gpujobs"), "wb", buffering=0) as file:
+            file.truncate(size)
             for offset, part in zip(offsets, parts, strict=True):
-                write_all(fd, part, offset)
-            self._send_packet(b"m", [fd])
-        finally:
-            os.close(fd)
+                write_all(file.fileno(), part, offset)
+            self._send_packet(b"m", [file.fileno()])
 
     def recv(self) -> Any:
         """The next message, whose arrays are writable and the receiver's own."""
@@ -132,10 +130,7 @@ def readable(fds: Iterable[int], timeout: float | None) -> set[int]:
 
 def _offsets(sizes: Iterable[int]) -> list[int]:
     """Where each part starts, aligned for any dtype; and last, the total."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + size + -size % ALIGNMENT)
-    return offsets
+    return list(accumulate([size + -size % ALIGNMENT for size in sizes], initial=0))
 
 
 def _read_memfd(fd: int) -> mmap.mmap | bytearray:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import cloudpickle
 
@@ -89,9 +89,7 @@ class _Bare:
         return _without_constructor, self._parts
 
 
-def _without_constructor(
-    kind: type[BaseException], args: tuple[object, ...], attributes: dict[str, object]
-) -> BaseException:
+def _without_constructor(kind: Any, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(attributes)

@@ -36,7 +36,7 @@ _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 _SERVER = f"""{SERVER_MARK}
 import sys
 address, listener, alive, preload, *sys.path[:] = sys.argv[1:]
-import gc, os, signal
+import gc, os, shutil, signal
 gc.disable()
 signal.signal(signal.SIGTERM, lambda *_: None)
 try:
@@ -47,13 +47,10 @@ except Exception:
     sys.excepthook(*sys.exc_info())
 finally:
     try:
-        os.unlink(address)
-        os.rmdir(os.path.dirname(address))
+        shutil.rmtree(os.path.dirname(address), ignore_errors=True)
+        orphans.kill_orphans()
     finally:
-        try:
-            orphans.kill_orphans()
-        finally:
-            os._exit(0)
+        os._exit(0)
 """
 
 

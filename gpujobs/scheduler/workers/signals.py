@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM as exceptions: at once, or held back until a run can be saved."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -11,20 +12,15 @@ from typing import Any
 @contextmanager
 def exit_on_sigterm() -> Iterator[None]:
     """Within this, SIGTERM raises `SystemExit(143)`, unless the program handles the signal itself."""
-    ours = threading.current_thread() is threading.main_thread() and (
-        signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    )
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    ours = in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     if ours:
-        signal.signal(signal.SIGTERM, _exit)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         yield
     finally:
         if ours:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _exit(number: int, _: object) -> None:
-    raise SystemExit(128 + number)
 
 
 class Interrupts:

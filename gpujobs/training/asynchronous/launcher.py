@@ -7,10 +7,9 @@ from dataclasses import replace
 from gpujobs.devices import Device, Placement
 from gpujobs.errors import whole_number
 from gpujobs.scheduler.batch_slots import Slot, SlotValue
-from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.scheduler.workers.process import Death, Worker, receive_all, stop
 from gpujobs.training.asynchronous.gradient_worker import compute_gradients
 from gpujobs.training.asynchronous.protocol import Connection, Pull, Pulled, SharedWeights, WorkerReady
 from gpujobs.training.asynchronous.server import CALLER, serve
@@ -81,7 +80,7 @@ class AsyncLauncher(Launcher):
     def listen(self, timeout: float) -> None:
         """Take all messages that have come, waiting at most `timeout` for the first."""
         self.while_waiting()
-        for sender, message in group.receive_all(self._workers.values(), timeout):
+        for sender, message in receive_all(self._workers.values(), timeout):
             label = "the parameter server" if sender is self._server else sender.placement.label
             if isinstance(message, Failure):
                 raise failure_of(message, self._message_of(sender), label)
@@ -92,7 +91,7 @@ class AsyncLauncher(Launcher):
 
     def close(self, grace: float) -> None:
         workers, self._workers = self._workers, {}
-        group.stop(workers.values(), grace)
+        stop(workers.values(), grace)
 
     def _on_server_message(self, rank: int, content: Pulled | WorkerReady | Reply) -> None:
         if isinstance(content, Pulled):

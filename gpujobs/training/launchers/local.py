@@ -10,10 +10,9 @@ from gpujobs.comm.local_ranks import LocalRanks
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import Placement
 from gpujobs.scheduler.batch_slots import Slot, SlotReader, SlotValue
-from gpujobs.scheduler.workers import group
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.scheduler.workers.process import Death, Worker, receive
 from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of, reporting_failure
 from gpujobs.training.messages import Message, ReplicaSpec, Reply, State
 from gpujobs.training.strategies import open_strategy
@@ -84,7 +83,7 @@ class LocalLauncher(Launcher):
         """Wait until each has `count` replies, or until one dies, which is then returned."""
         while any(len(self._replies[each.placement.rank]) < count for each in workers):
             self.while_waiting()
-            for worker, reply in group.receive(workers, TICK):
+            for worker, reply in receive(workers, TICK):
                 if isinstance(reply, Death):
                     return worker
                 if isinstance(reply, Failure):
@@ -111,7 +110,7 @@ class LocalLauncher(Launcher):
     def _latest_state(self, survivors: list[Worker]) -> State | None:
         """The state of the survivor that got furthest, whose finished steps become answers."""
         assert self._ranks
-        self._ranks.pipes.abort_waits()
+        self._ranks.abort_waits()
         while survivors:
             if not (dead := self._await_replies(survivors, len(self._pending))):
                 furthest = max(survivors, key=self._finished_steps)

@@ -12,8 +12,7 @@ import pytest
 import gpujobs
 from gpujobs.devices import place
 from gpujobs.scheduler.shared_memory import Segment
-from gpujobs.scheduler.workers.group import receive, receive_all, stop
-from gpujobs.scheduler.workers.process import Death, Worker
+from gpujobs.scheduler.workers.process import Death, Worker, receive, receive_all, stop
 from tests.support import eventually, gone, killed, wait_until
 
 
