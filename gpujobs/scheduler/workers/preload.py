@@ -56,7 +56,7 @@ def skip_slow_finalizers() -> None:
 
 def frameworks_in(*values: Any, training: bool = False) -> list[str]:
     """The frameworks that objects are made of, or that their functions refer to. A miss costs only time."""
-    loaded = [name for name in FRAMEWORKS if name in sys.modules]
+    loaded = [name for name in FRAMEWORKS if name in sys.modules and not _names_variable(values, name)]
     objects, seen, packages = list(values), set(), set()
     for value in islice(objects, _MOST_OBJECTS if loaded else 0):  # breadth first: the list grows meanwhile
         packages.add(package := _package_of(value))
@@ -65,6 +65,12 @@ def frameworks_in(*values: Any, training: bool = False) -> list[str]:
             objects += _parts_of(value)[:_MOST_PARTS]
     found = [name for name in loaded if name in packages]
     return found + [module for name in found if training for module in _FOR_TRAINING.get(name, ())]
+
+
+def _names_variable(values: Iterable[Any], framework: str) -> bool:
+    """A function such as `setup` may set one of the framework's variables, which only a later import sees."""
+    constants = (each for f in values if type(f) is FunctionType for each in f.__code__.co_consts)
+    return any(type(each) is str and re.match(FRAMEWORKS[framework], each) for each in constants)
 
 
 def _package_of(value: Any) -> str:

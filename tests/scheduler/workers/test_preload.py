@@ -53,6 +53,15 @@ def test_a_factorys_framework_is_read_from_its_source(source, expected):
     assert frameworks_imported_by("nets.missing") == []
 
 
+def test_a_variable_that_setup_sets_is_read_when_the_framework_is_imported():
+    chainer = pytest.importorskip("chainer")
+
+    def setup(_):
+        os.environ["CHAINER_DTYPE"] = "float64"
+
+    assert task_parallel(lambda _: chainer.get_dtype(), [0], ["cpu"], setup=setup) == [np.float64]
+
+
 def test_what_may_start_cuda_is_never_imported_where_gpu_workers_are_forked():
     cpu, gpu = Placement(0, Device(), "", 1), Placement(1, Device(0, is_gpu=True), "0", 1)
     wanted = ["chainer", *frameworks_in(torch.ones(1), training=True)]
