@@ -62,7 +62,7 @@ def _add_tiling(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpujobs.inference.command import InferCommand, infer_files
+    from gpujobs.inference.command import infer_files
     from gpujobs.inference.options import InferOptions
 
     infer_options = InferOptions(
@@ -76,17 +76,7 @@ def run(args: argparse.Namespace) -> int:
         args.threads,
         args.fresh,
     )
-    command = InferCommand(
-        _model(args),
-        infer_options,
-        args.out,
-        args.log_dir,
-        args.devices,
-        args.cluster,
-        not args.quiet,
-        args.dry_run,
-    )
-    return 1 if infer_files(args.volumes, command) else 0
+    return 1 if infer_files(_model(args), infer_options, args) else 0
 
 
 def _model(args: argparse.Namespace) -> Any:

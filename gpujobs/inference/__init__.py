@@ -1,7 +1,1 @@
-"""A model over a volume.
-
-api, command    check the options, open a `Domain` (a grid or points) and a `ModelPool`
-volume_run      chooses or continues a layout, and runs the `stages` in order
-planning        is the arithmetic behind both: layouts, numbered blocks, estimates
-worker          is what the stages send to the workers
-"""
+"""A model over a volume. `api` and `command` both lead to `volume_run`, which lists the stages."""

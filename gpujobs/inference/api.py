@@ -13,6 +13,8 @@ from gpujobs.inference.options import InferOptions
 from gpujobs.inference.tiling import Points, Size, Tiling
 from gpujobs.inference.volume_run import run_volume
 from gpujobs.kernels.sources.resolve import resolve
+from gpujobs.loaders.positions import read_positions
+from gpujobs.loaders.volumes import open_volume
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 PathLike = str | os.PathLike[str]
@@ -86,9 +88,6 @@ def multi_inference(
     `patch` can be left out for a model that states its size. If `pos` is a table's path, the voxels that it
     names are returned. Other options are those of `infer`.
     """
-    from gpujobs.loaders.positions import read_positions
-    from gpujobs.loaders.volumes import open_volume
-
     img = open_volume(img, axes=options.pop("axes", None), dataset=options.pop("dataset", None))
     predictions = infer(img, checkpoint, device_list, tiling=Points(pos, patch), **options)
     return predictions, read_positions(pos, img).voxels if isinstance(pos, str | os.PathLike) else pos

@@ -1,14 +1,13 @@
 """`gpujobs infer`: files in and files out, with runs kept under a log folder."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from gpujobs.devices import DeviceList
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.inference.domains import open_domain
 from gpujobs.inference.model_pool import ModelPool
@@ -29,67 +28,58 @@ MOST_AT_ONCE = 16
 """The most volumes in progress. Small ones have too few blocks to keep every device busy alone."""
 
 
-@dataclass(frozen=True)
-class InferCommand:
-    model: Model
-    options: InferOptions
-    out: str | None
-    log_dir: Path
-    devices: DeviceList = None
-    cluster: Any = None
-    show: bool = True
-    dry_run: bool = False
-
-
-def infer_files(names: Sequence[str], command: InferCommand) -> int:
-    """Run a command's volumes, print where each result is, and return how many failed."""
-    options = command.options
-    key = key_of((command.model, replace(options, fresh=False, threads=None, batch_size=None)))
+def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
+    """Run the volumes of a parsed command line, print where each result is, and return how many failed."""
+    key = key_of((model, replace(options, fresh=False, threads=None, batch_size=None)))
     table = getattr(options.tiling, "positions", None)
-    paths = OutputPaths(names, command.out, command.log_dir, key, table)
+    paths = OutputPaths(args.volumes, args.out, args.log_dir, key, table)
     options = replace(options, inputs=paths.inputs)
     if isinstance(options.tiling, Points):  # read once, since one table may cover many volumes
         options = replace(options, tiling=replace(options.tiling, positions=read_table(table)))
-    command = replace(command, options=options)
-    model = resolve(command.model, fingerprint=not command.dry_run)
-    with ModelPool(model, command.devices, command.cluster, options.threads) as pool:
+    resolved = resolve(model, fingerprint=not args.dry_run)
+    with ModelPool(resolved, args.devices, args.cluster, options.threads) as pool:
+        infer_one = partial(_infer_one, pool, paths, options, args)
         if paths.several:
-            return _infer_several(pool, paths, command)
-        _infer_one(pool, paths, command, paths.sources[0])
+            return _infer_several(pool, paths, args, infer_one)
+        infer_one(paths.sources[0])
         return 0
 
 
-def _infer_one(pool: ModelPool, paths: OutputPaths, command: InferCommand, source: Path) -> None:
-    domain = open_domain(source, command.options, pool.model, among_many=paths.several)
+def _infer_one(
+    pool: ModelPool, paths: OutputPaths, options: InferOptions, args: Namespace, source: Path
+) -> None:
+    domain = open_domain(source, options, pool.model, among_many=paths.several)
     out, run_dir = paths.of(source)
-    if command.dry_run:
-        if command.out is None or paths.folder:  # a new folder will be on its parent's disk
+    if args.dry_run:
+        if args.out is None or paths.folder:  # a new folder will be on its parent's disk
             out = next(folder for folder in out.parents if folder.exists()) / f"planned{split_name(out)[1]}"
         with dry_run(pool, domain, out) as lines:
             _print(lines)
         return
     if paths.folder:
         paths.folder.mkdir(parents=True, exist_ok=True)
-    with run_volume(pool, domain, out, run_dir, command.show and not paths.several) as results:
+    with run_volume(pool, domain, out, run_dir, not (args.quiet or paths.several)) as results:
         _print(map(_as_typed, results.paths))
 
 
-def _infer_several(pool: ModelPool, paths: OutputPaths, command: InferCommand) -> int:
-    with nullcontext() if command.dry_run else open_run(paths.overall_run_dir(), "volumes") as run:
+def _infer_several(
+    pool: ModelPool, paths: OutputPaths, args: Namespace, infer_one: Callable[..., None]
+) -> int:
+    with nullcontext() if args.dry_run else open_run(paths.overall_run_dir(), "volumes") as run:
         pool.start([run.path if run else None, *(source for source in paths.sources if source.exists())])
         pool.load_model()  # a model that can't be loaded is one error, and not one for each volume
         if run:
             run.write_manifest()
-        count, workers, show = len(paths.sources), pool.worker_labels(), command.show and not command.dry_run
+        count, workers, show = len(paths.sources), pool.worker_labels(), not (args.quiet or args.dry_run)
         with Tracker(run, "infer", total=count, unit="volumes", workers=workers, show=show) as tracker:
             pool.overall = tracker
-            errors = _side_by_side(pool, partial(_infer_one, pool, paths, command), paths.sources, tracker)
+            errors = _side_by_side(pool, infer_one, paths.sources, tracker)
     if len(errors) == count and all(isinstance(error, InputError) for error in errors):
         raise InputError(f"none of the {count} volumes could be run")
     if errors:
         note(f"{len(errors)} of {count} volumes failed; the same command runs only those again")
-    if paths.folder and not command.dry_run:
-        print(command.out)
+    if paths.folder and not args.dry_run:
+        print(args.out)
     return len(errors)
 
 

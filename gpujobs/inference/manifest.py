@@ -5,7 +5,7 @@ import secrets
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
-from gpujobs.inference.planning.layout import Layout
+from gpujobs.inference.planning.layout import GridLayout, Layout, PointLayout
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, read_record
 
@@ -25,15 +25,16 @@ class Manifest:
     """The fields of all stages, which are stored beside those above."""
 
     @classmethod
-    def read(cls, run_dir: RunDir, layout_class: type[Layout]) -> Self | None:
-        """None if it is missing or damaged. The layout means something only if the fingerprint fits."""
+    def read(cls, run_dir: RunDir) -> Self | None:
+        """None if it is missing or damaged."""
         stored = run_dir.manifest()
         if stored is None:
             return None
         check_format(stored.get("volume_format", 0), FORMAT, run_dir.path)
         records = {name: stored[name] for name in stored.keys() - {each.name for each in fields(cls)}}
         try:
-            layout = read_record(layout_class, stored["layout"], on_gpu=stored["layout"]["on_card"])
+            kind = PointLayout if stored["layout"]["method"] == "points" else GridLayout
+            layout: Layout = read_record(kind, stored["layout"], on_gpu=stored["layout"]["on_card"])
             manifest = read_record(cls, stored, layout=layout, records=records, token=stored["token"])
             return manifest if re.fullmatch("[0-9a-f]{12}", manifest.token) else None
         except (KeyError, TypeError):

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.jobs import WorkerState, load_model
 from gpujobs.kernels.batch_runner import ModelFailure
@@ -28,10 +28,7 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
 SAMPLE_VOXELS = 1 << 18
-_WORKER_MODULES = [
-    f"gpujobs.inference.worker.{name}"
-    for name in ("blocks", "joining", "patches", "inspect_grid", "seam_check")
-]
+_WORKER_MODULES = [f"gpujobs.inference.worker.{name}" for name in ("blocks", "patches", "inspect_grid")]
 Inspection = Callable[..., ModelProfile]
 
 

@@ -1,7 +1,6 @@
 """A PNG of the central slices: the input, the result, and the result over the input."""
 
 import colorsys
-import os
 import struct
 import zlib
 from pathlib import Path
@@ -17,13 +16,11 @@ PANEL, _GAP, _BACKGROUND = 320, 6, 40
 # Hues a golden angle apart, so that neighbouring labels differ clearly.
 _COLOURS = 255 * np.array([colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.75, 1) for i in range(255)])
 _HEAT = np.array([(0, 0, 0), (70, 15, 110), (190, 55, 85), (250, 140, 10), (255, 255, 170)])
-
-
 Plane = tuple[tuple[slice, ...], tuple[int, int]]
 """A strided index, and the axes that run down and across the picture."""
 
 
-def write_preview(path: str | os.PathLike, volume: Volume, result: Any, spec: ResultSpec) -> None:
+def write_preview(path: str | Path, volume: Volume, result: Any, spec: ResultSpec) -> None:
     """One row for each central plane of the result, at the first time point."""
     planes, origin = _planes(volume, spec.shape), spec.origin or (0,) * len(spec.shape)
     images = _photos([_flat(volume.read(_moved(index, origin)), *axes) for index, axes in planes])
@@ -32,29 +29,23 @@ def write_preview(path: str | os.PathLike, volume: Volume, result: Any, spec: Re
         [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
         for image, (colour, opacity) in zip(images, colours, strict=True)
     ]
-    _save(path, volume, spec.shape, planes, rows)
+    _save(Path(path), volume, spec.shape, planes, rows)
 
 
-def write_positions_preview(path: str | os.PathLike, volume: Volume, voxels: np.ndarray) -> None:
+def write_positions_preview(path: str | Path, volume: Volume, voxels: np.ndarray) -> None:
     """The volume's central planes, each beside a copy on which `voxels` are marked."""
     planes = _planes(volume, volume.shape)
     images = _photos([_flat(volume.read(index), *axes) for index, axes in planes])
     pairs = zip(images, planes, strict=True)
     rows = [[image, _marked(image, voxels, index, *axes)] for image, (index, axes) in pairs]
-    _save(path, volume, volume.shape, planes, rows)
+    _save(Path(path), volume, volume.shape, planes, rows)
 
 
-def _save(
-    path: str | os.PathLike,
-    volume: Volume,
-    shape: tuple[int, ...],
-    planes: list[Plane],
-    rows: list[list[Any]],
-) -> None:
+def _save(path: Path, volume: Volume, shape: tuple[int, ...], planes: list[Plane], rows: list[Any]) -> None:
     lengths = np.multiply(shape, volume.spacing or 1.0)
     for row, (_, axes) in zip(rows, planes, strict=True):
         row[:] = [_resized(panel, lengths[list(axes)])[:: _vertical(volume, axes[0])] for panel in row]
-    with atomic(Path(path)) as partial:
+    with atomic(path) as partial:
         partial.write_bytes(_png(_sheet(rows)))
 
 

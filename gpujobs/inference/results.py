@@ -45,12 +45,12 @@ class Results:
         """The files in which the arrays grow."""
 
     def _named(self, path: Path) -> list[Path]:
+        if self._keys == [None]:
+            return [path]
         stem, suffix = split_name(path)
         words = [re.sub(r"[^\w-]", "_", str(key)) for key in self._keys]
         words = words if len(set(words)) == len(words) else list(map(str, range(len(words))))
-        return (
-            [path] if self._keys == [None] else [path.with_name(f"{stem}_{word}{suffix}") for word in words]
-        )
+        return [path.with_name(f"{stem}_{word}{suffix}") for word in words]
 
     def stamps(self) -> list[list[int] | None]:
         """Identify the files that now have the arrays' names."""
@@ -61,8 +61,6 @@ class Results:
         values = [np.load(each.out) if self.in_memory else each.open_finished() for each in self.writers]
         if self._keys == [None]:
             return values[0]
-        return (
-            tuple(values)
-            if self._keys == [*range(len(values))]
-            else dict(zip(self._keys, values, strict=True))
-        )
+        if self._keys == [*range(len(values))]:
+            return tuple(values)
+        return dict(zip(self._keys, values, strict=True))

@@ -11,17 +11,25 @@ from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains import Domain
 from gpujobs.inference.manifest import KIND, Manifest
 from gpujobs.inference.model_pool import ModelPool
-from gpujobs.inference.reporter import Reporter
+from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.results import Results, check_destination
-from gpujobs.inference.stages import STAGES
-from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import ComputeBlocks
-from gpujobs.inference.stages.result_files import remove_attempt
+from gpujobs.inference.stages.result_files import (
+    CreateResults,
+    DrawPreview,
+    RenameResults,
+    SyncResults,
+    remove_attempt,
+)
+from gpujobs.inference.stages.survey import CheckSeam, GatherStatistics
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
+STAGES = (CreateResults, GatherStatistics, CheckSeam, ComputeBlocks, DrawPreview, SyncResults, RenameResults)
+"""A continued run begins after the last one that is done."""
 _AGAIN = "--fresh (fresh=True) starts over"
 
 
@@ -65,22 +73,15 @@ def _continued_or_new(
     pool: ModelPool, domain: Domain, out: Path | None, run_dir: RunDir
 ) -> tuple[VolumeRun, list[Stage]]:
     """The run, and the stages that it has left. A continued run keeps its layout."""
-
-    def run_of(manifest: Manifest, superseded: Manifest | None) -> VolumeRun:
-        results = Results(domain, manifest.layout, out, run_dir.path, manifest.token)
-        stages: list[Stage] = [kind.read(manifest.records) for kind in STAGES]
-        return VolumeRun(
-            pool, domain, run_dir, manifest, results, domain.plan(manifest.layout), stages, superseded
-        )
-
     fingerprint = "" if run_dir.temporary else _fingerprint(pool, domain, out)
-    earlier = Manifest.read(run_dir, domain.layout_class)
+    earlier = Manifest.read(run_dir)
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
-        run = run_of(earlier, None)
+        run = VolumeRun(pool, domain, out, run_dir, earlier, STAGES)
         done = [index for index, stage in enumerate(run.stages) if stage.is_done()]
         if done and run.stages[done[-1]].is_intact(run):
             return run, run.stages[done[-1] + 1 :]
-    run = run_of(Manifest(fingerprint, *domain.choose_layout(pool)), earlier)
+    run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, *domain.choose_layout(pool)), STAGES)
+    run.superseded = earlier
     return run, run.stages
 
 
@@ -141,6 +142,6 @@ def dry_run(pool: ModelPool, domain: Domain, out: Path) -> Iterator[list[str]]:
     """Yield lines on the plan and its needs, and then refuse it if a run would."""
     with _open_run_dir(pool, domain, out, None) as run_dir:
         run, _ = _continued_or_new(pool, domain, out, run_dir)
-        estimate = run.stage(ComputeBlocks).estimate(run)
+        estimate = ResourceEstimate(run)
         yield [f"{name.lower():<8} {text}" for name, text in _facts(run).items()] + estimate.lines()
         estimate.check()

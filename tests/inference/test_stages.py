@@ -9,7 +9,7 @@ import pytest
 
 from gpujobs import Model, Tiles, infer
 from gpujobs.inference.manifest import Manifest
-from gpujobs.inference.stages import STAGES
+from gpujobs.inference.volume_run import STAGES
 from tests.inference.models import noise
 
 

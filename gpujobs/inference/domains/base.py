@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.inference.model_pool import ModelPool
@@ -11,20 +11,19 @@ from gpujobs.inference.options import InferOptions
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.planning.plan import Plan
 from gpujobs.inference.tiling import Tiling, stated_sizes
-from gpujobs.inference.worker.context import JobContext
+from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 
 TABLES = (".csv", ".tsv")
-AnyTiling = TypeVar("AnyTiling", bound=Tiling)
 
 
 def is_table(out: Path | None) -> bool:
     return out is not None and out.suffix.lower() in TABLES
 
 
-def check_rank(tiling: AnyTiling, volume: Volume) -> AnyTiling:
+def check_rank(tiling: Tiling, volume: Volume) -> Tiling:
     for numbers in stated_sizes(tiling):
         if len(numbers) > len(volume.shape):
             raise InputError(f"{numbers} has three numbers, and {volume.name} is 2-D: {volume.shape}")
@@ -33,8 +32,6 @@ def check_rank(tiling: AnyTiling, volume: Volume) -> AnyTiling:
 
 class Domain(ABC):
     """One volume, and the places in it that get a result."""
-
-    layout_class: ClassVar[type[Layout]]
 
     def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel, other_input: Any) -> None:
         self.volume, self.options = volume, options

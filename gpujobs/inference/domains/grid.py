@@ -1,6 +1,5 @@
 """A result for every voxel of a region, from windows or tiles."""
 
-import operator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,7 @@ from gpujobs.inference.planning.plan import GridPlan
 from gpujobs.inference.preview import write_preview
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker import inspect_grid
-from gpujobs.inference.worker.blocks import BlockWork
-from gpujobs.inference.worker.context import GridContext
-from gpujobs.inference.worker.joining import join_block
+from gpujobs.inference.worker.blocks import GridContext
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, open_volume
 from gpujobs.loaders.volumes.axes import KNOWN
@@ -30,8 +27,6 @@ from gpujobs.text import note
 
 
 class GridDomain(Domain):
-    layout_class = GridLayout
-
     def __init__(
         self, volume: Volume, options: InferOptions, model: ResolvedModel, tiling: Windows | Tiles | None
     ) -> None:
@@ -79,8 +74,7 @@ class GridDomain(Domain):
         return ResultSpec(extent(self._region), dtype, channels, self.volume.times, origin)
 
     def job_context(self, staged: list[Volume], **common: Any) -> GridContext:
-        mask = staged[1] if self._mask else None
-        return GridContext(**common, load=BlockWork, join=join_block, mask=mask, region=self._region)
+        return GridContext(**common, mask=staged[1] if self._mask else None, region=self._region)
 
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_preview(path, volume, result.peek(), spec)
@@ -147,5 +141,5 @@ def _region(roi: Any, volume: Volume) -> Box:
             raise InputError(
                 f"the roi is empty along axis {axis} of {volume.name}, whose shape is {volume.shape}"
             )
-        region[axis] = slice(operator.index(start), operator.index(stop))
+        region[axis] = slice(start, stop)
     return tuple(region)

@@ -14,8 +14,7 @@ from gpujobs.inference.planning.plan import PointPlan
 from gpujobs.inference.preview import write_positions_preview
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.worker import inspect_model
-from gpujobs.inference.worker.context import JobContext
-from gpujobs.inference.worker.patches import join_rows, load_patches
+from gpujobs.inference.worker.patches import PointContext
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.positions import read_positions, write_predictions
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
@@ -24,8 +23,6 @@ from gpujobs.log.stored import key_of
 
 
 class PointDomain(Domain):
-    layout_class = PointLayout
-
     def __init__(
         self, volume: Volume, options: InferOptions, model: ResolvedModel, points: Points, *, required: bool
     ) -> None:
@@ -57,8 +54,8 @@ class PointDomain(Domain):
         dtype = self.postprocess.dtype(shape[0] if shape else 1)
         return ResultSpec((len(self._positions), *times, *row), dtype, table=True)
 
-    def job_context(self, staged: list[Volume], **common: Any) -> JobContext:
-        return JobContext(**common, load=load_patches, join=join_rows)
+    def job_context(self, staged: list[Volume], **common: Any) -> PointContext:
+        return PointContext(**common)
 
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_positions_preview(path, volume, self._positions.voxels)

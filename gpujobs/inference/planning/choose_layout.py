@@ -5,13 +5,14 @@ They follow from the model, the volume's shape and the kind of device, and never
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.inference.planning.axis_grid import Axis, round_up
 from gpujobs.inference.planning.layout import GridLayout, PointLayout
-from gpujobs.inference.planning.model_profile import ModelProfile
 from gpujobs.inference.tiling import Windows
+from gpujobs.kernels.batch_runner import Head
 
 MOST_ITEMS = 2048
 """The most windows, tiles or patches in a batch, however small they are."""
@@ -22,6 +23,37 @@ WASTEFUL = 8
 SEAM_BYTES = 4 << 30
 LEAST_PANEL = 4
 """Blocks along a panel's side. Panels compute their border windows twice, which this keeps cheap."""
+
+
+@dataclass(frozen=True)
+class ModelProfile:
+    """What trying a model has shown. It is true on any volume of one rank and channel count."""
+
+    tiling: Any
+    """With a number for each axis of the volume. Tiles may lack their size, and more while `thin` is set."""
+    channels: int
+    """Of the input."""
+    sliced: int | None
+    heads: tuple[Head, ...]
+    crop: tuple[int, ...]
+    voxel_bytes: int
+    """The memory that the model works in, for each voxel of its input."""
+    budget: int
+    """The memory that a worker may use on its device."""
+    on_gpu: bool
+    batch: int | None = None
+    """The batch size, if the model fixes it."""
+    fixed: bool = False
+    """Tiles must have the size in `tiling`, halo included."""
+    single: bool = False
+    """The halo is unknown, so the volume must be one tile."""
+    thin: tuple[int, ...] = ()
+    """While the halo or alignment is still to be found: a short length for each axis that the model takes."""
+    sample: Any = None
+    """With `thin`, values that the model takes."""
+    spread: float | None = None
+    """The range of the outputs, if the halo was probed and so is still to be checked."""
+    note: str = ""
 
 
 @dataclass(frozen=True)

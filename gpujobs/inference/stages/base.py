@@ -1,7 +1,8 @@
 """What a stage is, and what the stages of one run share."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import Any, Self, TypeVar
 from gpujobs.inference.domains import Domain
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.model_pool import ModelPool
-from gpujobs.inference.planning.plan import Plan
-from gpujobs.inference.reporter import Reporter
 from gpujobs.inference.results import Results
-from gpujobs.inference.worker.context import JobContext
+from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.inference.worker.shards import ShardFolder
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import read_record
+from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.jobs.engine import Done
 
 AnyStage = TypeVar("AnyStage", bound="Stage")
 
@@ -49,19 +50,54 @@ class Stage(ABC):
         """Do the work, and set the fields. They are saved afterwards."""
 
 
+class Reporter:
+    """Passes what jobs did to a volume's tracker, and to that of all volumes if there is one."""
+
+    def __init__(self, tracker: Tracker, overall: Tracker | None) -> None:
+        self._tracker, self._overall = tracker, overall
+        self._noted: set[str] = set()
+        self._last_worker = ""
+
+    def credit(self, done: Done, blocks: int, seconds: dict[str, float]) -> None:
+        self._last_worker = done.worker
+        self._tracker.work(done.worker, blocks, done.start, done.end, **seconds)
+        if self._overall:
+            self._overall.work(done.worker, 0, done.start, done.end, **seconds)
+
+    def blocks(self, done: Done, count: int) -> None:
+        self.credit(done, count, done.value.seconds)
+        self._tracker.advance(count)
+        for text in done.value.notes:
+            if text not in self._noted:
+                self._noted.add(text)
+                self._tracker.note(text)
+
+    def volume_done(self) -> None:
+        """Among all volumes, it counts for the worker that ended it."""
+        if self._overall and self._last_worker:
+            self._overall.work(self._last_worker, 1, now := time.time(), now)
+
+
 @dataclass
 class VolumeRun:
     pool: ModelPool
     domain: Domain
+    out: Path | None
     run_dir: RunDir
     manifest: Manifest
-    results: Results
-    plan: Plan
-    stages: list[Stage]
+    kinds: Sequence[type[Stage]]
     superseded: Manifest | None = None
     """That of an earlier attempt in the same run directory, which can't be continued."""
     reporter: Reporter = field(init=False)
     """It is there while the stages run."""
+
+    def __post_init__(self) -> None:
+        layout, token = self.manifest.layout, self.manifest.token
+        self.results = Results(self.domain, layout, self.out, self.run_dir.path, token)
+        self.plan = self.domain.plan(layout)
+        self.stages = [kind.read(self.manifest.records) for kind in self.kinds]
+        self.scratch = self.run_dir.path / f"scratch-{token}"
+        self.shards = ShardFolder(self.scratch / "shards", len(layout.heads))
 
     def stage(self, kind: type[AnyStage]) -> AnyStage:
         return next(stage for stage in self.stages if isinstance(stage, kind))
@@ -72,14 +108,6 @@ class VolumeRun:
         if records != self.manifest.records:
             self.manifest.records = records
             self.manifest.write(self.run_dir)
-
-    @property
-    def scratch(self) -> Path:
-        return self.run_dir.path / f"scratch-{self.manifest.token}"
-
-    @property
-    def shards(self) -> ShardFolder:
-        return ShardFolder(self.scratch / "shards", len(self.manifest.layout.heads))
 
     @cached_property
     def context(self) -> JobContext:

@@ -4,7 +4,6 @@ Its record has two parts. The manifest has the joins that are safe on the disk. 
 after every join without waiting for the disk, and is believed only if the host has not restarted since.
 """
 
-import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpujobs.inference.dispatch import BlockDispatcher
-from gpujobs.inference.planning.resource_estimate import ResourceEstimate
+from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.survey import GatherStatistics
 from gpujobs.log.files import read_json, sync, write_json
@@ -39,30 +38,11 @@ class ComputeBlocks(Stage):
                 return max(self.synced, stored["joined"]), True
         return self.synced, self.at_rest
 
-    def estimate(self, run: VolumeRun) -> ResourceEstimate:
-        layout, plan, inputs, results = run.manifest.layout, run.plan, run.domain.volumes, run.results
-        busy, local = min(len(run.pool.engine.workers), plan.count), run.pool.engine.local
-        memory = {
-            # A GPU's worker holds only blocks in transit; a cluster's is on another host.
-            "the workers": busy * (3 * plan.shard_bytes if layout.on_gpu else layout.unit_bytes) * local,
-            "a copy of the input": sum(each.source.nbytes for each in inputs if each.in_memory) * local,
-            "the result": sum(writer.nbytes for writer in results.writers) * results.in_memory,
-        }
-        disk = [
-            (at, "the result", nbytes) for writer in results.writers for at, nbytes in writer.disk_needs()
-        ]
-        shards = min(plan.count * plan.shard_bytes, plan.seam_bytes + (busy + 1) * plan.shard_bytes)
-        disk.append((run.run_dir.path, "scratch", shards))
-        if not any(run.scratch.glob("volume-*.npy")):  # as an earlier attempt would have left
-            copies = sum(each.staging_bytes(local=local) for each in inputs)
-            disk.append((run.run_dir.path, "the unpacked input", copies))
-        return ResourceEstimate(memory, disk)
-
     def prepare(self, run: VolumeRun) -> int:
-        self.estimate(run).check()
+        ResourceEstimate(run).check()
         joined, shards_are_sound = self.progress(run)
         self._kept_shards = run.shards.names_from(joined) if shards_are_sound else set()
-        self._dispatcher = BlockDispatcher(run.pool, run.plan, run.shards, joined, self._kept_shards)
+        self._dispatcher = BlockDispatcher(run, joined, self._kept_shards)
         return run.plan.count - self._dispatcher.reused
 
     def run(self, run: VolumeRun) -> None:
@@ -71,11 +51,9 @@ class ComputeBlocks(Stage):
         self._note_progress(run, dispatcher.joined)
         self.at_rest = False
         run.save()
-        # Shards that wait for their join may take half of the free disk.
-        most_ahead = shutil.disk_usage(run.run_dir.path).free // 2 // max(1, run.plan.shard_bytes)
         with ThreadPoolExecutor(1, "gpujobs-sync") as background:
             try:
-                self._record(run, dispatcher.run(run.context, scalings, most_ahead, run.reporter), background)
+                self._record(run, dispatcher.run(scalings), background)
             except BaseException:
                 dispatcher.halt()
                 background.shutdown()

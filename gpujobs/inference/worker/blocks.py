@@ -1,30 +1,81 @@
-"""One block of windows or tiles, from its voxels to its shards. The same code runs on a CPU and a GPU."""
+"""One block of windows or tiles, from its voxels to its shards to the results, on a CPU or a GPU alike."""
 
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
 from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
-from gpujobs.inference.planning.plan import FINISHED, Block
-from gpujobs.inference.worker.context import GridContext
+from gpujobs.inference.planning.layout import GridLayout
+from gpujobs.inference.planning.plan import FINISHED, Block, Join
+from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.inference.worker.shards import NOTHING
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
+from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap, within
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
 Window = tuple[Cut, ...]
 
 
+@dataclass(frozen=True)
+class GridContext(JobContext):
+    layout: GridLayout
+    mask: Volume | None
+    region: Box
+
+    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Block, arrays: HostArrays) -> "BlockWork":
+        return BlockWork(self, volumes[unit.time], unit, arrays)
+
+    def join(self, join: Join) -> None:
+        parts = [(shard.box, self.shards.load(shard)) for shard in join.shards if shard.part == FINISHED]
+        parts += [(seam, self._seam(join, part, seam)) for part, seam in join.seams.items()]
+        parts = [(box, heads) for box, heads in parts if heads]
+        place = cast(Box, join.place)
+        for head, writer in enumerate(self.writers if parts else ()):
+            values = _assembled(place, [(box, heads[head]) for box, heads in parts])
+            writer.write(within(place, self.region), values, join.time)
+
+    def _seam(self, join: Join, part: int, seam: Box) -> list[np.ndarray]:
+        sums = None
+        for shard in join.shards:  # always in this order, whichever was computed first
+            for values in self.shards.load(shard) if shard.part == part else ():
+                if sums is None:
+                    sums = np.zeros((len(values), *extent(seam)), np.float32)
+                target = sums[:, *within(shard.box, seam)]
+                target += values
+        return [] if sums is None else self.finished(np, sums, self.allowed(seam, join.time))
+
+    def allowed(self, box: Box, time: int) -> np.ndarray | None:
+        """Where the mask is set. None without a mask."""
+        if self.mask is None:
+            return None
+        values = self.mask.read(box, time if (self.mask.times or 1) > 1 else 0)
+        inside = values != 0
+        if values.dtype.kind == "f":  # resampling tools fill with NaN
+            inside &= ~np.isnan(values)
+        return inside.any(axis=0)
+
+    def finished(self, xp: Any, sums: Any, allowed: Any) -> list[Any]:
+        """Each head's stored values, from a block's sums."""
+        weight = sums[-1] if self.layout.blend else None
+        values, first = [], 0
+        for _, (channels,) in self.layout.heads:
+            done = self.postprocess(xp, sums[first : first + channels], weight)
+            values.append(done if allowed is None else xp.where(allowed, done, done.dtype.type(0)))
+            first += channels
+        return values
+
+
 class BlockWork:
     def __init__(
-        self, context: GridContext, volumes: Mapping[int, NormalizedVolume], unit: Block, arrays: HostArrays
+        self, context: GridContext, volume: NormalizedVolume, unit: Block, arrays: HostArrays
     ) -> None:
-        volume = volumes[unit.time]
         self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
         self._allowed = context.allowed(unit.reach, unit.time)
         self._windows = [
@@ -108,3 +159,14 @@ class BlockWork:
             w for w in self._windows if all(c.low <= v < c.high for c, v in zip(w, voxel, strict=True))
         )
         return f"the voxel {voxel}, in {self._name(window)},"
+
+
+def _assembled(place: Box, parts: list[tuple[Box, np.ndarray]]) -> np.ndarray:
+    """One write rather than one for each seam, since a chunked format rewrites every chunk it touches."""
+    box, first = parts[0]
+    if box == place:
+        return first
+    values = np.zeros((len(first), *extent(place)), first.dtype)
+    for box, part in parts:
+        values[:, *within(box, place)] = part
+    return values

@@ -1,4 +1,4 @@
-"""A worker tries a model that gives maps, and finds what windows or tiles need to know of it."""
+"""A worker tries a model that gives maps, finds what windows or tiles need to know of it, and checks that."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,16 +7,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.axis_grid import round_up
-from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
+from gpujobs.inference.planning.choose_layout import ModelProfile
+from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker.inspect_model import Trial, per_axis
 from gpujobs.inference.worker.jobs import WorkerState
-from gpujobs.inference.worker.probing import Probe, strip_size
+from gpujobs.inference.worker.probing import Probe, agree, spread_of, strip_size
 from gpujobs.kernels.batch_runner import ModelFailure, call
 from gpujobs.kernels.ensemble import Ensemble, Key
+from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
-ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
+_ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
 _THIN = {2: (16, 32, 48, 64, 96, 128, 256), 3: (16, 32, 48, 64, 96)}
 
 
@@ -39,7 +41,7 @@ def try_model(
         tiles = Tiles(trial.per_axis(tiling.halo, 0), own, trial.per_axis(tiling.align or 1, 1))
         return replace(trial.profile(tiles, own), fixed=True)
     if any(trial.stated):
-        raise InputError(f"part of the model's input size is fixed; {ASK_FOR_WINDOWS}")
+        raise InputError(f"part of the model's input size is fixed; {_ASK_FOR_WINDOWS}")
     if (halo := trial.ensemble.signature.halo) is not None:  # a built-in model, which takes any size
         tiling = Tiles(halo if tiling.halo is None else tiling.halo, tiling.size, tiling.align or 1)
     stated = zip((tiling.halo, tiling.size, tiling.align), (0, 1, 1), strict=True)
@@ -65,7 +67,7 @@ def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
         else:
             return profile if tiles.halo and tiles.align else replace(profile, thin=thin, sample=trial.sample)
     if isinstance(first := errors[0], ModelFailure):
-        reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {ASK_FOR_WINDOWS}"
+        reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {_ASK_FOR_WINDOWS}"
         raise ModelFailure(replace(first.failure, reason=reason), first.unsuited)
     raise InputError(str(first))
 
@@ -122,9 +124,9 @@ def find_size_steps(profile: ModelProfile, threads: int, state: WorkerState) -> 
 
 
 def _probe(profile: ModelProfile, ensemble: Ensemble) -> tuple[Probe, list[int]]:
-    run, thin = partial(maps_of, ensemble, profile.sliced), profile.thin
+    run, thin = partial(_maps_of, ensemble, profile.sliced), profile.thin
     axes = [axis for axis in range(len(thin)) if axis != profile.sliced]
-    return Probe(run, profile.sample, thin, profile.crop, tolerance(ensemble)), axes
+    return Probe(run, profile.sample, thin, profile.crop, _tolerance(ensemble)), axes
 
 
 def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
@@ -136,11 +138,11 @@ def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
 def _refuse_as_global() -> NoReturn:
     raise InputError(
         "the model's output depends on far-away voxels or on where they lie, as with instance norm or "
-        f"attention, so tiles can't be exact; {ASK_FOR_WINDOWS}"
+        f"attention, so tiles can't be exact; {_ASK_FOR_WINDOWS}"
     )
 
 
-def maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
+def _maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
     """All of a model's maps for one input, on the host."""
     xp = ensemble.arrays.xp
     outputs = call(ensemble, xp.array(values[None], order="C"), sliced)
@@ -148,8 +150,44 @@ def maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.nd
     return maps.get() if ensemble.arrays.is_gpu else maps
 
 
-def tolerance(ensemble: Ensemble) -> float:
+def _tolerance(ensemble: Ensemble) -> float:
     """How much of its range a model's output may move by rounding alone. GPUs convolve in TF32."""
     if ensemble.options.precision != "fp32":
         return 2e-2
     return 2e-3 if ensemble.arrays.is_gpu else 2e-5
+
+
+def check_seam(volume: NormalizedVolume, layout: GridLayout, spread: float, state: WorkerState) -> None:
+    """Compare two tiles with one pass across their seam: real values may reach further than the probe's."""
+    ensemble = state.runner(layout.threads).ensemble
+    axes = [axis for axis in layout.axes(volume.volume.shape) if isinstance(axis, TileAxis)]
+    split = next((i for i, axis in enumerate(axes) if axis.count > 1 and i != layout.sliced), None)
+    if split is None:
+        return
+    axis = axes[split]
+    seam, width = axis.count // 2 * axis.size, round_up(16, axis.align)
+    low, high = max(0, seam - width), min(axis.length, seam + width)
+
+    def kept(low: int, high: int) -> np.ndarray:
+        cuts = [_middle(each, i == layout.sliced) for i, each in enumerate(axes)]
+        cuts[split] = cut = axis.around(low, high)
+        box = tuple(
+            slice(c.start - each.crop, c.stop + each.crop) for c, each in zip(cuts, axes, strict=True)
+        )
+        output = _maps_of(ensemble, layout.sliced, volume.values(box))
+        return output.take(range(low - cut.start, high - cut.start), 1 + split)
+
+    try:
+        whole, tiled = kept(low, high), np.concatenate([kept(low, seam), kept(seam, high)], 1 + split)
+    except Exception:  # the run itself will name the place
+        return
+    if not agree(tiled, whole, 5 * _tolerance(ensemble) * max(spread, spread_of(whole))):
+        raise InputError(
+            f"tiles with the probed halo {axis.halo + axis.crop} disagree at a seam of {volume.volume.name}; "
+            f"give a larger --halo, or {_ASK_FOR_WINDOWS}"
+        )
+
+
+def _middle(axis: TileAxis, sliced: bool) -> Cut:
+    low = axis.length // 2 // axis.align * axis.align
+    return replace(axis, halo=0).around(low, min(axis.length, low + (1 if sliced else 32)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.model_profile import ModelProfile
+from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Points, Tiling, stated_sizes
 from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import fill

@@ -2,10 +2,11 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.inference.planning.plan import Join, Unit
-from gpujobs.inference.worker.context import JobContext, LoadedUnit
+from gpujobs.inference.worker.shards import ShardFolder
 from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.ensemble import Ensemble
+from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.resolve import ResolvedModel
+from gpujobs.loaders.volumes import Volume, Writer
 from gpujobs.loaders.volumes.normalize import NormalizedVolume, Scaling
 from gpujobs.scheduler.workers.startup import keep_heap, limit_threads
 
@@ -35,22 +38,39 @@ class WorkerState:
         """`threads` is the run's, which may have begun on another device list: the last bits depend on it."""
         if self._runner is None or threads != self._threads:
             self._runner = None
-            with _collector_paused():
+            gc.disable()  # a framework's import makes many objects that all stay, and needn't be searched
+            try:
                 self._runner = BatchRunner(Ensemble(self._model, self._device, threads))
+            finally:
+                gc.freeze()
+                gc.enable()
             self._threads = threads
             limit_threads(threads)
         return self._runner
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Importing a framework makes many objects that all stay, and needn't be searched for cycles."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+@dataclass(frozen=True)
+class JobContext(ABC):
+    """What a worker must know of a volume's run. It is small, and travels with every job."""
+
+    volume: Volume
+    layout: Any
+    postprocess: Postprocess
+    shards: ShardFolder
+    writers: tuple[Writer, ...]
+    digest: str
+    """The hash that the networks must have which the model's factories build."""
+
+    @abstractmethod
+    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Any, arrays: HostArrays) -> Any:
+        """Read a unit's voxels and send them to the device. `volumes` has one for each of its time points.
+
+        The result's `compute(runner)` gives each shard's name and values. It may run in another thread.
+        """
+
+    @abstractmethod
+    def join(self, join: Join) -> None:
+        """Write that part of the results. It can be repeated, and gives the same bytes."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +84,11 @@ class BlockJob:
     """The names of shards that no join needs any more."""
 
 
-@dataclass
 class JobReport:
-    seconds: dict[str, float] = field(
-        default_factory=lambda: dict.fromkeys(("read", "compute", "write"), 0.0)
-    )
-    """Where the worker's main thread spent its time."""
-    notes: list[str] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(("read", "compute", "write"), 0.0)
+        """Where the worker's main thread spent its time."""
+        self.notes: list[str] = []
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -116,9 +134,8 @@ def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
     """While a block computes, the next one goes up, the last one comes down, and the joins are made."""
     arrays = runner.ensemble.arrays
     with ThreadPoolExecutor(3, "gpujobs-copy") as threads:
-        start: Callable[..., Future[Any]] = threads.submit
-        joined, stored = start(_join, job), None
-        loads = (start(_load, job, unit, arrays) for unit in job.units)
+        joined, stored = threads.submit(_join, job), None
+        loads = (threads.submit(_load, job, unit, arrays) for unit in job.units)
         loading = next(loads, None)
         while loading:
             with report.timing("read"):
@@ -128,25 +145,24 @@ def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
                 shards = [(name, _contiguous(values, arrays)) for name, values in work.compute(runner)]
                 arrays.wait()  # the block's memory is free for another stream only after this
             with report.timing("write"):
-                stored = _wait_for(stored) or start(_store, job.context, shards, arrays)
+                if stored:
+                    stored.result()
+                stored = threads.submit(_store, job.context, shards, arrays)
             del work, shards
         with report.timing("write"):
-            _wait_for(stored)
-            _wait_for(joined)
-
-
-def _wait_for(future: Future[None] | None) -> Any:
-    return future and future.result()
+            if stored:
+                stored.result()
+            joined.result()
 
 
 def _contiguous(values: Any, arrays: HostArrays) -> Any:
     return values if isinstance(values, np.ndarray) else arrays.xp.ascontiguousarray(values)
 
 
-def _load(job: BlockJob, unit: Unit, arrays: HostArrays) -> LoadedUnit:
+def _load(job: BlockJob, unit: Unit, arrays: HostArrays) -> Any:
     context = job.context
     volumes = {time: NormalizedVolume(context.volume, time, job.scalings[time]) for time in unit.times}
-    return context.load(context, volumes, unit, arrays)
+    return context.load(volumes, unit, arrays)
 
 
 def _store(context: JobContext, shards: list[tuple[str, Any]], arrays: HostArrays) -> None:
@@ -157,4 +173,4 @@ def _store(context: JobContext, shards: list[tuple[str, Any]], arrays: HostArray
 def _join(job: BlockJob) -> None:
     job.context.shards.remove(job.used_up)
     for join in job.joins:
-        job.context.join(job.context, join)
+        job.context.join(join)

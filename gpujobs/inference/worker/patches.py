@@ -1,13 +1,13 @@
 """The patches of one unit of positions, from their voxels to their rows of the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpujobs.inference.planning.plan import Join, Patches
-from gpujobs.inference.worker.context import JobContext
+from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
@@ -17,17 +17,14 @@ _DENSE = 2
 """Patches are cut from one box while it has at most this many times their voxels, and else read singly."""
 
 
-def load_patches(
-    context: JobContext, volumes: Mapping[int, NormalizedVolume], unit: Patches, arrays: HostArrays
-) -> "PatchWork | PatchSeries":
-    if context.volume.times:
-        return PatchSeries(context, list(volumes.values()), unit, arrays)
-    return PatchWork(context, volumes[0], unit, arrays)
+class PointContext(JobContext):
+    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Patches, arrays: HostArrays) -> Any:
+        works = (PatchWork(self, volume, unit, arrays) for volume in volumes.values())
+        return PatchSeries(works, arrays) if self.volume.times else next(works)
 
-
-def join_rows(context: JobContext, join: Join) -> None:
-    for writer, rows in zip(context.writers, context.shards.load(join.shards[0]), strict=True):
-        writer.write(join.place, rows)
+    def join(self, join: Join) -> None:
+        for writer, rows in zip(self.writers, self.shards.load(join.shards[0]), strict=True):
+            writer.write(join.place, rows)
 
 
 class PatchWork:
@@ -92,10 +89,8 @@ class PatchWork:
 class PatchSeries:
     """The same patches at one time point after another. Each row gets an axis of time."""
 
-    def __init__(
-        self, context: JobContext, volumes: Sequence[NormalizedVolume], unit: Patches, arrays: HostArrays
-    ) -> None:
-        self._works, self._arrays = (PatchWork(context, volume, unit, arrays) for volume in volumes), arrays
+    def __init__(self, works: Iterator[PatchWork], arrays: HostArrays) -> None:
+        self._works, self._arrays = works, arrays  # each is read only when its turn comes
 
     def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
         series: dict[str, list[Any]] = {}

@@ -1,13 +1,4 @@
-"""The one table of frameworks. To add one, give it a row in `FRAMEWORKS` and a folder here, which holds:
-
-predictor.py    its `Predictor`, for inference
-self_test.py    the small network of `gpujobs devices --check`
-learner.py      its `Learner`, if it can train
-objectives.py   the optimizer, losses and metric of `gpujobs train`, if it can train
-common.py       `to_array`, if it has an array class of its own, and whatever else its files share
-
-`import gpujobs` loads this file, so it imports nothing more until a framework is asked for.
-"""
+"""The one table of frameworks. `import gpujobs` loads it, so it imports none until one is asked for."""
 
 import sys
 from importlib import import_module

@@ -9,8 +9,8 @@ import pytest
 
 from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.axis_grid import TileAxis, WindowAxis
+from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import GridLayout
-from gpujobs.inference.planning.model_profile import ModelProfile
 from gpujobs.inference.planning.next_work import BlockQueue
 from gpujobs.inference.planning.plan import FINISHED, GridPlan
 from gpujobs.inference.tiling import Tiles, Windows
