@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage, special
 
-from gpujobs.checkup.outcomes import Devices, WrongAnswer, deviation
+from gpujobs.checkup.catalogue import Devices, WrongAnswer, deviation
 from gpujobs.errors import GpujobsError
 from gpujobs.inference.api import infer
 from gpujobs.inference.tiling import Tiles, Windows

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from gpujobs.checkup.catalogue import Check
-from gpujobs.checkup.outcomes import CheckOutcome, Devices, Skipped, WrongAnswer
+from gpujobs.checkup.catalogue import Check, CheckOutcome, Devices, Skipped, WrongAnswer
 from gpujobs.devices import Device, Placement, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.errors import GpujobsError

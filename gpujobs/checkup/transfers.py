@@ -4,7 +4,7 @@ from itertools import permutations
 
 import numpy as np
 
-from gpujobs.checkup.outcomes import Devices, WrongAnswer, deviation, gpus_in
+from gpujobs.checkup.catalogue import Devices, WrongAnswer, deviation, gpus_in
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.copying import copy
 from gpujobs.comm.group import on_separate_gpus
@@ -22,17 +22,16 @@ def _pattern(*seed: int) -> np.ndarray:
 
 def peer_copy(devices: Devices) -> str:
     pairs = list(permutations(gpus_in(devices, least=2), 2))
-    corrupt = [f"{source} to {target}" for source, target in pairs if not _arrives(source, target)]
+    corrupt = []
+    for source, target in pairs:
+        sent = _pattern(source, target)  # new each time, so that an earlier copy's remains don't pass
+        if not np.array_equal(copy(copy(copy(sent, source), target), "cpu"), sent):
+            corrupt.append(f"{source} to {target}")
     if corrupt:
         raise WrongAnswer(
             f"data is corrupted from GPU {', '.join(corrupt)}; look at the host's IOMMU and ACS settings"
         )
     return f"{len(pairs)} directions, exact"
-
-
-def _arrives(source: int, target: int) -> bool:
-    sent = _pattern(source, target)  # new each time, so that an earlier copy's remains don't pass
-    return bool(np.array_equal(copy(copy(copy(sent, source), target), "cpu"), sent))
 
 
 def collectives(devices: Devices) -> str:

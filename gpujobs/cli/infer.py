@@ -25,16 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model(group: Any) -> None:
-    more = {"action": "extend", "nargs": 1}
     group.add_argument(
         "--model",
         metavar="SOURCE",
         help="an ONNX, TorchScript or torch.export file, a trained folder, file.py:name, or blobs (the "
         "default); repeat it for an ensemble",
-        **more,
+        action="append",
     )
     group.add_argument(
-        "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", **more
+        "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", action="append"
     )
     options.add_normalize(group)
     group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")

@@ -1,7 +1,6 @@
 """The workers of one call with its model loaded, which all of its volumes share."""
 
 import errno
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,14 +40,12 @@ class ModelPool(ExitStack):
 
     engine: Engine
 
-    def __init__(
-        self, model: ResolvedModel, device_list: DeviceList, cluster: Any, threads: int | None
-    ) -> None:
+    def __init__(self, model: ResolvedModel, devices: DeviceList, cluster: Any, threads: int | None) -> None:
         super().__init__()
         self.model, self.cluster = model, cluster
         self.overall: Tracker | None = None
         """Follows all volumes, where there are several."""
-        self._devices, self._threads = device_list, threads
+        self._devices, self._threads = devices, threads
         self._lock = threading.RLock()
         self._profiles: dict[tuple[Any, ...], ModelProfile] = {}
         self._noted: set[str] = set()
@@ -57,16 +54,16 @@ class ModelPool(ExitStack):
     def start(self, paths: Iterable[Path | None]) -> None:
         """`paths` are what a cluster's workers must be able to see."""
         if not hasattr(self, "engine"):
-            self.engine = self.enter_context(
-                open_engine(
-                    self._devices,
-                    cluster=self.cluster,
-                    threads=self._threads,
-                    preload=(*_WORKER_MODULES, *self.model.preload),
-                    paths=[*filter(None, paths), *self.model.files],
-                    setup=partial(WorkerState, self.model),
-                )
+            frameworks = [name for member in self.model.members for name in member.preload()]
+            engine = open_engine(
+                self._devices,
+                cluster=self.cluster,
+                threads=self._threads,
+                preload=(*_WORKER_MODULES, *frameworks),
+                paths=[*filter(None, paths), *self.model.files],
+                setup=partial(WorkerState, self.model),
             )
+            self.engine = self.enter_context(engine)
 
     @property
     def threads(self) -> int:
@@ -107,9 +104,11 @@ class ModelPool(ExitStack):
         normalize = self.model.options.normalize
         return self._once(volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling))
 
-    def refine(self, volume: Volume, inspection: Inspection, profile: ModelProfile) -> ModelProfile:
-        """Have a worker find out more, likewise once."""
-        return self._once(volume, inspection, lambda: (profile,))
+    def refine(
+        self, volume: Volume, inspection: Inspection, profile: ModelProfile, *more: Any
+    ) -> ModelProfile:
+        """Have a worker find out more, likewise once for the same arguments."""
+        return self._once(volume, inspection, lambda: (profile,), *more)
 
     def note_once(self, topic: str, text: str) -> None:
         """Say something of the model for the first volume to which it applies."""
@@ -118,11 +117,11 @@ class ModelPool(ExitStack):
                 self._noted.add(topic)
                 note(text)
 
-    def _once(self, volume: Volume, inspection: Inspection, args: Callable[[], Any]) -> ModelProfile:
-        key = (inspection, volume.channels, len(volume.shape), volume.depth_axis)
+    def _once(self, volume: Volume, inspection: Inspection, args: Any, *more: Any) -> ModelProfile:
+        key = (inspection, volume.channels, len(volume.shape), volume.depth_axis, *more)
         with self._lock:
             if key not in self._profiles:
-                future = self.submit(inspection, *args(), self.threads)
+                future = self.submit(inspection, *args(), *more, self.threads)
                 if not self._profiles:
                     self._start_loading(len(self.engine.workers) - 1)
                 self._profiles[key] = outcome(future).value
@@ -152,7 +151,7 @@ def outcome(future: Future[Done], what: str = "preparing the run", index: int = 
 
 def _sample(volume: Volume, normalize: Any) -> np.ndarray:
     """Values from the middle, or from the corner of a file that would have to be unpacked up to there."""
-    side = round(math.pow(SAMPLE_VOXELS, 1 / len(volume.shape)))
+    side = round(SAMPLE_VOXELS ** (1 / len(volume.shape)))
     cheap = volume.source.direct or volume.path is None
     starts = [max(0, length - side) // 2 * cheap for length in volume.shape]
     box = tuple(slice(start, min(start + side, n)) for start, n in zip(starts, volume.shape, strict=True))

@@ -10,13 +10,14 @@ import numpy as np
 
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes import ResultSpec, Volume
+from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.log.files import atomic
 
 PANEL, _GAP, _BACKGROUND = 320, 6, 40
 # Hues a golden angle apart, so that neighbouring labels differ clearly.
 _COLOURS = 255 * np.array([colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.75, 1) for i in range(255)])
 _HEAT = np.array([(0, 0, 0), (70, 15, 110), (190, 55, 85), (250, 140, 10), (255, 255, 170)])
-Plane = tuple[tuple[slice, ...], tuple[int, int]]
+Plane = tuple[Box, tuple[int, int]]
 """A strided index, and the axes that run down and across the picture."""
 
 
@@ -63,11 +64,11 @@ def _planes(volume: Volume, shape: tuple[int, ...]) -> list[Plane]:
     return [plane for plane in planes if min(shape[axis] for axis in plane[1]) > 1] or planes[:1]
 
 
-def _moved(index: tuple[slice, ...], origin: tuple[int, ...]) -> tuple[slice, ...]:
+def _moved(index: Box, origin: tuple[int, ...]) -> Box:
     return tuple(slice(p.start + o, p.stop + o, p.step) for p, o in zip(index, origin, strict=True))
 
 
-def _first_time(result: Any, spec: ResultSpec, index: tuple[slice, ...]) -> np.ndarray:
+def _first_time(result: Any, spec: ResultSpec, index: Box) -> np.ndarray:
     values = np.asarray(result[(0,) * bool(spec.times) + (slice(None),) * bool(spec.channels) + index])
     return values if spec.channels else values[None]
 
@@ -116,9 +117,7 @@ def _heat(level: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(level, stops, part) for part in _HEAT.T], axis=-1)
 
 
-def _marked(
-    image: np.ndarray, voxels: np.ndarray, index: tuple[slice, ...], down: int, across: int
-) -> np.ndarray:
+def _marked(image: np.ndarray, voxels: np.ndarray, index: Box, down: int, across: int) -> np.ndarray:
     """All positions, projected on the plane."""
     marked = image.copy()
     marked[voxels[:, down] // index[down].step, voxels[:, across] // index[across].step] = _COLOURS[0]

@@ -47,13 +47,9 @@ class Tiles(Keyed):
     align: Size | None = None
 
     def __post_init__(self) -> None:
-        for name, words, least in (
-            ("halo", "the halo", 0),
-            ("size", "the tile size", 1),
-            ("align", "align", 1),
-        ):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, _checked(words, getattr(self, name), least))
+        for name, words in (("halo", "the halo"), ("size", "the tile size"), ("align", "align")):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _checked(words, value, least=0 if name == "halo" else 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +74,8 @@ Tiling = Windows | Tiles | Points
 
 def stated_sizes(tiling: Tiling) -> list[tuple[int, ...]]:
     """Those of a tiling's sizes that have a number for each axis."""
-    return [
-        value for name in ("size", "halo", "align") if isinstance(value := getattr(tiling, name, 0), tuple)
-    ]
+    sizes = (getattr(tiling, name, None) for name in ("size", "halo", "align"))
+    return [size for size in sizes if isinstance(size, tuple)]
 
 
 def _checked(name: str, size: Any, least: int = 1) -> int | tuple[int, ...]:

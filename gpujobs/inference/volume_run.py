@@ -73,7 +73,10 @@ def _continued_or_new(
     pool: ModelPool, domain: Domain, out: Path | None, run_dir: RunDir
 ) -> tuple[VolumeRun, list[Stage]]:
     """The run, and the stages that it has left. A continued run keeps its layout."""
-    fingerprint = "" if run_dir.temporary else _fingerprint(pool, domain, out)
+    fingerprint = ""
+    if not run_dir.temporary:
+        parts = (domain.key(), pool.model.fingerprint, pool.digest())
+        fingerprint = hashlib.sha256(repr((parts, out and os.path.realpath(out))).encode()).hexdigest()
     earlier = Manifest.read(run_dir)
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
         run = VolumeRun(pool, domain, out, run_dir, earlier, STAGES)
@@ -83,11 +86,6 @@ def _continued_or_new(
     run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, *domain.choose_layout(pool)), STAGES)
     run.superseded = earlier
     return run, run.stages
-
-
-def _fingerprint(pool: ModelPool, domain: Domain, out: Path | None) -> str:
-    parts = (domain.key(), pool.model.fingerprint, pool.digest())
-    return hashlib.sha256(repr((parts, out and os.path.realpath(out))).encode()).hexdigest()
 
 
 def _may_continue(domain: Domain, earlier: Manifest) -> bool:

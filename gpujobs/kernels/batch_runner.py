@@ -120,9 +120,9 @@ def call(ensemble: Ensemble, batch: Any, sliced: int | None, *, maps: bool = Tru
     if sliced is not None:
         batch = batch.squeeze(2 + sliced)
     ndim, outputs = batch.ndim, ensemble(batch)
-    return (
-        {key: _as_map(ensemble, value, ndim, sliced) for key, value in outputs.items()} if maps else outputs
-    )
+    if not maps:
+        return outputs
+    return {key: _as_map(ensemble, value, ndim, sliced) for key, value in outputs.items()}
 
 
 def _as_map(ensemble: Ensemble, value: Any, ndim: int, sliced: int | None) -> Any:

@@ -67,9 +67,8 @@ def _slabs(image: np.ndarray, scale: int) -> Iterator[tuple[slice, np.ndarray]]:
     thickness = BAND if image.ndim == 3 else 4 * BAND
     for rows, sources, gauss, curve in _bands(len(image), scale, thickness):
         # `smooth` is blurred along every axis so far; `laplace` sums the second derivatives so far.
-        smooth, laplace = (
-            (matrix @ flat[sources]).reshape(-1, *image.shape[1:]) for matrix in (gauss, curve)
-        )
+        smooth = (gauss @ flat[sources]).reshape(-1, *image.shape[1:])
+        laplace = (curve @ flat[sources]).reshape(-1, *image.shape[1:])
         if image.ndim == 3:
             smooth, laplace = _along_rows(smooth, laplace, scale)
         yield rows, _along_columns(smooth, laplace, scale)

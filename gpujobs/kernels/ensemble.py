@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -42,7 +42,9 @@ class Ensemble:
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
         """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
-        passes = list(itertools.product(self._members, self._mirrors(batch.ndim)))
+        spatial = range(2, batch.ndim) if self.options.tta else ()
+        mirrors = [axes for n in range(len(spatial) + 1) for axes in itertools.combinations(spatial, n)]
+        passes = list(itertools.product(self._members, mirrors))
         if len(passes) == 1:
             return self._run(self._members[0], batch)
         xp = self.arrays.xp
@@ -65,11 +67,6 @@ class Ensemble:
             member.release()
         self.arrays.release()
 
-    def _mirrors(self, ndim: int) -> Iterator[tuple[int, ...]]:
-        axes = range(2, ndim) if self.options.tta else ()
-        for count in range(len(axes) + 1):
-            yield from itertools.combinations(axes, count)
-
     def _run(self, member: Predictor, batch: Any) -> dict[Key, Any]:
         fixed, count = member.signature.batch or len(batch), len(batch)
         if fixed == count:
@@ -89,10 +86,8 @@ class Ensemble:
 
     def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
         output = output._asdict() if hasattr(output, "_asdict") else output
-        several = isinstance(output, Mapping | tuple | list)
-        found: dict[Key, Any] = (
-            dict(output if isinstance(output, Mapping) else enumerate(output)) if several else {None: output}
-        )
+        output = dict(enumerate(output)) if isinstance(output, tuple | list) else output
+        found: dict[Key, Any] = dict(output) if isinstance(output, Mapping) else {None: output}
         if self.options.output is not None:
             found = {None: _chosen(found, self.options.output)}
         if not found:

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from gpujobs.checkup import running
-from gpujobs.checkup.catalogue import CHECKS, Check
-from gpujobs.checkup.outcomes import WrongAnswer, deviation
+from gpujobs.checkup.catalogue import CHECKS, Check, WrongAnswer, deviation
 from gpujobs.cli import main
 from gpujobs.kernels.frameworks import PYTORCH
 from tests.support import command, gone

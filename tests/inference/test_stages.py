@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpujobs import Model, Tiles, infer
+from gpujobs import Model, Points, Tiles, infer
 from gpujobs.inference.manifest import Manifest
+from gpujobs.inference.stages.compute_blocks import ComputeBlocks
 from gpujobs.inference.volume_run import STAGES
 from tests.inference.models import noise
 
@@ -52,4 +53,15 @@ def test_stopped_at_any_stage_it_repeats_none_that_was_recorded(stopped, moment,
     # Blocks are recorded one by one, and a preview not at all.
     assert set(ran[:stop]) & set(ran[stop:]) <= {"ComputeBlocks", "DrawPreview"}
     assert json.loads(Path("run/manifest.json").read_text())["seam_checked"]
+    assert sorted(path.name for path in Path().iterdir()) == ["result.npy", "run"]
+
+
+def test_a_grid_run_removes_the_files_of_a_points_run_that_it_supersedes(monkeypatch):
+    def stopped(stage, volume_run):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ComputeBlocks, "run", stopped)
+        infer(noise(24, 24), shifted, ["cpu"], tiling=Points([[5, 5]], 4), out="result.npy", run_dir="run")
+    run()
     assert sorted(path.name for path in Path().iterdir()) == ["result.npy", "run"]

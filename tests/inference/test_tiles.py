@@ -103,7 +103,11 @@ def test_a_volume_that_is_one_tile_is_not_probed(shape, tiling, capfd):
     result = infer(volume, counted, ["cpu"], tiling=tiling, progress=True)
     batch = volume[:, None] if shape == (3, 45, 51) else volume[None, None]
     np.testing.assert_allclose(result, box_filter(batch).reshape(shape), atol=1e-6)
-    assert take_calls() == 2 + (batch.ndim - 2) + len(batch) and "one tile of" in capfd.readouterr().err
+    is_thin = shape == (8, 8, 8)  # which costs a call, to see that the model takes so little
+    assert (
+        take_calls() == 2 + (batch.ndim - 2) + is_thin + len(batch)
+        and "one tile of" in capfd.readouterr().err
+    )
 
 
 def test_one_tile_is_padded_only_to_a_size_that_the_model_takes():
@@ -111,6 +115,18 @@ def test_one_tile_is_padded_only_to_a_size_that_the_model_takes():
     expected = pooled(np.pad(volume, [(0, 3), (0, 1)])[None, None])[0, 0, :45, :51]
     np.testing.assert_allclose(infer(volume, pooled, ["cpu"], run_dir="run"), expected, atol=1e-5)
     assert layout()["size"] == [48, 52]
+
+
+def test_one_tile_below_the_least_size_of_a_model_is_padded_to_its_stride():
+    def any_size_from_four(x):
+        if min(x.shape[2:]) < 4:
+            raise ValueError("too small to pool")
+        padded = np.pad(x, [(0, 0), (0, 0), *((0, -n % 4) for n in x.shape[2:])])
+        return pooled(padded)[..., : x.shape[2], : x.shape[3]]
+
+    volume = noise(3, 40)
+    expected = any_size_from_four(np.pad(volume, [(0, 1), (0, 0)])[None, None])[0, 0, :3]
+    np.testing.assert_allclose(infer(volume, any_size_from_four, ["cpu"]), expected, atol=1e-5)
 
 
 def test_one_tile_whose_halo_is_unknown_is_never_split():

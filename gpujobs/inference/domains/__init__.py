@@ -21,4 +21,4 @@ def open_domain(
     volume = open_volume(source, axes=options.axes, dataset=options.dataset)
     if isinstance(options.tiling, Points):
         return PointDomain(volume, options, model, options.tiling, required=not among_many)
-    return GridDomain(volume, options, model, options.tiling)
+    return GridDomain(volume, options, model)

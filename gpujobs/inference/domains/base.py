@@ -16,11 +16,9 @@ from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 
-TABLES = (".csv", ".tsv")
-
 
 def is_table(out: Path | None) -> bool:
-    return out is not None and out.suffix.lower() in TABLES
+    return out is not None and out.suffix.lower() in (".csv", ".tsv")
 
 
 def check_rank(tiling: Tiling, volume: Volume) -> Tiling:

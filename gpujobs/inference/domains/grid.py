@@ -27,10 +27,8 @@ from gpujobs.text import note
 
 
 class GridDomain(Domain):
-    def __init__(
-        self, volume: Volume, options: InferOptions, model: ResolvedModel, tiling: Windows | Tiles | None
-    ) -> None:
-        self._tiling = check_rank(tiling or _default_tiling(model), volume)
+    def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel) -> None:
+        self._tiling = check_rank(options.tiling or _default_tiling(model), volume)
         self._mask = None if options.mask is None else _mask(options.mask, volume)
         self._region = _region(options.roi, volume)
         super().__init__(volume, options, model, self._mask and self._mask.path)
@@ -52,12 +50,12 @@ class GridDomain(Domain):
         profile = pool.inspect(volume, inspect_grid.try_model, self._tiling)
         if profile.note:
             pool.note_once("model", profile.note)
-        if profile.thin:
+        if profile.thin and choose_layout.fits_one_tile(profile, shape):
             # A single tile needs no halo, and probing for one would take longer than the tile does.
-            single = choose_layout.fits_one_tile(profile, shape)
-            profile = pool.refine(
-                volume, inspect_grid.find_size_steps if single else inspect_grid.probe_tiles, profile
-            )
+            short = tuple(map(min, shape, profile.thin))
+            profile = pool.refine(volume, inspect_grid.find_size_steps, profile, short)
+        elif profile.thin:
+            profile = pool.refine(volume, inspect_grid.probe_tiles, profile)
         layout = choose_layout.for_grid(profile, shape, self.options.batch_size, pool.threads)
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
             advice = "a larger --tile, or --window, is quicker"

@@ -81,9 +81,8 @@ class TileAxis:
             start = max(0, min(low - self.halo, round_up(self.length - width, self.align)))
             return Cut(start, start + width, low, high)
         start, stop = max(0, low - self.halo), min(padded, round_up(high, self.align) + self.halo)
-        return Cut(
-            start, start + round_up(stop - start + 2 * self.crop, self.align) - 2 * self.crop, low, high
-        )
+        width = round_up(stop - start + 2 * self.crop, self.align) - 2 * self.crop
+        return Cut(start, start + width, low, high)
 
 
 Axis = WindowAxis | TileAxis

@@ -80,9 +80,8 @@ def for_points(profile: ModelProfile, positions: int, batch: int | None, threads
     rows = max(1, min(_block_limit(profile) // row_bytes, ceil_div(positions, targets.units)))
     batch = batch or _batch_size(profile, targets.patch_voxels // voxels, item_bytes, rows)
     unit_bytes = rows * row_bytes + min(batch, rows) * item_bytes
-    return replace(
-        layout, size=size, blocks=(rows // batch * batch or rows,), batch=batch, unit_bytes=unit_bytes
-    )
+    whole_batches = rows // batch * batch or rows
+    return replace(layout, size=size, blocks=(whole_batches,), batch=batch, unit_bytes=unit_bytes)
 
 
 def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, threads: int) -> GridLayout:
@@ -169,9 +168,8 @@ def _split_tiles(layout: GridLayout, shape: tuple[int, ...], most_voxels: int) -
         voxels = _input_voxels(layout.axes(shape), layout.crop)
         best = min(options, key=lambda option: (option.overhead(shape), max(option.size)))
         few = math.prod(axis.count for axis in layout.axes(shape)) < TILES_WANTED
-        if voxels <= most_voxels and not (
-            few and voxels >= 2 * LEAST_TILE and best.overhead(shape) <= TILE_OVERHEAD
-        ):
+        worthwhile = few and voxels >= 2 * LEAST_TILE and best.overhead(shape) <= TILE_OVERHEAD
+        if voxels <= most_voxels and not worthwhile:
             break
         layout = best
     return layout

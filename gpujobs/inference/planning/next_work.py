@@ -54,10 +54,8 @@ class BlockQueue:
                 units.append(self._next_unit)
             self._next_unit += 1
         # Joins get the larger share, so that they catch up. Alone they spread over the idle workers.
-        most = 2 * len(units) or 1
-        joins = range(
-            self._next_join, max(self._next_join, min(self._computed.value, self._next_join + most))
-        )
+        ready = max(0, self._computed.value - self._next_join)
+        joins = range(self._next_join, self._next_join + min(ready, 2 * len(units) or 1))
         if not units and not joins:
             return None
         # Shards stay until their join is acknowledged, since a join whose worker dies is made again.

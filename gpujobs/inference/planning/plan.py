@@ -35,21 +35,16 @@ class Shard(NamedTuple):
 @dataclass(frozen=True)
 class Block:
     index: int
-    time: int
+    times: tuple[int]
     cuts: tuple[tuple[Cut, ...], ...]
     """Along each axis. The block's windows are all their combinations."""
     reach: Box
     """All voxels that its windows add to."""
     shards: tuple[Shard, ...]
 
-    @property
-    def times(self) -> Sequence[int]:
-        return (self.time,)
-
 
 @dataclass(frozen=True)
 class Patches:
-    index: int
     times: Sequence[int]
     corners: np.ndarray
     shards: tuple[Shard, ...]
@@ -60,7 +55,6 @@ Unit = Block | Patches
 
 @dataclass(frozen=True)
 class Join:
-    index: int
     time: int
     place: Box | np.ndarray
     """The voxels that it finishes, or the rows."""
@@ -119,7 +113,7 @@ class GridPlan:
         for blocks in itertools.product(*(each.owners(span.start, span.reach) for each, span in pairs)):
             shards += _sums(first + panel.number(blocks), _seams(panel.spans(blocks)), index, reach)
         cuts = tuple(tuple(map(each.axis.cut, span.cuts)) for each, span in pairs)
-        return Block(index, time, cuts, reach, tuple(shards))
+        return Block(index, (time,), cuts, reach, tuple(shards))
 
     def join(self, index: int) -> Join:
         time, first, panel = self._find(index)
@@ -129,7 +123,7 @@ class GridPlan:
             pairs = zip(panel.axes, spans, strict=True)
             for blocks in itertools.product(*(each.touching(span.start, span.stop) for each, span in pairs)):
                 shards += _sums(index, seams, first + panel.number(blocks), _reach(panel.spans(blocks)))
-        return Join(index, time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
+        return Join(time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
 
     def _find(self, index: int) -> tuple[int, int, _Panel]:
         """A unit's time point, the number of its panel's first unit, and that panel."""
@@ -197,11 +191,11 @@ class PointPlan:
 
     def unit(self, index: int) -> Patches:
         join = self.join(index)
-        return Patches(index, self._times, self._voxels[join.place] - self._half, join.shards)
+        return Patches(self._times, self._voxels[join.place] - self._half, join.shards)
 
     def join(self, index: int) -> Join:
         rows = self._order[index * self._each : (index + 1) * self._each]
-        return Join(index, 0, rows, {}, (Shard(index, FINISHED, index, ()),))
+        return Join(0, rows, {}, (Shard(index, FINISHED, index, ()),))
 
 
 Plan = GridPlan | PointPlan

@@ -66,7 +66,7 @@ class ComputeBlocks(Stage):
         due = time.monotonic() + SYNC_INTERVAL
         for joined in joins:
             self._note_progress(run, joined)
-            if time.monotonic() > due and (syncing is None or syncing.done()):
+            if time.monotonic() > due and not run.run_dir.temporary and (syncing is None or syncing.done()):
                 if syncing:
                     syncing.result()
                 syncing, due = background.submit(self._sync, run, joined), time.monotonic() + SYNC_INTERVAL
@@ -77,11 +77,10 @@ class ComputeBlocks(Stage):
             write_json(run.run_dir.path / PROGRESS, progress)
 
     def _sync(self, run: VolumeRun, joined: int, *, at_rest: bool = False) -> None:
-        if not run.run_dir.temporary:
-            for writer in run.results.writers:
-                writer.sync()
-            self.synced, self.at_rest = joined, at_rest
-            run.save()
+        for writer in run.results.writers:
+            writer.sync()
+        self.synced, self.at_rest = joined, at_rest
+        run.save()
 
     def _stop_in_order(self, run: VolumeRun, joined: int) -> None:
         """Leave the run so that another host can continue it, as after Slurm's SIGTERM."""

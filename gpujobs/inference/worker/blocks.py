@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -29,8 +29,8 @@ class GridContext(JobContext):
     mask: Volume | None
     region: Box
 
-    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Block, arrays: HostArrays) -> "BlockWork":
-        return BlockWork(self, volumes[unit.time], unit, arrays)
+    def load(self, volumes: list[NormalizedVolume], unit: Block, arrays: HostArrays) -> "BlockWork":
+        return BlockWork(self, volumes[0], unit, arrays)
 
     def join(self, join: Join) -> None:
         parts = [(shard.box, self.shards.load(shard)) for shard in join.shards if shard.part == FINISHED]
@@ -77,10 +77,9 @@ class BlockWork:
         self, context: GridContext, volume: NormalizedVolume, unit: Block, arrays: HostArrays
     ) -> None:
         self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
-        self._allowed = context.allowed(unit.reach, unit.time)
-        self._windows = [
-            window for window in itertools.product(*unit.cuts) if self._wanted(self._used(window))
-        ]
+        self._allowed = context.allowed(unit.reach, unit.times[0])
+        every = itertools.product(*unit.cuts)
+        self._windows = [window for window in every if self._wanted(self._used(window))]
         if self._windows:
             columns = zip(*map(self._input, self._windows), strict=True)
             self._box = tuple(

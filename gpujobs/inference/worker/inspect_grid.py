@@ -45,9 +45,8 @@ def try_model(
     if (halo := trial.ensemble.signature.halo) is not None:  # a built-in model, which takes any size
         tiling = Tiles(halo if tiling.halo is None else tiling.halo, tiling.size, tiling.align or 1)
     stated = zip((tiling.halo, tiling.size, tiling.align), (0, 1, 1), strict=True)
-    return _try_strips(
-        trial, Tiles(*(None if n is None else trial.per_axis(n, depth) for n, depth in stated))
-    )
+    tiles = Tiles(*(None if n is None else trial.per_axis(n, depth) for n, depth in stated))
+    return _try_strips(trial, tiles)
 
 
 def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
@@ -76,10 +75,7 @@ class _MapTrial(Trial):
     gives_maps = True
 
     def _heads_and_crop(self, size: tuple[int, ...], shapes: dict[Key, tuple[int, ...]]) -> tuple[Any, Any]:
-        heads = tuple((key, shape[:1]) for key, shape in shapes.items())
-        return heads, self._crop(size, {shape[1:] for shape in shapes.values()})
-
-    def _crop(self, size: tuple[int, ...], outputs: set[tuple[int, ...]]) -> tuple[int, ...]:
+        outputs = {shape[1:] for shape in shapes.values()}
         if len(outputs) > 1:
             sizes = ", ".join(sorted(map(self.shown, outputs)))
             raise InputError(f"the model's outputs differ in size ({sizes}); choose one with --output-key")
@@ -100,7 +96,7 @@ class _MapTrial(Trial):
                 f"{gave}, which may be a crop or a coarser grid; declare which with --crop {max(crop)} or "
                 f"--downscale {factor} (in Python, Model(crop=...) or Model(downscale=...))"
             )
-        return crop
+        return tuple((key, shape[:1]) for key, shape in shapes.items()), crop
 
 
 def probe_tiles(profile: ModelProfile, threads: int, state: WorkerState) -> ModelProfile:
@@ -111,22 +107,26 @@ def probe_tiles(profile: ModelProfile, threads: int, state: WorkerState) -> Mode
         fields = [probe.receptive_field(axis) or _refuse_as_global() for axis in axes]
         halo = [field.halo + profile.crop[axis] for axis, field in zip(axes, fields, strict=True)]
         align, spread = align or [field.align for field in fields], max(field.spread for field in fields)
-    return replace(
-        _completed(profile, halo, align or [probe.stride(i, halo[i]) for i in axes]), spread=spread
-    )
+    align = align or [probe.stride(axis, halo[axis]) for axis in axes]
+    return replace(_completed(profile, halo, align), spread=spread)
 
 
-def find_size_steps(profile: ModelProfile, threads: int, state: WorkerState) -> ModelProfile:
-    """Complete a profile for a volume that is one tile, and only has to be padded to a size that is taken."""
+def find_size_steps(profile: ModelProfile, short: Any, threads: int, state: WorkerState) -> ModelProfile:
+    """Complete a profile for a volume that is one tile, and only has to be padded to a size that is taken.
+
+    `short` is its shape, cut down to `thin`. A model of any size may still have a least one, as a U-Net does.
+    """
     probe, axes = _probe(profile, state.runner(threads).ensemble)
     align = profile.tiling.align or [probe.size_step(axis) for axis in axes]
-    return replace(_completed(profile, 0, align), single=True)
+    single = replace(_completed(profile, 0, align), single=True)
+    inputs = zip(short, profile.crop, single.tiling.align, strict=True)
+    size = tuple(round_up(round_up(n, step) + 2 * crop, step) for n, crop, step in inputs)
+    return single if short == profile.thin or probe.takes(size) else probe_tiles(profile, threads, state)
 
 
 def _probe(profile: ModelProfile, ensemble: Ensemble) -> tuple[Probe, list[int]]:
-    run, thin = partial(_maps_of, ensemble, profile.sliced), profile.thin
-    axes = [axis for axis in range(len(thin)) if axis != profile.sliced]
-    return Probe(run, profile.sample, thin, profile.crop, _tolerance(ensemble)), axes
+    axes = [axis for axis in range(len(profile.thin)) if axis != profile.sliced]
+    return Probe(partial(_maps_of, ensemble, profile.sliced), profile, _tolerance(ensemble)), axes
 
 
 def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
@@ -171,9 +171,7 @@ def check_seam(volume: NormalizedVolume, layout: GridLayout, spread: float, stat
     def kept(low: int, high: int) -> np.ndarray:
         cuts = [_middle(each, i == layout.sliced) for i, each in enumerate(axes)]
         cuts[split] = cut = axis.around(low, high)
-        box = tuple(
-            slice(c.start - each.crop, c.stop + each.crop) for c, each in zip(cuts, axes, strict=True)
-        )
+        box = tuple(slice(c.start - n, c.stop + n) for c, n in zip(cuts, layout.crop, strict=True))
         output = _maps_of(ensemble, layout.sliced, volume.values(box))
         return output.take(range(low - cut.start, high - cut.start), 1 + split)
 

@@ -3,7 +3,7 @@
 import gc
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class JobContext(ABC):
     """The hash that the networks must have which the model's factories build."""
 
     @abstractmethod
-    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Any, arrays: HostArrays) -> Any:
+    def load(self, volumes: list[NormalizedVolume], unit: Any, arrays: HostArrays) -> Any:
         """Read a unit's voxels and send them to the device. `volumes` has one for each of its time points.
 
         The result's `compute(runner)` gives each shard's name and values. It may run in another thread.
@@ -82,6 +82,19 @@ class BlockJob:
     joins: list[Join]
     used_up: list[str]
     """The names of shards that no join needs any more."""
+
+    def load(self, unit: Unit, arrays: HostArrays) -> Any:
+        volumes = [NormalizedVolume(self.context.volume, time, self.scalings[time]) for time in unit.times]
+        return self.context.load(volumes, unit, arrays)
+
+    def store(self, shards: list[tuple[str, Any]], arrays: HostArrays) -> None:
+        for name, array in shards:
+            self.context.shards.save(name, array if isinstance(array, np.ndarray) else arrays.download(array))
+
+    def join(self) -> None:
+        self.context.shards.remove(self.used_up)
+        for join in self.joins:
+            self.context.join(join)
 
 
 class JobReport:
@@ -119,14 +132,14 @@ def run_job(job: BlockJob, state: WorkerState) -> JobReport:
 def _in_turn(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
     arrays = runner.ensemble.arrays
     with report.timing("write"):
-        _join(job)
+        job.join()
     for unit in job.units:
         with report.timing("read"):
-            work = _load(job, unit, arrays)
+            work = job.load(unit, arrays)
         with report.timing("compute"):
             shards = work.compute(runner)
         with report.timing("write"):
-            _store(job.context, shards, arrays)
+            job.store(shards, arrays)
         del work, shards
 
 
@@ -134,8 +147,8 @@ def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
     """While a block computes, the next one goes up, the last one comes down, and the joins are made."""
     arrays = runner.ensemble.arrays
     with ThreadPoolExecutor(3, "gpujobs-copy") as threads:
-        joined, stored = threads.submit(_join, job), None
-        loads = (threads.submit(_load, job, unit, arrays) for unit in job.units)
+        joined, stored = threads.submit(job.join), None
+        loads = (threads.submit(job.load, unit, arrays) for unit in job.units)
         loading = next(loads, None)
         while loading:
             with report.timing("read"):
@@ -147,7 +160,7 @@ def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
             with report.timing("write"):
                 if stored:
                     stored.result()
-                stored = threads.submit(_store, job.context, shards, arrays)
+                stored = threads.submit(job.store, shards, arrays)
             del work, shards
         with report.timing("write"):
             if stored:
@@ -157,20 +170,3 @@ def _overlapped(job: BlockJob, runner: BatchRunner, report: JobReport) -> None:
 
 def _contiguous(values: Any, arrays: HostArrays) -> Any:
     return values if isinstance(values, np.ndarray) else arrays.xp.ascontiguousarray(values)
-
-
-def _load(job: BlockJob, unit: Unit, arrays: HostArrays) -> Any:
-    context = job.context
-    volumes = {time: NormalizedVolume(context.volume, time, job.scalings[time]) for time in unit.times}
-    return context.load(volumes, unit, arrays)
-
-
-def _store(context: JobContext, shards: list[tuple[str, Any]], arrays: HostArrays) -> None:
-    for name, values in shards:
-        context.shards.save(name, values if isinstance(values, np.ndarray) else arrays.download(values))
-
-
-def _join(job: BlockJob) -> None:
-    job.context.shards.remove(job.used_up)
-    for join in job.joins:
-        job.context.join(join)

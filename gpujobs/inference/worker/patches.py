@@ -1,7 +1,7 @@
 """The patches of one unit of positions, from their voxels to their rows of the result."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ _DENSE = 2
 
 
 class PointContext(JobContext):
-    def load(self, volumes: Mapping[int, NormalizedVolume], unit: Patches, arrays: HostArrays) -> Any:
-        works = (PatchWork(self, volume, unit, arrays) for volume in volumes.values())
+    def load(self, volumes: list[NormalizedVolume], unit: Patches, arrays: HostArrays) -> Any:
+        works = (PatchWork(self, volume, unit, arrays) for volume in volumes)
         return PatchSeries(works, arrays) if self.volume.times else next(works)
 
     def join(self, join: Join) -> None:

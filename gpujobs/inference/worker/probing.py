@@ -9,10 +9,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gpujobs.inference.planning.axis_grid import round_up
+from gpujobs.inference.planning.choose_layout import ModelProfile
 
 FIRST_LENGTH, MOST_LENGTH, MOST_VOXELS = 256, 2048, 1 << 22
 _GAP = 4
@@ -59,19 +61,13 @@ def agree(one: np.ndarray, other: np.ndarray, margin: float) -> bool:
 
 
 class Probe:
-    """`run` maps `(C, *size)` to `(K, *size)`, less `crop` at each side. It takes the size `thin`."""
+    """`run` maps `(C, *size)` to `(K, *size)`, less the profile's `crop`. It takes the size `thin`."""
 
-    def __init__(
-        self,
-        run: Callable[[np.ndarray], np.ndarray],
-        sample: np.ndarray,
-        thin: tuple[int, ...],
-        crop: tuple[int, ...],
-        tolerance: float,
-    ) -> None:
-        self._run, self._sample, self._thin, self._crop, self._tolerance = run, sample, thin, crop, tolerance
-        self._low = float(sample.min())
-        self._range = float(sample.max()) - self._low or 1.0
+    def __init__(self, run: Callable[[np.ndarray], Any], profile: ModelProfile, tolerance: float) -> None:
+        self._run, self._tolerance = run, tolerance
+        self._sample, self._thin, self._crop = profile.sample, profile.thin, profile.crop
+        self._low = float(self._sample.min())
+        self._range = float(self._sample.max()) - self._low or 1.0
         self._random = np.random.default_rng(0)
 
     def receptive_field(self, axis: int) -> ReceptiveField | None:
@@ -97,12 +93,15 @@ class Probe:
         """The number of which the model needs its input's length to be a multiple."""
         thin = self._thin
         for step in (n for n in range(1, thin[axis]) if thin[axis] % n == 0):
-            size = (*thin[:axis], thin[axis] + step, *thin[axis + 1 :])
-            expected = tuple(length - 2 * crop for length, crop in zip(size, self._crop, strict=True))
-            with suppress(Exception):  # that is how most models refuse a size
-                if self._output(fill(self._sample, size)).shape[1:] == expected:
-                    return step
+            if self.takes((*thin[:axis], thin[axis] + step, *thin[axis + 1 :])):
+                return step
         return thin[axis]
+
+    def takes(self, size: tuple[int, ...]) -> bool:
+        expected = tuple(length - 2 * crop for length, crop in zip(size, self._crop, strict=True))
+        with suppress(Exception):  # that is how most models refuse a size
+            return self._output(fill(self._sample, size)).shape[1:] == expected
+        return False
 
     def _traced(self, axis: int, halo: int, align: int) -> tuple[int, int]:
         """Halo and alignment by the path of NaN, which shows even the faintest level of a U-Net."""

@@ -20,15 +20,13 @@ class ShardFolder:
 
     def names(self, shards: Iterable[Shard]) -> list[str]:
         """Finished values have a file for each of the model's outputs; sums have one for all."""
-        return [
-            f"{shard.target}-{kind}.npy"
-            for shard in shards
-            for kind in (
-                [f"values{head}" for head in range(self.heads)]
-                if shard.part == FINISHED
-                else [f"seam{shard.part}-from{shard.source}"]
-            )
-        ]
+        names = []
+        for shard in shards:
+            if shard.part == FINISHED:
+                names += [f"{shard.target}-values{head}.npy" for head in range(self.heads)]
+            else:
+                names.append(f"{shard.target}-seam{shard.part}-from{shard.source}.npy")
+        return names
 
     def save(self, name: str, values: np.ndarray) -> None:
         values = np.ascontiguousarray(values)

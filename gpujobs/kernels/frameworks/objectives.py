@@ -1,8 +1,4 @@
-"""The optimizer, loss and metric of `gpujobs train`, in each framework.
-
-Each framework's `objectives.py` has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`.
-That of the built-in networks also has `built_in_optimizer`.
-"""
+"""What the frameworks' own `objectives.py` share: the optimizer, loss and metric of `gpujobs train`."""
 
 from typing import Any
 
@@ -16,7 +12,10 @@ SMOOTHING = 1.0
 
 
 def objectives_for(model: Any, factory: str | None) -> Any:
-    """The objectives module for what `factory` built or, without a factory, for the built-in networks."""
+    """The objectives module for what `factory` built or, without a factory, for the built-in networks.
+
+    It has `optimizer`, `segmentation_loss`, `classification_loss` and `counts`.
+    """
     framework = training_framework(model, f"what {factory} returns") if factory else PYTORCH
     return framework.module("objectives", "training a built-in network")
 

@@ -78,7 +78,13 @@ class Predictor:
     def working_bytes(self, batch: Any) -> int:
         """An estimate of the memory that this call takes. It must not vary, since plans follow from it."""
         if not isinstance(batch, np.ndarray):
-            return self._pool_growth(batch)
+            import cupy
+
+            pool = cupy.get_default_memory_pool()
+            pool.free_all_blocks()
+            before = pool.total_bytes()
+            self(batch)
+            return int(pool.total_bytes() - before)
         tracing = tracemalloc.is_tracing()
         tracemalloc.start()
         try:
@@ -89,15 +95,6 @@ class Predictor:
         finally:
             if not tracing:
                 tracemalloc.stop()
-
-    def _pool_growth(self, batch: Any) -> int:
-        import cupy
-
-        pool = cupy.get_default_memory_pool()
-        pool.free_all_blocks()
-        before = pool.total_bytes()
-        self(batch)
-        return int(pool.total_bytes() - before)
 
     def release(self) -> None:
         """Hand cached device memory back, after running out of it."""

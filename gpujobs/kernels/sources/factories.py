@@ -59,7 +59,6 @@ def _locate(spec: str) -> str | None:
 
 
 def call_factory(spec: str) -> Any:
-    """Import a factory and call it."""
     return _build(spec)[0]
 
 
@@ -68,8 +67,10 @@ def _build(spec: str) -> tuple[Any, str]:
     if (located := _locate(spec)) is None:
         raise InputError(f"{spec!r} is not of the form file.py:name or package.module:name")
     home, _, name = located.rpartition(":")
+    if not home.endswith(".py") and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as under `python -m gpujobs`
     try:
-        module = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
+        module = _import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
         model = _call(module, name, spec)
     except GpujobsError:
         raise
@@ -95,12 +96,6 @@ def _import_file(path: Path) -> ModuleType:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     cloudpickle.register_pickle_by_value(module)
     return module
-
-
-def _import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as under `python -m gpujobs`
-    return importlib.import_module(name)
 
 
 def _call(module: ModuleType, name: str, spec: str) -> Any:

@@ -1,9 +1,11 @@
-"""Models that the caller has built: a framework's own object, or a function."""
+"""Models that need no file: an object or function of the caller's, or one that comes with gpujobs."""
 
+from pathlib import Path
 from typing import Any, Self
 
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.predictor import inference_framework
+from gpujobs.kernels.blobs import Blobs
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, inference_framework
 from gpujobs.kernels.sources.base import ModelSource
 
 
@@ -27,3 +29,17 @@ class ObjectSource(ModelSource):
 
     def build(self) -> Any:
         return self.framework.predictor_class().unpack(self.source)
+
+
+BUILT_IN = {"blobs": Blobs}
+
+
+class BuiltInSource(ModelSource):
+    HINT = ", ".join(BUILT_IN)
+
+    @classmethod
+    def recognise(cls, name: str, path: Path) -> Self | None:
+        return cls(name, name) if name in BUILT_IN else None
+
+    def make_predictor(self, options: PredictorOptions) -> tuple[Predictor, str]:
+        return BUILT_IN[self.source](options), ""

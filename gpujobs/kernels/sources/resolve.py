@@ -14,10 +14,9 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources.base import ModelSource
-from gpujobs.kernels.sources.built_in import BuiltInSource
 from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
-from gpujobs.kernels.sources.objects import ObjectSource
+from gpujobs.kernels.sources.objects import BuiltInSource, ObjectSource
 from gpujobs.kernels.sources.trained_folder import Description, TrainedFolderSource, read_description
 from gpujobs.kernels.sources.weights import weights_file
 from gpujobs.log.stored import key_of, stamp_of
@@ -44,10 +43,6 @@ class ResolvedModel:
         return self.members[0].name if len(self.members) == 1 else f"an ensemble of {len(self.members)}"
 
     @property
-    def preload(self) -> list[str]:
-        return [name for member in self.members for name in member.preload()]
-
-    @property
     def files(self) -> list[Path]:
         return [path for member in self.members for path in member.files]
 
@@ -71,9 +66,8 @@ def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
 
 
 def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
-    sources, sets = (
-        list(given) if isinstance(given, list | tuple) else [given] for given in (source, weights)
-    )
+    sources = source if isinstance(source, list | tuple) else [source]
+    sets = weights if isinstance(weights, list | tuple) else [weights]
     if not sources or not sets:
         raise InputError("an ensemble needs at least one model")
     if 1 not in (len(sources), len(sets)) and len(sources) != len(sets):
@@ -117,9 +111,8 @@ def source_for(source: Any, weights: Any) -> ModelSource:
         path = Path(weights).expanduser().absolute()
         file = weights_file(path)
         description = member.description or (read_description(path) if path.is_dir() else None)
-        return replace(
-            member, weights=path, description=description, files=member.files | {file: stamp_of(file)}
-        )
+        files = member.files | {file: stamp_of(file)}
+        return replace(member, weights=path, description=description, files=files)
     if weights is not None and not isinstance(weights, Mapping):
         raise InputError(f"weights must be a state dict, a file or a folder, not a {type(weights).__name__}")
     return replace(member, weights=None if weights is None else dict(weights))

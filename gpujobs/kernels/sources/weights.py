@@ -23,9 +23,14 @@ def weights_file(path: Path) -> Path:
 def read_weights(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
         return checkpoint.read_weights(path)
-    if path.suffix.lower() != ".safetensors" and _is_npz(path):
-        return _read_npz(path)
-    return PYTORCH.module("predictor", f"reading {path.name}").read_weights(path)
+    if path.suffix.lower() == ".safetensors" or not _is_npz(path):
+        return PYTORCH.module("predictor", f"reading {path.name}").read_weights(path)
+    weights = {}
+    with np.load(path, allow_pickle=False) as archive:
+        for name in archive.files:
+            with suppress(ValueError):  # a pickled entry; if the model needs it, it is reported as missing
+                weights[name] = archive[name]
+    return weights
 
 
 def _is_npz(path: Path) -> bool:
@@ -34,12 +39,3 @@ def _is_npz(path: Path) -> bool:
         return path.suffix.lower() == ".npz"
     with zipfile.ZipFile(path) as archive:
         return all(name.endswith(".npy") for name in archive.namelist())
-
-
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    weights = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for name in archive.files:
-            with suppress(ValueError):  # a pickled entry; if the model needs it, it is reported as missing
-                weights[name] = archive[name]
-    return weights

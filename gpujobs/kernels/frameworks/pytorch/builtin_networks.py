@@ -61,11 +61,10 @@ class Classifier(nn.Module):
 
 def _encoder(shape: Architecture) -> Any:
     inputs = (shape.channels, *shape.widths[:-1])
+    levels = zip(inputs, shape.widths, shape.kernels, shape.strides, strict=True)
     return nn.ModuleList(
         nn.Sequential(*_unit(before, width, kernel, stride), *_unit(width, width, kernel))
-        for before, width, kernel, stride in zip(
-            inputs, shape.widths, shape.kernels, shape.strides, strict=True
-        )
+        for before, width, kernel, stride in levels
     )
 
 

@@ -1,9 +1,14 @@
 """What inference and training with PyTorch both need."""
 
+import io
+import pickle
+from types import SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError
@@ -42,3 +47,23 @@ def with_arrays(state: Any) -> Any:
 
 def with_tensors(state: Any) -> Any:
     return map_leaves(lambda value: torch.tensor(value) if isinstance(value, np.ndarray) else value, state)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A layer with weight or spectral norm has a class of its own, which cloudpickle sends by value.
+        if isinstance(value, torch.nn.Module) and is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle for a worker, also of modules that PyTorch itself refuses to pickle."""
+    pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=_Pickler)
+    torch.save(value, buffer := io.BytesIO(), pickle_module=pickling, pickle_protocol=5)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, device: str) -> Any:
+    """All tensors arrive on `device`. This runs code, so the bytes must come from `dumps`, never a file."""
+    return torch.load(io.BytesIO(data), device, pickle, weights_only=False)

@@ -12,7 +12,7 @@ import torch
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Schedule, Settings
-from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers, pickling
+from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers
 from gpujobs.nested import map_leaves
 
 _BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -105,12 +105,12 @@ class TorchLearner(Learner):
             return common.to_array(value)
         return value.get() if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
 
-    dumps = staticmethod(pickling.dumps)
+    dumps = staticmethod(common.dumps)
 
     @staticmethod
     def loads(data: bytes, device: Device) -> Any:
         common.check_device(device)
-        return pickling.loads(data, str(device))  # tensors that a loss holds move to the device too
+        return common.loads(data, str(device))  # tensors that a loss holds move to the device too
 
     @contextmanager
     def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
@@ -214,7 +214,8 @@ class TorchLearner(Learner):
 
     def set_updates(self, updates: dict[str, float]) -> None:
         for name, count in updates.items():
-            optimizers.set_updates(self.optimizer.state[self._trained[name]], count)
+            if "step" in (state := self.optimizer.state[self._trained[name]]):
+                state["step"] = state["step"].fill_(count) if torch.is_tensor(state["step"]) else int(count)
 
     def flat_size(self, array: Any) -> tuple[int, bool]:
         return array.numel() * (1 + array.is_complex()), array.dtype in (torch.float64, torch.complex128)

@@ -111,11 +111,6 @@ def moments(state: dict[str, Any]) -> tuple[float, list[Any]]:
     return float(state.get("step", 0)), [a for a in arrays if a.is_floating_point() or a.is_complex()]
 
 
-def set_updates(state: dict[str, Any], count: float) -> None:
-    if "step" in state:
-        state["step"] = state["step"].fill_(count) if torch.is_tensor(state["step"]) else int(count)
-
-
 def scheduler_for(option: Any, optimizer: Any) -> Schedule | None:
     if not isinstance(option, torch.optim.lr_scheduler.LRScheduler | _Plateau):
         return None

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpujobs.errors import InputError, require
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, check_weights
-from gpujobs.kernels.frameworks.pytorch import common, pickling
+from gpujobs.kernels.frameworks.pytorch import common
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
 from gpujobs.nested import map_leaves
 
@@ -44,10 +44,8 @@ class TorchPredictor(Predictor):
         if options.weights is not None:
             _load_weights(self._net, options.weights)
         self._tuning = None if exported else ConvolutionTuning(self._net, options)
-        half = common.HALF_TYPES.get(options.precision)
-        self._precision = (
-            partial(torch.autocast, "cuda" if device.is_gpu else "cpu", half) if half else nullcontext
-        )
+        half, kind = common.HALF_TYPES.get(options.precision), "cuda" if device.is_gpu else "cpu"
+        self._precision = partial(torch.autocast, kind, half) if half else nullcontext
         # Choosing kernels by timing them, or by re-optimising after a few calls, would change the last bits.
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
 
@@ -58,14 +56,14 @@ class TorchPredictor(Predictor):
         elif isinstance(model, torch.export.ExportedProgram):
             torch.export.save(model, buffer := io.BytesIO())
         else:
-            return pickling.dumps(common.without_data_parallel(model))
+            return common.dumps(common.without_data_parallel(model))
         return buffer.getvalue()
 
     @staticmethod
     def unpack(data: bytes) -> Any:
         """The model arrives on the CPU, whichever GPU it was on."""
         program = _load_program(io.BytesIO(data))
-        return pickling.loads(data, "cpu") if program is None else program
+        return common.loads(data, "cpu") if program is None else program
 
     @staticmethod
     def identity(model: Any) -> list[Any]:
