@@ -4,14 +4,29 @@ import signal
 import pytest
 
 from gpujobs.devices.gpus import visible_gpus
+from gpujobs.scheduler.workers import forkserver
 from tests.dask_cluster import DaskCluster
+from tests.support import ROOT
 
 pytest_plugins = ["tests.gpus"]
+
+# What the workers of many tests import, if only because a test's own function lives in its module.
+_WARM_IMPORTS = {
+    "scheduler/jobs": ("pytest", "psutil", "numpy.random"),
+    "inference": ("pytest", "psutil", "numpy.random", "scipy.ndimage"),
+    "inference/test_command.py": ("nibabel", "scipy.spatial.transform", "zarr"),
+    "cli/test_infer.py": ("scipy.ndimage", "h5py", "nibabel", "tifffile", "zarr"),
+    "gpu": ("pytest", "psutil", "numpy.random", "scipy.ndimage"),
+    "loaders/volumes": ("pytest", "h5py", "nibabel", "tifffile", "zarr"),
+}
 
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Tests run side by side on few cores, where an idle thread that spins takes the time of one that works.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_collection_modifyitems(items):
@@ -31,6 +46,17 @@ def own_folder_and_devices(request, tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def warm_imports(request, monkeypatch):
+    """The forkserver imports these once, and not each worker. Commands in a new interpreter still do."""
+    folder, fork = ROOT / "tests", forkserver._Server.fork
+    wanted = [names for part, names in _WARM_IMPORTS.items() if request.path.is_relative_to(folder / part)]
+    if wanted:
+        monkeypatch.setattr(
+            forkserver._Server, "fork", lambda server, fds, modules: fork(server, fds, sum(wanted, modules))
+        )
 
 
 @pytest.fixture(scope="session")
