@@ -21,7 +21,7 @@ END = object()
 def open_epoch(loader: Any, key: SeedKey, epoch: int, start: int) -> tuple[int, Any]:
     """The number of the batch nearest to `start` that the loader can skip to, and the epoch from there on."""
     seed_host(*key, epoch)
-    if can_skip(loader):
+    if start and can_skip(loader):
         return start, loader.get(epoch, start=start)
     if has_get(loader):
         return 0, loader.get(epoch) if inspect.signature(loader.get).parameters else loader.get()

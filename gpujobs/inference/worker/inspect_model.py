@@ -94,7 +94,8 @@ class Trial:
     def _first_call(self, size: tuple[int, ...]) -> tuple[Any, dict[Key, Any]]:
         """A second try has constant values: if the sample's are the cause, the run will name their place."""
         xp, errors = self.ensemble.arrays.xp, []
-        for sample in (self.sample, np.full_like(self.sample, np.median(self.sample))):
+        for constant in (False, True):
+            sample = np.full_like(self.sample, np.median(self.sample)) if constant else self.sample
             batch = xp.asarray(fill(sample, size)[None])
             try:
                 outputs = call(self.ensemble, batch.copy(), self.sliced, maps=self.gives_maps)
