@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpujobs.cli import COMMANDS, main
-from tests.support import ROOT
+from tests.support import GPUJOBS, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,7 +32,15 @@ def test_the_readmes_code_runs_in_a_new_interpreter():
 
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.name)
-def test_a_pages_code_runs_as_one_script(page):
+def test_a_pages_code_runs_as_one_script(page, monkeypatch):
+    def run_here(words, run=subprocess.run, **options):
+        """A new interpreter would spend its time on importing PyTorch."""
+        if words[:3] != GPUJOBS:
+            return run(words, **options)
+        assert main(words[3:]) == 0
+        return subprocess.CompletedProcess(words, 0)
+
+    monkeypatch.setattr(subprocess, "run", run_here)
     Path("page.py").write_text(code_of(page))
     runpy.run_path(str(Path("page.py").absolute()), run_name="__main__")
 

@@ -44,8 +44,8 @@ class World:
     def close(self) -> None:
         """For ranks that outlive the call: all must end NCCL together, and not at garbage collection."""
         for members in sorted(self._groups):
-            if nccl := self._groups.pop(members).nccl:
-                nccl.close()
+            if transport := self._groups.pop(members).nccl_transport:
+                transport.close()
 
 
 class Group:
@@ -55,7 +55,7 @@ class Group:
         self.world, self.members, self.device = world, members, world.device
         self.rank, self.size = members.index(world.mailbox.rank), len(members)
         self.has_nccl = on_separate_gpus([world.gpus[member] for member in members])
-        self.nccl: NcclTransport | None = None
+        self.nccl_transport: NcclTransport | None = None
         self._host: Transport | None = None
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._suffix = "" if members == tuple(range(world.mailbox.size)) else f" in group {list(members)}"
@@ -63,8 +63,10 @@ class Group:
     def transport(self, on_gpu: bool) -> Transport:
         """The first use of each transport sets it up, and so all ranks must make it together."""
         if on_gpu:
-            self.nccl = self.nccl or NcclTransport(self.rank, self.size, self.exchange, self.device)
-            return self.nccl
+            self.nccl_transport = self.nccl_transport or NcclTransport(
+                self.rank, self.size, self.exchange, self.device
+            )
+            return self.nccl_transport
         self._host = self._host or self.world.host_transport(self)
         return self._host
 

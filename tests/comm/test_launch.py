@@ -12,7 +12,7 @@ import pytest
 
 from gpujobs import InputError, JobError, launch
 from gpujobs.comm.group import on_separate_gpus
-from tests.support import eventually, wait_until
+from tests.support import eventually, gone, wait_until
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
@@ -83,7 +83,7 @@ def test_ranks_end_with_their_caller(number):
         ranks = [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]
         caller.send_signal(number)
     assert len(ranks) == 2
-    assert eventually(lambda: not any(rank.is_running() for rank in ranks))
+    assert eventually(lambda: all(gone(rank.pid) for rank in ranks))
 
 
 @pytest.mark.parametrize(

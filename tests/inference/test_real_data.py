@@ -14,11 +14,11 @@ pytestmark = needs_data
 def test_the_main_command_on_a_ct_equals_scipy_on_any_number_of_workers():
     volume = np.load(DATA / "ct/stent.npz")["arr_0"]
     np.save("volume.npy", volume)
-    result, expected = command("infer", "volume.npy", "--devices", 1, 2, 3), blobs_by_scipy(volume)
-    assert abs(np.load(result.stdout.splitlines()[-1]) - expected).max() < 1e-4 * np.ptp(expected)
-    command("infer", "volume.npy", "--devices", 1, "--threads", 1, "-o", "one.npy", check=True)
-    command("infer", "volume.npy", "--devices", 1, 2, 3, "--threads", 1, "-o", "three.npy", check=True)
-    assert Path("one.npy").read_bytes() == Path("three.npy").read_bytes()
+    result = command("infer", "volume.npy", "--devices", 1, 2, 3, "--threads", 1).stdout.splitlines()[-1]
+    expected = blobs_by_scipy(volume)
+    assert abs(np.load(result) - expected).max() < 1e-4 * np.ptp(expected)
+    infer("volume.npy", device_list=["cpu"], threads=1, out="one.npy")
+    assert Path("one.npy").read_bytes() == Path(result).read_bytes()
 
 
 def test_meshnet_in_probed_tiles_scores_as_one_whole_pass_does():
