@@ -27,11 +27,12 @@ def _forker():
 class _Process:
     def __init__(self, *request):
         print(json.dumps(request, default=str), file=_forker().stdin, flush=True)
-        self._process = psutil.Process(int(_forker().stdout.readline()))
+        self.pid = int(_forker().stdout.readline())
+        self._process = psutil.Process(self.pid)
 
     def poll(self):
         """As `Popen`'s, but the exit code is not known."""
-        return "unknown" if not self._process.is_running() or gone(self._process.pid) else None
+        return "unknown" if not self._process.is_running() or gone(self.pid) else None
 
     def kill(self):
         with suppress(psutil.NoSuchProcess):
