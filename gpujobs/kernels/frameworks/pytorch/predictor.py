@@ -91,11 +91,12 @@ class TorchPredictor(Predictor):
             return map_leaves(self._output, self._net(tensor))
 
     def _output(self, value: Any) -> Any:
-        """A contiguous float32 array that stays on the device."""
+        """A contiguous array that stays on the device. Floats become float32, and whole numbers are kept."""
         if not isinstance(value, torch.Tensor):
             return value
         tensor = value.detach().as_subclass(torch.Tensor)
-        tensor = tensor.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        tensor = tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
         return self._device.xp.from_dlpack(tensor) if tensor.is_cuda else tensor.numpy()
 
     def weights(self) -> Any:
