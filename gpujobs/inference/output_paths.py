@@ -48,7 +48,7 @@ class OutputPaths:
         return stem + (suffix if is_volume_file(f"a{suffix}") else ".zarr")  # a store may have any name
 
     def of(self, source: Path) -> tuple[Path, Path]:
-        """The result and the run directory. A result has one run, so two commands can't both write it."""
+        """The result and the run directory. A result has one run directory, whatever the options are."""
         name = self._result_name(source)
         if self._out is None:
             run_dir = self._run_dir(name, f"{os.path.realpath(source)} {self._options}")

@@ -11,6 +11,7 @@ from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains import Domain
 from gpujobs.inference.manifest import KIND, Manifest
 from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
@@ -38,8 +39,10 @@ def run_volume(
     pool: ModelPool, domain: Domain, out: Path | None, run_path: Path | None, show: bool | None
 ) -> Iterator[Results]:
     """Yield the finished results. Those that the caller gets in memory must be read before leaving."""
-    with _open_run_dir(pool, domain, out, run_path) as run_dir:
+    with _open_run_dir(pool, domain, out, run_path) as run_dir, OutputLocks() as locks:
+        locks.take(out)
         run, stages = _continued_or_new(pool, domain, out, run_dir)
+        locks.take(*run.results.paths if out else ())  # a model with several outputs has a file for each
         if stages:
             _run_stages(run, stages, show)
         else:
