@@ -67,3 +67,11 @@ def test_predictions_come_back_beside_the_tables_own_columns():
 def test_what_cannot_work_is_refused(positions, patch, cause):
     with pytest.raises(InputError, match=cause):
         multi_inference(noise(9, 9), positions, identity, ["cpu"], patch=patch)
+
+
+def test_a_table_without_rows_gives_its_header_back():
+    Path("spots.csv").write_text("name,y,x\n")
+    points = Points("spots.csv", 3)
+    result = infer(noise(9, 9), lambda x: x[:, 0, 0, :2], ["cpu"], tiling=points, out="out.csv", run_dir="r")
+    assert result.shape == (0, 2)
+    assert Path("out.csv").read_text() == "name,y,x,prediction_0,prediction_1\n"

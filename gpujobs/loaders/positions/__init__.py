@@ -38,15 +38,19 @@ def read_table(source: Any) -> Table:
 
 
 def _array_table(name: str, source: Any) -> Table:
+    if np.ma.isMaskedArray(source) and source.dtype.kind in "uif" and source.mask.any():
+        source = source.astype(float).filled(np.nan)
     names = getattr(source, "columns", getattr(getattr(source, "dtype", None), "names", None))
     headings = None
-    if names is not None and all(isinstance(heading, str) for heading in names):
+    if names is not None and len(names) and all(isinstance(heading, str) for heading in names):
         headings, columns = tuple(names), [np.asarray(source[heading]) for heading in names]
     else:
         try:
             array = np.atleast_2d(np.asarray(source))
         except ValueError:
             raise InputError(f"the rows of {name} differ in length: give one number for each axis") from None
+        if not array.size:
+            array = np.empty((0, 0))
         if array.ndim != 2 or array.dtype.kind not in "uif":
             raise InputError(
                 f"{name} must be numbers of the shape (N, 2) or (N, 3), not {array.dtype} {array.shape}"

@@ -25,6 +25,8 @@ def read_text(path: Path) -> Table:
         top = list(itertools.islice(file, _TOP_LINES))
         if any("\0" in line for line in top):
             raise InputError(f"{path.name} is not UTF-8 text: save it as CSV UTF-8")
+        if len(top) < _TOP_LINES and not "".join(top).strip('" \t\r\n'):  # as NumPy and pandas save no rows
+            return Table(path.name, None, [], np.arange(0))
         try:
             separator, first, headings = _find_start(path.name, top)
             rows = (row for row in _rows(itertools.chain(top, file), separator) if row[0] >= first)
@@ -118,18 +120,16 @@ def _collect(
             )
         lines.append(line)
         flat += cells + [""] * (width - len(cells))
-    if not lines:
-        raise InputError(f"{name} has a header but no positions")
     columns = list(np.array(flat, object).reshape(-1, width).T)
-    while headings and not headings[-1] and not any(columns[-1]):
+    while lines and headings and not headings[-1] and not any(columns[-1]):
         headings, columns = headings[:-1], columns[:-1]
     _refuse_summary(name, columns, lines)
-    return Table(name, headings, columns, np.array(lines), separator)
+    return Table(name, headings, columns, np.array(lines, np.intp), separator)
 
 
 def _refuse_summary(name: str, columns: list[np.ndarray], lines: list[int]) -> None:
     """A spreadsheet's total, or the four rows of Fiji's Summarize, could pass for positions."""
-    for column in columns[:2]:
+    for column in columns[:2] if lines else ():
         last = [cell.casefold() for cell in column[-4:]]
         count = 4 if last == ["mean", "sd", "min", "max"] else last[-1] in ("total", "sum", "average")
         if count:

@@ -94,8 +94,7 @@ def test_named_columns_follow_the_volumes_axes():
         ("axis-0,axis-1\n1,2\n", "has 2 coordinates"),
         ("1,2,3,4\n", "row 1: it has 4 numbers"),
         ("z,y,x (um)\n1,2,3\n", "is a length that can't be placed"),
-        ("z,y,x\n", "no positions"),
-        ("", "no row of coordinates"),
+        ("no spots\n", "no row of coordinates"),
         ("z,y,x\n1,2,3\n".encode("utf-16"), "save it as CSV UTF-8"),
     ],
 )
@@ -195,3 +194,17 @@ def test_a_long_table_is_written_whole_or_not_at_all():
     with pytest.raises(OSError, match="is gone"):
         write_predictions("out.csv", read_positions(VOXELS, VOLUME), Failing())
     assert os.listdir() == ["out.csv"] and Path("out.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize("text", ["z,y,x\n", ",z,y,x,", "image;x;y;z\n\n", "# z y x\n", "", '""\n'])
+def test_a_table_without_rows_has_no_positions(text):
+    assert read(text).voxels.shape == (0, 3)
+
+
+def test_an_array_without_rows_has_no_positions_and_a_masked_row_is_refused():
+    volume = open_volume(np.zeros((4, 4)))
+    np.save("none.npy", np.empty((0, 2)))
+    for source in ([], "none.npy"):
+        assert read_positions(source, volume).voxels.shape == (0, 2)
+    with pytest.raises(InputError, match="row 1: y is 'nan'"):
+        read_positions(np.ma.masked_equal([[1, 2], [0, 1]], 0), volume)
