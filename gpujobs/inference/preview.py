@@ -13,7 +13,7 @@ from gpujobs.loaders.volumes import ResultSpec, Volume
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.log.files import atomic
 
-PANEL, _GAP, _BACKGROUND = 320, 6, 40
+PANEL, SMALL_PANEL, _GAP, _BACKGROUND = 320, 128, 6, 40
 # Hues a golden angle apart, so that neighbouring labels differ clearly.
 _COLOURS = 255 * np.array([colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.75, 1) for i in range(255)])
 _HEAT = np.array([(0, 0, 0), (70, 15, 110), (190, 55, 85), (250, 140, 10), (255, 255, 170)])
@@ -44,8 +44,10 @@ def write_positions_preview(path: str | Path, volume: Volume, voxels: np.ndarray
 
 def _save(path: Path, volume: Volume, shape: tuple[int, ...], planes: list[Plane], rows: list[Any]) -> None:
     lengths = np.multiply(shape, volume.spacing or 1.0)
+    # The time goes into compressing pixels, so a small scan is enlarged no more than the eye needs.
+    side = min(PANEL, max(SMALL_PANEL, *shape))
     for row, (_, axes) in zip(rows, planes, strict=True):
-        row[:] = [_resized(panel, lengths[list(axes)])[:: _vertical(volume, axes[0])] for panel in row]
+        row[:] = [_resized(panel, lengths[list(axes)], side)[:: _vertical(volume, axes[0])] for panel in row]
     with atomic(path) as partial:
         partial.write_bytes(_png(_sheet(rows)))
 
@@ -124,9 +126,11 @@ def _marked(image: np.ndarray, voxels: np.ndarray, index: Box, down: int, across
     return marked
 
 
-def _resized(panel: np.ndarray, size: np.ndarray) -> np.ndarray:
-    height, width = np.maximum(np.rint(size / size.max() * PANEL), 8).astype(int)
-    return panel[np.arange(height) * panel.shape[0] // height][:, np.arange(width) * panel.shape[1] // width]
+def _resized(panel: np.ndarray, size: np.ndarray, side: int) -> np.ndarray:
+    pixels = np.rint(panel).astype(np.uint8)
+    height, width = np.maximum(np.rint(size / size.max() * side), 8).astype(int)
+    pixels = pixels.take(np.arange(width) * panel.shape[1] // width, axis=1)
+    return pixels.take(np.arange(height) * panel.shape[0] // height, axis=0)
 
 
 def _sheet(rows: list[list[np.ndarray]]) -> np.ndarray:
@@ -137,17 +141,21 @@ def _sheet(rows: list[list[np.ndarray]]) -> np.ndarray:
     for row in rows:
         for column, panel in enumerate(row):
             left = column * cell + (cell + _GAP - panel.shape[1]) // 2
-            sheet[top : top + len(panel), left : left + panel.shape[1]] = np.rint(panel)
+            sheet[top : top + len(panel), left : left + panel.shape[1]] = panel
         top += len(row[0]) + _GAP
     return sheet
 
 
 def _png(pixels: np.ndarray) -> bytes:
     height, width, _ = pixels.shape
-    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))
+    # PNG's filter 2 stores a line less the one above. Repeated lines become runs, which are quick to find.
+    flat, lines = pixels.reshape(height, -1), np.full((height, 1 + 3 * width), 2, np.uint8)
+    lines[0, 1:] = flat[0]
+    np.subtract(flat[1:], flat[:-1], out=lines[1:, 1:])
+    compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)
     chunks = (
         b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0),
-        b"IDAT" + zlib.compress(lines.tobytes(), 1),
+        b"IDAT" + compressor.compress(lines.data) + compressor.flush(),
         b"IEND",
     )
     framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)

@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from gpujobs.inference.preview import PANEL, write_positions_preview, write_preview
+from gpujobs.inference.preview import PANEL, SMALL_PANEL, write_positions_preview, write_preview
 from gpujobs.loaders.volumes import ResultSpec, open_volume
 
 
@@ -64,4 +64,4 @@ def test_all_planes_share_one_scale_on_which_negative_results_are_dark():
     first, second, third = centres(sheet, 3, 3)
     assert first == second == third
     assert first[1] == (70, 15, 110)
-    assert sheet[PANEL - 10, 2 * PANEL - 10].tolist() == [0, 0, 0]
+    assert sheet[SMALL_PANEL - 10, 2 * SMALL_PANEL - 10].tolist() == [0, 0, 0]
