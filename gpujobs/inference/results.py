@@ -10,7 +10,7 @@ from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import Domain, is_table
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.loaders.volumes.formats import plan_result, refuse_overwriting, split_name
-from gpujobs.log.stored import result_stamp
+from gpujobs.log.stored import folder_stamp, result_stamp
 
 
 def check_destination(out: Path, domain: Domain) -> None:
@@ -55,6 +55,14 @@ class Results:
     def stamps(self) -> list[list[int] | None]:
         """Identify the files that now have the arrays' names."""
         return [result_stamp(path) for path in self.arrays]
+
+    def contents(self) -> list[str]:
+        """Identify what is inside those that are folders."""
+        return [folder_stamp(path)[0] for path in self.arrays if path.is_dir()]
+
+    def edited_since(self, record: Path) -> bool:
+        """Whether anything inside them is newer than that file."""
+        return any(folder_stamp(path)[1] > record.stat().st_mtime_ns for path in self.arrays if path.is_dir())
 
     def value(self) -> Any:
         """An array, or a dict or tuple of them if that is what the model returns."""

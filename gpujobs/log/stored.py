@@ -120,6 +120,27 @@ def result_stamp(path: Path) -> list[int] | None:
     return None
 
 
+def folder_stamp(folder: Path) -> tuple[str, int]:
+    """A hash that changes when any file in a folder does, and the time of the last change.
+
+    A folder's own time misses what happens further down. No file is opened, and no list of all is kept.
+    """
+    total, latest, waiting = 0, 0, [""]
+    while waiting:
+        inner = waiting.pop()
+        with os.scandir(folder / inner) as entries:
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                latest = max(latest, status.st_mtime_ns)
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(os.path.join(inner, entry.name))
+                else:
+                    facts = f"{inner!r} {entry.name!r} {status.st_ino} {status.st_size} {status.st_mtime_ns}"
+                    # A sum, since entries come in any order.
+                    total += int.from_bytes(hashlib.blake2b(facts.encode(), digest_size=16).digest())
+    return f"{total:x}", latest
+
+
 def file_fingerprint(path: Path) -> str:
     """A small file's content; a large file's identity, times of change and samples."""
     with open(path, "rb") as file:

@@ -8,7 +8,7 @@ from typing import Any
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.log.files import PARTIAL_SUFFIX
-from gpujobs.log.rundir import RunDir
+from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.text import note
 
 
@@ -67,17 +67,24 @@ class SyncResults(Stage):
 class RenameResults(Stage):
     finished: list[Any] | None = None
     """The stamps of the results under their names."""
+    contents: list[str] | None = None
+    """The stamps of what is in those that are folders. The first release kept none."""
 
     def is_done(self) -> bool:
         return self.finished is not None
 
     def is_intact(self, run: VolumeRun) -> bool:
-        return run.results.stamps() == self.finished
+        if run.results.stamps() != self.finished:
+            return False
+        if self.contents is None:
+            return not run.results.edited_since(run.run_dir.path / MANIFEST)
+        return run.results.contents() == self.contents
 
     def run(self, run: VolumeRun) -> None:
         for writer in run.results.writers:
             writer.finish()
         self.finished = run.results.stamps()
+        self.contents = None if run.run_dir.temporary else run.results.contents()
 
 
 def remove_attempt(run_dir: RunDir, manifest: Manifest) -> None:

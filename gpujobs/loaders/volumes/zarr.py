@@ -40,7 +40,7 @@ class ZarrArray(Source):
     def fingerprint(self) -> str:
         """Every chunk's size and times of change, without reading any."""
         digest = hashlib.sha256()
-        for folder, folders, names in os.walk(self.path):
+        for folder, folders, names in os.walk(self.path, followlinks=True):
             folders.sort()
             for name in sorted(names):
                 digest.update(repr((name, version_of(os.stat(os.path.join(folder, name))))).encode())
