@@ -20,7 +20,7 @@ from gpujobs.loaders.augment import RandomAffine, RandomIntensity, RandomMirror
 from gpujobs.loaders.base import Augment, Loader
 from gpujobs.loaders.training_volumes import Scratch, crop_size, read_blocks
 from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.normalize import Normalize, not_finite
+from gpujobs.loaders.volumes.normalize import Normalize, not_finite, refuse_not_finite
 from gpujobs.text import counted, note, table
 from gpujobs.training.metrics import overall
 
@@ -173,8 +173,10 @@ def check_classes(values: Sequence[Any]) -> None:
 
 def checksum(volume: Volume) -> int:
     """A CRC of the values. It also refuses NaN, since only some normalisations look at every voxel."""
+    if volume.header.marks_missing:
+        refuse_not_finite(volume)
     total = zlib.crc32(repr(volume.shape).encode())
-    for _, values in read_blocks(volume):
+    for _, values in read_blocks(volume.unmarked()):
         if not np.isfinite(values).all():
             raise not_finite(volume)
         total = zlib.crc32(values.tobytes(), total)

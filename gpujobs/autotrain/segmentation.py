@@ -68,7 +68,7 @@ class Segmentation(Dataset):
             raise InputError(
                 f"the labels hold {self.values[0]}; if that means unlabelled, use --ignore-label"
             )
-        self.digest = str([dataset.checksum(volume) for pair in opened for volume in pair])
+        self.digest = str([dataset.checksum(each) for p in parts for each in (p.image, p.labels.volume)])
         self._training, self._held = self._split(parts)
         held = "its far end" if len(parts) == 1 and self._held else len(self._held)
         self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
@@ -78,6 +78,8 @@ class Segmentation(Dataset):
         found = LabelMap.sample(volume, rng, dataset.MOST_CLASSES + 1)
         if self.options.ignore_label is not None:
             found.voxels.pop(self.options.ignore_label, None)
+        if marks := [value for value in found.voxels if value and value in volume.header.missing]:
+            raise InputError(f"{volume.name} marks {marks[0]} as missing; add --ignore-label {marks[0]}")
         return found
 
     def _split(self, parts: list[_Part]) -> tuple[list[_Part], list[_Part]]:

@@ -11,6 +11,7 @@ from gpujobs.inference.domains.base import Domain, is_table
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.loaders.volumes.formats import plan_result, refuse_overwriting, split_name
 from gpujobs.log.stored import folder_stamp, result_stamp
+from gpujobs.text import note
 
 
 def check_destination(out: Path, domain: Domain) -> None:
@@ -18,7 +19,9 @@ def check_destination(out: Path, domain: Domain) -> None:
     refuse_overwriting(out, domain.inputs)
     # A table is held to the same rules of folders and permissions as the array that it is made from.
     array = out.with_name(f"{out.name}.npy") if is_table(out) else out
-    plan_result(array, domain.trial_spec(out), domain.volume, "check")
+    writer = plan_result(array, domain.trial_spec(out), domain.volume, "check")
+    if "geotiff" in domain.volume.header.style and writer.loses_map():
+        note(f"{out.name} can't keep {domain.volume.name}'s place on the map; a .tif with the same axes does")
     if is_table(out) and out.is_dir():
         raise InputError(f"{out} is a folder: choose another name")
 

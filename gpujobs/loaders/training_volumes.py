@@ -132,6 +132,7 @@ class LabelMap:
     def sample(cls, volume: Volume, rng: np.random.Generator, most: int = MOST_VALUES) -> "LabelMap":
         if volume.channels > 1:
             raise InputError(f"{volume.name} has {volume.channels} channels; labels are one class per voxel")
+        volume = volume.unmarked()  # in labels, such a mark is the background or the value to ignore
         kept: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for box, values in read_blocks(volume):
             flat = _whole_numbers(values, volume.name).reshape(-1)
@@ -163,7 +164,9 @@ def _whole_numbers(values: np.ndarray, name: str) -> np.ndarray:
     if values.dtype.kind != "f":
         return values
     # NIfTI's scaling leaves whole numbers a little off.
-    if not (np.isfinite(values).all() and np.abs(values - (rounded := np.rint(values))).max() < 0.01):
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} has missing values; give unlabelled voxels a number for the loss to ignore")
+    if not np.abs(values - (rounded := np.rint(values))).max() < 0.01:
         raise InputError(f"{name} holds fractions, but labels are whole numbers; round or threshold it")
     return rounded.astype(np.int16 if np.abs(rounded).max() < 2**15 else np.int64)
 

@@ -129,7 +129,9 @@ def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume
     for axis, index in enumerate(found.columns):
         heading = (table.headings or ())[index]
         unit = unit_of(heading)
-        calibrated = "tiff" in volume.header.style and volume.spacing and volume.spacing[axis] != 1
+        # A size that stands only in the plain tags or a map's is none that anybody measures cells in.
+        described = volume.header.style.keys() & {"tiff", "resolution", "geotiff"} == {"tiff"}
+        calibrated = described and volume.spacing and volume.spacing[axis] != 1
         if key_of(heading) == "slice":
             exact[:, axis] -= 1
         elif unit in METRES:

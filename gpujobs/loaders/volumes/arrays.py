@@ -24,12 +24,29 @@ class HeldArray(Source):
             self.chunks = None
 
     def read(self, box: Box) -> np.ndarray:
-        return np.asarray(self.array[box])
+        values = self.array[box]
+        if not np.ma.is_masked(values):
+            return np.asarray(values)
+        if self.dtype.kind != "f":
+            raise InputError("the array has masked values: give it as floats, or as a NumPy masked array")
+        return values.astype(self.dtype).filled(np.nan)
 
     def shared(self) -> "SharedArray":
         copy = SharedArray(Segment(self.nbytes), self.shape, self.dtype)
         copy.segment.array(self.shape, self.dtype)[...] = self.array
         return copy
+
+
+class MaskedArray(HeldArray):
+    """An array whose slices have a mask. Its values are floats, so that the masked ones can be NaN."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        unpacks = hasattr(array, "scale_factor") or hasattr(array, "add_offset")  # as netCDF4 does on reading
+        self.dtype = np.result_type(self.dtype, np.float64 if unpacks else np.float32)
+
+    def read(self, box: Box) -> np.ndarray:
+        return super().read(box).astype(self.dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -55,13 +72,16 @@ def array_source(array: Any) -> Source:
     elif hasattr(array, "__cuda_array_interface__"):
         array = array.get()
     if isinstance(array, np.ndarray | list | tuple):
+        parts = [array] if isinstance(array, np.ndarray) else array
         try:
-            array = np.asarray(array)
+            array = (np.ma.asarray if any(map(np.ma.is_masked, parts)) else np.asarray)(array)
         except ValueError:
             raise InputError("the volume is a list of unequal parts: give one array") from None
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"a volume is an array or a file's path, not a {type(array).__name__}")
-    return HeldArray(array)
+    # Dask keeps the type of its blocks in `_meta`, and netCDF4's variables mask as they are read.
+    masked = np.ma.isMaskedArray(getattr(array, "_meta", array)) or hasattr(array, "set_auto_mask")
+    return MaskedArray(array) if masked and np.dtype(array.dtype).kind in "buif" else HeldArray(array)
 
 
 def _file_behind(array: np.memmap) -> RawArray | None:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.limits import check_array
+from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import ResultSpec, Writer
@@ -107,7 +108,11 @@ def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = N
     path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
     name = path.name if path else "the array"
     check_array(name, stored.shape, stored.dtype)
-    return Volume(name, path, stored, resolve_axes(name, stored.shape, header.axes, axes), header)
+    letters, frame_time = resolve_axes(name, stored.shape, header.axes, axes), None
+    if "T" not in letters:
+        frame_time = header.timing if axes is None and letters == "XYZC" else None
+        header = replace(header, timing=None)
+    return Volume(name, path, stored, letters, header, frame_time=frame_time)
 
 
 def open_array(given: Any, dataset: str | None, name: str) -> Source:
@@ -129,7 +134,8 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     for reader in (kind.load(kind.name, "the array") for kind in FORMATS if kind.library == library):
         if hasattr(reader, "adopt") and (found := reader.adopt(given)):
             return found
-    return array_source(given), Header()
+    source = array_source(given)
+    return source, with_attributes(Header(), getattr(given, "attrs", None), source.dtype)
 
 
 def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Header]:

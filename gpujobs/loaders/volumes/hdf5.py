@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,18 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
+from gpujobs.loaders.volumes.missing import NETCDF_FILL, with_attributes
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import METRES, Header, Source, choose_dataset, lengths, reading
+from gpujobs.loaders.volumes.source import (
+    METRES,
+    OWN_KEY,
+    Header,
+    Source,
+    choose_dataset,
+    lengths,
+    own_header,
+    reading,
+)
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint, stamp_of
@@ -84,8 +94,12 @@ def _describe(array: Any) -> tuple[Source, Header]:
         source = Hdf5Array(path, array.name, shape, dtype, array.chunks, stamp_of(path), _parts(array, path))
         _check_filters(array, path)
     axes = next(filter(None, (letters_of(names, len(shape)) for names in _axis_names(array))), None)
-    spacing = _spacing(array, axes or "CZYX"[-len(shape) :])
-    return source, Header(axes, spacing, unit="micrometer" if spacing else None, style={"hdf5": array.name})
+    own = own_header(json.loads(array.attrs.get(OWN_KEY, "{}")))
+    header = replace(own, axes=axes, style={"hdf5": array.name})
+    if spacing := _spacing(array, axes or "CZYX"[-len(shape) :]):
+        header = replace(header, spacing=spacing, unit="micrometer")
+    unwritten = dtype.kind == "f" and float(array.fillvalue) == NETCDF_FILL
+    return source, with_attributes(header, array.attrs, dtype, [NETCDF_FILL] if unwritten else [])
 
 
 def _axis_names(array: Any) -> Iterator[Any]:
@@ -133,6 +147,9 @@ class Hdf5Writer(FileWriter):
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
         self.key = like.header.style.get("hdf5", "data")
+        if self.spacing and self.unit in METRES:
+            factor, self.unit = METRES[self.unit] / METRES["micrometer"], "micrometer"
+            self.spacing, self.offset = (tuple(n * factor for n in v) for v in (self.spacing, self.offset))
 
     def _lay_out(self, path: Path) -> None:
         layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -144,7 +161,14 @@ class Hdf5Writer(FileWriter):
                 array.attrs["axes"] = self.axes
             if self.spacing and self.unit in METRES:
                 sizes = [self.spacing[self.space.index(letter)] for letter in "ZYX" if letter in self.space]
-                array.attrs[_SPACING] = np.multiply(sizes, METRES[self.unit] / METRES["micrometer"])
+                array.attrs[_SPACING] = sizes
+            if (
+                any(self.offset or ())
+                or self.affine
+                or self.timing
+                or (self.spacing and self.unit not in METRES)
+            ):
+                array.attrs[OWN_KEY] = json.dumps(self.own_attribute())
 
     def _locate(self, path: Path) -> RawArray:
         with open(path, "rb") as stream, h5py.File(stream, "r") as file:

@@ -4,6 +4,7 @@ import gzip
 import logging
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,13 @@ from gpujobs.loaders.volumes.compressed import CompressedArray, write_gzip
 from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths
+from gpujobs.loaders.volumes.source import METRES, SECONDS, Header, Source, Timing, lengths
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import stamp_of
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
+_TIME_UNITS = {0: None, 8: "second", 16: "millisecond", 24: "microsecond"}
 _QOFFSET = ("qoffset_x", "qoffset_y", "qoffset_z")
 _SROWS = ("srow_x", "srow_y", "srow_z")
 _KEPT = ("qform_code", "sform_code", "quatern_b", "quatern_c", "quatern_d", "pixdim", "xyzt_units", "toffset")
@@ -50,7 +52,15 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
         "nifti": 2 if isinstance(nifti, nibabel.Nifti2Header) else 1,
         "fields": {name: nifti[name].tolist() for name in (*_KEPT, *_QOFFSET, *_SROWS)},
     }
-    return source, Header(axes, lengths(spacing), None, unit, scaling, _affine(nifti, unit), style)
+    header = Header(axes, lengths(spacing), None, unit, scaling, _affine(nifti, unit), style)
+    return source, replace(header, timing=_timing(nifti))
+
+
+def _timing(nifti: Any) -> Timing | None:
+    """Of the fourth axis, unless its unit is a frequency."""
+    if (code := int(nifti["xyzt_units"]) & 56) not in _TIME_UNITS or nifti["dim"][0] < 4:
+        return None
+    return Timing.checked(float(nifti["pixdim"][4]), float(nifti["toffset"]), _TIME_UNITS[code])
 
 
 def _affine(nifti: Any, unit: str) -> tuple[float, ...] | None:
@@ -113,6 +123,8 @@ class NiftiWriter(FileWriter):
             _copy_frame(header, like.header.style["fields"], spec.origin)
         else:
             self._describe_frame(header, spec.origin)
+            if self.timing:
+                _describe_time(header, self.timing)
         self.header = header.binaryblock + bytes(4)
 
     def _describe_frame(self, header: Any, origin: tuple[int, ...]) -> None:
@@ -151,6 +163,14 @@ class NiftiWriter(FileWriter):
         if self.packed:
             return LazyArray(read_header(self.out, None)[0], self.stored_axes, self.axes)
         return super().open_finished()
+
+
+def _describe_time(header: Any, timing: Timing) -> None:
+    codes = {unit: code for code, unit in _TIME_UNITS.items()}
+    unit = timing.unit if timing.unit in codes else "second" if timing.unit in SECONDS else None
+    factor = SECONDS[timing.unit] / SECONDS[unit] if timing.unit and unit else 1
+    header["pixdim"][4], header["toffset"] = timing.step * factor, timing.start * factor
+    header["xyzt_units"] |= codes[unit]
 
 
 def _copy_frame(header: Any, fields: dict[str, Any], origin: tuple[int, ...]) -> None:

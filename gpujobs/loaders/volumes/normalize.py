@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.boxes import Box, cells, extent, overlap, whole, within
+from gpujobs.loaders.volumes.boxes import Box, blocks, cells, extent, overlap, whole, within
 from gpujobs.loaders.volumes.volume import Volume
 
 Normalize = str | tuple[float, float] | None
@@ -35,8 +35,9 @@ class Moments:
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
         flat = values.astype(np.float64, order="C").ravel()
-        if values.dtype.kind == "f" and not np.isfinite(flat.sum()):
-            flat = flat[np.isfinite(flat)]
+        with np.errstate(invalid="ignore"):  # the sum of both infinities
+            if values.dtype.kind == "f" and not np.isfinite(flat.sum()):
+                flat = flat[np.isfinite(flat)]
         if not flat.size:
             return cls()
         mean, low, high = float(flat.mean()), float(flat.min()), float(flat.max())
@@ -144,6 +145,8 @@ class NormalizedVolume:
 
 def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
     """For training: the volume with the scaling that inference would find for it."""
+    if volume.header.marks_missing:
+        refuse_not_finite(volume)
     if normalize is None or (isinstance(normalize, str) and normalize in ("none", "")):
         return NormalizedVolume(volume)
     moments = [Moments()] * volume.channels
@@ -164,5 +167,12 @@ def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
     return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
 
 
+def refuse_not_finite(volume: Volume) -> None:
+    if not all(np.isfinite(volume.read(box)).all() for box in blocks(volume.shape, 8 * volume.channels)):
+        raise not_finite(volume)
+
+
 def not_finite(volume: Volume) -> InputError:
-    return InputError(f"{volume.name} holds NaN or infinite values; replace them with numbers")
+    marks = " or ".join(f"{mark:g}" for mark in volume.header.missing) or "outside its valid range"
+    also = f", or values that it marks as missing ({marks})" if volume.header.marks_missing else ""
+    return InputError(f"{volume.name} holds NaN or infinite values{also}; replace them with numbers")

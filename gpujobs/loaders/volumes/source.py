@@ -12,9 +12,31 @@ import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks
-from gpujobs.log.stored import Keyed
+from gpujobs.log.stored import Keyed, read_record
 
+OWN_KEY, OWN_VERSION = "gpujobs", 1
 METRES = {"nanometer": 1e-9, "micrometer": 1e-6, "millimeter": 1e-3, "centimeter": 1e-2, "meter": 1.0}
+METRES |= {"picometer": 1e-12, "angstrom": 1e-10, "inch": 0.0254, "kilometer": 1e3}
+SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1.0}
+SECONDS |= {"minute": 60.0, "hour": 3600.0, "day": 86400.0}
+
+
+@dataclass(frozen=True)
+class Timing(Keyed):
+    """The time between frames and that of the first. The unit is spelt as in OME-Zarr: "second"."""
+
+    KEY = "Timing(step, start, unit)"
+
+    step: float
+    start: float = 0.0
+    unit: str | None = None
+
+    @classmethod
+    def checked(cls, step: float, start: float, unit: str | None) -> "Timing | None":
+        """None for what is no step, or is only a format's default."""
+        if not (0 < step < math.inf and math.isfinite(start)) or (step, start, unit) == (1, 0, None):
+            return None
+        return cls(float(step), float(start), unit)
 
 
 @dataclass(frozen=True)
@@ -34,6 +56,15 @@ class Header(Keyed):
     """Four rows of four, from the spatial axes' indices to RAS millimetres."""
     style: dict[str, Any] = field(default_factory=dict)
     """What a result in the same format should repeat, under keys that belong to the format's module."""
+    missing: tuple[float, ...] = ()
+    """The stored values that stand for no value."""
+    valid: tuple[Any, ...] | None = None
+    """The least and the greatest stored value that are no such marks. Either may be None."""
+    timing: Timing | None = None
+
+    @property
+    def marks_missing(self) -> bool:
+        return bool(self.missing or self.valid)
 
 
 class Source(ABC):
@@ -76,6 +107,15 @@ def lengths(values: Iterable[Any]) -> tuple[float, ...] | None:
     except (TypeError, ValueError):
         return None
     return sizes if sizes and all(0 < size < math.inf for size in sizes) else None
+
+
+def own_header(own: dict[str, Any]) -> Header:
+    """From the attribute in which our Zarr and HDF5 results keep their geometry."""
+    offset, affine = (tuple(own[name]) if own.get(name) else None for name in ("offset", "affine"))
+    timing = read_record(Timing, own["timing"]) if own.get("timing") else None
+    return Header(
+        None, lengths(own.get("spacing") or ()), offset, own.get("unit"), None, affine, timing=timing
+    )
 
 
 class DatasetChoiceError(InputError):

@@ -6,30 +6,30 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
 from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.geotiff import moved_tags
 from gpujobs.loaders.volumes.limits import check_array
+from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import METRES, Header, Source, lengths
+from gpujobs.loaders.volumes.source import Header, Source
+from gpujobs.loaders.volumes.tiff_geometry import Calibration, imagej_metadata, ome_metadata, read_geometry
 from gpujobs.loaders.volumes.tiff_pages import TiffPages
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 
-_SYMBOLS = {"nanometer": "nm", "micrometer": "\u00b5m", "millimeter": "mm", "centimeter": "cm", "meter": "m"}
-_UNITS = {symbol: unit for unit, symbol in _SYMBOLS.items()} | dict.fromkeys(
-    ["um", "micron", "microns", "\u03bcm", "\\u00B5m"], "micrometer"
-)
 _IMAGEJ_TYPES = {"uint8", "uint16", "float32"}
 _OME_TYPES = _IMAGEJ_TYPES | {"int8", "int16", "int32", "uint32", "float64"}
 _PAGE_HEADER_BYTES = 512
 _SIGNS_OF_DAMAGE = ("page offset", "corrupted", "missing", "failed to re", "first page")
-Calibration = tuple[dict[str, Any], str | None]
+_NO_DATA = 42113
+"""GDAL's tag for the value that marks a missing one."""
 
 
 def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
@@ -45,10 +45,9 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
             source = RawArray.checked(holder, series.dataoffset, shape, dtype)
         else:
             source = TiffPages(path, series, index)
-        axes = _letters(axes, shape)
-        sizes, unit = _ome_calibration(file, index) if series.kind == "ome" else _imagej_calibration(file)
-        spacing = lengths([sizes.get(letter, 1) for letter in axes]) if sizes else None
-        return source, Header(axes, spacing, unit=unit if spacing else None, style={"tiff": series.kind})
+        header = read_geometry(file, index, _letters(axes, shape))
+        marks = {"_FillValue": series.keyframe.tags.valueof(_NO_DATA)}
+        return source, with_attributes(header, marks, source.dtype)
 
 
 def _open(path: Path, dataset: str | None) -> Any:
@@ -111,30 +110,6 @@ def _letters(axes: str, shape: tuple[int, ...]) -> str:
     return "".join(letters)
 
 
-def _ome_calibration(file: Any, index: int) -> Calibration:
-    pixels = ElementTree.fromstring(file.ome_metadata).findall("{*}Image/{*}Pixels")[index].attrib
-    units = {
-        letter: _UNITS.get(pixels.get(f"PhysicalSize{letter}Unit", "um"))
-        for letter in "XYZ"
-        if f"PhysicalSize{letter}" in pixels
-    }
-    unit = next(iter(units.values()), None)
-    factors = {letter: METRES[own] / METRES[unit] if own and unit else 1 for letter, own in units.items()}
-    return {letter: float(pixels[f"PhysicalSize{letter}"]) * factors[letter] for letter in units}, unit
-
-
-def _imagej_calibration(file: Any) -> Calibration:
-    metadata = file.imagej_metadata or (file.shaped_metadata or [{}])[0]
-    unit, depth = _UNITS.get(str(metadata.get("unit"))), metadata.get("spacing")
-    if not isinstance(depth, int | float | None) or (unit is None and depth is None):
-        return {}, None
-    sizes = {"Z": abs(depth or 1)}
-    for letter in "XY":
-        pixels, length = file.pages.first.tags.valueof(f"{letter}Resolution", (1, 1))
-        sizes[letter] = length / pixels if pixels else 1
-    return sizes, unit
-
-
 class TiffWriter(FileWriter):
     """An ImageJ input gives an ImageJ result, any other OME-TIFF. What they can't hold is a plain stack."""
 
@@ -150,8 +125,13 @@ class TiffWriter(FileWriter):
         # The array keeps its order, and TIFF always calls the last two axes Y and X.
         self.letters = dict(zip(self.space, "ZYX"[-len(self.space) :], strict=True))
         suits_imagej = self.dtype.name in _IMAGEJ_TYPES and not self.big
-        # Readers of the other two kinds drop axes of length 1.
-        if not named_ome and (1 in self.shape or self.dtype.name not in _OME_TYPES):
+        style, named = like.header.style, dict(zip(like.header.axes or "", like.axes, strict=False))
+        same_plane = (named.get("Y"), named.get("X")) == tuple(self.space[-2:])
+        self.resolution = style.get("resolution") if same_plane else None
+        corner = (spec.origin or (0, 0))[-2:]
+        self.map_tags = moved_tags(style.get("geotiff", {}), *corner) if same_plane else []
+        # Readers of the other two kinds drop axes of length 1, and those of maps read one page.
+        if not named_ome and (1 in self.shape or self.dtype.name not in _OME_TYPES or self.map_tags):
             self.kind = "plain"
         elif like.header.style.get("tiff") == "imagej" and suits_imagej and not named_ome:
             self.kind = "imagej"
@@ -160,28 +140,40 @@ class TiffWriter(FileWriter):
         else:
             self.kind = "ome"
 
+    def loses_map(self) -> bool:
+        return not self.map_tags
+
     def _lay_out(self, path: Path) -> None:
-        metadata: dict[str, Any] = {"axes": "".join(self.letters.get(a, a) for a in self.stored_axes)}
-        sizes = dict(zip(self.letters.values(), self.spacing or (), strict=False))
-        symbol, resolution = _SYMBOLS.get(self.unit or ""), None
+        axes = "".join(self.letters.get(a, a) for a in self.stored_axes)
+        sizes, origin = (
+            dict(zip(self.letters.values(), v or (), strict=False)) for v in (self.spacing, self.offset)
+        )
+        calibration, resolution, unit = Calibration(sizes, origin, self.unit, self.timing), None, "none"
         if self.kind == "ome":
+            if self.resolution:  # whose tags say nothing of depth
+                calibration = replace(calibration, sizes={a: n for a, n in sizes.items() if a != "Z"})
+            metadata = ome_metadata(calibration, axes, self.stored_shape)
             # tifffile would draw a random one, and equal results should be equal files.
             metadata["UUID"] = str(uuid.uuid5(uuid.NAMESPACE_OID, repr((self.shape, self.dtype.name, sizes))))
-            for letter, size in sizes.items():
-                metadata |= {f"PhysicalSize{letter}": size, f"PhysicalSize{letter}Unit": symbol or "pixel"}
-        elif sizes:
-            resolution = 1 / sizes["X"], 1 / sizes["Y"]
-            metadata["unit"] = (symbol or "pixel").replace("\u00b5", "u")
-            metadata |= {"spacing": sizes["Z"]} if "Z" in sizes else {}
+        else:
+            in_tags = self.resolution or self.map_tags
+            metadata, resolution = imagej_metadata(
+                Calibration(timing=self.timing) if in_tags else calibration
+            )
+        if self.resolution:
+            resolution, unit = self.resolution[:2], self.resolution[2]
+        bands = self.map_tags and self.kind == "plain" and axes.endswith("CYX") and self.shape[-3] > 1
         kind = {"bigtiff": self.big, "imagej": self.kind == "imagej", "ome": self.kind == "ome"}
         with tifffile.TiffWriter(path, **kind) as writer:
             writer.write(
                 shape=self.stored_shape,
                 dtype=self.dtype,
                 photometric="minisblack",
-                metadata=metadata,
+                planarconfig="separate" if bands else None,
+                metadata={"axes": axes, **metadata},
+                extratags=self.map_tags,
                 resolution=resolution,
-                resolutionunit="none",
+                resolutionunit=unit,
             )
 
     def _locate(self, path: Path) -> RawArray:

@@ -32,7 +32,7 @@ class TiffPages(Source):
         key = series.keyframe
         self.name, self.index = path.name, index
         self.shape, self.dtype = tuple(map(int, series.shape)), np.dtype(series.dtype)
-        self.page_shape = tuple(key.shaped)
+        self.page_shape, self.fill = tuple(key.shaped), key.nodata
         tile = (key.tiledepth, key.tilelength, key.tilewidth)
         strip = (1, min(key.rowsperstrip, key.imagelength), key.imagewidth)
         self.segment = (1, *(tile if key.is_tiled else strip), self.page_shape[-1])
@@ -80,7 +80,7 @@ class TiffPages(Source):
         inside = tuple(box[self.inner[own]] if own in self.inner else slice(0, 1) for own in range(5))
         counts = [self.shape[axis] for axis in self.outer]
         numbers = np.arange(len(self.pages)).reshape(counts)[tuple(box[axis] for axis in self.outer)]
-        values = np.zeros((numbers.size, *extent(inside)), self.dtype)
+        values = np.full((numbers.size, *extent(inside)), self.fill, self.dtype)  # a tile may be left out
         with reading(self.name):
             for number, plane in zip(numbers.ravel(), values, strict=True):
                 self._read_page(self.pages[number], inside, plane)

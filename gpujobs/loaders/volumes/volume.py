@@ -11,7 +11,8 @@ from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.arrays import HeldArray
 from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
 from gpujobs.loaders.volumes.boxes import Box, explicit
-from gpujobs.loaders.volumes.source import Header, Source
+from gpujobs.loaders.volumes.missing import real_type, real_values
+from gpujobs.loaders.volumes.source import Header, Source, Timing
 from gpujobs.log.files import atomic
 from gpujobs.log.stored import key_of
 
@@ -26,6 +27,8 @@ class Volume:
     header: Header = field(repr=False)
     copy_of: str | None = field(default=None, repr=False)
     """The fingerprint of the volume that this one was converted from."""
+    frame_time: Timing | None = field(default=None, repr=False)
+    """The step of an axis that is taken for channels by default, though the file gives it a time."""
 
     @cached_property
     def spatial_axes(self) -> str:
@@ -47,7 +50,7 @@ class Volume:
     @property
     def dtype(self) -> np.dtype:
         """The type of what `read` returns."""
-        return np.dtype(np.float64) if self.header.scaling else self.source.dtype
+        return real_type(self.source.dtype, self.header)
 
     @property
     def depth_axis(self) -> int:
@@ -80,8 +83,14 @@ class Volume:
         if self.copy_of:
             return self.copy_of
         source = self.source
-        parts = source.fingerprint(), source.shape, source.dtype.str, self.axes, self.header
+        # NIfTI's style has the timing already, and stored runs depend on this text.
+        header = replace(self.header, timing=None) if "nifti" in self.header.style else self.header
+        parts = source.fingerprint(), source.shape, source.dtype.str, self.axes, header
         return hashlib.sha256(key_of(parts).encode()).hexdigest()[:32]
+
+    def unmarked(self) -> "Volume":
+        """The same volume, in which a mark for a missing value reads as the number that it is."""
+        return replace(self, header=replace(self.header, missing=(), valid=None))
 
     def staging_bytes(self, *, local: bool = True) -> int:
         """The disk that `staged` will need."""
@@ -113,15 +122,13 @@ class Volume:
         return replace(self, source=npy.read_header(path, None)[0], copy_of=fingerprint)
 
     def read(self, box: Box, time: int = 0) -> np.ndarray:
-        """The values in a spatial box, as (C, *box). It may be a read-only view with any strides."""
+        """The values in a spatial box, as (C, *box), with NaN for missing ones.
+
+        It may be a read-only view with any strides.
+        """
         if not 0 <= time < (self.times or 1):
             raise IndexError(f"{self.name} has no time point {time}")
         parts = dict(zip(self.spatial_axes, explicit(box, self.shape), strict=True))
         parts.update(T=slice(time, time + 1), C=slice(0, self.channels))
         values = self.source.read(tuple(parts.get(letter, slice(0, 1)) for letter in self.axes))
-        values = arrange(values, self.axes, "C" + self.spatial_axes)
-        if self.header.scaling:
-            slope, intercept = self.header.scaling
-            values = np.multiply(values, slope, dtype=np.float64)
-            values += intercept
-        return values
+        return real_values(arrange(values, self.axes, "C" + self.spatial_axes), self.header)

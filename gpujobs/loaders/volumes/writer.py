@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.axes import arrange
 from gpujobs.loaders.volumes.boxes import Box, explicit, extent
 from gpujobs.loaders.volumes.raw import RawArray, reserve
+from gpujobs.loaders.volumes.source import METRES, OWN_VERSION
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.files import PARTIAL_SUFFIX, sync
 
@@ -48,6 +49,7 @@ class Writer(ABC):
         self.stored_axes = self.axes
         self.spacing, self.offset = _placement(like, spec)
         self.unit, self.affine = like.header.unit, _moved_affine(like, spec)
+        self.timing = like.header.timing if "T" in self.axes else None
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
         self.paths = [self.path]
@@ -63,6 +65,23 @@ class Writer(ABC):
         if self.table:
             return self.shape
         return tuple(self.shape[self.axes.index(a)] if a in self.axes else 1 for a in self.stored_axes)
+
+    def loses_map(self) -> bool:
+        """Whether it has a geometry, in which a GeoTIFF input's tags would be missed."""
+        return not self.table and self.out.suffix.lower() not in (".npy", ".npz")
+
+    def for_all_axes(self) -> tuple[list[float], list[float]]:
+        """The spacing and the offset, with those of time and channels too."""
+        places = dict(zip(self.space, zip(self.spacing or (), self.offset or (), strict=True), strict=False))
+        places |= {"T": (self.timing.step, self.timing.start)} if self.timing else {}
+        pairs = [places.get(letter, (1.0, 0.0)) for letter in self.axes]
+        return [step for step, _ in pairs], [start for _, start in pairs]
+
+    def own_attribute(self) -> dict[str, Any]:
+        """All the geometry, for a format that has no standard place for it. `own_header` reads it."""
+        spacing, offset = self.for_all_axes() if self.spacing or self.affine else (None, None)
+        geometry = {"spacing": spacing, "offset": offset, "unit": self.unit, "affine": self.affine}
+        return {"version": OWN_VERSION, **geometry} | ({"timing": asdict(self.timing)} if self.timing else {})
 
     def write(self, box: Box | np.ndarray, values: np.ndarray, time: int = 0) -> None:
         """Store (K, *box) values, or a table's rows. Other processes may be writing other boxes."""
@@ -121,8 +140,20 @@ def _placement(like: Volume, spec: ResultSpec) -> tuple[Any, Any]:
     if like.spacing is None or spec.table:
         return None, None
     zeros = (0,) * len(like.shape)
-    moves = zip(like.offset or zeros, spec.origin or zeros, like.spacing, strict=True)
+    moves = zip(
+        like.offset or _offset_in_affine(like) or zeros, spec.origin or zeros, like.spacing, strict=True
+    )
     return like.spacing, tuple(float(start + index * step) for start, index, step in moves)
+
+
+def _offset_in_affine(like: Volume) -> list[float] | None:
+    """The first voxel's place, if the axes run straight along their namesakes and so need no more."""
+    affine, world = like.affine, ["XYZ".index(letter) for letter in like.spatial_axes]
+    if affine is None or like.header.unit not in METRES:
+        return None
+    rows = affine[world] * METRES["millimeter"] / METRES[like.header.unit]
+    straight = np.allclose(rows[:, : len(world)] / like.spacing, np.eye(len(world)), atol=1e-5)
+    return rows[:, 3].tolist() if straight else None
 
 
 def _moved_affine(like: Volume, spec: ResultSpec) -> list[float] | None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,19 @@ import zarr
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
-from gpujobs.loaders.volumes.source import Header, Source, choose_dataset, lengths, reading
+from gpujobs.loaders.volumes.missing import with_attributes
+from gpujobs.loaders.volumes.source import (
+    METRES,
+    OWN_KEY,
+    Header,
+    Source,
+    Timing,
+    choose_dataset,
+    lengths,
+    own_header,
+    reading,
+)
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
-
-OWN_KEY, OWN_VERSION = "gpujobs", 1
 
 
 @dataclass(frozen=True)
@@ -86,16 +95,17 @@ def _describe(path: Path, array: Any) -> tuple[Source, Header]:
     metadata = "zarr.json" if version == 3 else ".zarray"
     source = ZarrArray(path, shape, dtype, tuple(array.chunks), metadata, stamp_of(path / metadata))
     style = {"zarr": version, "sharded": array.shards is not None}
-    own = array.attrs.get(OWN_KEY, {})
-    affine = tuple(own["affine"]) if own.get("affine") else None
+    attributes = array.attrs.asdict()
+    header = own_header(attributes.get(OWN_KEY, {}))
     if found := _ome_level(path):
-        axes, spacing, offset, unit = _ome_geometry(*found, len(shape))
-        return source, Header(axes, spacing, offset, unit, affine=affine, style=style | {"ome": True})
-    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
-    axes = letters_of(names or array.attrs.get("axes"), len(shape))
-    offset = tuple(own["offset"]) if own.get("offset") else None
-    spacing = lengths(own.get("spacing") or ())
-    return source, Header(axes, spacing, offset, own.get("unit"), affine=affine, style=style)
+        header = replace(_ome_geometry(*found, len(shape)), affine=header.affine, style=style | {"ome": True})
+    else:
+        names = getattr(array.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS")
+        header = replace(header, axes=letters_of(names or attributes.get("axes"), len(shape)), style=style)
+    # Zarr's fill value is an ordinary one. Only xarray, in format 2, keeps NetCDF's `_FillValue` there.
+    fill = array.metadata.fill_value if version == 2 and "_ARRAY_DIMENSIONS" in attributes else None
+    marked = fill is not None and (fill != 0 or "scale_factor" in attributes)
+    return source, with_attributes(header, attributes, dtype, [fill] if marked else [])
 
 
 def _ome_level(path: Path) -> tuple[Any, Any] | None:
@@ -110,7 +120,7 @@ def _ome_level(path: Path) -> tuple[Any, Any] | None:
     return None
 
 
-def _ome_geometry(image: Any, level: Any, rank: int) -> tuple[Any, ...]:
+def _ome_geometry(image: Any, level: Any, rank: int) -> Header:
     # Before version 0.4 an axis was only a name, and before 0.3 there were always these five.
     axes = [{"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx"[-rank:])]
     names = [axis["type"] if axis.get("type") in ("time", "channel") else axis["name"] for axis in axes]
@@ -120,4 +130,11 @@ def _ome_geometry(image: Any, level: Any, rank: int) -> tuple[Any, ...]:
     for step in steps:
         scale = step.get("scale", 1)
         spacing, offset = spacing * scale, offset * scale + step.get("translation", 0)
-    return letters_of(names, rank), lengths(spacing) if steps else None, tuple(offset.tolist()), unit
+    letters, timing = letters_of(names, rank), None
+    for index, (axis, letter) in enumerate(zip(axes, letters or "", strict=False)):
+        if letter == "T":
+            timing = Timing.checked(spacing[index], offset[index], axis.get("unit"))
+        elif unit in METRES and axis.get("unit") in METRES:  # slices are often in another unit than pixels
+            spacing[index] *= (factor := METRES[axis["unit"]] / METRES[unit])
+            offset[index] *= factor
+    return Header(letters, lengths(spacing) if steps else None, tuple(offset.tolist()), unit, timing=timing)

@@ -20,9 +20,9 @@ import zarr
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.boxes import Box, cells, overlap, share
 from gpujobs.loaders.volumes.raw import locked
+from gpujobs.loaders.volumes.source import OWN_KEY
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import ResultSpec, Writer
-from gpujobs.loaders.volumes.zarr import OWN_KEY, OWN_VERSION
 from gpujobs.log.files import PARTIAL_SUFFIX, atomic, sync
 
 _CHUNK_BYTES = 1 << 20
@@ -84,11 +84,7 @@ class ZarrWriter(Writer):
 
     def _options(self) -> dict[str, Any]:
         names = list(self.axes.lower()) or None
-        attributes: dict[str, Any] = {}
-        if self.spacing or self.affine:
-            spacing, offset = self._for_all_axes(self.spacing, 1.0), self._for_all_axes(self.offset, 0.0)
-            geometry = {"spacing": spacing, "offset": offset, "unit": self.unit, "affine": self.affine}
-            attributes[OWN_KEY] = {"version": OWN_VERSION, **geometry}
+        attributes = {OWN_KEY: self.own_attribute()} if self.spacing or self.affine or self.timing else {}
         if self.version == 3:
             codec = zarr.codecs.BloscCodec(**_BLOSC, shuffle="shuffle", typesize=self.dtype.itemsize)
             return {"compressors": codec, "dimension_names": names, "attributes": attributes}
@@ -98,15 +94,13 @@ class ZarrWriter(Writer):
             "attributes": attributes | ({"_ARRAY_DIMENSIONS": names} if names else {}),
         }
 
-    def _for_all_axes(self, values: tuple[float, ...] | None, rest: float) -> list[float]:
-        return [rest] * (len(self.axes) - len(values or ())) + list(values or ())
-
     def _ome_attributes(self) -> dict[str, Any]:
         space = {"type": "space"} | ({"unit": self.unit} if self.unit else {})
-        kinds = {"T": {"type": "time"}, "C": {"type": "channel"}}
-        steps = [{"type": "scale", "scale": self._for_all_axes(self.spacing, 1.0)}]
-        if any(self.offset or ()):
-            steps.append({"type": "translation", "translation": self._for_all_axes(self.offset, 0.0)})
+        time = {"type": "time"} | ({"unit": self.timing.unit} if self.timing and self.timing.unit else {})
+        kinds, (scale, translation) = {"T": time, "C": {"type": "channel"}}, self.for_all_axes()
+        steps = [{"type": "scale", "scale": scale}]
+        if any(translation):
+            steps.append({"type": "translation", "translation": translation})
         image = {
             "axes": [{"name": letter.lower(), **kinds.get(letter, space)} for letter in self.axes],
             "datasets": [{"path": "0", "coordinateTransformations": steps}],
