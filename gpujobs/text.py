@@ -34,6 +34,11 @@ def counted(count: int, plural: str) -> str:
     return f"{count:,} {inflected(count, plural)}"
 
 
+def listed(items: Sequence[object], most: int = 50) -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
 def dimensions(shape: Iterable[object]) -> str:
     return "×".join(map(str, shape))
 

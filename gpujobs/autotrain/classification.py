@@ -9,7 +9,6 @@ import numpy as np
 from gpujobs.autotrain import configure, dataset
 from gpujobs.autotrain.configure import Budget, Size
 from gpujobs.autotrain.dataset import BatchChoices, Dataset, HeldOutScores, Segmenter
-from gpujobs.autotrain.file_pairs import listed
 from gpujobs.autotrain.labelled_positions import CLASS_HEADINGS, Labelled, read_labelled
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
@@ -22,7 +21,7 @@ from gpujobs.loaders.patches import PatchLoader
 from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import TrainingVolumes
 from gpujobs.loaders.volumes.normalize import normalized
-from gpujobs.text import note
+from gpujobs.text import listed, note
 
 MOST_SCORED = 2000
 """At most this many held-out positions of each class are scored after every epoch."""

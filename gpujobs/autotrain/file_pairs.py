@@ -4,12 +4,17 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError, MissingExtraError
-from gpujobs.loaders.volumes.formats import is_folder, natural_order, split_name, volumes_in
+from gpujobs.loaders.volumes.channel_files import channel_sets, with_sets
+from gpujobs.loaders.volumes.formats import files_in, is_folder, natural_order, split_name, volumes_in
+from gpujobs.text import listed
 
-MOST_LISTED = 50
+_TABLES = (".csv", ".tsv", ".txt", ".npy")
+_TABLES_NAMED = "one of " + ", ".join(_TABLES)
 _ROLES = {
     *("image", "images", "img", "im", "raw", "scan", "volume", "vol"),
     *("label", "labels", "lbl", "mask", "masks", "seg", "segmentation", "gt", "points", "positions"),
@@ -41,12 +46,26 @@ class Problems:
             raise InputError("\n  ".join(["fix or remove these files before training", *lines]))
 
 
-def listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - MOST_LISTED:,} more" if len(items) > MOST_LISTED else ""
-    return ", ".join(map(str, items[:MOST_LISTED])) + more
+def find(options: TrainOptions) -> tuple[list[Path], list[Path]]:
+    """The files of images, and those of labels or positions."""
+    known = [*options.images, *(options.labels or ()), options.out, options.log_dir]
+    known += [options.model and options.model.rpartition(":")[0], *(options.positions or ())]
+    if options.labels:
+        images = _expand(options.images, partial(volumes_in, known=known))
+        return images, _expand(options.labels, partial(volumes_in, known=known))
+    # Images and tables may share a folder.
+    folders = [path.expanduser() for path in options.positions or () if is_folder(path.expanduser())]
+    known += [path for folder in folders for path in folder.iterdir() if _is_table(path)]
+    images = _expand(options.images, partial(volumes_in, known=known))
+    tables = partial(files_in, wanted=_is_table, kind="table", suffixes=_TABLES_NAMED, known=known + images)
+    return images, _expand(options.positions or (), tables)
 
 
-def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = volumes_in) -> list[Path]:
+def _is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TABLES
+
+
+def _expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]]) -> list[Path]:
     """The given files and those in the given folders, by name, whatever order they were typed in."""
     files: set[Path] = set()
     for path in map(Path.expanduser, paths):
@@ -54,6 +73,20 @@ def expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]] = volumes
             raise InputError(f"{path} doesn't exist; check the path")
         files.update(inside(path) if is_folder(path) else [path])
     return sorted(files, key=natural_order)
+
+
+def scans_among(images: Sequence[Path], partners: Sequence[Path]) -> dict[Path, Path | list[Path]]:
+    """Each scan's name and what to open. Numbered files are channels if they have one partner in common."""
+    cases, stems = set(map(_case, partners)), set(map(_stem, partners))
+    sets = {
+        scan: files
+        for scan, files in channel_sets(images).items()
+        if (_case(scan) in cases or (len(partners) <= 1 and len(files) == len(images)))
+        and scan not in images
+        and stems.isdisjoint(map(_stem, files))
+        and cases.isdisjoint(map(_case, files[1:]))
+    }
+    return {scan: sets.get(scan, scan) for scan in with_sets(images, sets)}
 
 
 def pair_given(

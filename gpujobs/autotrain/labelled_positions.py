@@ -17,7 +17,6 @@ from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.formats import is_folder
 
 CLASS_HEADINGS = ("class", "label", "category", "type")
-_SUFFIXES = (".csv", ".tsv", ".txt", ".npy")
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,21 @@ def read_labelled(options: TrainOptions) -> list[Labelled]:
     return found
 
 
-def _tables(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path | Table]]:
+def _tables(
+    options: TrainOptions, problems: file_pairs.Problems
+) -> list[tuple[Path | list[Path], Path | Table]]:
     """Each image's table: its own, or one that names the scan in every row."""
     assert options.positions
-    images, files = file_pairs.expand(options.images), file_pairs.expand(options.positions, _tables_in)
+    images, files = file_pairs.find(options)
+    scans = file_pairs.scans_among(images, files)
     if len(files) > 1 or len(images) == 1 or is_folder(options.positions[0].expanduser()):
-        return [*file_pairs.pair_given(options.images, images, files, problems)]
+        return [
+            (scans[s], own) for s, own in file_pairs.pair_given(options.images, [*scans], files, problems)
+        ]
     table = read_table(files[0])
+    scans = file_pairs.scans_among(images, [Path(f"{name}.csv") for name in table.scans])
+    if len(images := [*scans]) == 1:
+        return [(scans[images[0]], table)]
     if not table.scans:
         raise InputError(
             f"{table.name} doesn't say which of the {len(images)} images each row belongs to; "
@@ -58,14 +65,7 @@ def _tables(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[
     if any(is_folder(path.expanduser()) for path in options.images):
         for name in (name for name in table.scans if name not in named):
             problems.add(f"scans in {table.name} without an image", name)
-    return [(image, table) for image in images if scan_name(image.name) in table.scans]
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    files = [p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and not p.name.startswith(".")]
-    if not files:
-        raise InputError(f"{folder} holds no table ({', '.join(_SUFFIXES)}); check the path")
-    return files
+    return [(scans[image], table) for image in images if scan_name(image.name) in table.scans]
 
 
 def _names(positions: Positions) -> list[str] | None:

@@ -196,16 +196,18 @@ def _open_pairs(options: TrainOptions) -> list[tuple[Volume, Volume]]:
     return opened
 
 
-def _paths(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path, Path]]:
-    assert options.labels
-    images, labels = file_pairs.expand(options.images), file_pairs.expand(options.labels)
+def _paths(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[Path | list[Path], Path]]:
+    images, labels = file_pairs.find(options)
     same = {path.resolve() for path in images} & {path.resolve() for path in labels}
     if same and options.dataset == options.label_dataset:
         raise InputError(
             f"{min(same).name} is given as an image and as labels; keep them apart, "
             "or name the arrays of one file with --dataset and --label-dataset"
         )
-    return file_pairs.pair_given(options.images, images, labels, problems)
+    scans = file_pairs.scans_among(images, labels)
+    return [
+        (scans[scan], own) for scan, own in file_pairs.pair_given(options.images, [*scans], labels, problems)
+    ]
 
 
 def _orientation(volume: Volume) -> tuple[int, ...] | None:

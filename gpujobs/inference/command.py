@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.inference.domains import open_domain
@@ -16,9 +17,9 @@ from gpujobs.inference.output_paths import OutputPaths
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.volume_run import dry_run, run_volume
 from gpujobs.kernels.model import Model
-from gpujobs.kernels.sources.resolve import resolve
+from gpujobs.kernels.sources.resolve import ResolvedModel, resolve
 from gpujobs.loaders.positions import read_table
-from gpujobs.loaders.volumes import split_name
+from gpujobs.loaders.volumes import open_volume, split_name
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
@@ -32,7 +33,9 @@ def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
     """Run the volumes of a parsed command line, print where each result is, and return how many failed."""
     key = key_of((model, replace(options, fresh=False, threads=None, batch_size=None)))
     table = getattr(options.tiling, "positions", None)
-    paths = OutputPaths(args.volumes, args.out, args.log_dir, key, table)
+    are_channels = partial(_are_channels, cache(partial(resolve, model, fingerprint=False)), options)
+    known = [options.mask, *(str(name).partition(":")[0] for name in _each(model.source, model.weights))]
+    paths = OutputPaths(args.volumes, args.out, args.log_dir, key, table, are_channels, known)
     options = replace(options, inputs=paths.inputs)
     if isinstance(options.tiling, Points):  # read once, since one table may cover many volumes
         options = replace(options, tiling=replace(options.tiling, positions=read_table(table)))
@@ -45,10 +48,27 @@ def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
         return 0
 
 
+def _each(*values: Any) -> list[Any]:
+    return [
+        one for value in values if value for one in (value if isinstance(value, list | tuple) else [value])
+    ]
+
+
+def _are_channels(model: Callable[[], ResolvedModel], options: InferOptions, files: list[Path]) -> bool:
+    """Frames are numbered in the same way, so only if the model is known to need just that many."""
+    trained = model().description
+    if not (trained and trained.architecture and trained.architecture.channels == len(files)):
+        return False
+    try:
+        return open_volume(files[0], axes=options.axes, dataset=options.dataset).channels == 1
+    except InputError:  # which is reported in its turn
+        return True
+
+
 def _infer_one(
     pool: ModelPool, paths: OutputPaths, options: InferOptions, args: Namespace, source: Path
 ) -> None:
-    domain = open_domain(source, options, pool.model, among_many=paths.several)
+    domain = open_domain(paths.channels.get(source, source), options, pool.model, among_many=paths.several)
     out, run_dir = paths.of(source)
     if args.dry_run:
         if args.out is None or paths.folder:  # a new folder will be on its parent's disk

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, JobError
+from gpujobs.inference.channel_advice import advising, time_series_note
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.jobs import WorkerState, load_model
@@ -102,7 +103,13 @@ class ModelPool(ExitStack):
     def inspect(self, volume: Volume, inspection: Inspection, tiling: Tiling) -> ModelProfile:
         """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
         normalize = self.model.options.normalize
-        return self._once(volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling))
+        with advising(volume):
+            found = self._once(
+                volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling)
+            )
+        if not self.model.description and (text := time_series_note(volume)):
+            self.note_once("series", text)
+        return found
 
     def refine(
         self, volume: Volume, inspection: Inspection, profile: ModelProfile, *more: Any

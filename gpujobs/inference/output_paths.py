@@ -4,28 +4,49 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import is_table
+from gpujobs.loaders.volumes.channel_files import channel_sets, with_sets
 from gpujobs.loaders.volumes.formats import is_folder, is_volume_file, split_name, volumes_in
 
 
 class OutputPaths:
-    """`options` tells apart the runs of one input that have no `out`. `positions` is their table's path."""
+    """`options` tells apart the runs of one input that have no `out`. `positions` is their table's path.
+
+    `are_channels` says whether numbered files are one volume. `known` are the command's other files.
+    """
 
     def __init__(
-        self, names: Sequence[str], out: str | None, log_dir: Path, options: str, positions: str | None
+        self,
+        names: Sequence[str],
+        out: str | None,
+        log_dir: Path,
+        options: str,
+        positions: str | None,
+        are_channels: Callable[[list[Path]], bool] = lambda files: False,
+        known: Sequence[Any] = (),
     ) -> None:
         if "" in (*names, out):  # as from a shell variable that isn't set; a Path would make it "."
             raise InputError("a volume or -o has an empty name; for the current folder write a dot")
-        found = (path for name in names for path in volumes_in(Path(name)))
-        self.sources = list({os.path.realpath(path): path for path in found}.values())
-        self.several = len(names) > 1 or is_folder(Path(names[0]))
+        known = [*names, out, log_dir, positions, *known]
+        found = (path for name in names for path in volumes_in(Path(name), known))
+        files = list({os.path.realpath(path): path for path in found}.values())
+        self.channels = {
+            scan: parts
+            for scan, parts in channel_sets(files).items()
+            if scan not in files and are_channels(parts)
+        }
+        """The files of each source that has one for each channel, and so is only a name."""
+        self.sources = with_sets(files, self.channels)
+        given = with_sets(map(Path, names), self.channels) if self.channels else names
+        self.several = len(given) > 1 or is_folder(Path(names[0]))
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._log_dir, self._options, self._tables = log_dir.absolute(), options, positions is not None
-        self.inputs = frozenset(os.path.realpath(path) for path in [*self.sources, positions] if path)
+        self.inputs = frozenset(os.path.realpath(path) for path in [*files, positions] if path)
         self.folder = self._out if out is not None and self._is_for_a_folder(out) else None
         """Where results go under their inputs' names, if `out` is a folder."""
 

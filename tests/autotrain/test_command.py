@@ -232,3 +232,24 @@ def test_options_that_cannot_work_are_refused_before_fresh_deletes_anything(opti
     assert train(*DATA, "--fresh", *options) == 2
     assert message in capsys.readouterr().err
     assert Path("model/last.npz").exists()
+
+
+def test_a_model_trained_on_a_file_for_each_channel_is_applied_to_such_files():
+    save_scans(2)
+    for path in list(Path("images").iterdir()):
+        for channel, values in enumerate(both := np.stack([np.load(path), -np.load(path)])):
+            np.save(f"images/{path.stem}_000{channel}.npy", values)
+        np.save(path.name, both)
+        path.unlink()
+    assert train(*DATA, "--epochs", 1, "--validation", 0, "--width", 4) == 0
+
+    def run(*words):
+        return main(["infer", *words, "--model", "model", "--devices", "cpu"])
+
+    assert (
+        run("images", "-o", "out")
+        == run("images/case1_0000.npy", "images/case1_0001.npy", "-o", "a.npy")
+        == 0
+    )
+    expected = gpujobs.infer(np.load("case1.npy"), "model", ["cpu"], axes="CYX")
+    assert np.array_equal(np.load("out/case1.npy"), expected) and np.array_equal(np.load("a.npy"), expected)

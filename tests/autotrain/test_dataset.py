@@ -210,3 +210,45 @@ def test_unusable_tables_are_refused(header, rows, message):
     save_scans(2)
     with pytest.raises(InputError, match=message):
         planned(Classification, positions=table("all.csv", rows, header))
+
+
+@pytest.mark.parametrize("kind", ["labels", "tables", "table"])
+def test_numbered_files_with_one_partner_are_channels_and_strays_are_named(kind, capfd):
+    save_scans(2)
+    Path("tables").mkdir()
+    for number in range(2):
+        image = np.load(path := Path(f"images/case{number}.npy"))
+        path.unlink()
+        for channel in range(2):
+            np.save(f"images/case{number}_000{channel}.npy", image + channel)
+        Path(f"tables/case{number}.csv").write_text("y,x,class\n1,1,0\n5,5,1\n")
+    Path("all.csv").write_text("image,y,x,class\ncase0,1,1,0\ncase1,5,5,1\n")
+    Path("images/case9.mha").touch()
+    if kind == "labels":
+        dataset = Segmentation(train_options())
+    else:
+        dataset = Classification(train_options(positions=[Path("tables" if kind == "tables" else "all.csv")]))
+    assert [(volume.name, volume.channels) for volume in dataset.volumes] == [
+        ("case0.npy", 2),
+        ("case1.npy", 2),
+    ]
+    assert capfd.readouterr().err.count("case9.mha") == 1
+
+
+def test_numbered_files_with_labels_of_their_own_stay_apart():
+    images = [Path("frame_0000.tif"), Path("frame_0001.tif")]
+    assert (
+        list(file_pairs.scans_among(images, [Path("frame_0000_mask.tif"), Path("frame_0001_mask.tif")]))
+        == images
+    )
+
+
+def test_labels_that_are_marked_as_missing_must_be_ignored():
+    tifffile = pytest.importorskip("tifffile")
+    image, labels = scan(0, values=(0, 1, 255))
+    np.save("a.npy", image)
+    tifffile.imwrite("b.tif", labels.astype("u1"), extratags=[(42113, "s", 0, "255")])
+    given = {"images": [Path("a.npy")], "labels": [Path("b.tif")], "validation": 0}
+    with pytest.raises(InputError, match="--ignore-label 255"):
+        Segmentation(train_options(**given))
+    assert Segmentation(train_options(**given, ignore_label=255)).values == [0, 1]

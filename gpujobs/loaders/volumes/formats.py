@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -11,11 +11,13 @@ from typing import Any
 from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
+from gpujobs.loaders.volumes.channel_files import ChannelFiles, channel_sets, stacked
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import ResultSpec, Writer
+from gpujobs.text import listed, note, printable
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ FORMATS = (
 )
 _BY_SUFFIX = {suffix: kind for kind in FORMATS for suffix in kind.suffixes.split()}
 _SUFFIXES = "one of " + ", ".join(suffix for suffix in _BY_SUFFIX if not suffix.startswith(".ome."))
+_CLUTTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
 
 
 def split_name(name: str | os.PathLike) -> tuple[str, str]:
@@ -80,11 +83,27 @@ def is_folder(path: Path) -> bool:
     return os.path.isdir(path) and _format_of(path) is None
 
 
-def volumes_in(path: Path) -> list[Path]:
+def volumes_in(path: Path, known: Iterable[Any] = ()) -> list[Path]:
     """A folder's volumes, in `natural_order`. Any other path stands for itself."""
-    files = sorted(filter(is_volume_file, path.iterdir()), key=natural_order) if is_folder(path) else [path]
+    return files_in(path, is_volume_file, "volume", _SUFFIXES, known) if is_folder(path) else [path]
+
+
+def files_in(
+    folder: Path, wanted: Callable[[Path], bool], kind: str, suffixes: str, known: Iterable[Any]
+) -> list[Path]:
+    """A note names what is skipped, unless it is hidden, or is or holds a path `known` to be in use."""
+    shown = [path for path in folder.iterdir() if not (path.name.startswith(".") or path.name in _CLUTTER)]
+    files = sorted(filter(wanted, shown), key=natural_order)
     if not files:
-        raise InputError(f"there is no volume in the folder {path}: no file ends in {_SUFFIXES}")
+        raise InputError(f"there is no {kind} in the folder {folder}: no file ends in {suffixes}")
+    used = {Path(os.path.realpath(os.path.expanduser(path))) for path in known if is_path(path)}
+    used |= {parent for path in used for parent in path.parents}
+    others = sorted(
+        (p for p in set(shown) - set(files) if Path(os.path.realpath(p)) not in used), key=natural_order
+    )
+    if others:
+        names = listed([printable(path.name) + "/" * os.path.isdir(path) for path in others])
+        note(f"skipped in {folder}, as no {kind} that gpujobs reads: {names}")
     return files
 
 
@@ -102,6 +121,8 @@ def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = N
     """Read the header of a file, or wrap an array, and refuse what can't be a volume."""
     if isinstance(source, Volume):
         return source
+    if isinstance(source, list | tuple) and source and all(map(is_path, source)):
+        return _open_channels(list(map(Path, source)), axes, dataset)
     if dataset is not None and not is_path(source):
         raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
     stored, header = _open(source, dataset)
@@ -113,6 +134,17 @@ def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = N
         frame_time = header.timing if axes is None and letters == "XYZC" else None
         header = replace(header, timing=None)
     return Volume(name, path, stored, letters, header, frame_time=frame_time)
+
+
+def _open_channels(files: list[Path], axes: str | None, dataset: str | None) -> Volume:
+    """Their names must say that they are channels, since a list could as well mean several volumes."""
+    for scan, found in channel_sets(files).items():
+        if len(found) == len(files):
+            return stacked(scan.name, [open_volume(file, axes=axes, dataset=dataset) for file in found])
+    raise InputError(
+        "a list of files is one volume only as its channels, NAME_0000, NAME_0001 and so on; "
+        "give other files one at a time"
+    )
 
 
 def open_array(given: Any, dataset: str | None, name: str) -> Source:
@@ -160,7 +192,8 @@ def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer
     out = Path(out).expanduser()
     if (kind := _format_named(out)) is None:
         raise InputError(f"can't tell a format from the name {out}: end it with {_SUFFIXES}")
-    _check_destination(out, kind, like.path)
+    parts = like.source.parts if isinstance(like.source, ChannelFiles) else [like]
+    _check_destination(out, kind, [os.path.realpath(part.path) for part in parts if part.path])
     module, _, name = kind.writer.partition(".")
     return getattr(kind.load(module, out.name), name)(out, spec, like, token)
 
@@ -173,7 +206,7 @@ def refuse_overwriting(out: Path, inputs: Collection[str]) -> None:
         raise InputError(f"writing {out} would overwrite an input: choose another name")
 
 
-def _check_destination(out: Path, kind: Format, source: Path | None) -> None:
+def _check_destination(out: Path, kind: Format, inputs: Collection[str]) -> None:
     real = Path(os.path.realpath(out))
     if not os.path.isdir(real.parent):
         raise InputError(f"the folder {out.parent} doesn't exist: create it, or write elsewhere")
@@ -181,7 +214,7 @@ def _check_destination(out: Path, kind: Format, source: Path | None) -> None:
         raise InputError(f"the name {out.name[:40]}... is too long for a file: shorten it")
     if not os.access(real.parent, os.W_OK | os.X_OK) or (real.exists() and not os.access(real, os.W_OK)):
         raise InputError(f"there is no permission to write {out}: write elsewhere")
-    refuse_overwriting(out, [os.path.realpath(source)] if source else [])
+    refuse_overwriting(out, inputs)
     if real.is_dir():
         if not kind.markers or (not kind.marks(real) and any(real.iterdir())):
             raise InputError(f"{out} is a folder and not an earlier result: choose another name")

@@ -1,0 +1,141 @@
+"""A result lies where its input did, in space and time, as each format's own library reads it."""
+
+import h5py
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+import zarr
+
+from gpujobs.loaders.volumes import open_volume
+from gpujobs.loaders.volumes.source import METRES, SECONDS
+from tests.loaders.volumes.samples import noise
+from tests.loaders.volumes.test_writers import OUTS, store
+
+# Three frames, 250 ms apart. Voxels are 3, 0.5 and 0.25 micrometres along Z, Y and X, from 6, 10 and 20.
+SERIES, ROI = noise((3, 4, 6, 8)), (1, 2, 4)
+
+
+def imagej():
+    metadata = {"axes": "TZYX", "spacing": 3000, "zunit": "nm", "unit": "um", "finterval": 0.25}
+    metadata |= {"zorigin": -2, "yorigin": -20, "xorigin": -80}
+    tifffile.imwrite("v.tif", SERIES, imagej=True, resolution=(4, 2), metadata=metadata)
+    return open_volume("v.tif")
+
+
+def ome_tiff():
+    metadata = {"axes": "TZYX", "PhysicalSizeZ": 3, "PhysicalSizeY": 0.5, "PhysicalSizeX": 0.25}
+    place = {"PositionX": 0.02, "PositionXUnit": "mm", "PositionY": 10, "DeltaTUnit": "ms"}
+    metadata["Plane"] = [place | {"PositionZ": 6 + 3 * z, "DeltaT": 250 * t} for t, z in np.ndindex(3, 4)]
+    tifffile.imwrite("v.ome.tif", SERIES, photometric="minisblack", metadata=metadata)
+    return open_volume("v.ome.tif")
+
+
+def ome_zarr():
+    units = {"z": "nanometer", "y": "micrometer", "x": "micrometer"}
+    axes = [{"name": "t", "type": "time", "unit": "millisecond"}]
+    axes += [{"name": name, "type": "space", "unit": unit} for name, unit in units.items()]
+    steps = [{"type": "scale", "scale": [250, 3000, 0.5, 0.25]}]
+    steps += [{"type": "translation", "translation": [0, 6000, 10, 20]}]
+    image = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": steps}]}
+    zarr.create_group("v.zarr", attributes={"ome": {"multiscales": [image]}}).create_array("0", data=SERIES)
+    return open_volume("v.zarr")
+
+
+def nifti(start=0):
+    image = nibabel.Nifti1Image(SERIES.T, nibabel.affines.from_matvec(np.diag([0.25, 0.5, 3]), [20, 10, 6]))
+    image.header.set_xyzt_units("micron", "msec")
+    image.header["pixdim"][4], image.header["toffset"] = 250, start
+    image.to_filename("v.nii")
+    return open_volume("v.nii", axes="XYZT")
+
+
+@pytest.mark.parametrize("out", ["o.nii", "o.tif", "o.ome.tif", "o.h5", "o.zarr", "o.ome.zarr"])
+@pytest.mark.parametrize("write", [imagej, ome_tiff, ome_zarr, nifti])
+def test_spacing_origin_and_time_step_cross_formats_and_move_with_a_roi(write, out):
+    volume = write()
+    order = -1 if write is nifti else 1
+    store(out, noise((3, 2, 2, 2, 2)), volume, times=3, channels=2, origin=ROI[::order])
+    result = open_volume(out)
+    scale, timing = METRES[result.header.unit] * 1e6, result.header.timing
+    np.testing.assert_allclose(np.multiply(result.spacing, scale)[::order], [3, 0.5, 0.25], rtol=1e-6)
+    corner = nibabel.load(out).affine[2::-1, 3] if out == "o.nii" else result.offset[::order]
+    np.testing.assert_allclose(np.multiply(corner, scale), [9, 11, 21], rtol=1e-6)
+    assert timing.step * SECONDS[timing.unit] == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("out", OUTS[2:])
+@pytest.mark.parametrize("dtype", ["u2", "i8"])
+def test_the_first_frames_time_is_kept_too(out, dtype):
+    if not (out == "o.ome.tif" and dtype == "i8"):
+        store(out, noise((3, 2, 2, 2, 2), dtype), nifti(start=40), times=3, channels=2)
+        assert open_volume(out).header.timing == nifti(start=40).header.timing
+
+
+def test_each_library_finds_the_geometry_in_its_standard_place():
+    for out in ("o.nii", "o.tif", "o.ome.tif", "o.ome.zarr", "o.h5"):
+        store(out, noise((3, 1, 2, 2, 2)), imagej(), times=3, origin=ROI)
+    header = nibabel.load("o.nii").header
+    assert (header.get_zooms()[3], header.get_xyzt_units()) == (0.25, ("mm", "sec"))
+    with (
+        tifffile.TiffFile("o.tif") as stack,
+        tifffile.TiffFile("o.ome.tif") as ome,
+        h5py.File("o.h5") as file,
+    ):
+        assert [stack.imagej_metadata[key] for key in ("finterval", "zorigin", "xorigin")] == [0.25, -3, -84]
+        pixels = tifffile.xml2dict(ome.ome_metadata)["OME"]["Image"]["Pixels"]
+        assert (pixels["TimeIncrement"], pixels["TimeIncrementUnit"]) == (0.25, "s")
+        assert {(p["TheZ"], p["PositionZ"], p["PositionX"]) for p in pixels["Plane"]} == {
+            (0, 9, 21),
+            (1, 12, 21),
+        }
+        assert file["data"].attrs["element_size_um"] == pytest.approx([3, 0.5, 0.25])
+    (image,) = zarr.open_group("o.ome.zarr").attrs["ome"]["multiscales"]
+    assert image["axes"][0] == {"name": "t", "type": "time", "unit": "second"}
+    assert image["datasets"][0]["coordinateTransformations"][0]["scale"][0] == 0.25
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+@pytest.mark.parametrize(
+    ("resolution", "unit", "spacing"),
+    [((20_000, 10_000), 3, (1, 0.5)), ((254, 254), 2, (100, 100)), ((72, 72), 2, None), ((2, 4), 1, None)],
+)
+def test_plain_resolution_tags_are_repeated(resolution, unit, spacing, dtype):
+    tifffile.imwrite("v.tif", noise((6, 8)), resolution=resolution, resolutionunit=unit)
+    assert open_volume("v.tif").spacing == pytest.approx(spacing)
+    store("o.tif", noise((1, 1, 6, 8), dtype), open_volume("v.tif"))
+    with tifffile.TiffFile("o.tif") as file:
+        assert (file.pages.first.resolution, file.pages.first.resolutionunit) == (resolution, unit)
+
+
+MATRIX = [10, 1, 0, 500_000, 2, -20, 0, 4_000_000, 0, 0, 0, 0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("tags", "key", "expected"),
+    [
+        (
+            {33550: [10, 20, 0], 33922: [0, 0, 0, 5e5, 4e6, 0]},
+            "ModelTiepoint",
+            [0, 0, 0, 500_030, 3_999_960, 0],
+        ),
+        (
+            {33922: [0, 0, 0, 1, 2, 0, 8, 6, 0, 3, 4, 0]},
+            "ModelTiepoint",
+            [-3, -2, 0, 1, 2, 0, 5, 4, 0, 3, 4, 0],
+        ),
+        ({34264: MATRIX}, "ModelTransformation", [10, 1, 0, 500_032, 2, -20, 0, 3_999_966, *MATRIX[8:]]),
+    ],
+)
+def test_a_geotiff_stays_on_the_map_with_its_channels_as_bands(tags, key, expected):
+    keys = [1, 1, 0, 3, 1024, 0, 1, 1, 1026, 34737, 4, 0, 3072, 0, 1, 32633]
+    extra = [(code, "d", len(values), values) for code, values in tags.items()]
+    extra += [(34735, "H", len(keys), keys), (34737, "s", 0, "UTM|"), (42113, "s", 0, "0")]
+    tifffile.imwrite("v.tif", noise((6, 8, 3)), photometric="rgb", extratags=extra, metadata=None)
+    values = noise((1, 5, 4, 4), "f4")
+    store("o.tif", values, open_volume("v.tif"), channels=5, origin=(2, 3))
+    with tifffile.TiffFile("o.tif") as file:
+        (page,), found = file.pages, file.geotiff_metadata
+        assert (found["ProjectedCSTypeGeoKey"], found["GTCitationGeoKey"]) == (32633, "UTM")
+        assert np.ravel(found[key]).tolist() == expected and 42113 not in page.tags
+        np.testing.assert_array_equal(page.asarray(), values[0])
