@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError, MissingExtraError
@@ -48,7 +49,7 @@ class Problems:
 
 def find(options: TrainOptions) -> tuple[list[Path], list[Path]]:
     """The files of images, and those of labels or positions."""
-    known = [*options.images, *(options.labels or ()), options.out, options.log_dir]
+    known: list[Any] = [*options.images, *(options.labels or ()), options.out, options.log_dir]
     known += [options.model and options.model.rpartition(":")[0], *(options.positions or ())]
     if options.labels:
         images = _expand(options.images, partial(volumes_in, known=known))

@@ -39,7 +39,7 @@ def read_table(source: Any) -> Table:
 
 def _array_table(name: str, source: Any) -> Table:
     if np.ma.isMaskedArray(source) and source.dtype.kind in "uif" and source.mask.any():
-        source = source.astype(float).filled(np.nan)
+        source = np.ma.filled(source.astype(float), np.nan)
     names = getattr(source, "columns", getattr(getattr(source, "dtype", None), "names", None))
     headings = None
     if names is not None and len(names) and all(isinstance(heading, str) for heading in names):

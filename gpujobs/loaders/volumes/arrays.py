@@ -25,6 +25,8 @@ class HeldArray(Source):
 
     def read(self, box: Box) -> np.ndarray:
         values = self.array[box]
+        if hasattr(values, "dask"):  # whose conversion to NumPy would drop a mask
+            values = values.compute()
         if not np.ma.is_masked(values):
             return np.asarray(values)
         if self.dtype.kind != "f":
