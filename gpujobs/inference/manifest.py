@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from gpujobs.inference.planning.layout import GridLayout, Layout, PointLayout
+from gpujobs.inference.worker.reference import Reference
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, read_record
 
@@ -17,8 +18,8 @@ FORMAT = 1
 class Manifest:
     fingerprint: str
     layout: Layout
-    spread: float | None = None
-    """The range of the model's outputs, if its halo was probed and so has to be checked at a seam."""
+    reference: Reference | None = None
+    """The model's output on a fixed sample. The first release kept none."""
     token: str = field(default_factory=lambda: secrets.token_hex(6))
     """In the name of every file of this attempt, so that those of another can't be taken for its own."""
     records: dict[str, Any] = field(default_factory=dict)
@@ -35,7 +36,8 @@ class Manifest:
         try:
             kind = PointLayout if stored["layout"]["method"] == "points" else GridLayout
             layout: Layout = read_record(kind, stored["layout"], on_gpu=stored["layout"]["on_card"])
-            manifest = read_record(cls, stored, layout=layout, records=records, token=stored["token"])
+            reference = read_record(Reference, stored["reference"]) if stored.get("reference") else None
+            manifest = cls(stored["fingerprint"], layout, reference, stored["token"], records)
             return manifest if re.fullmatch("[0-9a-f]{12}", manifest.token) else None
         except (KeyError, TypeError):
             return None

@@ -18,6 +18,7 @@ from gpujobs.inference.channel_advice import advising, time_series_note
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.jobs import WorkerState, load_model
+from gpujobs.inference.worker.reference import Reference, still_holds
 from gpujobs.kernels.batch_runner import ModelFailure
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import Volume
@@ -28,6 +29,10 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
 SAMPLE_VOXELS = 1 << 18
+RANDOM = (
+    "the model gives different outputs for the same input, as one with dropout does that was traced or "
+    "exported without eval()"
+)
 _WORKER_MODULES = [f"gpujobs.inference.worker.{name}" for name in ("blocks", "patches", "inspect_grid")]
 Inspection = Callable[..., ModelProfile]
 
@@ -49,6 +54,7 @@ class ModelPool(ExitStack):
         self._devices, self._threads = devices, threads
         self._lock = threading.RLock()
         self._profiles: dict[tuple[Any, ...], ModelProfile] = {}
+        self._references: dict[Reference, bool] = {}
         self._noted: set[str] = set()
         self._digest: str | None = None if model.has_factory else ""
 
@@ -104,12 +110,21 @@ class ModelPool(ExitStack):
         """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
         normalize = self.model.options.normalize
         with advising(volume):
-            found = self._once(
+            profile = self._once(
                 volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling)
             )
         if not self.model.description and (text := time_series_note(volume)):
             self.note_once("series", text)
-        return found
+        if profile.is_random:
+            self.note_once("random", f"{RANDOM}; the result will differ from run to run")
+        return profile
+
+    def gives(self, reference: Reference, threads: int) -> bool:
+        """Whether the model's output on a fixed sample is still what an earlier attempt found."""
+        with self._lock:
+            if reference not in self._references:
+                self._references[reference] = outcome(self.submit(still_holds, reference, threads)).value
+            return self._references[reference]
 
     def refine(
         self, volume: Volume, inspection: Inspection, profile: ModelProfile, *more: Any

@@ -1,6 +1,7 @@
 """Where a run's results go: one for each output of the model."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import Domain, is_table
 from gpujobs.inference.planning.layout import Layout
+from gpujobs.loaders.volumes import ResultSpec, Writer
 from gpujobs.loaders.volumes.formats import plan_result, refuse_overwriting, split_name
 from gpujobs.log.stored import folder_stamp, result_stamp
 from gpujobs.text import note
@@ -26,6 +28,16 @@ def check_destination(out: Path, domain: Domain) -> None:
         raise InputError(f"{out} is a folder: choose another name")
 
 
+def _writer(path: Path, spec: ResultSpec, domain: Domain, token: str) -> Writer:
+    """A model's labels are often int64, which some formats lack. Joins refuse any that int32 can't hold."""
+    try:
+        return plan_result(path, spec, domain.volume, token)
+    except InputError:
+        if domain.options.dtype or np.dtype(spec.dtype).name not in ("int64", "uint64"):
+            raise
+        return plan_result(path, replace(spec, dtype=np.int32), domain.volume, token)
+
+
 class Results:
     """With `out` None or a table, the arrays are files in `folder` that the caller gets in memory."""
 
@@ -34,15 +46,14 @@ class Results:
         for _, shape in layout.heads:
             domain.postprocess.check(shape[0] if shape else 1)
         self.in_memory = out is None or is_table(out)
-        self.specs = [domain.result_spec(shape) for _, shape in layout.heads]
+        self.specs = list(map(domain.result_spec, (shape for _, shape in layout.heads), layout.whole_dtypes))
         self.arrays = self._named(folder / f"result-{token}.npy" if out is None or self.in_memory else out)
         self.paths = self.arrays if out is None else self._named(out)
         """The files that the user is told of: the arrays, or the tables made from them."""
         for path in self.paths:
             refuse_overwriting(path, domain.inputs)
         self.writers = tuple(
-            plan_result(path, spec, domain.volume, token)
-            for path, spec in zip(self.arrays, self.specs, strict=True)
+            _writer(path, spec, domain, token) for path, spec in zip(self.arrays, self.specs, strict=True)
         )
         self.hidden = [path for writer in self.writers for path in writer.paths]
         """The files in which the arrays grow."""

@@ -23,13 +23,13 @@ from gpujobs.inference.stages.result_files import (
     SyncResults,
     remove_attempt,
 )
-from gpujobs.inference.stages.survey import CheckSeam, GatherStatistics
+from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
-STAGES = (CreateResults, GatherStatistics, CheckSeam, ComputeBlocks, DrawPreview, SyncResults, RenameResults)
+STAGES = (CreateResults, GatherStatistics, ComputeBlocks, DrawPreview, SyncResults, RenameResults)
 """A continued run begins after the last one that is done."""
 _AGAIN = "--fresh (fresh=True) starts over"
 
@@ -84,9 +84,10 @@ def _continued_or_new(
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
         run = VolumeRun(pool, domain, out, run_dir, earlier, STAGES)
         done = [index for index, stage in enumerate(run.stages) if stage.is_done()]
-        if done and run.stages[done[-1]].is_intact(run):
+        if done and run.stages[done[-1]].is_intact(run) and _same_model(pool, domain, earlier):
             return run, run.stages[done[-1] + 1 :]
-    run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, *domain.choose_layout(pool)), STAGES)
+    layout, profile = domain.choose_layout(pool)
+    run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, layout, profile.reference), STAGES)
     run.superseded = earlier
     return run, run.stages
 
@@ -96,6 +97,13 @@ def _may_continue(domain: Domain, earlier: Manifest) -> bool:
     options, layout = domain.options, earlier.layout
     same = options.batch_size in (None, layout.batch) and options.threads in (None, layout.threads)
     return same and not options.fresh
+
+
+def _same_model(pool: ModelPool, domain: Domain, earlier: Manifest) -> bool:
+    if earlier.reference is None or pool.gives(earlier.reference, earlier.layout.threads):
+        return True
+    note(f"{domain.volume.name}: the model's output is not what it was in the earlier run; starting afresh")
+    return False
 
 
 def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None) -> None:

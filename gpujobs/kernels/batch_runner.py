@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
@@ -135,6 +137,12 @@ def _as_map(ensemble: Ensemble, value: Any, ndim: int, sliced: int | None) -> An
     for axis in range(2, ndim) if ensemble.options.downscale > 1 else ():
         value = value.repeat(ensemble.options.downscale, axis)
     return value if sliced is None else ensemble.arrays.xp.expand_dims(value, 2 + sliced)
+
+
+def has_missing(xp: Any, values: Any) -> bool:
+    """Whether any is NaN or infinite. A sum is the quickest look, but may overflow by itself."""
+    with np.errstate(all="ignore"):
+        return not bool(xp.isfinite(values.sum())) and not bool(xp.isfinite(values).all())
 
 
 def check_finite(

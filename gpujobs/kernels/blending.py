@@ -1,4 +1,4 @@
-"""Sums of overlapping outputs, in float32."""
+"""Sums of overlapping outputs, in float32 or, where they hold whole numbers, in float64."""
 
 from collections.abc import Sequence
 from functools import lru_cache, reduce
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+Box = tuple[slice, ...]
 BLENDS = ("gaussian", "constant")
 FLOOR = 1e-3
 _CACHED_BYTES = 2 << 20
@@ -24,19 +25,24 @@ def window_weights(xp: Any, size: tuple[int, ...], blend: str) -> Any:
 class Sums:
     """All the outputs over one box, stacked along the first axis. The weights' sum is the last channel."""
 
-    def __init__(self, xp: Any, channels: int, shape: Sequence[int], weights: Any = None) -> None:
-        self.array = xp.zeros((channels + (weights is not None), *shape), np.float32)
+    def __init__(self, xp: Any, channels: int, shape: Sequence[int], weights: Any, dtype: Any) -> None:
+        self.array = xp.zeros((channels + (weights is not None), *shape), dtype)
         self._weights, self._on_host = weights, xp is np
 
-    def add(self, outputs: Sequence[Any], taken: tuple[slice, ...], placed: tuple[slice, ...]) -> None:
-        """Add the part `taken` of one window's `(K, *size)` outputs at `placed`."""
+    def add(self, outputs: Sequence[Any], whole: Sequence[bool], taken: Box, placed: Box, own: Box) -> None:
+        """Add the part `taken` of one window's `(K, *size)` outputs at `placed`.
+
+        Outputs that are `whole` numbers aren't blended. They fill `own`, a box within that part.
+        """
         weights = None if self._weights is None else self._weights[taken]
         first = 0
-        for output in outputs:
+        for output, is_whole in zip(outputs, whole, strict=True):
             part, target = output[:, *taken], self.array[first : first + len(output), *placed]
             first += len(output)
             if weights is None:
                 target[...] = part
+            elif is_whole:
+                target[:, *own] = part[:, *own]
             elif self._on_host and part.nbytes > _CACHED_BYTES:
                 for source, channel in zip(part, target, strict=True):  # the product stays in the cache
                     channel += source * weights

@@ -25,6 +25,10 @@ class HostArrays:
         """The values on the host. Work that another thread queued on them must have been waited for."""
         return array
 
+    def to_host(self, array: Any) -> np.ndarray:
+        """As `download`, for what this thread has just computed."""
+        return array.get() if self.is_gpu else array
+
     def wait(self) -> None:
         """Wait for the work that this thread has queued."""
 

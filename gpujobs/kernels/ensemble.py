@@ -26,7 +26,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Ensemble:
-    """Averages over the members and over mirror images. Its outputs are float32 arrays of `arrays.xp`."""
+    """Averages over the members and over mirror images.
+
+    Its outputs are arrays of `arrays.xp`: float32, or the model's own whole numbers, which aren't averaged.
+    """
 
     def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = resolved.options
@@ -39,6 +42,8 @@ class Ensemble:
         self.input_errors = tuple(error for member in self._members for error in member.input_errors)
         on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
         self.arrays = GpuArrays(device) if on_gpu else HostArrays()
+        self.tolerance = 2e-2 if model.precision != "fp32" else 2e-3 if on_gpu else 2e-5
+        """How much of its range an output may move by rounding alone. GPUs convolve in TF32."""
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
         """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
@@ -55,8 +60,10 @@ class Ensemble:
                 raise InputError(f"the ensemble's outputs differ: {_shapes(total)} and {_shapes(outputs)}")
             for key, value in outputs.items():
                 value = xp.flip(value, axes) if axes and value.ndim == batch.ndim else value
-                total[key] = total[key] + value if number else value.copy()
-        return {key: value / np.float32(len(passes)) for key, value in total.items()}
+                value = value.astype(np.float32) if value.dtype.kind == "b" else value  # masks vote
+                total[key] = _added(total[key], value) if number else value.copy()
+        count = np.float32(len(passes))
+        return {key: value / count if value.dtype.kind == "f" else value for key, value in total.items()}
 
     def working_bytes(self, batch: Any) -> int:
         return max(member.working_bytes(self._input_for(member, batch.copy())) for member in self._members)
@@ -92,9 +99,9 @@ class Ensemble:
             found = {None: _chosen(found, self.options.output)}
         if not found:
             raise InputError("the model returned no output")
-        return {key: self._as_floats(value, key, count) for key, value in found.items()}
+        return {key: self._checked(value, key, count) for key, value in found.items()}
 
-    def _as_floats(self, value: Any, key: Key, count: int) -> Any:
+    def _checked(self, value: Any, key: Key, count: int) -> Any:
         what = "the model's output" + ("" if key is None else f" {key!r}")
         advice = "" if key is None else "; choose one output (--output-key, or Model(output=...))"
         if not hasattr(value, "shape") or getattr(getattr(value, "dtype", None), "kind", "O") not in "buif":
@@ -103,7 +110,22 @@ class Ensemble:
             raise InputError(f"{what} has the shape {value.shape} for a batch of {count}{advice}")
         if not self.arrays.is_gpu and hasattr(value, "__cuda_array_interface__"):
             value = value.get()
-        return self.arrays.xp.asarray(value, dtype=np.float32)
+        if value.dtype.kind == "f" or self.options.activation:
+            return self.arrays.xp.asarray(value, dtype=np.float32)
+        if value.dtype.itemsize == 8 and value.size and max(int(value.max()), -int(value.min())) > 2**53:
+            raise InputError(f"{what} has whole numbers beyond 2**53, which can't be kept exact")
+        return self.arrays.xp.asarray(value)
+
+
+def _added(total: Any, value: Any) -> Any:
+    if total.dtype.kind == value.dtype.kind == "f":
+        return total + value
+    if not bool((total == value).all()):
+        raise InputError(
+            "the model gives whole numbers, such as labels, that differ between an ensemble's members or "
+            "mirror images, and their mean is no label; return scores, and choose the activation argmax"
+        )
+    return total
 
 
 def _chosen(found: dict[Key, Any], wanted: str | int) -> Any:

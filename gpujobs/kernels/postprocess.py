@@ -1,6 +1,6 @@
 """From a model's blended scores to the values that are stored: activation, labels and dtype."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ class Postprocess(Keyed):
     """The value of each class under argmax, where they aren't 0, 1, 2 and so on."""
     stored: str | None = None
     """The dtype that the caller asked for."""
+
+    def for_output(self, whole: str | None) -> "Postprocess":
+        """An output of whole numbers keeps its dtype, unless the caller asked for another."""
+        return replace(self, stored=self.stored or whole)
 
     def dtype(self, classes: int) -> np.dtype[Any]:
         if self.activation != "argmax":

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -148,7 +149,7 @@ def test_a_finished_run_is_reused_until_its_result_is_touched(out, expected, cap
     infer("volume.npy", logged, CPUS, **options)
     take_calls()
     assert np.array_equal(infer("volume.npy", logged, CPUS, **options), expected)
-    assert take_calls() == 0 and "finished already" in capfd.readouterr().err
+    assert take_calls() == 1 and "finished already" in capfd.readouterr().err
     infer("volume.npy", logged, CPUS, fresh=True, **options)
     assert take_calls() >= WINDOWS
     (stored,) = Path().glob(out or "run/result*")
@@ -200,3 +201,26 @@ def test_bad_input_in_mid_run_loses_no_finished_work(expected):
     take_calls()
     assert np.array_equal(infer("volume.npy", unlucky, CPUS, **OPTIONS), expected)
     assert take_calls() <= WINDOWS * 0.6
+
+
+def gained(x):
+    """No fingerprint can see the file that it reads."""
+    gain, limit = np.loadtxt("settings.txt")
+    assert x.max() < limit
+    return x * gain
+
+
+@pytest.mark.parametrize("limit", [100, 9999], ids=["stopped", "finished"])
+def test_work_is_reused_only_while_the_model_gives_the_same_on_a_fixed_sample(limit, capfd):
+    def run(gain, limit):
+        np.savetxt("settings.txt", [gain, limit])
+        return infer(volume, gained, ["cpu"], tiling=Windows(8, 0), run_dir="run")
+
+    volume = noise(8, 700)
+    volume[0, -1] = 1000  # beyond the trial's sample
+    with pytest.raises(JobError) if limit < 1000 else nullcontext():
+        run(2, limit)
+    np.testing.assert_allclose(run(2.001, 9999), volume * 2.001, rtol=1e-6)
+    assert "the model's output is not what it was" in capfd.readouterr().err
+    run(2.001, 9998)
+    assert "finished already" in capfd.readouterr().err

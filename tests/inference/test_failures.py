@@ -49,10 +49,28 @@ def test_infinity_fails_only_where_softmax_would_make_it_nan():
         infer(marked(), Model(overflowing, activation="softmax"), ["cpu"], tiling=Windows(8))
 
 
-def test_nan_in_the_input_passes_through():
+def test_nan_in_the_input_passes_through(capfd):
     volume = noise(20, 20)
     volume[3, 4] = np.nan
     np.testing.assert_allclose(infer(volume, identity, CPUS, tiling=Windows(8)), volume, atol=1e-6)
+    infer(volume, identity, ["cpu"], tiling=Points([[9, 9], [0, 0]], 3))
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "tiling"),
+    [
+        (lambda x: x - x.mean(axis=(2, 3), keepdims=True), Windows(8)),
+        (Model(by_place, activation="argmax"), Windows(8)),
+        (lambda x: x > 0, None),
+        (lambda x: x.mean(axis=(2, 3)), Points([[9, 9], [3, 3]], 3)),
+    ],
+)
+def test_missing_values_that_spread_or_turn_into_labels_get_one_note(model, tiling, capfd):
+    volume = noise(20, 20)
+    volume[3, 4] = np.nan
+    infer(volume, model, CPUS, tiling=tiling)
+    assert capfd.readouterr().err.count("has missing values (NaN") == 1
 
 
 def test_a_killed_worker_changes_nothing():

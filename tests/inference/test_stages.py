@@ -1,6 +1,5 @@
 """A run continues after the last stage that is done, wherever it was stopped."""
 
-import json
 from dataclasses import fields
 from pathlib import Path
 
@@ -52,7 +51,6 @@ def test_stopped_at_any_stage_it_repeats_none_that_was_recorded(stopped, moment,
     np.testing.assert_allclose(result, shifted((volume - volume.mean()) / volume.std()), atol=1e-5)
     # Blocks are recorded one by one, and a preview not at all.
     assert set(ran[:stop]) & set(ran[stop:]) <= {"ComputeBlocks", "DrawPreview"}
-    assert json.loads(Path("run/manifest.json").read_text())["seam_checked"]
     assert sorted(path.name for path in Path().iterdir()) == ["result.npy", "run"]
 
 

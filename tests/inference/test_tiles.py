@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +8,8 @@ import pytest
 from scipy import ndimage
 
 from gpujobs import InputError, JobError, Model, Tiles, Windows, infer
+from gpujobs.inference.planning.layout import GridLayout
+from gpujobs.inference.worker.seams import piece_to_check
 from tests.inference.models import CPUS, blobs_by_scipy, box_filter, logged, noise, take_calls
 
 
@@ -84,11 +88,9 @@ def test_the_volume_is_padded_at_its_far_end_up_to_the_alignment():
 def test_a_model_that_is_not_local_is_asked_for_windows(model):
     with pytest.raises(InputError, match=r"tiles can't be exact.*--window"):
         infer(noise(64, 64), model, ["cpu"], tiling=Tiles(size=32))
-    with pytest.raises(InputError, match=r"tiles can't be exact.*--window"):
-        infer(noise(800, 800), model, ["cpu"])
     # One tile is one pass, whatever the model looks at.
-    volume = noise(63, 64)
-    np.testing.assert_allclose(infer(volume, model, ["cpu"]), model(volume[None, None])[0, 0], atol=1e-5)
+    for volume in noise(63, 64), noise(800, 800):
+        np.testing.assert_allclose(infer(volume, model, ["cpu"]), model(volume[None, None])[0, 0], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def test_a_volume_that_is_one_tile_is_not_probed(shape, tiling, capfd):
     np.testing.assert_allclose(result, box_filter(batch).reshape(shape), atol=1e-6)
     is_thin = shape == (8, 8, 8)  # which costs a call, to see that the model takes so little
     assert (
-        take_calls() == 2 + (batch.ndim - 2) + is_thin + len(batch)
+        take_calls() == 4 + (batch.ndim - 2) + is_thin + len(batch)
         and "one tile of" in capfd.readouterr().err
     )
 
@@ -221,3 +223,40 @@ def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, bad_in
 def test_tiles_that_are_mostly_halo_get_a_note(capfd):
     infer(noise(40, 40), lambda x: box_filter(x, 21), ["cpu"], tiling=Tiles(size=8))
     assert "halos make 9 times the work" in capfd.readouterr().err
+
+
+def test_filling_holes_is_caught_at_a_seam():
+    def filled(x):
+        return np.stack([ndimage.binary_fill_holes(each[0] > 0) for each in x])[:, None].astype(np.float32)
+
+    image = ndimage.gaussian_filter(noise(600, 600), 12)
+    with pytest.raises(InputError, match=r"--window"):
+        infer(image, filled, ["cpu"], tiling=Tiles(size=200))
+
+
+@pytest.mark.parametrize(("halo", "told"), [(1, True), (2, False)])
+def test_a_given_halo_that_is_too_small_gets_one_note(halo, told, capfd):
+    infer(noise(90, 90), box_filter, CPUS, tiling=Tiles(halo, 30))
+    assert capfd.readouterr().err.count("differs from one pass") == told
+
+
+def test_the_checks_of_a_large_volume_are_few_and_lie_within_their_tiles():
+    shape, triple = (2000, 1000, 1000), {"size": 200, "halo": 24, "align": 8, "crop": 0, "fixed": False}
+    layout = GridLayout(method="tiles", heads=(), checked=True, **{k: (n,) * 3 for k, n in triple.items()})
+    tiles = list(itertools.product(*(map(axis.cut, range(axis.count)) for axis in layout.axes(shape))))
+    pieces = {tile: piece for tile in tiles if (piece := piece_to_check(layout, shape, tile))}
+    voxels = sum(math.prod(cut.stop - cut.start for cut in piece) for piece in pieces.values())
+    assert len(pieces) > 50 and voxels < 0.02 * math.prod(shape)
+    for outer, inner in (pair for each in pieces.items() for pair in zip(*each, strict=True)):
+        assert outer.start <= inner.start and inner.stop <= outer.stop
+        assert outer.low <= inner.low < inner.high <= outer.high
+
+
+def test_a_random_model_is_named_as_such(capfd):
+    def dropout(x):
+        return x * (np.random.random(x.shape) > 0.3)
+
+    infer(noise(40, 40), dropout, CPUS, tiling=Windows(16))
+    assert capfd.readouterr().err.count("different outputs for the same input") == 1
+    with pytest.raises(InputError, match="without eval"):
+        infer(noise(40, 40), dropout, ["cpu"], tiling=Tiles(size=16))

@@ -8,6 +8,7 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.options import InferOptions
+from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.planning.plan import Plan
 from gpujobs.inference.tiling import Tiling, stated_sizes
@@ -50,15 +51,15 @@ class Domain(ABC):
         """Some result of this kind, for checking a destination before the model's output is known."""
 
     @abstractmethod
-    def choose_layout(self, pool: ModelPool) -> tuple[Layout, float | None]:
-        """Try the model and choose. With it comes the range of the outputs if a probed halo needs a check."""
+    def choose_layout(self, pool: ModelPool) -> tuple[Layout, ModelProfile]:
+        """Try the model, and choose."""
 
     @abstractmethod
     def plan(self, layout: Any) -> Plan: ...
 
     @abstractmethod
-    def result_spec(self, shape: tuple[int, ...]) -> ResultSpec:
-        """The result for an output that has this shape for each voxel or position."""
+    def result_spec(self, shape: tuple[int, ...], whole: str | None) -> ResultSpec:
+        """For an output with this shape for each voxel or position, and perhaps whole numbers."""
 
     @abstractmethod
     def job_context(self, staged: list[Volume], **common: Any) -> JobContext:

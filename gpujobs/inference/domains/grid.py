@@ -7,9 +7,10 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import Domain, check_rank, is_table
-from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.model_pool import RANDOM, ModelPool
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.planning import choose_layout
+from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.planning.plan import GridPlan
 from gpujobs.inference.preview import write_preview
@@ -23,7 +24,7 @@ from gpujobs.loaders.volumes.boxes import Box, extent, whole
 from gpujobs.loaders.volumes.formats import open_array
 from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.log.stored import key_of
-from gpujobs.text import note
+from gpujobs.text import dimensions, note
 
 
 class GridDomain(Domain):
@@ -45,30 +46,57 @@ class GridDomain(Domain):
             )
         return ResultSpec(self.volume.shape, "f4")
 
-    def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, float | None]:
-        volume, shape = self.volume, self.volume.shape
-        profile = pool.inspect(volume, inspect_grid.try_model, self._tiling)
+    def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, ModelProfile]:
+        shape, profile = self.volume.shape, pool.inspect(self.volume, inspect_grid.try_model, self._tiling)
         if profile.note:
             pool.note_once("model", profile.note)
-        if profile.thin and choose_layout.fits_one_tile(profile, shape):
-            # A single tile needs no halo, and probing for one would take longer than the tile does.
-            short = tuple(map(min, shape, profile.thin))
-            profile = pool.refine(volume, inspect_grid.find_size_steps, profile, short)
-        elif profile.thin:
-            profile = pool.refine(volume, inspect_grid.probe_tiles, profile)
+        if profile.thin:
+            profile = self._for_tiles(pool, profile)
         layout = choose_layout.for_grid(profile, shape, self.options.batch_size, pool.threads)
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
             advice = "a larger --tile, or --window, is quicker"
             pool.note_once("halos", f"halos make {work:.0f} times the work; {advice}")
-        return layout, profile.spread
+        return layout, profile
+
+    def _for_tiles(self, pool: ModelPool, trial: ModelProfile) -> ModelProfile:
+        """Several tiles where they equal one pass, and else one if it fits."""
+        volume, shape = self.volume, self.volume.shape
+        voxels = choose_layout.one_tile_voxels(trial, shape)
+        # A tile that wouldn't be split anyway needs no halo, and probing might take longer than the tile.
+        single = voxels is not None and (voxels < 2 * choose_layout.LEAST_TILE or trial.tiling.size)
+        if not single:
+            profile = pool.refine(volume, inspect_grid.probe_tiles, trial)
+            single = voxels is not None and (profile.is_global or choose_layout.resized_axes(profile, shape))
+        if single:
+            profile = pool.refine(
+                volume, inspect_grid.find_size_steps, trial, tuple(map(min, shape, trial.thin))
+            )
+        if profile.is_global and profile.is_random:
+            raise InputError(
+                f"{RANDOM}. Tiles can't be exact then; if it is meant to be random, give a --window"
+            )
+        if profile.is_global:
+            raise InputError(
+                "the model's output depends on far-away voxels or on where they lie, as with instance norm "
+                f"or attention, so tiles can't be exact; {inspect_grid.ASK_FOR_WINDOWS}"
+            )
+        if choose_layout.resized_axes(profile, shape):
+            pool.note_once(
+                "resizes",
+                f"the model resizes its features to fit a size like {volume.name}'s, which tiles can't do. "
+                f"The result is that of one pass padded to multiples of {dimensions(profile.tiling.align)}, "
+                "and differs from an unpadded one; give that as --align to accept it",
+            )
+        return profile
 
     def plan(self, layout: GridLayout) -> GridPlan:
         return GridPlan(layout, self.volume.shape, self._region, self.volume.times or 1)
 
-    def result_spec(self, shape: tuple[int, ...]) -> ResultSpec:
+    def result_spec(self, shape: tuple[int, ...], whole: str | None) -> ResultSpec:
         (classes,) = shape
         channels = None if self.postprocess.activation == "argmax" or classes == 1 else classes
-        dtype, origin = self.postprocess.dtype(classes), tuple(part.start for part in self._region)
+        dtype = self.postprocess.for_output(whole).dtype(classes)
+        origin = tuple(part.start for part in self._region)
         return ResultSpec(extent(self._region), dtype, channels, self.volume.times, origin)
 
     def job_context(self, staged: list[Volume], **common: Any) -> GridContext:

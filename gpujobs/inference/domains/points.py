@@ -40,18 +40,18 @@ class PointDomain(Domain):
     def trial_spec(self, out: Path) -> ResultSpec:
         return ResultSpec((1,), "f4", table=True)
 
-    def choose_layout(self, pool: ModelPool) -> tuple[PointLayout, None]:
+    def choose_layout(self, pool: ModelPool) -> tuple[PointLayout, choose_layout.ModelProfile]:
         profile = pool.inspect(self.volume, inspect_model.try_patches, self._tiling)
         count, batch = len(self._positions), self.options.batch_size
-        return choose_layout.for_points(profile, count, batch, pool.threads), None
+        return choose_layout.for_points(profile, count, batch, pool.threads), profile
 
     def plan(self, layout: PointLayout) -> PointPlan:
         return PointPlan(layout, self._positions.voxels, self.volume.times or 1)
 
-    def result_spec(self, shape: tuple[int, ...]) -> ResultSpec:
+    def result_spec(self, shape: tuple[int, ...], whole: str | None) -> ResultSpec:
         times = (self.volume.times,) if self.volume.times else ()
         row = shape[1:] if self.postprocess.activation == "argmax" else shape
-        dtype = self.postprocess.dtype(shape[0] if shape else 1)
+        dtype = self.postprocess.for_output(whole).dtype(shape[0] if shape else 1)
         return ResultSpec((len(self._positions), *times, *row), dtype, table=True)
 
     def job_context(self, staged: list[Volume], **common: Any) -> PointContext:

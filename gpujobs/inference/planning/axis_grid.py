@@ -45,6 +45,13 @@ class WindowAxis:
         start = min(index * self.step, spare) if spare >= 0 else ceil_div(spare, 2)
         return Cut(start, start + self.width, max(start, 0), min(start + self.width, self.length))
 
+    def nearest(self, cut: Cut) -> slice:
+        """The voxels that are nearer to this window's centre than to another's."""
+        index = ceil_div(max(cut.start, 0), self.step)
+        low = (self.cut(index - 1).start + cut.stop) // 2 if index else 0
+        high = (self.cut(index + 1).start + cut.stop) // 2 if index + 1 < self.count else self.length
+        return slice(low, high)
+
 
 @dataclass(frozen=True)
 class TileAxis:
@@ -58,6 +65,8 @@ class TileAxis:
     """What the model takes from each side, beyond the halo."""
     fixed: bool = False
     """The model has one input size, so the tiles at the ends move inwards rather than shrink."""
+    size_step: int = 0
+    """The volume is padded to a multiple of this: `align`, unless the model takes other sizes too."""
     seam: ClassVar[int] = 0
 
     @property
@@ -75,13 +84,15 @@ class TileAxis:
 
     def around(self, low: int, high: int) -> Cut:
         """The tile that gives `low:high`."""
-        padded = round_up(self.length, self.align)
+        step = self.size_step if self.size_step and self.length > self.align else self.align
+        padded = round_up(self.length, step)
         if self.fixed:
             width = self.size + 2 * self.halo
             start = max(0, min(low - self.halo, round_up(self.length - width, self.align)))
             return Cut(start, start + width, low, high)
         start, stop = max(0, low - self.halo), min(padded, round_up(high, self.align) + self.halo)
-        width = round_up(stop - start + 2 * self.crop, self.align) - 2 * self.crop
+        start = min(start, max(0, stop // self.align - 1) * self.align)  # no tile is shorter than a stride
+        width = round_up(stop - start + 2 * self.crop, step) - 2 * self.crop
         return Cut(start, start + width, low, high)
 
 

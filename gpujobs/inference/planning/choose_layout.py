@@ -52,7 +52,20 @@ class ModelProfile:
     sample: Any = None
     """With `thin`, values that the model takes."""
     spread: float | None = None
-    """The range of the outputs, if the halo was probed and so is still to be checked."""
+    """The range of the outputs, if the halo was probed."""
+    exact_halo: bool = False
+    """The model states its halo, and the tiles have it."""
+    is_global: bool = False
+    """Probing found no halo."""
+    size_steps: tuple[int, ...] = ()
+    """What the lengths that the model takes are multiples of, where that may be less than the alignment."""
+    resizes: tuple[bool, ...] = ()
+    """For each axis, whether a length that isn't aligned changes the output everywhere."""
+    whole: tuple[str | None, ...] = ()
+    """As in `Layout`."""
+    is_random: bool = False
+    reference: Any = None
+    """Its output on a fixed sample, unless it is random or refuses that."""
     note: str = ""
 
 
@@ -73,7 +86,7 @@ GPU = SizeTargets(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
 
 def for_points(profile: ModelProfile, positions: int, batch: int | None, threads: int) -> PointLayout:
     targets, size = GPU if profile.on_gpu else CPU, profile.tiling.size
-    layout = PointLayout(heads=profile.heads, sliced=profile.sliced, threads=threads, on_gpu=profile.on_gpu)
+    layout = PointLayout(**_common(profile), threads=threads)
     voxels = math.prod(size)
     item_bytes = voxels * (profile.voxel_bytes + 4 * profile.channels)
     row_bytes = 8 * (profile.channels * voxels + layout.channels)
@@ -86,14 +99,8 @@ def for_points(profile: ModelProfile, positions: int, batch: int | None, threads
 
 def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, threads: int) -> GridLayout:
     targets, windows = GPU if profile.on_gpu else CPU, isinstance(profile.tiling, Windows)
-    layout = GridLayout(
-        method="windows" if windows else "tiles",
-        heads=profile.heads,
-        crop=profile.crop,
-        sliced=profile.sliced,
-        threads=threads,
-        on_gpu=profile.on_gpu,
-    )
+    method = "windows" if windows else "tiles"
+    layout = GridLayout(**_common(profile), method=method, crop=profile.crop, threads=threads)
     layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
     cuts = _cuts_in_a_block(axes, _block_limit(profile) // stored, targets.units)
@@ -105,14 +112,27 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     return replace(layout, batch=batch, unit_bytes=unit_bytes)
 
 
-def fits_one_tile(profile: ModelProfile, shape: tuple[int, ...]) -> bool:
-    """Whether a volume, or each of its slices, would be left whole whatever the halo and alignment are."""
-    if profile.tiling.halo is not None:
-        return False
+def _common(profile: ModelProfile) -> dict[str, Any]:
+    return {
+        "heads": profile.heads,
+        "whole": profile.whole,
+        "sliced": profile.sliced,
+        "on_gpu": profile.on_gpu,
+    }
+
+
+def one_tile_voxels(profile: ModelProfile, shape: tuple[int, ...]) -> int | None:
+    """At most the voxels of a volume, or a slice, as one tile. None if memory or the options forbid that."""
     axes, size = [axis for axis in range(len(shape)) if axis != profile.sliced], profile.tiling.size or shape
     voxels = math.prod(round_up(shape[i] + 2 * profile.crop[i], profile.thin[i]) for i in axes)
-    small = voxels < 2 * LEAST_TILE and voxels <= _most_tile_voxels(profile)
-    return small and all(size[axis] >= shape[axis] for axis in axes)
+    allowed = profile.tiling.halo is None and all(size[axis] >= shape[axis] for axis in axes)
+    return voxels if allowed and voxels <= _most_tile_voxels(profile) else None
+
+
+def resized_axes(profile: ModelProfile, shape: tuple[int, ...]) -> list[int]:
+    """Those along which one pass over this shape stretches its features, as no tile of it would."""
+    columns = zip(shape, profile.size_steps, profile.tiling.align, profile.resizes, strict=False)
+    return [i for i, (n, step, align, resizes) in enumerate(columns) if resizes and round_up(n, step) % align]
 
 
 def _block_limit(profile: ModelProfile) -> int:
@@ -146,6 +166,13 @@ def _tiles(layout: GridLayout, profile: ModelProfile, shape: tuple[int, ...]) ->
     halo = tuple(round_up(max(0, h - c), a) for h, c, a in zip(tiling.halo, crop, align, strict=True))
     fixed = tuple(axis != layout.sliced and (profile.fixed or profile.single) for axis in range(len(shape)))
     layout = replace(layout, halo=halo, align=align, fixed=fixed, single=profile.single)
+    if profile.size_steps:
+        steps = (
+            a if resizes else n
+            for n, a, resizes in zip(profile.size_steps, align, profile.resizes, strict=True)
+        )
+        layout = replace(layout, size_steps=tuple(steps))
+    layout = replace(layout, checked=not (any(fixed) or profile.exact_halo), spread=profile.spread)
     whole = tuple(1 if axis == layout.sliced else round_up(n, align[axis]) for axis, n in enumerate(shape))
     if profile.single:
         size = tuple(round_up(n + 2 * c, a) - 2 * c for n, c, a in zip(whole, crop, align, strict=True))

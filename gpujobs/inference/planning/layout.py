@@ -27,6 +27,16 @@ class Layout(ABC):
     unit_bytes: int = 0
     """About the memory that a unit takes on its device."""
     on_gpu: bool = False
+    whole: tuple[str | None, ...] = ()
+    """If any output has whole numbers: each one's dtype, or None for floats."""
+
+    @property
+    def whole_dtypes(self) -> tuple[str | None, ...]:
+        return self.whole or (None,) * len(self.heads)
+
+    @property
+    def sum_dtype(self) -> str:
+        return "float64" if self.whole else "float32"
 
     @property
     def channels(self) -> int:
@@ -63,6 +73,12 @@ class GridLayout(Layout):
     """Tiles have one size, and can't be split."""
     single: bool = False
     """There is one tile for the volume or for each slice, and the model's halo is unknown."""
+    size_steps: tuple[int, ...] = ()
+    """Where they are known, what the lengths that the model takes are multiples of."""
+    checked: bool = False
+    """Tiles are checked at their seams, as the halo isn't known to be enough."""
+    spread: float | None = None
+    """The range of the model's outputs, if its halo was probed and not given."""
     panel: tuple[int, ...] = ()
     """Blocks in a panel. Panels share no sums, which bounds the seams that wait on the disk."""
 
@@ -72,7 +88,8 @@ class GridLayout(Layout):
     def axes(self, shape: tuple[int, ...]) -> list[Axis]:
         if self.method == "windows":
             return [WindowAxis(*numbers) for numbers in zip(shape, self.size, self.step, strict=True)]
-        columns = zip(shape, self.size, self.halo, self.align, self.crop, self.fixed, strict=True)
+        steps = self.size_steps or self.align
+        columns = zip(shape, self.size, self.halo, self.align, self.crop, self.fixed, steps, strict=True)
         return [TileAxis(*numbers) for numbers in columns]
 
     def overhead(self, shape: tuple[int, ...]) -> float:

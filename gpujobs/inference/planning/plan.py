@@ -100,7 +100,11 @@ class GridPlan:
         """The number of windows or tiles."""
         self.lag = max(map(_lag, self._panels)) if layout.blend else 0
         """No unit leaves a shard for one further ahead than this."""
-        self.shard_bytes = math.prod(layout.block_shape(shape)) * 4 * (layout.channels + bool(layout.blend))
+        self.shard_bytes = (
+            math.prod(layout.block_shape(shape))
+            * (8 if layout.whole else 4)
+            * (layout.channels + bool(layout.blend))
+        )
         """The most that one unit leaves on the disk."""
         self.seam_bytes = layout.seam_bytes(shape)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from gpujobs.inference.dispatch import BlockDispatcher
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.inference.stages.survey import GatherStatistics
+from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.log.files import read_json, sync, write_json
 
 PROGRESS = "progress.json"

@@ -8,12 +8,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
+from gpujobs.errors import InputError
+from gpujobs.inference.planning.axis_grid import Cut, TileAxis, WindowAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.planning.plan import FINISHED, Block, Join
+from gpujobs.inference.worker.inspect_grid import ASK_FOR_WINDOWS
 from gpujobs.inference.worker.jobs import JobContext
+from gpujobs.inference.worker.probing import agree, spread_of
+from gpujobs.inference.worker.seams import piece_to_check
 from gpujobs.inference.worker.shards import NOTHING
-from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
+from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_finite, has_missing
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes import Volume
@@ -39,6 +43,8 @@ class GridContext(JobContext):
         place = cast(Box, join.place)
         for head, writer in enumerate(self.writers if parts else ()):
             values = _assembled(place, [(box, heads[head]) for box, heads in parts])
+            if values.dtype != writer.dtype and (values.astype(writer.dtype) != values).any():
+                raise InputError(f"{writer.out.name} can't hold the model's large numbers; write .npy, say")
             writer.write(within(place, self.region), values, join.time)
 
     def _seam(self, join: Join, part: int, seam: Box) -> list[np.ndarray]:
@@ -46,7 +52,7 @@ class GridContext(JobContext):
         for shard in join.shards:  # always in this order, whichever was computed first
             for values in self.shards.load(shard) if shard.part == part else ():
                 if sums is None:
-                    sums = np.zeros((len(values), *extent(seam)), np.float32)
+                    sums = np.zeros((len(values), *extent(seam)), values.dtype)
                 target = sums[:, *within(shard.box, seam)]
                 target += values
         return [] if sums is None else self.finished(np, sums, self.allowed(seam, join.time))
@@ -65,8 +71,9 @@ class GridContext(JobContext):
         """Each head's stored values, from a block's sums."""
         weight = sums[-1] if self.layout.blend else None
         values, first = [], 0
-        for _, (channels,) in self.layout.heads:
-            done = self.postprocess(xp, sums[first : first + channels], weight)
+        for (_, (channels,)), whole in zip(self.layout.heads, self.layout.whole_dtypes, strict=True):
+            postprocess = self.postprocess.for_output(whole)
+            done = postprocess(xp, sums[first : first + channels], None if whole else weight)
             values.append(done if allowed is None else xp.where(allowed, done, done.dtype.type(0)))
             first += channels
         return values
@@ -107,7 +114,8 @@ class BlockWork:
         xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
         values = self._volume.prepare(xp, self._stored, self._box)
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
-        sums = Sums(xp, layout.channels, extent(reach), weights)
+        sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype)
+        whole = [bool(dtype) for dtype in layout.whole_dtypes]
 
         def gather(windows: Sequence[Window]) -> Any:
             return xp.stack([values[:, *within(self._input(window), self._box)] for window in windows])
@@ -118,10 +126,59 @@ class BlockWork:
                 for row, window in enumerate(windows):
                     if all(extent(used := self._used(window))):
                         output = tuple(slice(cut.start, cut.stop) for cut in window)
-                        sums.add([head[row] for head in outputs], within(used, output), within(used, reach))
+                        parts = within(used, output), within(used, reach), self._own(window, used)
+                        sums.add([head[row] for head in outputs], whole, *parts)
                 del outputs  # before the next batch needs the memory
         check_finite(runner.ensemble, sums.array, values, self._name_voxel)
+        if self._spreads_missing(values, sums.array):
+            runner.notes.append(self._context.missing_note)
+        for tile in self._windows if layout.checked else ():
+            if piece := piece_to_check(layout, self._volume.volume.shape, tile):
+                self._check_seam(runner, piece, gather([piece]), sums.array)
         return sums.array
+
+    def _own(self, window: Window, used: Box) -> Box:
+        """Within `used`, the voxels that take their whole numbers from this window."""
+        layout = self._context.layout
+        if not (layout.whole and layout.blend):
+            return ()
+        axes = cast(list[WindowAxis], layout.axes(self._volume.volume.shape))
+        nearest = overlap(tuple(axis.nearest(cut) for axis, cut in zip(axes, window, strict=True)), used)
+        return within(nearest, used) if all(extent(nearest)) else (slice(0),)
+
+    def _spreads_missing(self, values: Any, sums: Any) -> bool:
+        """Missing values are harmless only where the result has NaN at just their voxels."""
+        xp, reach = self._arrays.xp, self._unit.reach
+        if self._volume.volume.dtype.kind != "f" or not has_missing(xp, values):
+            return False
+        if self._context.postprocess.dtype(2).kind != "f" or overlap(reach, self._box) != reach:
+            return True
+        missing = ~xp.isfinite(values[:, *within(reach, self._box)]).all(axis=0)
+        return bool((missing != ~xp.isfinite(sums).all(axis=0)).any())
+
+    def _check_seam(self, runner: BatchRunner, piece: Window, batch: Any, sums: Any) -> None:
+        layout, ensemble, used = self._context.layout, runner.ensemble, self._used(piece)
+        if not all(extent(used)) or has_missing(self._arrays.xp, batch):
+            return
+        try:
+            outputs = call(ensemble, batch, layout.sliced)
+        except Exception:  # a model may refuse so small an input
+            return
+        taken = within(used, tuple(slice(cut.start, cut.stop) for cut in piece))
+        alone = np.concatenate([self._arrays.to_host(value[0, :, *taken]) for value in outputs.values()])
+        tiled = self._arrays.to_host(sums[:, *within(used, self._unit.reach)])
+        if agree(tiled, alone, 5 * ensemble.tolerance * max(layout.spread or 0, spread_of(tiled))):
+            return
+        halo = max(map(sum, zip(layout.halo, layout.crop, strict=True)))
+        problem = f"tiles with the halo {halo} disagree at a seam of {self._volume.volume.name}"
+        if layout.spread is not None:
+            raise InputError(
+                f"{problem}: the model looks further than probing showed. Give a larger --halo, or "
+                f"{ASK_FOR_WINDOWS}"
+            )
+        runner.notes.append(
+            f"{problem}, so the result differs from one pass; leave out the halo to have it found"
+        )
 
     def _wanted(self, box: Box) -> bool:
         return self._allowed is None or bool(self._allowed[within(box, self._unit.reach)].any())

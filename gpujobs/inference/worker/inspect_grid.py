@@ -1,24 +1,24 @@
-"""A worker tries a model that gives maps, finds what windows or tiles need to know of it, and checks that."""
+"""A worker tries a model that gives maps, and finds what windows or tiles need to know of it."""
 
+import itertools
+import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
+from gpujobs.inference.planning.axis_grid import round_up
 from gpujobs.inference.planning.choose_layout import ModelProfile
-from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker.inspect_model import Trial, per_axis
 from gpujobs.inference.worker.jobs import WorkerState
-from gpujobs.inference.worker.probing import Probe, agree, spread_of, strip_size
+from gpujobs.inference.worker.probing import Probe, strip_size
 from gpujobs.kernels.batch_runner import ModelFailure, call
 from gpujobs.kernels.ensemble import Ensemble, Key
-from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
-_ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
+ASK_FOR_WINDOWS = "give the size that it was trained on with --window, or Windows(size)"
 _THIN = {2: (16, 32, 48, 64, 96, 128, 256), 3: (16, 32, 48, 64, 96)}
 
 
@@ -41,12 +41,13 @@ def try_model(
         tiles = Tiles(trial.per_axis(tiling.halo, 0), own, trial.per_axis(tiling.align or 1, 1))
         return replace(trial.profile(tiles, own), fixed=True)
     if any(trial.stated):
-        raise InputError(f"part of the model's input size is fixed; {_ASK_FOR_WINDOWS}")
+        raise InputError(f"part of the model's input size is fixed; {ASK_FOR_WINDOWS}")
     if (halo := trial.ensemble.signature.halo) is not None:  # a built-in model, which takes any size
         tiling = Tiles(halo if tiling.halo is None else tiling.halo, tiling.size, tiling.align or 1)
     stated = zip((tiling.halo, tiling.size, tiling.align), (0, 1, 1), strict=True)
     tiles = Tiles(*(None if n is None else trial.per_axis(n, depth) for n, depth in stated))
-    return _try_strips(trial, tiles)
+    exact = halo is not None and all(trial.per_axis(tiles.halo, 0)[axis] >= halo for axis in trial.axes)
+    return replace(_try_strips(trial, tiles), exact_halo=exact)
 
 
 def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
@@ -66,7 +67,7 @@ def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
         else:
             return profile if tiles.halo and tiles.align else replace(profile, thin=thin, sample=trial.sample)
     if isinstance(first := errors[0], ModelFailure):
-        reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {_ASK_FOR_WINDOWS}"
+        reason = f"{first.failure.reason.rstrip('.')}. If it has a fixed input, {ASK_FOR_WINDOWS}"
         raise ModelFailure(replace(first.failure, reason=reason), first.unsuited)
     raise InputError(str(first))
 
@@ -104,11 +105,21 @@ def probe_tiles(profile: ModelProfile, threads: int, state: WorkerState) -> Mode
     probe, axes = _probe(profile, state.runner(threads).ensemble)
     halo, align, spread = profile.tiling.halo, profile.tiling.align, None
     if halo is None:
-        fields = [probe.receptive_field(axis) or _refuse_as_global() for axis in axes]
+        fields: list[Any] = list(
+            itertools.takewhile(bool, map(probe.receptive_field, () if profile.is_random else axes))
+        )
+        if len(fields) < len(axes):
+            return replace(profile, is_global=True)
         halo = [field.halo + profile.crop[axis] for axis, field in zip(axes, fields, strict=True)]
         align, spread = align or [field.align for field in fields], max(field.spread for field in fields)
-    align = align or [probe.stride(axis, halo[axis]) for axis in axes]
-    return replace(_completed(profile, halo, align), spread=spread)
+    probed = _completed(profile, halo, align or [probe.stride(axis, halo[axis]) for axis in axes])
+    if profile.tiling.align or any(profile.crop):
+        return replace(probed, spread=spread)
+    # One pass would be padded only to a size that the model takes, and so should the last tiles be.
+    halo, align = probed.tiling.halo, probed.tiling.align
+    steps = tuple(math.gcd(probe.size_step(i), n) if n > 1 else 1 for i, n in enumerate(align))
+    resizes = tuple(n < align[i] and probe.resizes(i, halo[i], align[i], n) for i, n in enumerate(steps))
+    return replace(probed, spread=spread, size_steps=steps, resizes=resizes)
 
 
 def find_size_steps(profile: ModelProfile, short: Any, threads: int, state: WorkerState) -> ModelProfile:
@@ -126,7 +137,7 @@ def find_size_steps(profile: ModelProfile, short: Any, threads: int, state: Work
 
 def _probe(profile: ModelProfile, ensemble: Ensemble) -> tuple[Probe, list[int]]:
     axes = [axis for axis in range(len(profile.thin)) if axis != profile.sliced]
-    return Probe(partial(_maps_of, ensemble, profile.sliced), profile, _tolerance(ensemble)), axes
+    return Probe(partial(_maps_of, ensemble, profile.sliced), profile, ensemble.tolerance), axes
 
 
 def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
@@ -135,57 +146,9 @@ def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
     return replace(profile, tiling=tiles, thin=(), sample=None)
 
 
-def _refuse_as_global() -> NoReturn:
-    raise InputError(
-        "the model's output depends on far-away voxels or on where they lie, as with instance norm or "
-        f"attention, so tiles can't be exact; {_ASK_FOR_WINDOWS}"
-    )
-
-
 def _maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
     """All of a model's maps for one input, on the host."""
     xp = ensemble.arrays.xp
     outputs = call(ensemble, xp.array(values[None], order="C"), sliced)
-    maps = xp.concatenate([value[0] for value in outputs.values()])
-    return maps.get() if ensemble.arrays.is_gpu else maps
-
-
-def _tolerance(ensemble: Ensemble) -> float:
-    """How much of its range a model's output may move by rounding alone. GPUs convolve in TF32."""
-    if ensemble.options.precision != "fp32":
-        return 2e-2
-    return 2e-3 if ensemble.arrays.is_gpu else 2e-5
-
-
-def check_seam(volume: NormalizedVolume, layout: GridLayout, spread: float, state: WorkerState) -> None:
-    """Compare two tiles with one pass across their seam: real values may reach further than the probe's."""
-    ensemble = state.runner(layout.threads).ensemble
-    axes = [axis for axis in layout.axes(volume.volume.shape) if isinstance(axis, TileAxis)]
-    split = next((i for i, axis in enumerate(axes) if axis.count > 1 and i != layout.sliced), None)
-    if split is None:
-        return
-    axis = axes[split]
-    seam, width = axis.count // 2 * axis.size, round_up(16, axis.align)
-    low, high = max(0, seam - width), min(axis.length, seam + width)
-
-    def kept(low: int, high: int) -> np.ndarray:
-        cuts = [_middle(each, i == layout.sliced) for i, each in enumerate(axes)]
-        cuts[split] = cut = axis.around(low, high)
-        box = tuple(slice(c.start - n, c.stop + n) for c, n in zip(cuts, layout.crop, strict=True))
-        output = _maps_of(ensemble, layout.sliced, volume.values(box))
-        return output.take(range(low - cut.start, high - cut.start), 1 + split)
-
-    try:
-        whole, tiled = kept(low, high), np.concatenate([kept(low, seam), kept(seam, high)], 1 + split)
-    except Exception:  # the run itself will name the place
-        return
-    if not agree(tiled, whole, 5 * _tolerance(ensemble) * max(spread, spread_of(whole))):
-        raise InputError(
-            f"tiles with the probed halo {axis.halo + axis.crop} disagree at a seam of {volume.volume.name}; "
-            f"give a larger --halo, or {_ASK_FOR_WINDOWS}"
-        )
-
-
-def _middle(axis: TileAxis, sliced: bool) -> Cut:
-    low = axis.length // 2 // axis.align * axis.align
-    return replace(axis, halo=0).around(low, min(axis.length, low + (1 if sliced else 32)))
+    maps = ensemble.arrays.to_host(xp.concatenate([value[0] for value in outputs.values()]))
+    return maps if maps.dtype.kind == "f" else maps.astype(np.float64)

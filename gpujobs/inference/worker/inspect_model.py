@@ -14,11 +14,14 @@ from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Points, Tiling, stated_sizes
 from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import fill
+from gpujobs.inference.worker.reference import Reference, same_outputs, summary
 from gpujobs.kernels.batch_runner import ModelFailure, call
 from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import counted
 from gpujobs.text import size as bytes_text
+
+_WHOLE = {"f": None, "b": "uint8"}
 
 
 def try_patches(
@@ -32,7 +35,7 @@ def try_patches(
 
 
 class Trial:
-    """One call of a model that gives rows. `sample` is `(C, *size)`, normalised and finite."""
+    """The first calls of a model that gives rows. `sample` is `(C, *size)`, normalised and finite."""
 
     gives_maps = False
 
@@ -55,12 +58,20 @@ class Trial:
         self.own_size = self.per_axis(self.stated, 1) if all(signature.size or [None]) else None
 
     def profile(self, tiling: Tiling, size: tuple[int, ...]) -> ModelProfile:
-        """Call the model on one input of this size."""
+        """Call the model on inputs of this size."""
         ensemble = self.ensemble
         self._check_size(size)
         batch, outputs = self._first_call(size)
         heads, crop = self._heads_and_crop(size, {key: tuple(v.shape[1:]) for key, v in outputs.items()})
+        whole = tuple(_WHOLE.get(value.dtype.kind, value.dtype.name) for value in outputs.values())
+        first = tuple(summary(ensemble, value) for value in outputs.values())
+        outputs = call(ensemble, batch.copy(), self.sliced, maps=self.gives_maps)
+        is_random = not same_outputs(first, tuple(summary(ensemble, value) for value in outputs.values()))
         del outputs
+        low, high = float(self.sample.min()), float(self.sample.max())
+        reference = Reference(
+            batch.shape[1:], self.sliced, low, high if high > low else low + (abs(low) or 1)
+        )
         working = ensemble.working_bytes(batch if self.sliced is None else batch.squeeze(2 + self.sliced))
         return ModelProfile(
             tiling,
@@ -72,6 +83,9 @@ class Trial:
             budget=ensemble.arrays.budget(),
             on_gpu=ensemble.arrays.is_gpu,
             batch=ensemble.signature.batch,
+            whole=whole if any(whole) else (),
+            is_random=is_random,
+            reference=None if is_random else reference.taken(ensemble),
         )
 
     def per_axis(self, value: Any, depth: Any) -> tuple[Any, ...]:

@@ -61,6 +61,13 @@ class JobContext(ABC):
     digest: str
     """The hash that the networks must have which the model's factories build."""
 
+    @property
+    def missing_note(self) -> str:
+        return (
+            f"{self.volume.name} has missing values (NaN or infinity), which reach the model and change the "
+            "result around them, perhaps in whole windows; fill them in first"
+        )
+
     @abstractmethod
     def load(self, volumes: list[NormalizedVolume], unit: Any, arrays: HostArrays) -> Any:
         """Read a unit's voxels and send them to the device. `volumes` has one for each of its time points.

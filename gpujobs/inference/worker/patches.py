@@ -8,7 +8,7 @@ import numpy as np
 
 from gpujobs.inference.planning.plan import Join, Patches
 from gpujobs.inference.worker.jobs import JobContext
-from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite
+from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite, has_missing
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
@@ -47,14 +47,17 @@ class PatchWork:
     def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
         xp, layout, count = self._arrays.xp, self._context.layout, len(self._unit.corners)
         values, source = self._source()
-        tables = [xp.empty((count, *shape), np.float32) for _, shape in layout.heads]
+        tables = [xp.empty((count, *shape), layout.sum_dtype) for _, shape in layout.heads]
         for rows, outputs in runner.run(layout.batch_spec(), source, range(count), math.prod(self._size)):
             for table, output in zip(tables, outputs, strict=True):
                 table[rows[0] : rows[-1] + 1] = output
         for table in tables:
             check_finite(runner.ensemble, table, values, lambda index: self._name(index[0]))
+        suspect = self._volume.volume.dtype.kind == "f" and has_missing(xp, values)
+        if suspect and any(has_missing(xp, source.gather([row])) for row in range(count)):
+            runner.notes.append(self._context.missing_note)
         names = self._context.shards.names(self._unit.shards)
-        return [(name, self._finished(table)) for name, table in zip(names, tables, strict=True)]
+        return list(zip(names, map(self._finished, tables, layout.whole_dtypes), strict=True))
 
     def _source(self) -> tuple[Any, ItemSource[int]]:
         xp = self._arrays.xp
@@ -74,8 +77,8 @@ class PatchWork:
 
         return values, ItemSource(gather, self._name)
 
-    def _finished(self, table: Any) -> Any:
-        postprocess, xp = self._context.postprocess, self._arrays.xp
+    def _finished(self, table: Any, whole: str | None) -> Any:
+        postprocess, xp = self._context.postprocess.for_output(whole), self._arrays.xp
         if table.ndim == 1:
             return postprocess(xp, table[None])[0]
         values = postprocess(xp, table.swapaxes(0, 1))

@@ -97,6 +97,16 @@ class Probe:
                 return step
         return thin[axis]
 
+    def resizes(self, axis: int, halo: int, align: int, step: int) -> bool:
+        """Whether an unaligned length changes the output far from that end, as resizing to it does."""
+        aligned = strip_size(self._thin, axis, max(FIRST_LENGTH, 4 * halo))
+        strip = self._strip((*aligned[:axis], aligned[axis] + align - step, *aligned[axis + 1 :]))
+        with suppress(Exception):  # the lengths are padded to the alignment then, as if it did
+            outputs = [self._output(each) for each in (strip, fill(strip, aligned))]
+            one, other = (each.take(range(aligned[axis] // 2), 1 + axis) for each in outputs)
+            return not agree(one, other, self._tolerance * spread_of(other))
+        return True
+
     def takes(self, size: tuple[int, ...]) -> bool:
         expected = tuple(length - 2 * crop for length, crop in zip(size, self._crop, strict=True))
         with suppress(Exception):  # that is how most models refuse a size

@@ -1,12 +1,10 @@
-"""The stages that look at the volume's values first: for normalising it, and to check a probed halo."""
+"""The stage in which the workers gather the whole volume's statistics, for normalising it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.inference.worker.inspect_grid import check_seam
 from gpujobs.loaders.volumes import normalize
 from gpujobs.log.stored import read_record
 
@@ -33,17 +31,3 @@ class GatherStatistics(Stage):
                 run.reporter.credit(done, 0, {"read": done.end - done.start})
             scalings.append(normalize.scaling_for(method, totals))
         self.scalings = scalings
-
-
-@dataclass
-class CheckSeam(Stage):
-    seam_checked: bool = False
-
-    def is_done(self) -> bool:
-        return self.seam_checked
-
-    def run(self, run: VolumeRun) -> None:
-        if run.manifest.spread is not None and (scalings := run.stage(GatherStatistics).scalings):
-            volume = normalize.NormalizedVolume(run.context.volume, 0, scalings[0])
-            outcome(run.pool.submit(check_seam, volume, run.manifest.layout, run.manifest.spread))
-            self.seam_checked = True
