@@ -9,7 +9,7 @@ from scipy import ndimage
 
 from gpujobs import InputError, JobError, Model, Tiles, Windows, infer
 from gpujobs.inference.planning.layout import GridLayout
-from gpujobs.inference.worker.seams import piece_to_check
+from gpujobs.inference.worker.seams import pieces_to_check
 from tests.inference.models import CPUS, blobs_by_scipy, box_filter, logged, noise, take_calls
 
 
@@ -244,10 +244,10 @@ def test_the_checks_of_a_large_volume_are_few_and_lie_within_their_tiles():
     shape, triple = (2000, 1000, 1000), {"size": 200, "halo": 24, "align": 8, "crop": 0, "fixed": False}
     layout = GridLayout(method="tiles", heads=(), checked=True, **{k: (n,) * 3 for k, n in triple.items()})
     tiles = list(itertools.product(*(map(axis.cut, range(axis.count)) for axis in layout.axes(shape))))
-    pieces = {tile: piece for tile in tiles if (piece := piece_to_check(layout, shape, tile))}
-    voxels = sum(math.prod(cut.stop - cut.start for cut in piece) for piece in pieces.values())
-    assert len(pieces) > 50 and voxels < 0.02 * math.prod(shape)
-    for outer, inner in (pair for each in pieces.items() for pair in zip(*each, strict=True)):
+    pieces = [(tile, piece) for tile in tiles for piece in pieces_to_check(layout, shape, tile)]
+    voxels = sum(math.prod(cut.stop - cut.start for cut in piece) for _, piece in pieces)
+    assert len(pieces) > 40 and voxels < 0.02 * math.prod(shape)
+    for outer, inner in (pair for each in pieces for pair in zip(*each, strict=True)):
         assert outer.start <= inner.start and inner.stop <= outer.stop
         assert outer.low <= inner.low < inner.high <= outer.high
 

@@ -15,7 +15,7 @@ from gpujobs.inference.planning.plan import FINISHED, Block, Join
 from gpujobs.inference.worker.inspect_grid import ASK_FOR_WINDOWS
 from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.inference.worker.probing import agree, spread_of
-from gpujobs.inference.worker.seams import piece_to_check
+from gpujobs.inference.worker.seams import pieces_to_check
 from gpujobs.inference.worker.shards import NOTHING
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_finite, has_missing
 from gpujobs.kernels.blending import Sums, window_weights
@@ -133,7 +133,7 @@ class BlockWork:
         if self._spreads_missing(values, sums.array):
             runner.notes.append(self._context.missing_note)
         for tile in self._windows if layout.checked else ():
-            if piece := piece_to_check(layout, self._volume.volume.shape, tile):
+            for piece in pieces_to_check(layout, self._volume.volume.shape, tile):
                 self._check_seam(runner, piece, gather([piece]), sums.array)
         return sums.array
 
@@ -173,8 +173,8 @@ class BlockWork:
         problem = f"tiles with the halo {halo} disagree at a seam of {self._volume.volume.name}"
         if layout.spread is not None:
             raise InputError(
-                f"{problem}: the model looks further than probing showed. Give a larger --halo, or "
-                f"{ASK_FOR_WINDOWS}"
+                f"{problem}: the model looks further than probing showed. Give a larger --halo, or a "
+                f"--tile as large as the volume, or {ASK_FOR_WINDOWS}"
             )
         runner.notes.append(
             f"{problem}, so the result differs from one pass; leave out the halo to have it found"

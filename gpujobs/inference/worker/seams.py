@@ -13,19 +13,20 @@ import numpy as np
 from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout
 
-_FREE_VOXELS, _SHARE = 1 << 20, 0.015
-"""The checks of a volume may compute so many voxels, and this share of its own."""
+_SHARE, _SMALL_SHARE, _MORE_VOXELS = 0.01, 0.12, 1 << 19
+"""The checks compute the first share of a volume, and the second too while that is at most so many voxels."""
 _THICKNESS = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def piece_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[Cut]) -> tuple[Cut, ...] | None:
-    """None for a tile that isn't checked. The central one always is, and the others are spread evenly."""
+def pieces_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[Cut]) -> list[tuple[Cut, ...]]:
+    """The central tile is always checked, and others are picked evenly."""
     axes = cast(list[TileAxis], layout.axes(shape))
     inplane = [index for index in range(len(axes)) if index != layout.sliced]
     if not layout.checked or not (split := [index for index in inplane if axes[index].count > 1]):
-        return None
-    counts, allowed = [axis.count for axis in axes], _FREE_VOXELS + _SHARE * math.prod(shape)
+        return []
+    counts, total = [axis.count for axis in axes], math.prod(shape)
+    allowed = _SHARE * total + min(_SMALL_SHARE * total, _MORE_VOXELS)
 
     def voxels(kept: dict[int, int]) -> int:
         margins = {index: 2 * (axes[index].halo + axes[index].crop) for index in inplane}
@@ -38,18 +39,20 @@ def piece_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[Cu
         np.ravel_multi_index(places, counts) - np.ravel_multi_index([n // 2 for n in counts], counts)
     )
     if number * _GOLDEN % 1 >= checks / math.prod(counts):
-        return None
+        return []
     across = split[number % len(split)]
-    # What is left of the allowance widens the piece along its seam.
+    # What is left of the allowance widens the piece along its seam, and then adds parallel ones.
     for index in inplane:
         while index != across and kept[index] < axes[index].size:
             if voxels(kept | {index: 2 * kept[index]}) > allowed / checks:
                 break
             kept[index] *= 2
-    return tuple(
-        _towards_the_middle(axis, cut, kept[index]) if index in kept else cut
-        for index, (axis, cut) in enumerate(zip(axes, tile, strict=True))
-    )
+    piece = [_towards_the_middle(axes[i], cut, kept[i]) if i in kept else cut for i, cut in enumerate(tile)]
+    cut, length = tile[across], kept[across]
+    lows = sorted(range(cut.low, cut.high, length), key=lambda low: abs(low - piece[across].low))
+    further = lows[2::2][: max(0, int(allowed / checks) // voxels(kept) - 1)]
+    cuts = [piece[across], *(axes[across].around(low, min(cut.high, low + length)) for low in further)]
+    return [(*piece[:across], each, *piece[across + 1 :]) for each in cuts]
 
 
 def _towards_the_middle(axis: TileAxis, cut: Cut, length: int) -> Cut:
