@@ -22,8 +22,8 @@ def check_destination(out: Path, domain: Domain) -> None:
     # A table is held to the same rules of folders and permissions as the array that it is made from.
     array = out.with_name(f"{out.name}.npy") if is_table(out) else out
     writer = plan_result(array, domain.trial_spec(out), domain.volume, "check")
-    if "geotiff" in domain.volume.header.style and writer.loses_map():
-        note(f"{out.name} can't keep {domain.volume.name}'s place on the map; a .tif with the same axes does")
+    if lost := writer.lost_geometry():
+        note(f"{out.name} can't keep {domain.volume.name}'s {lost}")
     if is_table(out) and out.is_dir():
         raise InputError(f"{out} is a folder: choose another name")
 

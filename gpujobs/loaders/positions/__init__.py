@@ -13,7 +13,8 @@ from gpujobs.loaders.positions.read_csv import read_text
 from gpujobs.loaders.positions.table import Positions, Table, scan_name
 from gpujobs.loaders.positions.write_csv import write_predictions
 from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.source import METRES, reading
+from gpujobs.loaders.volumes.source import reading
+from gpujobs.loaders.volumes.units import METRES
 
 __all__ = ["Positions", "Table", "read_positions", "read_table", "write_predictions"]
 
@@ -125,12 +126,12 @@ def _from_world(values: np.ndarray, table: Table, found: Coordinates, volume: Vo
 
 def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume) -> np.ndarray:
     """Voxel indices from columns that count from 1, or that have a unit of length in their heading."""
-    exact = values.copy()
+    exact, header = values.copy(), volume.header
     for axis, index in enumerate(found.columns):
         heading = (table.headings or ())[index]
         unit = unit_of(heading)
         # A size that stands only in the plain tags or a map's is none that anybody measures cells in.
-        described = volume.header.style.keys() & {"tiff", "resolution", "geotiff"} == {"tiff"}
+        described = "tiff" in header.style and "geotiff" not in header.style and not header.resolution
         calibrated = described and volume.spacing and volume.spacing[axis] != 1
         if key_of(heading) == "slice":
             exact[:, axis] -= 1

@@ -167,7 +167,9 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
         if hasattr(reader, "adopt") and (found := reader.adopt(given)):
             return found
     source = array_source(given)
-    return source, with_attributes(Header(), getattr(given, "attrs", None), source.dtype)
+    header = with_attributes(Header(), getattr(given, "attrs", None), source.dtype)
+    # xarray unpacks the values, and keeps a valid range that counts packed ones.
+    return source, replace(header, valid=None) if library == "xarray" else header
 
 
 def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Header]:

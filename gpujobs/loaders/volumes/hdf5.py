@@ -14,11 +14,11 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.coordinates import with_coordinates
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
 from gpujobs.loaders.volumes.missing import NETCDF_FILL, with_attributes
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import (
-    METRES,
     OWN_KEY,
     Header,
     Source,
@@ -27,12 +27,14 @@ from gpujobs.loaders.volumes.source import (
     own_header,
     reading,
 )
+from gpujobs.loaders.volumes.units import METRES
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint, stamp_of
 
 # What Fiji's and ilastik's readers take for the spacing of the spatial axes.
 _SPACING = "element_size_um"
+_SCALE_ATTRIBUTES = ("units", "calendar", "axis", "standard_name", "long_name", "scale_factor", "add_offset")
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ def _describe(array: Any) -> tuple[Source, Header]:
     header = replace(own, axes=axes, style={"hdf5": array.name})
     if spacing := _spacing(array, axes or "CZYX"[-len(shape) :]):
         header = replace(header, spacing=spacing, unit="micrometer")
-    unwritten = dtype.kind == "f" and float(array.fillvalue) == NETCDF_FILL
+    header = with_coordinates(header, len(shape), _scales(array))
+    has_fill = array.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    unwritten = dtype.kind == "f" and has_fill and float(array.fillvalue) == NETCDF_FILL
     return source, with_attributes(header, array.attrs, dtype, [NETCDF_FILL] if unwritten else [])
 
 
@@ -109,6 +113,14 @@ def _axis_names(array: Any) -> Iterator[Any]:
     with suppress(KeyError, TypeError, ValueError):
         yield [axis["key"] for axis in json.loads(array.attrs["axistags"])["axes"]]
     yield [axis.label for axis in array.dims]
+
+
+def _scales(array: Any) -> dict[int, Any]:
+    """Each axis' first dimension scale. NetCDF makes an empty one for an axis without coordinates."""
+    found = {}
+    with suppress(KeyError, OSError, RuntimeError):  # copying a dataset to another file breaks its references
+        found = {axis: dim[0] for axis, dim in enumerate(array.dims) if len(dim)}
+    return {a: s for a, s in found.items() if s.shape == (array.shape[a],) and s.id.get_storage_size()}
 
 
 def _parts(array: Any, path: Path) -> tuple[Path, ...]:
@@ -147,6 +159,13 @@ class Hdf5Writer(FileWriter):
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
         self.key = like.header.style.get("hdf5", "data")
+        self.scales_from = (
+            like.path if {"hdf5", "coordinates"} <= like.header.style.keys() and not self.table else None
+        )
+        starts = dict(zip(self.space, spec.origin, strict=False))
+        self.input_axes = {
+            i: (a, starts.get(a, 0)) for i, a in enumerate(like.axes) if a in self.axes and a != "C"
+        }
         if self.spacing and self.unit in METRES:
             factor, self.unit = METRES[self.unit] / METRES["micrometer"], "micrometer"
             self.spacing, self.offset = (tuple(n * factor for n in v) for v in (self.spacing, self.offset))
@@ -169,6 +188,24 @@ class Hdf5Writer(FileWriter):
                 or (self.spacing and self.unit not in METRES)
             ):
                 array.attrs[OWN_KEY] = json.dumps(self.own_attribute())
+            if self.scales_from:
+                with h5py.File(self.scales_from, "r") as source:
+                    self._copy_scales(_scales(source[self.key]), array)
+
+    def _copy_scales(self, scales: dict[int, Any], array: Any) -> None:
+        for index in sorted(scales.keys() & self.input_axes.keys()):
+            scale, (letter, start) = scales[index], self.input_axes[index]
+            axis = self.axes.index(letter)
+            name = scale.name if scale.name not in array.file else f"{scale.name}_{letter.lower()}"
+            copy = array.file.create_dataset(
+                name, data=scale[start : start + self.shape[axis]], track_times=False
+            )
+            copy.attrs.update({key: scale.attrs[key] for key in _SCALE_ATTRIBUTES if key in scale.attrs})
+            copy.make_scale(name.rpartition("/")[2])
+            array.dims[axis].attach_scale(copy)
+
+    def lost_geometry(self) -> str | None:
+        return None if self.scales_from else super().lost_geometry()
 
     def _locate(self, path: Path) -> RawArray:
         with open(path, "rb") as stream, h5py.File(stream, "r") as file:

@@ -24,12 +24,15 @@ def with_attributes(header: Header, attributes: Any, dtype: np.dtype, fills: Ite
     def numbers(name: str) -> list[Any]:
         try:
             return _numbers(attributes.get(name))
-        except (OSError, TypeError):  # an attribute of a type that h5py can't read
+        except (OSError, TypeError, ValueError):  # a type that h5py can't read, or a ragged list
             return []
 
     marks = [*fills, *numbers("_FillValue"), *numbers("missing_value")]
     scaling = float((numbers("scale_factor") or [1])[0]), float((numbers("add_offset") or [0])[0])
     packed = scaling != (1, 0) and all(map(math.isfinite, scaling))
+    # Image pyramids give the name to a level's shrinkage: a whole number by itself, or one for each axis.
+    alone = not (marks or numbers("add_offset"))
+    packed &= len(numbers("scale_factor")) < 2 and not (alone and scaling[0].is_integer())
     limits = numbers("valid_range") or [*(numbers("valid_min") or [None]), *(numbers("valid_max") or [None])]
     # Limits count stored values. Floats beside packed integers are real values, which netCDF4 ignores too.
     if len(limits) != 2 or (packed and dtype.kind != "f" and float in map(type, limits)):

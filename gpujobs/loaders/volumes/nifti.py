@@ -16,7 +16,8 @@ from gpujobs.loaders.volumes.compressed import CompressedArray, write_gzip
 from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import METRES, SECONDS, Header, Source, Timing, lengths
+from gpujobs.loaders.volumes.source import Header, Source, lengths
+from gpujobs.loaders.volumes.units import METRES, SECONDS, Timing
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
 from gpujobs.log.stored import stamp_of

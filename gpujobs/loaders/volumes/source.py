@@ -12,31 +12,10 @@ import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks
+from gpujobs.loaders.volumes.units import Timing
 from gpujobs.log.stored import Keyed, read_record
 
 OWN_KEY, OWN_VERSION = "gpujobs", 1
-METRES = {"nanometer": 1e-9, "micrometer": 1e-6, "millimeter": 1e-3, "centimeter": 1e-2, "meter": 1.0}
-METRES |= {"picometer": 1e-12, "angstrom": 1e-10, "inch": 0.0254, "kilometer": 1e3}
-SECONDS = {"nanosecond": 1e-9, "microsecond": 1e-6, "millisecond": 1e-3, "second": 1.0}
-SECONDS |= {"minute": 60.0, "hour": 3600.0, "day": 86400.0}
-
-
-@dataclass(frozen=True)
-class Timing(Keyed):
-    """The time between frames and that of the first. The unit is spelt as in OME-Zarr: "second"."""
-
-    KEY = "Timing(step, start, unit)"
-
-    step: float
-    start: float = 0.0
-    unit: str | None = None
-
-    @classmethod
-    def checked(cls, step: float, start: float, unit: str | None) -> "Timing | None":
-        """None for what is no step, or is only a format's default."""
-        if not (0 < step < math.inf and math.isfinite(start)) or (step, start, unit) == (1, 0, None):
-            return None
-        return cls(float(step), float(start), unit)
 
 
 @dataclass(frozen=True)
@@ -61,6 +40,8 @@ class Header(Keyed):
     valid: tuple[Any, ...] | None = None
     """The least and the greatest stored value that are no such marks. Either may be None."""
     timing: Timing | None = None
+    resolution: tuple[Any, ...] | None = field(default=None, repr=False)
+    """A plain TIFF's three resolution tags, which a TIFF result repeats."""
 
     @property
     def marks_missing(self) -> bool:

@@ -127,7 +127,7 @@ class TiffWriter(FileWriter):
         suits_imagej = self.dtype.name in _IMAGEJ_TYPES and not self.big
         style, named = like.header.style, dict(zip(like.header.axes or "", like.axes, strict=False))
         same_plane = (named.get("Y"), named.get("X")) == tuple(self.space[-2:])
-        self.resolution = style.get("resolution") if same_plane else None
+        self.resolution = like.header.resolution if same_plane else None
         corner = (spec.origin or (0, 0))[-2:]
         self.map_tags = moved_tags(style.get("geotiff", {}), *corner) if same_plane else []
         # Readers of the other two kinds drop axes of length 1, and those of maps read one page.
@@ -140,8 +140,8 @@ class TiffWriter(FileWriter):
         else:
             self.kind = "ome"
 
-    def loses_map(self) -> bool:
-        return not self.map_tags
+    def lost_geometry(self) -> str | None:
+        return None if self.map_tags else super().lost_geometry()
 
     def _lay_out(self, path: Path) -> None:
         axes = "".join(self.letters.get(a, a) for a in self.stored_axes)

@@ -9,23 +9,17 @@ from xml.etree import ElementTree
 import numpy as np
 
 from gpujobs.loaders.volumes import geotiff
-from gpujobs.loaders.volumes.source import METRES, SECONDS, Header, Timing, lengths
+from gpujobs.loaders.volumes.source import Header, lengths
+from gpujobs.loaders.volumes.units import (
+    LENGTH_NAMES,
+    LENGTH_SYMBOLS,
+    METRES,
+    SECONDS,
+    TIME_NAMES,
+    TIME_SYMBOLS,
+    Timing,
+)
 
-_SYMBOLS = {"nanometer": "nm", "micrometer": "\u00b5m", "millimeter": "mm", "centimeter": "cm", "meter": "m"}
-_UNITS = (
-    {symbol: unit for unit, symbol in _SYMBOLS.items()}
-    | {unit: unit for unit in METRES}
-    | dict.fromkeys(["um", "micron", "microns", "\u03bcm", "\\u00B5m"], "micrometer")
-    | dict.fromkeys(["\u00c5", "\u212b", "\\u00C5"], "angstrom")
-    | {"pm": "picometer", "in": "inch", "inches": "inch", "km": "kilometer"}
-)
-_TIME_SYMBOLS = dict(zip(SECONDS, ["ns", "\u00b5s", "ms", "s", "min", "h", "d"], strict=True))
-_TIME_UNITS = (
-    {symbol: unit for unit, symbol in _TIME_SYMBOLS.items()}
-    | {unit + ending: unit for unit in SECONDS for ending in ("", "s")}
-    | dict.fromkeys(["us", "usec", "\\u00B5s"], "microsecond")
-    | {"msec": "millisecond", "sec": "second", "hr": "hour"}
-)
 _MICROMETRES = {2: 25_400, 3: 10_000}
 """In the inch and the centimetre of the tag ResolutionUnit."""
 _SCREEN_DPI = (72, 96)
@@ -41,7 +35,7 @@ class Calibration:
     timing: Timing | None = None
 
     def in_a_usual_unit(self) -> "Calibration":
-        if self.unit in _SYMBOLS or self.unit not in METRES:
+        if self.unit in LENGTH_SYMBOLS or self.unit not in METRES:
             return self
         factor = METRES[self.unit] / METRES["micrometer"]
         sizes, origin = ({a: n * factor for a, n in each.items()} for each in (self.sizes, self.origin))
@@ -54,12 +48,12 @@ def read_geometry(file: Any, index: int, axes: str) -> Header:
     tags, style = series.keyframe.tags, {"tiff": series.kind}
     if map_tags := geotiff.read_tags(tags):
         style["geotiff"] = map_tags
-    resolution = tags.valueof("XResolution", (1, 1)), tags.valueof("YResolution", (1, 1))
+    resolution = None
     if not found.sizes:
         pixel, unit = geotiff.pixel_size(map_tags)
         if (own := _pixel_size(tags)) and own != (1, 1):
             kind = int(tags.valueof("ResolutionUnit", 2))
-            style["resolution"] = (*resolution, kind)
+            resolution = tags.valueof("XResolution", (1, 1)), tags.valueof("YResolution", (1, 1)), kind
             # Programs write a screen's resolution where they know of none.
             if not map_tags and kind in _MICROMETRES and not (kind == 2 and round(1 / own[0]) in _SCREEN_DPI):
                 pixel, unit = tuple(size * _MICROMETRES[kind] for size in own), "micrometer"
@@ -68,7 +62,8 @@ def read_geometry(file: Any, index: int, axes: str) -> Header:
     spacing = lengths([found.sizes.get(letter, 1) for letter in axes]) if found.sizes else None
     offset = tuple(found.origin.get(letter, 0.0) for letter in axes)
     placed = offset if spacing and any(offset) else None
-    return Header(axes, spacing, placed, found.unit if spacing else None, style=style, timing=found.timing)
+    unit = found.unit if spacing else None
+    return Header(axes, spacing, placed, unit, style=style, timing=found.timing, resolution=resolution)
 
 
 def _number(value: Any) -> float:
@@ -90,7 +85,7 @@ def _pixel_size(tags: Any) -> tuple[float, ...] | None:
 def _from_ome(file: Any, index: int) -> Calibration:
     pixels = ElementTree.fromstring(file.ome_metadata).findall("{*}Image/{*}Pixels")[index]
     stated = [letter for letter in "XYZ" if f"PhysicalSize{letter}" in pixels.attrib]
-    units = {letter: _UNITS.get(pixels.get(f"PhysicalSize{letter}Unit", "um")) for letter in stated}
+    units = {letter: LENGTH_NAMES.get(pixels.get(f"PhysicalSize{letter}Unit", "um")) for letter in stated}
     unit = next(iter(units.values()), None)
     sizes = {a: _number(pixels.get(f"PhysicalSize{a}")) * _ratio(own, unit) for a, own in units.items()}
     planes = [each.attrib for each in pixels.findall("{*}Plane")]
@@ -99,11 +94,12 @@ def _from_ome(file: Any, index: int) -> Calibration:
     }
     first = frames.get(0, {})
     origin = {
-        a: _number(first.get(f"Position{a}")) * _ratio(_UNITS.get(first.get(f"Position{a}Unit", "")), unit)
+        a: _number(first.get(f"Position{a}"))
+        * _ratio(LENGTH_NAMES.get(first.get(f"Position{a}Unit", "")), unit)
         for a in "XYZ"
     }
-    step, stamp_unit = _number(pixels.get("TimeIncrement")), _TIME_UNITS.get(first.get("DeltaTUnit", "s"))
-    time_unit = _TIME_UNITS.get(pixels.get("TimeIncrementUnit", "s")) if step else stamp_unit
+    step, stamp_unit = _number(pixels.get("TimeIncrement")), TIME_NAMES.get(first.get("DeltaTUnit", "s"))
+    time_unit = TIME_NAMES.get(pixels.get("TimeIncrementUnit", "s")) if step else stamp_unit
     start = _number(first.get("DeltaT")) * _ratio(stamp_unit, time_unit, SECONDS)
     if not step and (last := max(frames, default=0)):
         step = (_number(frames[last].get("DeltaT")) - start) / last
@@ -113,9 +109,9 @@ def _from_ome(file: Any, index: int) -> Calibration:
 def _from_imagej(file: Any) -> Calibration:
     """tifffile's own description is read alike, since a plain result has the same keys."""
     metadata = file.imagej_metadata or (file.shaped_metadata or [{}])[0]
-    time_unit = _TIME_UNITS.get(str(metadata.get("tunit", "sec")))
+    time_unit = TIME_NAMES.get(str(metadata.get("tunit", "sec")))
     timing = Timing.checked(_number(metadata.get("finterval")), _number(metadata.get("tstart")), time_unit)
-    unit, depth = _UNITS.get(str(metadata.get("unit"))), metadata.get("spacing")
+    unit, depth = LENGTH_NAMES.get(str(metadata.get("unit"))), metadata.get("spacing")
     zero = {letter: _number(metadata.get(f"{letter.lower()}origin")) for letter in "XYZ"}
     if not isinstance(depth, int | float | None) or (
         unit is None and depth is None and not any(zero.values())
@@ -123,15 +119,15 @@ def _from_imagej(file: Any) -> Calibration:
         return Calibration(timing=timing)
     sizes = dict(zip("XY", _pixel_size(file.pages.first.tags) or (1, 1), strict=True), Z=abs(depth or 1))
     for letter in "YZ":
-        sizes[letter] *= _ratio(_UNITS.get(str(metadata.get(f"{letter.lower()}unit"))), unit)
+        sizes[letter] *= _ratio(LENGTH_NAMES.get(str(metadata.get(f"{letter.lower()}unit"))), unit)
     # ImageJ names the pixel at which the origin lies.
     return Calibration(sizes, {a: 0.0 - zero[a] * sizes[a] for a in "XYZ"}, unit, timing)
 
 
 def ome_metadata(given: Calibration, axes: str, shape: Sequence[int]) -> dict[str, Any]:
     given, metadata = given.in_a_usual_unit(), dict[str, Any]()
-    symbol, timing = _SYMBOLS.get(given.unit or "", "pixel"), given.timing or Timing(0)
-    time_symbol = _TIME_SYMBOLS.get(timing.unit or "", "s")
+    symbol, timing = LENGTH_SYMBOLS.get(given.unit or "", "pixel"), given.timing or Timing(0)
+    time_symbol = TIME_SYMBOLS.get(timing.unit or "", "s")
     for letter, size in given.sizes.items():
         metadata |= {f"PhysicalSize{letter}": size, f"PhysicalSize{letter}Unit": symbol}
     if given.timing:
@@ -156,11 +152,11 @@ def imagej_metadata(given: Calibration) -> tuple[dict[str, Any], tuple[float, fl
     given, metadata, resolution = given.in_a_usual_unit(), dict[str, Any](), None
     if sizes := given.sizes:
         resolution = 1 / sizes["X"], 1 / sizes["Y"]
-        metadata["unit"] = _SYMBOLS.get(given.unit or "", "pixel").replace("\u00b5", "u")
+        metadata["unit"] = LENGTH_SYMBOLS.get(given.unit or "", "pixel").replace("\u00b5", "u")
         metadata |= {"spacing": sizes["Z"]} if "Z" in sizes else {}
         metadata |= {f"{a.lower()}origin": -given.origin[a] / sizes[a] for a in sizes if given.origin.get(a)}
     if timing := given.timing:
-        symbol = _TIME_SYMBOLS.get(timing.unit or "", "s").replace("\u00b5", "u")
+        symbol = TIME_SYMBOLS.get(timing.unit or "", "s").replace("\u00b5", "u")
         metadata |= {"finterval": timing.step} | ({} if symbol == "s" else {"tunit": symbol})
         metadata |= {"tstart": timing.start} if timing.start else {}
     return metadata, resolution

@@ -12,7 +12,8 @@ from gpujobs.loaders.volumes.arrays import HeldArray
 from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
 from gpujobs.loaders.volumes.boxes import Box, explicit
 from gpujobs.loaders.volumes.missing import real_type, real_values
-from gpujobs.loaders.volumes.source import Header, Source, Timing
+from gpujobs.loaders.volumes.source import Header, Source
+from gpujobs.loaders.volumes.units import Timing
 from gpujobs.log.files import atomic
 from gpujobs.log.stored import key_of
 

@@ -15,7 +15,8 @@ from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.axes import arrange
 from gpujobs.loaders.volumes.boxes import Box, explicit, extent
 from gpujobs.loaders.volumes.raw import RawArray, reserve
-from gpujobs.loaders.volumes.source import METRES, OWN_VERSION
+from gpujobs.loaders.volumes.source import OWN_VERSION
+from gpujobs.loaders.volumes.units import METRES
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.files import PARTIAL_SUFFIX, sync
 
@@ -50,6 +51,7 @@ class Writer(ABC):
         self.spacing, self.offset = _placement(like, spec)
         self.unit, self.affine = like.header.unit, _moved_affine(like, spec)
         self.timing = like.header.timing if "T" in self.axes else None
+        self._special = _special_geometry(like.header.style)
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
         self.paths = [self.path]
@@ -66,9 +68,9 @@ class Writer(ABC):
             return self.shape
         return tuple(self.shape[self.axes.index(a)] if a in self.axes else 1 for a in self.stored_axes)
 
-    def loses_map(self) -> bool:
-        """Whether it has a geometry, in which a GeoTIFF input's tags would be missed."""
-        return not self.table and self.out.suffix.lower() not in (".npy", ".npz")
+    def lost_geometry(self) -> str | None:
+        """What the user would miss of the input's, in words. Nobody looks for any in NumPy's files."""
+        return None if self.table or self.out.suffix.lower() in (".npy", ".npz") else self._special
 
     def for_all_axes(self) -> tuple[list[float], list[float]]:
         """The spacing and the offset, with those of time and channels too."""
@@ -133,6 +135,14 @@ class Writer(ABC):
 
     @abstractmethod
     def discard(self) -> None: ...
+
+
+def _special_geometry(style: dict[str, Any]) -> str | None:
+    if "geotiff" in style:
+        return "place on the map; a .tif with the same axes does"
+    if style.get("coordinates") is False:
+        return "coordinates; " + ("an .h5 does" if "hdf5" in style else "take them from the input")
+    return None
 
 
 def _placement(like: Volume, spec: ResultSpec) -> tuple[Any, Any]:

@@ -13,19 +13,19 @@ import zarr
 
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.coordinates import with_coordinates
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.source import (
-    METRES,
     OWN_KEY,
     Header,
     Source,
-    Timing,
     choose_dataset,
     lengths,
     own_header,
     reading,
 )
+from gpujobs.loaders.volumes.units import METRES, Timing
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
 
 
@@ -102,16 +102,30 @@ def _describe(path: Path, array: Any) -> tuple[Source, Header]:
     else:
         names = getattr(array.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS")
         header = replace(header, axes=letters_of(names or attributes.get("axes"), len(shape)), style=style)
+        header = with_coordinates(header, len(shape), _coordinates(path, names or (), shape))
     # Zarr's fill value is an ordinary one. Only xarray, in format 2, keeps NetCDF's `_FillValue` there.
     fill = array.metadata.fill_value if version == 2 and "_ARRAY_DIMENSIONS" in attributes else None
     marked = fill is not None and (fill != 0 or "scale_factor" in attributes)
     return source, with_attributes(header, attributes, dtype, [fill] if marked else [])
 
 
+def _coordinates(path: Path, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
+    """xarray keeps an axis' coordinates beside the array, under the axis' name."""
+    if not _is_group(path.parent):
+        return {}
+    group = zarr.open_group(path.parent, mode="r")
+    found = {axis: group.get(name) for axis, name in enumerate(names[: len(shape)]) if name}
+    return {axis: one for axis, one in found.items() if getattr(one, "shape", None) == (shape[axis],)}
+
+
+def _is_group(path: Path) -> bool:
+    return (path / ".zgroup").exists() or (path / "zarr.json").exists()
+
+
 def _ome_level(path: Path) -> tuple[Any, Any] | None:
     """The image and level that an array is, according to a group above it."""
     for parent in path.parents[:2]:
-        if not ((parent / ".zgroup").exists() or (parent / "zarr.json").exists()):
+        if not _is_group(parent):
             return None
         image = _multiscale(zarr.open_group(parent, mode="r").attrs) or {}
         for level in image.get("datasets", ()):

@@ -7,10 +7,10 @@ import pytest
 import tifffile
 import zarr
 
-from gpujobs.loaders.volumes import open_volume
-from gpujobs.loaders.volumes.source import METRES, SECONDS
+from gpujobs.loaders.volumes import ResultSpec, open_volume
+from gpujobs.loaders.volumes.units import METRES, SECONDS
 from tests.loaders.volumes.samples import noise
-from tests.loaders.volumes.test_writers import OUTS, store
+from tests.loaders.volumes.test_writers import OUTS, plan, store
 
 # Three frames, 250 ms apart. Voxels are 3, 0.5 and 0.25 micrometres along Z, Y and X, from 6, 10 and 20.
 SERIES, ROI = noise((3, 4, 6, 8)), (1, 2, 4)
@@ -139,3 +139,28 @@ def test_a_geotiff_stays_on_the_map_with_its_channels_as_bands(tags, key, expect
         assert (found["ProjectedCSTypeGeoKey"], found["GTCitationGeoKey"]) == (32633, "UTM")
         assert np.ravel(found[key]).tolist() == expected and 42113 not in page.tags
         np.testing.assert_array_equal(page.asarray(), values[0])
+
+
+def test_dimension_scales_are_cut_to_the_roi_and_other_formats_say_that_they_lose_them():
+    scales = {"time": ([0, 6, 12], "hours since 2000-01-01"), "y": ([9, 7, 4, 0], "m"), "x": (range(6), "m")}
+    with h5py.File("v.h5", "w") as file:
+        array = file.create_dataset("a", data=SERIES[..., 0])
+        for dim, (name, (values, units)) in zip(array.dims, scales.items(), strict=True):
+            file.create_dataset(name, data=list(values)).attrs["units"] = units
+            dim.attach_scale(file[name])
+    volume = open_volume("v.h5", axes="TYX")
+    store("o.h5", noise((3, 2, 2, 2)), volume, times=3, channels=2, origin=(1, 3))
+    with h5py.File("o.h5") as file:
+        found = [[scale[...].tolist() for scale in dim.values()] for dim in file["a"].dims]
+        assert found == [[[0, 6, 12]], [], [[7, 4]], [[3, 4]]] and "since" in file["time"].attrs["units"]
+    lost = [plan(out, ResultSpec((4, 6), "f4"), volume).lost_geometry() for out in ("o.h5", "o.npy", "o.tif")]
+    assert lost == [None, None, "coordinates; an .h5 does"]
+
+
+def test_even_coordinates_beside_a_zarr_array_are_its_spacing_and_origin():
+    group = zarr.create_group("v.zarr")
+    group.create_array("a", data=noise((3, 2)), dimension_names=["y", "x"])
+    group.create_array("y", data=np.array([1.0, 1.5, 2]), attributes={"units": "mm"})
+    group.create_array("x", data=np.array([10, 30]), attributes={"units": "um"})
+    volume = open_volume("v.zarr")
+    assert (*volume.spacing, *volume.offset) == pytest.approx((500, 20, 1000, 10))

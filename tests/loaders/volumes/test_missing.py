@@ -83,6 +83,8 @@ def test_packed_values_are_unpacked_after_their_marks_are_found(save):
         lambda a: hdf5(a, 0),
         lambda a: hdf5(a, _FillValue=-9999, missing_value="none"),
         lambda a: store(a, 2, 0, **XARRAY),
+        lambda a: store(a, scale_factor=2),
+        lambda a: hdf5(a, scale_factor=[0.5, 0.5]),
         lambda a: tiff(a, "nan"),
         np.ma.asarray,
     ],
