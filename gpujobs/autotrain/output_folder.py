@@ -10,7 +10,7 @@ from typing import Any
 from gpujobs.autotrain.dataset import BatchChoices, HeldOutScores
 from gpujobs.autotrain.options import TrainOptions, flag
 from gpujobs.errors import InputError
-from gpujobs.kernels.sources.trained_folder import Description, read_description, write_description
+from gpujobs.kernels.sources.trained_folder import CHOICES, Description, read_description, write_description
 from gpujobs.log.checkpoint import checkpoint_files
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.rundir import open_run
@@ -19,7 +19,7 @@ from gpujobs.training.metrics import for_json
 from gpujobs.training.run_files import RunFiles
 
 FORMAT = 1
-CHOICES, SCORES = "training.json", "scores.json"
+SCORES = "scores.json"
 _WAYS_OUT = "choose another -o, or add --fresh, which deletes its checkpoints"
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -105,6 +105,8 @@ def _choose(options: TrainOptions, dataset: Dataset, hardware: Hardware) -> Choi
             "more than the memory; give a smaller --patch or --batch-size"
         )
     batching = BatchChoices(batch, min(piece, max(2, batch // 2)), dataset.mirror_axes(size))
+    output = 0 if options.model else None
+    description = replace(description, output=output, mirror_axes=tuple(batching.mirror_axes))
     return Choices(description, batching, hardware.threads)
 
 

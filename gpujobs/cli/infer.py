@@ -35,10 +35,15 @@ def _add_model(group: Any) -> None:
     group.add_argument(
         "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", action="append"
     )
+    group.add_argument("--weights-key", metavar="KEY", help="the set to take, of several in the weights")
     options.add_normalize(group)
     group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")
     group.add_argument("--precision", type=str.lower, default="fp32", metavar="X", help="fp32, bf16 or fp16")
     group.add_argument("--tta", action=argparse.BooleanOptionalAction, help="average over mirror images")
+    group.add_argument("--mirror-axes", nargs="+", type=int, metavar="N", help="the model's axes for --tta")
+    group.add_argument(
+        "--channels-last", action=argparse.BooleanOptionalAction, help="the model takes (N, Y, X, C)"
+    )
     group.add_argument("--batch-size", type=int, metavar="N", help="inputs in one call (default: by size)")
     group.add_argument("--on-device", action="store_true", help="give a plain function CuPy arrays on a GPU")
     group.add_argument("--output-key", metavar="KEY", help="the one to keep, of several outputs")
@@ -92,6 +97,9 @@ def _model(args: argparse.Namespace) -> Any:
         output=args.output_key,
         crop=args.crop[0] if args.crop and len(args.crop) == 1 else args.crop,
         downscale=args.downscale,
+        weights_key=args.weights_key,
+        mirror_axes=args.mirror_axes,
+        channels_last=args.channels_last,
     )
 
 

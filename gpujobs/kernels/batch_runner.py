@@ -8,6 +8,7 @@ import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
+from gpujobs.kernels.frameworks.predictor import check_whole
 from gpujobs.scheduler.workers.failures import Failure
 
 Item = TypeVar("Item")
@@ -52,7 +53,7 @@ class ItemSource(Generic[Item]):
 class BatchRunner:
     def __init__(self, ensemble: Ensemble) -> None:
         self.ensemble = ensemble
-        self.notes: list[str] = []
+        self.notes = list(ensemble.notes)
         self._most_voxels: int | None = None
 
     def run(
@@ -104,6 +105,8 @@ class BatchRunner:
         return f"a batch of {len(batch)}, beginning with {source.name(batch[0])}"
 
     def _call(self, spec: BatchSpec, batch: Any) -> list[Any]:
+        if self.ensemble.signature.whole:
+            check_whole(batch, self.ensemble.signature.whole)
         tail = tuple(batch.shape[2 + axis] - 2 * crop for axis, crop in enumerate(spec.crop or ()))
         outputs = call(self.ensemble, batch, spec.sliced, maps=bool(tail))
         found = {key: tuple(value.shape[1:]) for key, value in outputs.items()}

@@ -11,6 +11,7 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.device_arrays import GpuArrays, HostArrays
+from gpujobs.kernels.frameworks.channels_last import with_channels_first
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
 from gpujobs.kernels.sources.resolve import ResolvedModel
 
@@ -33,9 +34,12 @@ class Ensemble:
 
     def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = resolved.options
-        options = PredictorOptions(device, threads, model.precision, model.on_device)
+        options = PredictorOptions(
+            device, threads, model.precision, model.on_device, weights_key=model.weights_key
+        )
         loaded = [member.load(options) for member in resolved.members]
-        self._members = [predictor for predictor, _ in loaded]
+        self._members = [with_channels_first(predictor, model.channels_last) for predictor, _ in loaded]
+        self.notes = [text for member in self._members for text in member.notes]
         self.digest = "".join(digest for _, digest in loaded)
         """A digest of the networks that factories built, which the caller's fingerprint can't cover."""
         self.signature = _common([member.signature for member in self._members])
@@ -47,9 +51,7 @@ class Ensemble:
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
         """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
-        spatial = range(2, batch.ndim) if self.options.tta else ()
-        mirrors = [axes for n in range(len(spatial) + 1) for axes in itertools.combinations(spatial, n)]
-        passes = list(itertools.product(self._members, mirrors))
+        passes = list(itertools.product(self._members, self._mirrors(batch.ndim - 2)))
         if len(passes) == 1:
             return self._run(self._members[0], batch)
         xp = self.arrays.xp
@@ -64,6 +66,20 @@ class Ensemble:
                 total[key] = _added(total[key], value) if number else value.copy()
         count = np.float32(len(passes))
         return {key: value / count if value.dtype.kind == "f" else value for key, value in total.items()}
+
+    def _mirrors(self, rank: int) -> list[tuple[int, ...]]:
+        """The batch's axes to flip for each pass."""
+        chosen = (
+            range(rank * bool(self.options.tta))
+            if self.options.mirror_axes is None
+            else self.options.mirror_axes
+        )
+        if max(chosen, default=0) >= rank:
+            raise InputError(
+                f"the model has the axes 0 to {rank - 1}, so it can't be mirrored along {max(chosen)}"
+            )
+        spatial = [2 + axis for axis in chosen]
+        return [axes for n in range(len(spatial) + 1) for axes in itertools.combinations(spatial, n)]
 
     def working_bytes(self, batch: Any) -> int:
         return max(member.working_bytes(self._input_for(member, batch.copy())) for member in self._members)

@@ -23,18 +23,21 @@ class Model(Keyed):
             written by training; or `"blobs"`. A list of sources is an ensemble, whose outputs are averaged.
         weights: a state dict or its file, safetensors, a Chainer .npz, or a training folder. A list gives
             each member of an ensemble its own, or makes an ensemble of one source.
+        weights_key: the key or prefix of the set to take, where the weights hold several that fit.
         normalize: `"zscore"` or `"minmax"`, by each channel of the whole volume; or intensities
             `(low, high)`, which are clipped and mapped to 0..1.
         activation: `"softmax"`, `"sigmoid"` or `"argmax"`, applied after blending.
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the model's own arithmetic.
-        tta: average over all mirror images of the input.
+        tta: average over mirror images of the input.
+        mirror_axes: the model's axes in space along which `tta` mirrors, counted from 0. The default is all.
+        channels_last: the model takes and gives `(N, *size, C)`. By default the shapes in a file tell.
         on_device: give a plain function the device's arrays (CuPy on a GPU) rather than NumPy's.
         output: the key or index to keep, of a model that returns a dict or a tuple.
         crop: the voxels that the output loses at each side, where its size alone doesn't tell.
         downscale: the factor by which the output is coarser; its values are repeated to the input's grid.
 
-    `normalize`, `activation` and `tta` default to what a trained model's folder says. `"none"` turns the
-    first two off.
+    `normalize`, `activation`, `tta`, `mirror_axes` and `output` default to what a trained model's folder
+    says. `"none"` turns the first two off.
     """
 
     KEY = "Model(source, weights, normalize, activation, precision, tta, on_device, output, crop, downscale)"
@@ -50,6 +53,9 @@ class Model(Keyed):
     output: str | int | None = None
     crop: int | Sequence[int] | None = None
     downscale: int = 1
+    weights_key: str | None = None
+    mirror_axes: Sequence[int] | None = None
+    channels_last: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Model):
@@ -59,6 +65,13 @@ class Model(Keyed):
         if self.normalize is not None:
             object.__setattr__(self, "normalize", checked_normalization(self.normalize))
         whole_number("downscale", self.downscale)
+        if self.weights_key is not None and not isinstance(self.weights_key, str):
+            raise InputError(f"weights_key must be one key or prefix as text, not {self.weights_key!r}")
+        if (axes := self.mirror_axes) is not None:
+            numbers = axes if isinstance(axes, Sequence) else [axes]
+            object.__setattr__(
+                self, "mirror_axes", tuple(sorted({whole_number("mirror_axes", n, 0) for n in numbers}))
+            )
         if self.crop is not None:
             for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
                 whole_number("crop", number, 0)

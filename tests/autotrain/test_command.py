@@ -107,6 +107,21 @@ def test_a_users_model_is_trained_and_then_run_with_the_folder_as_its_weights(li
     assert np.mean(result == np.load("labels/case0.npy")) > 0.98
 
 
+def test_of_a_model_with_deep_supervision_the_first_output_is_scored_and_inferred():
+    save_scans(1, shape=(48, 16), values=(0, 255, 0))
+    Path("net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Conv2d):\n"
+        "    def forward(self, x):\n"
+        "        return [y := super().forward(x), y[..., ::2, ::2]]\n"
+        "build = lambda: Net(1, 2, 3, padding=1)"
+    )
+    assert train(*DATA, "--model", "net.py:build", "--epochs", 3, "--lr", 0.3, "--no-mirror") == 0
+    assert json.loads(Path("model/model.json").read_text())["mirror_axes"] == []
+    result = gpujobs.infer("images/case0.npy", gpujobs.Model("net.py:build", weights="model"), ["cpu"])
+    assert np.mean(result == np.load("labels/case0.npy")) > 0.95
+
+
 def on_two_ranks(*commands):
     """Run the commands, each given with the exit code that both ranks must have, in one launch."""
     script = f"""

@@ -4,6 +4,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from gpujobs.devices import Device
+from gpujobs.kernels.ensemble import Ensemble
+from gpujobs.kernels.sources.resolve import resolve
+
+
+def on_worker(model):
+    """The model as a worker holds it, in this process."""
+    return Ensemble(resolve(model), Device(), 1)
+
+
+def loaded(model, values):
+    return on_worker(model)(values[None].copy())[None][0]
+
 
 def small_net(rank=3, channels=1, seed=0):
     torch.manual_seed(seed)

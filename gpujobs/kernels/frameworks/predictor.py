@@ -4,6 +4,7 @@ import pickle
 import tracemalloc
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import cloudpickle
@@ -12,6 +13,8 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import FRAMEWORKS, FUNCTIONS, TRAINABLE, Framework, is_instance
+
+Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class PredictorOptions:
     precision: str = "fp32"
     on_device: bool = False
     weights: Mapping[str, Any] | None = None
+    weights_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,16 @@ class Signature:
     size: tuple[int | None, ...] | None = None
     batch: int | None = None
     halo: int | None = None
+    whole: str | None = None
+    """The dtype of a model that takes whole numbers."""
 
     @classmethod
-    def of_shape(cls, shape: Sequence[int | None]) -> "Signature":
+    def of_shape(cls, shape: Sequence[int | None], whole: str | None = None) -> "Signature":
         if len(shape) not in (4, 5):
             raise InputError(
                 f"the model takes {len(shape)} axes; it must take (N, C, Y, X) or (N, C, Z, Y, X)"
             )
-        return cls(rank=len(shape) - 2, channels=shape[1], size=tuple(shape[2:]), batch=shape[0])
+        return cls(rank=len(shape) - 2, channels=shape[1], size=tuple(shape[2:]), batch=shape[0], whole=whole)
 
     @classmethod
     def of_weights(cls, ndims: Iterable[int]) -> "Signature":
@@ -54,6 +60,12 @@ class Predictor:
     """A model, ready on its device. A framework's subclass is made from `(model or its file, options)`."""
 
     signature = Signature()
+    output_shapes: Mapping[Any, Shape] = MappingProxyType({})
+    """Those that a file states, by the keys of what a call returns. None is that of a lone output."""
+    notes: Sequence[str] = ()
+    """What the user should know about how the model is run."""
+    channel_axis = 1
+    """Of the batches that it gets."""
     takes_device_arrays = True
     """False for a model that is fed NumPy arrays even on a GPU worker."""
     input_errors: tuple[type[Exception], ...] = (ValueError, IndexError, AssertionError)
@@ -69,7 +81,10 @@ class Predictor:
         return [model]
 
     def __call__(self, batch: Any) -> Any:
-        """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`."""
+        """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`.
+
+        Whole numbers and bools come back in their own dtype.
+        """
         raise NotImplementedError
 
     def weights(self) -> Any:
@@ -119,15 +134,33 @@ def refuse_options(options: PredictorOptions, what: str) -> None:
         )
 
 
-def check_weights(expected: Mapping[str, tuple[int, ...] | None], weights: Mapping[str, Any]) -> None:
-    """Refuse weights that belong to another network. A shape of None is one that isn't known yet."""
-    problems = [f"{name} is missing" for name in expected if name not in weights]
-    problems += [f"{name} is not in the model" for name in weights if name not in expected]
-    problems += [
-        f"{name} has shape {tuple(weights[name].shape)}, not {shape}"
-        for name, shape in expected.items()
-        if name in weights and shape is not None and tuple(weights[name].shape) != shape
-    ]
-    if problems:
-        more = f" (and {len(problems) - 3} more)" if len(problems) > 3 else ""
-        raise InputError(f"the weights don't fit the model: {'; '.join(problems[:3])}{more}")
+def training_statistics() -> InputError:
+    return InputError(
+        "the model was traced or exported in training mode, so it normalises by each batch's statistics "
+        "and not by those that it learnt; call eval() first, and save it again"
+    )
+
+
+def as_input(batch: Any, dtype: Any) -> Any:
+    """The batch in a model's own dtype. Only a probe's made-up values need rounding: see `check_whole`."""
+    if np.dtype(dtype).kind != "f":
+        batch[batch != batch] = 0
+        batch = batch.round().clip(*_whole_range(dtype))
+    return batch.astype(dtype, order="C", copy=False)
+
+
+def check_whole(batch: Any, dtype: str) -> None:
+    """Refuse real input that a model of whole numbers would not get as it is."""
+    low, high = _whole_range(dtype)
+    if len(unfit := batch[batch != batch.round().clip(low, high)]):
+        raise InputError(
+            f"the model takes {dtype}, so its input must be whole numbers from {low} to {high}, "
+            f"not {float(unfit[0]):.9g}; convert the volume, and give no --normalize"
+        )
+
+
+def _whole_range(dtype: Any) -> tuple[int, int]:
+    """Input passes through float32, which tells whole numbers apart only below 2**24."""
+    if np.dtype(dtype).kind == "b":
+        return 0, 1
+    return max(np.iinfo(dtype).min, 1 - 2**24), min(np.iinfo(dtype).max, 2**24 - 1)

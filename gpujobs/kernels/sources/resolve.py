@@ -6,7 +6,7 @@ Files and factories are opened by the workers only, so the caller's process impo
 import hashlib
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,10 @@ def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
     pairs = _pairs(model.source, model.weights)
     members = tuple(source_for(source, weights) for source, weights in pairs)
     description = _shared_description(members, model)
+    if model.weights_key is not None and all(member.weights is None for member in members):
+        raise InputError("--weights-key (weights_key=) chooses among the sets in --weights; give those too")
     options = _with_defaults(model, description)
+    options = replace(options, mirror_axes=_mirror_axes(options, members))
     digest = ""
     if fingerprint:
         parts = [_digest(member, source) for member, (source, _) in zip(members, pairs, strict=True)]
@@ -98,7 +101,27 @@ def _with_defaults(model: Model, description: Description | None) -> Model:
         value = getattr(description, name, None) if value is None else value
         chosen[name] = None if value == "none" else value
     chosen["tta"] = bool(chosen["tta"])
+    chosen["output"] = getattr(description, "output", None) if model.output is None else model.output
     return replace(model, source=None, weights=None, **chosen)
+
+
+def _mirror_axes(options: Model, members: tuple[ModelSource, ...]) -> Sequence[int] | None:
+    """Those along which all members were mirrored in training. Along another, left and right would swap."""
+    if options.mirror_axes is not None and not options.tta:
+        raise InputError("--mirror-axes (mirror_axes=) needs --tta (tta=True)")
+    described = [member.description for member in members if member.description]
+    if options.mirror_axes is not None or not (options.tta and described):
+        return options.mirror_axes
+    known = [each.mirror_axes for each in described if each.mirror_axes is not None]
+    if len(known) < len(described):
+        note("the model's folder doesn't say along which axes it may be mirrored; choose with --mirror-axes")
+    every = range(len(described[0].window or described[0].patch or ()))
+    axes = tuple(axis for axis in every if all(axis in each for each in known))
+    if known and not axes:
+        note(
+            "the model was trained without mirroring, so --tta mirrors nothing; --mirror-axes overrides that"
+        )
+    return None if len(axes) == len(every) else axes
 
 
 def source_for(source: Any, weights: Any) -> ModelSource:

@@ -4,7 +4,8 @@ It can name only built-in networks, so that opening a folder runs no foreign cod
 """
 
 import os
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
 FORMAT = 1
-FILE = "model.json"
+FILE, CHOICES = "model.json", "training.json"
 NETWORKS = ("unet", "classifier")
 
 
@@ -55,6 +56,10 @@ class Description(Keyed):
     """Whether to average over mirrored copies, unless the caller says otherwise."""
     names: tuple[str, ...] | None = None
     """The name of each class, where the labels were words."""
+    output: int | None = None
+    """The output to keep, of a user's model that may give several."""
+    mirror_axes: tuple[int, ...] | None = field(default=None, repr=False)
+    """Those along which it was mirrored in training. Fingerprints cover them through `Model`, with `tta`."""
 
     @property
     def builtin(self) -> bool:
@@ -105,4 +110,9 @@ def read_description(folder: Path) -> Description | None:
         raise InputError(
             f"{path} names the network {architecture.name!r}, which isn't built in; upgrade gpujobs"
         )
+    if description.mirror_axes is None:  # the first release kept them only with the training's choices
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return replace(
+                description, mirror_axes=tuple(read_json(folder / CHOICES)["feeding"]["mirror_axes"])
+            )
     return description

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, require
 from gpujobs.kernels.frameworks import PYTORCH
 from gpujobs.log import checkpoint
+
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 
 
 def weights_file(path: Path) -> Path:
@@ -23,14 +25,26 @@ def weights_file(path: Path) -> Path:
 def read_weights(path: Path) -> Mapping[str, Any]:
     if path.is_dir():
         return checkpoint.read_weights(path)
+    with open(path, "rb") as file:
+        if file.read(len(_HDF5)) == _HDF5:
+            return _read_hdf5(path)
     if path.suffix.lower() == ".safetensors" or not _is_npz(path):
-        return PYTORCH.module("predictor", f"reading {path.name}").read_weights(path)
+        return PYTORCH.module("checkpoints", f"reading {path.name}").read_weights(path)
     weights = {}
     with np.load(path, allow_pickle=False) as archive:
         for name in archive.files:
             with suppress(ValueError):  # a pickled entry; if the model needs it, it is reported as missing
                 weights[name] = archive[name]
     return weights
+
+
+def _read_hdf5(path: Path) -> dict[str, Any]:
+    """As Chainer's `save_hdf5` writes it."""
+    h5py, names = require("h5py", "hdf5", f"reading {path.name}"), list[str]()
+    with h5py.File(path, "r") as file:
+        file.visit(names.append)
+        arrays = [name for name in names if getattr(file[name], "shape", None) is not None]
+        return {name: np.asarray(file[name]) for name in arrays}
 
 
 def _is_npz(path: Path) -> bool:

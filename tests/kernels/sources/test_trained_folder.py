@@ -1,9 +1,14 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from gpujobs import InputError
+from gpujobs import InputError, Model
+from gpujobs.devices import Device
+from gpujobs.kernels.ensemble import Ensemble
+from gpujobs.kernels.sources.resolve import resolve
 from gpujobs.kernels.sources.trained_folder import (
     Architecture,
     Description,
@@ -30,6 +35,30 @@ def test_a_description_comes_back_as_it_was_written():
     assert read_description(Path()) is None
     write_description(Path(), described())
     assert read_description(Path()) == described()
+
+
+@pytest.mark.parametrize("kept_in", ["model.json", "training.json"])
+@pytest.mark.parametrize("axes", [(), (1,), (0, 2), (0, 1, 2)])
+def test_tta_mirrors_only_as_training_did(axes, kept_in, capsys):
+    def resolved(**options):
+        return resolve(Model(".", **options), fingerprint=True)
+
+    Path("last.npz").touch()
+    write_description(Path(), described())
+    plain, mirrored = resolved().fingerprint, resolved(tta=True).fingerprint
+    assert "doesn't say along which axes" in capsys.readouterr().err
+    if kept_in == "model.json":
+        write_description(Path(), replace(described(), mirror_axes=axes))
+    else:
+        Path(kept_in).write_text(json.dumps({"feeding": {"mirror_axes": axes}}))
+    model = resolved(tta=True)
+    assert ("without mirroring" in capsys.readouterr().err) == (not axes)
+    assert resolved().fingerprint == plain and (model.fingerprint == mirrored) == (len(axes) == 3)
+    assert resolved(tta=True, mirror_axes=[1]).options.mirror_axes == (1,)
+
+    places = np.indices((2, 2, 2), np.float32)[None]
+    result = Ensemble(replace(model, members=resolve(lambda x: places).members), Device(), 1)(places)[None]
+    assert [axis for axis in range(3) if np.ptp(result[0, axis]) == 0] == list(axes)
 
 
 @pytest.mark.parametrize(

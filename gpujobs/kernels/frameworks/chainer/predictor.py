@@ -10,10 +10,9 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, check_weights
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
+from gpujobs.kernels.frameworks.weight_sets import Slot, choose_weights
 from gpujobs.nested import map_leaves
-
-_SNAPSHOT_PREFIXES = ("updater/model:main/", "predictor/")  # of a Trainer's snapshot, and of a Classifier
 
 
 class ChainerPredictor(Predictor):
@@ -26,13 +25,16 @@ class ChainerPredictor(Predictor):
         # A Classifier wants labels as well and returns a loss; the network is its predictor.
         self._link = link = link.predictor if isinstance(link, chainer.links.Classifier) else link
         if options.weights is not None:
-            _load_weights(link, options.weights)
+            _load_weights(link, options.weights, options.weights_key)
         unset = [name for name, parameter in link.namedparams() if parameter.array is None]
         if unset:
             raise InputError(
                 f"the link's parameter {unset[0]} has no values yet; give weights, or call it once"
             )
-        self._dtype = np.dtype(np.float16 if options.precision == "fp16" else np.float32)
+        double = {parameter.dtype.name for parameter in link.params()} == {"float64"}
+        self._dtype = np.dtype(
+            "float16" if options.precision == "fp16" else "float64" if double else "float32"
+        )
         _cast(link, self._dtype)
         if options.device.is_gpu:
             link.to_gpu(int(options.device))
@@ -54,17 +56,15 @@ class ChainerPredictor(Predictor):
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}
 
 
-def _load_weights(link: Any, weights: Mapping[str, Any]) -> None:
+def _load_weights(link: Any, saved: Mapping[str, Any], key: str | None) -> None:
     serializer = chainer.serializers.DictionarySerializer()
     serializer.save(link)
-    own = serializer.target
-    for prefix in _SNAPSHOT_PREFIXES:
-        if not own.keys() & weights.keys() and any(name.startswith(prefix) for name in weights):
-            weights = {key.removeprefix(prefix): weights[key] for key in weights if key.startswith(prefix)}
     # What a link sizes on its first batch is saved as None.
-    shapes = {name: None if value.dtype == object else value.shape for name, value in own.items()}
-    check_weights(shapes, weights)
-    chainer.serializers.NpzDeserializer({name: np.asarray(weights[name]) for name in own}).load(link)
+    slots = [
+        Slot([name], None if own.dtype == object else own.shape) for name, own in serializer.target.items()
+    ]
+    chosen = choose_weights(slots, saved, key)
+    chainer.serializers.NpzDeserializer({name: np.asarray(chosen[name]) for name in chosen}).load(link)
 
 
 def _cast(root: Any, dtype: np.dtype[Any]) -> None:

@@ -1,5 +1,6 @@
 """Inference with ONNX files, on ONNX Runtime."""
 
+import mmap
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,21 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from gpujobs.errors import DeviceError, InputError
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, refuse_options
+from gpujobs.kernels.frameworks.predictor import (
+    Predictor,
+    PredictorOptions,
+    Shape,
+    Signature,
+    as_input,
+    refuse_options,
+    training_statistics,
+)
 
-_DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(double)": np.float64}
+_WHOLE = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
+_DTYPES |= {f"tensor({name})": name for name in _WHOLE}
+_TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
+"""BatchNormalization's attribute `training_mode=1` as it stands in a file. The runtime shows no graph."""
 _CUDA = "CUDAExecutionProvider"
 _ASSUMED_BYTES_PER_VOXEL = 512
 """The runtime doesn't tell what it needs; this is four tensors of 32 channels."""
@@ -23,17 +36,22 @@ class OnnxPredictor(Predictor):
         refuse_options(options, "an ONNX file")
         self._device = options.device
         self._session = _open(path, options)
-        inputs = self._session.get_inputs()
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content.find(_TRAINING_MODE) >= 0:
+                raise training_statistics()
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         if len(inputs) != 1 or inputs[0].type not in _DTYPES:
             found = ", ".join(f"{item.name}: {item.type}" for item in inputs)
-            raise InputError(f"{path} must take one floating-point input, but takes {found}")
-        self._input, self._dtype = inputs[0].name, _DTYPES[inputs[0].type]
-        self._outputs = [item.name for item in self._session.get_outputs()]
-        if inputs[0].shape:
-            self.signature = Signature.of_shape([n if isinstance(n, int) else None for n in inputs[0].shape])
+            raise InputError(f"{path} must take one input of numbers, but takes {found}")
+        self._input, self._dtype = inputs[0].name, np.dtype(_DTYPES[inputs[0].type]).type
+        self._outputs = [item.name for item in outputs]
+        self.output_shapes = {item.name if len(outputs) > 1 else None: _shape(item) for item in outputs}
+        whole = name if (name := _DTYPES[inputs[0].type]) in _WHOLE else None
+        shape = _shape(inputs[0])
+        self.signature = Signature.of_shape(shape, whole) if shape else Signature(whole=whole)
 
     def __call__(self, batch: Any) -> Any:
-        batch = batch.astype(self._dtype, order="C", copy=False)
+        batch = as_input(batch, self._dtype)
         outputs = (
             self._run_on_gpu(batch) if self._device.is_gpu else self._session.run(None, {self._input: batch})
         )
@@ -52,7 +70,11 @@ class OnnxPredictor(Predictor):
         return [_view(cupy, value) for value in binding.get_outputs()]
 
     def working_bytes(self, batch: Any) -> int:
-        return int(batch[:, 0].size) * _ASSUMED_BYTES_PER_VOXEL
+        return int(batch.size // batch.shape[self.channel_axis]) * _ASSUMED_BYTES_PER_VOXEL
+
+
+def _shape(item: Any) -> Shape:
+    return tuple(length if isinstance(length, int) else None for length in item.shape or ())
 
 
 def _open(path: Path, options: PredictorOptions) -> Any:
@@ -78,6 +100,6 @@ def _open(path: Path, options: PredictorOptions) -> Any:
 
 def _view(cupy: Any, value: Any) -> Any:
     """A CuPy array on the runtime's memory, which it keeps alive."""
-    dtype = np.dtype(_DTYPES.get(value.data_type()) or value.data_type().removeprefix("tensor(")[:-1])
+    dtype = np.dtype(_DTYPES[value.data_type()])
     memory = cupy.cuda.UnownedMemory(value.data_ptr(), int(np.prod(value.shape())) * dtype.itemsize, value)
     return cupy.ndarray(tuple(value.shape()), dtype, cupy.cuda.MemoryPointer(memory, 0))

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +39,12 @@ def to_array(tensor: Any, dtype: Any = None, copy: bool = False) -> np.ndarray:
     layout = torch.contiguous_format if copy else torch.preserve_format
     plain = tensor.detach().as_subclass(torch.Tensor)
     return plain.to("cpu", dtype, copy=copy, memory_format=layout).resolve_conj().numpy()
+
+
+def sized(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors of a state dict, without the lazy ones that have no shape yet."""
+    tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
+    return {name: tensor for name, tensor in tensors.items() if not torch.nn.parameter.is_lazy(tensor)}
 
 
 def with_arrays(state: Any) -> Any:

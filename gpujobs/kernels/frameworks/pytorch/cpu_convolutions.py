@@ -52,7 +52,8 @@ class ConvolutionTuning:
                 parameter.data = _laid_out(parameter.data, self.channels_last)
 
     def _can_pack(self, layer: Any, x: Any) -> bool:
-        return self.finite and self.channels_last and x.ndim == 5 and x.shape[1] == layer.in_channels
+        usual = x.ndim == 5 and x.shape[1] == layer.in_channels and layer.weight.dtype == torch.float32
+        return usual and self.finite and self.channels_last
 
     def _convolve(self, layer: Any, packed: tuple[Any, Any] | None, x: Any, weight: Any, bias: Any) -> Any:
         if packed and weight is layer.weight and self._can_pack(layer, x):
@@ -95,7 +96,9 @@ def _laid_out(tensor: Any, channels_last: bool = True) -> Any:
 def _convolution(
     x: Any, weight: Any, bias: Any, padding: Any, stride: Any, dilation: Any, groups: int = 1
 ) -> Any:
-    usual = x.ndim == 5 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype
+    usual = (
+        x.ndim == 5 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype == torch.float32
+    )
     if not usual or torch.is_autocast_enabled("cpu"):
         return functional.conv3d(x, weight, bias, stride, padding, dilation, groups)
     # On its own, PyTorch takes a path that is several times slower for a single 3-D window.

@@ -1,11 +1,12 @@
 """Inference with PyTorch modules, TorchScript files and `torch.export` programs."""
 
 import io
-import pickle
+import re
 import sys
 import zipfile
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpujobs.errors import InputError, require
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, check_weights
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, as_input
 from gpujobs.kernels.frameworks.pytorch import common
+from gpujobs.kernels.frameworks.pytorch.checkpoints import load_weights
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
+from gpujobs.kernels.frameworks.pytorch.modes import Evaluation
 from gpujobs.nested import map_leaves
 
-_NESTED_UNDER = ("state_dict", "model_state_dict", "model", "network_weights")
+_WANTS_HALF = re.compile("half|bfloat16", re.IGNORECASE)
 _LIVE_ACTIVATIONS = 4
 """About how many tensors of the largest size a network holds at once: input, output, a skip, a copy."""
 
@@ -32,22 +35,48 @@ class TorchPredictor(Predictor):
         self._device = device = options.device
         common.check_device(device)
         model = _load_file(model) if isinstance(model, Path) else model
+        self._saved_types: list[tuple[Any, Any]] = []
         if exported := isinstance(model, torch.export.ExportedProgram):
             from torch.export.passes import move_to_device_pass
 
-            self.signature = _exported_signature(model)
-            self._net = move_to_device_pass(model, str(device)).module()  # it has no eval(): it was traced
-        else:
-            parameters = _sized(dict(model.named_parameters())).items()
-            self.signature = Signature.of_weights(p.ndim for name, p in parameters if name.endswith("weight"))
-            self._net = model.eval().float().to(device)
+            self.signature, self._dtype = _exported_input(model)
+            model = move_to_device_pass(model, str(device)).module()
+        evaluation = Evaluation(model)
+        if evaluation.graph_changed and isinstance(model, torch.jit.ScriptModule):
+            model = self.unpack(self.pack(model))  # one that has run keeps a compiled copy of its graph
+        self._net = model if exported else self._converted(model, options.precision).to(device)
+        self.notes = evaluation.notes
+        if evaluation.mixes_samples:
+            self.signature = replace(self.signature, batch=self.signature.batch or 1)
         if options.weights is not None:
-            _load_weights(self._net, options.weights)
+            load_weights(self._net, options.weights, options.weights_key)
         self._tuning = None if exported else ConvolutionTuning(self._net, options)
         half, kind = common.HALF_TYPES.get(options.precision), "cuda" if device.is_gpu else "cpu"
         self._precision = partial(torch.autocast, kind, half) if half else nullcontext
         # Choosing kernels by timing them, or by re-optimising after a few calls, would change the last bits.
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+
+    def _converted(self, model: Any, precision: str) -> Any:
+        """A network that is float64 throughout stays so. Any other gets float32, which holds half exactly."""
+        parameters = dict(model.named_parameters())
+        ndims = (p.ndim for name, p in common.sized(parameters).items() if name.endswith("weight"))
+        self.signature = Signature.of_weights(ndims)
+        tensors = [*parameters.values()] or [*model.buffers()]
+        types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        self._dtype = torch.float64 if types == {torch.float64} and precision == "fp32" else torch.float32
+        named = [*parameters.items(), *model.named_buffers()]
+        self._saved_types = [(name, t.dtype) for name, t in named if t.dtype in common.HALF_TYPES.values()]
+        return model if self._dtype == torch.float64 else model.float()
+
+    def _return_to_half(self, error: RuntimeError) -> bool:
+        """Undo that if `error` shows that the code of the network needs half. Returns whether it did."""
+        if not (self._saved_types and _WANTS_HALF.search(str(error))):
+            return False
+        tensors = dict([*self._net.named_parameters(), *self._net.named_buffers()])
+        for name, dtype in self._saved_types:
+            tensors[name].data = tensors[name].data.to(dtype)
+        self._dtype, self._saved_types = self._saved_types[0][1], []
+        return True
 
     @staticmethod
     def pack(model: Any) -> bytes:
@@ -80,15 +109,16 @@ class TorchPredictor(Predictor):
         try:
             return self._forward(batch.copy())  # the net may overwrite it, and then fail
         except RuntimeError as error:
-            if not self._tuning.give_up_layout(error):
+            if not (self._tuning.give_up_layout(error) or self._return_to_half(error)):
                 raise
-        return self._forward(batch)
+        return self(batch)
 
     def _forward(self, batch: Any) -> Any:
+        batch = as_input(batch, self.signature.whole) if self.signature.whole else batch
         # CuPy and PyTorch both work on the default stream here, so DLPack shares memory without a wait.
         tensor = torch.from_dlpack(batch) if self._device.is_gpu else torch.from_numpy(batch)
         with torch.no_grad(), torch.jit.optimized_execution(False), self._precision():
-            return map_leaves(self._output, self._net(tensor))
+            return map_leaves(self._output, self._net(tensor.to(self._dtype)))
 
     def _output(self, value: Any) -> Any:
         """A contiguous array that stays on the device. Floats become float32, and whole numbers are kept."""
@@ -129,14 +159,8 @@ class _LargestTensor(TorchDispatchMode):
         return result
 
 
-def _sized(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors of a state dict, without the lazy ones that have no shape yet."""
-    tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
-    return {name: tensor for name, tensor in tensors.items() if not torch.nn.parameter.is_lazy(tensor)}
-
-
 def _values(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: common.to_array(tensor, torch.float64) for name, tensor in _sized(state).items()}
+    return {name: common.to_array(tensor, torch.float64) for name, tensor in common.sized(state).items()}
 
 
 def _load_program(file: Any) -> Any:
@@ -160,41 +184,9 @@ def _load_file(path: Path) -> Any:
     return program
 
 
-def read_weights(path: Path) -> Mapping[str, Any]:
-    if path.suffix.lower() == ".safetensors":
-        return require("safetensors.torch", "torch", f"reading {path.name}").load_file(path)
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise InputError(
-            f"{path} holds more than weights, or is damaged; save the net's state_dict()"
-        ) from None
-    if not isinstance(state, Mapping):
-        raise InputError(f"{path} holds a {type(state).__name__}, not a state dict")
-    return next((state[key] for key in _NESTED_UNDER if isinstance(state.get(key), Mapping)), state)
-
-
-def _load_weights(net: Any, weights: Mapping[str, Any]) -> None:
-    state = net.state_dict()
-    if prefix := _wrapper_prefix(state, weights):
-        weights = {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-    counters = {name: value for name, value in state.items() if name.endswith("num_batches_tracked")}
-    tensors = counters | common.with_tensors(dict(weights))
-    shapes = {name: tuple(tensor.shape) for name, tensor in _sized(state).items()}
-    check_weights({name: shapes.get(name) for name in state}, tensors)
-    net.load_state_dict(tensors)
-
-
-def _wrapper_prefix(state: Mapping[str, Any], weights: Mapping[str, Any]) -> str:
-    """What DDP, torch.compile or a Lightning module put before every name, if there is one such prefix."""
-    first = next(iter(state), "")
-    prefixes = [name.removesuffix(first) for name in weights if name.endswith(f".{first}")]
-    needed = [name for name in state if not name.endswith("num_batches_tracked")]
-    whole = [prefix for prefix in prefixes if all(prefix + name in weights for name in needed)]
-    return whole[0] if len(whole) == 1 and first not in weights else ""
-
-
-def _exported_signature(program: Any) -> Signature:
+def _exported_input(program: Any) -> tuple[Signature, Any]:
     name = program.graph_signature.user_inputs[0]
     example = next(node.meta["val"] for node in program.graph.nodes if node.name == name)
-    return Signature.of_shape([length if isinstance(length, int) else None for length in example.shape])
+    whole = None if example.is_floating_point() else str(example.dtype).removeprefix("torch.")
+    shape = [length if isinstance(length, int) else None for length in example.shape]
+    return Signature.of_shape(shape, whole), example.dtype

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from gpujobs import InputError, Model, Tiles, infer, multi_inference
+from gpujobs.devices import Device
 from gpujobs.kernels import chainer
+from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import resolve
 from tests.inference.models import CPUS, noise, patches_by_loop
 
@@ -54,6 +56,35 @@ def test_a_patch_classifier_equals_a_plain_loop_border_positions_included(traine
 
     halved, _ = multi_inference(image, positions, Model(trained, precision="fp16"), ["cpu"], patch=9)
     assert 0 < abs(halved - predictions).max() < 0.05 and trained.conv.W.dtype == np.float32
+
+
+@pytest.mark.parametrize("save", ["save_npz", "save_hdf5"])
+def test_of_a_snapshot_with_two_models_the_user_chooses(trained, save):
+    other, batch = classifier(), noise(2, 1, 9, 9)
+    other(batch)
+    optimizers = {"main": L.Classifier(trained), "average": other}
+    optimizers = {name: chainer.optimizers.Adam().setup(link) for name, link in optimizers.items()}
+    updater = chainer.training.StandardUpdater(chainer.iterators.SerialIterator([0], 1), optimizers)
+    (trainer := chainer.training.Trainer(updater, lambda _: True)).run()
+    getattr(chainer.serializers, save)("snapshot_iter_1", trainer)
+
+    def run(key):
+        model = Model(classifier(), weights="snapshot_iter_1", weights_key=key)
+        return Ensemble(resolve(model), Device(), 1)(batch.copy())[None]
+
+    with pytest.raises(InputError, match="'updater/model:average', 'updater/model:main/predictor'"):
+        run(None)
+    assert np.array_equal(run("model:main"), evaluate(trained, batch))
+    assert np.array_equal(run("model:average"), evaluate(other, batch))
+
+
+def test_a_float64_link_computes_in_float64():
+    with chainer.using_config("dtype", np.float64):
+        link = chainer.Sequential(
+            *(L.Convolution2D(1, 1, 1, initialW=1, initial_bias=b) for b in (1e9, -1e9))
+        )
+    batch = noise(1, 1, 4, 4)
+    np.testing.assert_allclose(Ensemble(resolve(link), Device(), 1)(batch.copy())[None], batch, atol=1e-6)
 
 
 def test_a_3d_link_in_tiles_equals_one_pass():

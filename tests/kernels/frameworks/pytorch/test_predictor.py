@@ -9,15 +9,11 @@ from torch import nn
 
 from gpujobs import InputError, Model, Points, Tiles, Windows, infer
 from gpujobs.devices import Device
-from gpujobs.kernels.ensemble import Ensemble
+from gpujobs.kernels.frameworks.predictor import PredictorOptions
+from gpujobs.kernels.frameworks.pytorch.predictor import TorchPredictor
 from gpujobs.kernels.sources.resolve import resolve
 from tests.inference.models import CPUS, noise, patches_by_loop
-from tests.kernels.nets import ResidualUNet, meshnet, one_pass, small_net
-
-
-def loaded(model, values):
-    """What a worker would compute, in this process."""
-    return Ensemble(resolve(model), Device(), 1)(values[None].copy())[None][0]
+from tests.kernels.nets import ResidualUNet, loaded, meshnet, one_pass, small_net
 
 
 def layout():
@@ -135,6 +131,43 @@ def test_a_plain_function_may_return_a_tensor_with_its_graph(dtype):
         return 2 * torch.from_numpy(batch).to(dtype).requires_grad_()
 
     assert loaded(doubled, np.ones((1, 2, 2), np.float32)).tolist() == [[[2, 2], [2, 2]]]
+
+
+def test_a_float64_network_computes_in_float64():
+    net, values = nn.Sequential(nn.Conv3d(1, 1, 1), nn.Conv3d(1, 1, 1)).double(), noise(1, 4, 4, 4)
+    for layer, offset in zip(net, (1e9, -1e9), strict=True):
+        layer.weight.data.fill_(1), layer.bias.data.fill_(offset)
+    np.testing.assert_allclose(loaded(net, values), values, atol=1e-6)
+
+
+def test_a_half_network_computes_in_float32_unless_its_code_needs_half():
+    class Casting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.half())
+
+    net, values = small_net().half(), noise(1, 4, 4, 8)
+    expected = one_pass(copy.deepcopy(net).float(), values)
+    np.testing.assert_allclose(loaded(net, values), expected, atol=1e-5)
+    np.testing.assert_allclose(loaded(Casting(*net), values), expected, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.int64])
+def test_an_exported_network_gets_the_type_that_it_states(dtype):
+    net = small_net().eval().to(dtype) if dtype.is_floating_point else nn.Embedding(9, 1)
+    x = torch.arange(8).reshape(1, 1, 2, 2, 2).to(dtype)
+    result = loaded(torch.export.export(net, (x,)), x[0].float().numpy())
+    np.testing.assert_allclose(result, net(x)[0].detach().float(), atol=1e-3)
+
+
+@pytest.mark.parametrize("value", [2**24 + 1, True])
+def test_whole_numbers_keep_their_type(value):
+    class Constant(nn.Module):
+        def forward(self, x):
+            return torch.full(x.shape, value)
+
+    result = TorchPredictor(Constant(), PredictorOptions(Device(), 1))(noise(1, 1, 2, 2))
+    assert result.dtype == np.asarray(value).dtype and (result == value).all()
 
 
 def test_a_list_of_weights_is_an_ensemble():
