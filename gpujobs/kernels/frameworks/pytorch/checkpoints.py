@@ -103,4 +103,5 @@ def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> None:
         if unopened := [part for part in leaves(value) if isinstance(part, _Unopened)]:
             kind = type(unopened[0]).__name__
             raise InputError(f"the weights' entry {name} holds a {kind}; save it as tensors or plain values")
-    net.load_state_dict(dict(state) | common.with_tensors(chosen))
+    state.update(common.with_tensors(chosen))  # it keeps its metadata, which quantised layers need
+    net.load_state_dict(state)

@@ -21,7 +21,8 @@ class Evaluation:
     def __init__(self, net: Any) -> None:
         self.notes: list[str] = []
         self.graph_changed = False
-        if not net.training and (left := _layers_in_training(net)):
+        # A frozen TorchScript module has no `training`.
+        if not getattr(net, "training", True) and (left := _layers_in_training(net)):
             self.notes.append(
                 f"the model is in evaluation mode but its layer {left[0]} is not, and all layers now are; "
                 "to keep such a mix, call the model in a function"
@@ -56,7 +57,7 @@ def _layers_in_training(net: Any) -> list[str]:
     return [
         name
         for name, layer in net.named_modules()
-        if layer.training
+        if getattr(layer, "training", False)
         and (
             getattr(layer, "running_mean", None) is not None
             or (isinstance(layer, torch.nn.modules.dropout._DropoutNd) and layer.p > 0)

@@ -1,7 +1,6 @@
 """Inference with PyTorch modules, TorchScript files and `torch.export` programs."""
 
 import io
-import re
 import sys
 import zipfile
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTunin
 from gpujobs.kernels.frameworks.pytorch.modes import Evaluation
 from gpujobs.nested import map_leaves
 
-_WANTS_HALF = re.compile("half|bfloat16", re.IGNORECASE)
+_OTHER_FLOATS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64}
 _LIVE_ACTIVATIONS = 4
 """About how many tensors of the largest size a network holds at once: input, output, a skip, a copy."""
 
@@ -68,14 +67,20 @@ class TorchPredictor(Predictor):
         self._saved_types = [(name, t.dtype) for name, t in named if t.dtype in common.HALF_TYPES.values()]
         return model if self._dtype == torch.float64 else model.float()
 
-    def _return_to_half(self, error: RuntimeError) -> bool:
-        """Undo that if `error` shows that the code of the network needs half. Returns whether it did."""
-        if not (self._saved_types and _WANTS_HALF.search(str(error))):
+    def _return_to_own_type(self, error: RuntimeError) -> bool:
+        """Go back to the saved type if `error` shows that the network's code or constants need it."""
+        cause = str(error).strip().rpartition("\n")[2].lower()
+        wanted = next(
+            (dtype for name, dtype in _OTHER_FLOATS.items() if name in cause and "type" in cause), None
+        )
+        own = {dtype for _, dtype in self._saved_types}
+        frozen = isinstance(self._net, torch.jit.ScriptModule) and not self._net.state_dict()
+        if wanted is None or self._dtype != torch.float32 or not (wanted in own or frozen):
             return False
         tensors = dict([*self._net.named_parameters(), *self._net.named_buffers()])
         for name, dtype in self._saved_types:
             tensors[name].data = tensors[name].data.to(dtype)
-        self._dtype, self._saved_types = self._saved_types[0][1], []
+        self._dtype = wanted
         return True
 
     @staticmethod
@@ -109,7 +114,7 @@ class TorchPredictor(Predictor):
         try:
             return self._forward(batch.copy())  # the net may overwrite it, and then fail
         except RuntimeError as error:
-            if not (self._tuning.give_up_layout(error) or self._return_to_half(error)):
+            if not (self._tuning.give_up_layout(error) or self._return_to_own_type(error)):
                 raise
         return self(batch)
 

@@ -51,6 +51,12 @@ def test_batch_norm_without_learnt_statistics_sees_one_input_at_a_time(save):
     assert_one_by_one(on_worker(save(net)), net)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_frozen_network_runs_in_its_own_type(dtype):
+    frozen = torch.jit.freeze(torch.jit.script(small_net().eval().to(dtype)))
+    assert_one_by_one(on_worker(frozen), small_net())
+
+
 def test_a_layer_that_was_left_in_training_on_purpose_gets_a_note(capfd):
     net = small_net().eval()
     net[1].train()
