@@ -1,8 +1,11 @@
 """Every error that gpujobs raises."""
 
 import reprlib
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from numbers import Real
+from types import MemberDescriptorType
 from typing import Any
 
 
@@ -35,6 +38,48 @@ class JobError(GpujobsError):
         self.results: dict[int, Any] = {}
         if traceback:
             self.add_note(f"In the worker:\n{traceback.rstrip()}")
+
+    def like_its_cause(self) -> "JobError":
+        """This error as an instance of the job's own exception too, with that one's `args` and attributes."""
+        cause = self.__cause__
+        # Those that steer a loop or a future would be swallowed, and a timeout of ours has no traceback.
+        steers = (
+            isinstance(cause, StopIteration | StopAsyncIteration) or type(cause).__name__ == "CancelledError"
+        )
+        if self.traceback and isinstance(cause, Exception) and not steers:
+            with suppress(Exception):  # a class that allows no subclass
+                return _joined(str(self), vars(self), cause)
+        return self
+
+
+class _JoinedError(JobError):
+    _parts: tuple[str, dict[str, Any], Exception]
+
+    def __str__(self) -> str:
+        return self._parts[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _joined, self._parts, {"results": self.results}
+
+
+@cache
+def _joined_class(kind: type) -> Any:
+    return type(JobError.__name__, (_JoinedError, kind), {"__module__": __name__})
+
+
+def _joined(message: str, attributes: dict[str, Any], cause: Exception) -> JobError:
+    original: Any = type(cause)
+    kind = _joined_class(original)
+    builtin = next(base for base in original.__mro__ if base.__module__ == "builtins")
+    error: JobError = builtin.__new__(kind, *cause.args)
+    for base in original.__mro__:  # such as `errno` and `filename`, which aren't in its `vars`
+        for member in vars(base).values():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):
+                    member.__set__(error, member.__get__(cause))
+    vars(error).update(vars(cause) | attributes, _parts=(message, attributes, cause))
+    error.args, error.__cause__ = cause.args, cause
+    return error
 
 
 class CollectiveError(GpujobsError):

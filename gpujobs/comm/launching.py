@@ -8,11 +8,13 @@ from gpujobs.comm.group import World
 from gpujobs.comm.local_ranks import LocalRanks, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
+from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import Death, Worker, receive
+from gpujobs.scheduler.workers.script_state import ScriptState, follow, script_state
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.scheduler.workers.startup import keep_heap
 
@@ -42,7 +44,7 @@ def launch(
             result = pack_result(f(Communicator(everyone), *args))
         return [packed.unpack() for packed in mpi.allgather(result)]
     try:
-        task = pack_job(f, None, None), pack_result(args)  # packed like a result, arrays arrive writable
+        task = pack_job((f, args), SharedCopies(), object()), script_state(modes=True)
     except Exception as error:
         raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
     with exit_on_sigterm():
@@ -57,7 +59,7 @@ def launch(
     return results
 
 
-def _run_on_all(workers: list[Worker], task: tuple[Packed, Packed]) -> list[Any]:
+def _run_on_all(workers: list[Worker], task: tuple[Packed, ScriptState]) -> list[Any]:
     for worker in workers:
         worker.send(task)
     results: dict[int, Any] = {}
@@ -68,7 +70,7 @@ def _run_on_all(workers: list[Worker], task: tuple[Packed, Packed]) -> list[Any]
                 failure = Failure(f"its process {reply}") if isinstance(reply, Death) else reply
                 error = failure.error(rank, worker.placement.label, f"rank {rank}")
                 error.results = results
-                raise error
+                raise error.like_its_cause()
             results[rank] = reply.unpack()
     return [results[rank] for rank in range(len(workers))]
 
@@ -76,7 +78,9 @@ def _run_on_all(workers: list[Worker], task: tuple[Packed, Packed]) -> list[Any]
 def _run(channel: Channel, world: World) -> None:
     keep_heap()
     try:
-        f, args = (packed.unpack() for packed in channel.recv())
+        packed, script = channel.recv()
+        follow(script)
+        f, args = packed.unpack()
         channel.send(pack_result(f(Communicator(world.group()), *args)))
     except BaseException as error:
         # The others aren't told, since their errors about this rank could reach the caller before the cause.

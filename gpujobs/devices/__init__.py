@@ -14,6 +14,7 @@ from gpujobs.text import counted, inflected, note
 DeviceList = Iterable[int | str] | int | str | None
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+PLACEMENT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPUJOBS_CORES", *THREAD_VARIABLES)
 FREE_INTERVAL = 2.0
 MOST_WORKERS = 4096
 

@@ -49,6 +49,7 @@ class Tracker:
         self._label, self._unit, self._show = label, unit, bool(show)
         self.done, self.failed = int(done), 0
         self._detail, self._started = "", time.time()
+        self._opened = min(self._started, run.opened) if run else self._started
         self._counts = Counter(dict.fromkeys(workers, 0))
         self._busy: dict[str, float] = {}
         self._events = EventLog(self._run.path, self._started, len(workers)) if self._run else None
@@ -111,7 +112,8 @@ class Tracker:
                 # Time that a worker's first unit spent in no phase went on imports, so it is start-up.
                 start = max(start, end - float(sum(seconds.values())))
             self._counts[worker] += count
-            self._busy[worker] = self._busy.get(worker, 0.0) + end - start
+            busy = min(end - start, float(sum(seconds.values()))) if seconds else end - start
+            self._busy[worker] = self._busy.get(worker, 0.0) + busy
             if self._events:
                 self._events.work(worker, int(count), start, end, seconds or {"compute": end - start})
 
@@ -145,7 +147,8 @@ class Tracker:
                 self._events.add(kind, time.time(), fields)
 
     def summary(self) -> str:
-        elapsed = max(time.time() - self._started, 1e-6)
+        """Its figures are the report's: they count from the opening of the run, and only time in a phase."""
+        elapsed = max(time.time() - self._opened, 1e-6)
         width = max(map(len, self._counts), default=0)
         digits = len(counted(max(self._counts.values(), default=0), self._unit))
         failed = f", {self.failed:,} failed" if self.failed else ""

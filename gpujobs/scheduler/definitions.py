@@ -3,10 +3,12 @@
 Stored results name this module and `_fill_unless_ours`, so neither may be moved or renamed.
 """
 
+import copyreg
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +33,22 @@ def reduce_outgoing(definition: Any, reduce: Callable[[Any], Any]) -> Any:
     if isinstance(definition, type) and reduction is not NotImplemented:
         _sent.add(definition)
     return reduction
+
+
+def allow_module_proxies() -> None:
+    """Let every pickler send by name a module with a class of its own, such as `torch.backends.cudnn`."""
+    kinds = ModuleType.__subclasses__()
+    for kind in kinds:  # the list grows meanwhile
+        kinds += type.__subclasses__(kind)
+        if kind not in copyreg.dispatch_table and kind.__reduce__ is object.__reduce__:
+            copyreg.pickle(kind, _reduce_proxy)
+
+
+def _reduce_proxy(proxy: Any) -> Any:
+    for name, module in list(sys.modules.items()):
+        if module is proxy:
+            return import_module, (name,)
+    return object.__reduce_ex__(proxy, 4)
 
 
 def _being_imported(name: object) -> ModuleType | None:

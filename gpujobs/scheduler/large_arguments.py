@@ -1,22 +1,22 @@
 """Large arrays among a job's arguments: copied once into shared memory, however many jobs use them.
 
-A view of a `numpy.memmap` isn't copied at all: workers map its file.
+A job may write to them: the kernel then copies the page, and no other job sees the change.
 """
 
 import ctypes
-import mmap
-import os
+import resource
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from gpujobs.scheduler.shared_memory import HUGE_PAGE, Address, Segment, attach, is_held, mapping_at
+from gpujobs.scheduler.shared_memory import HUGE_PAGE, Address, Segment, attach, has_own_pages, is_held
 
 SHARE_FROM = 1 << 20
 MOST_COPIES = 64
 """Each copy holds a file descriptor. Past this many, further arrays travel inside their jobs."""
 RECENT = 4
+_QUICK_LOOK = 4 << 20
+"""Bytes whose pages are checked in about the time of one page fault."""
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -90,19 +90,48 @@ def _bytes_of(array: Any) -> Any:
 
 
 _alive: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
-_opened: dict[Address, Segment] = {}
-_opened_before: dict[Address, Segment] = {}
+
+
+class _Mapping:
+    """A worker's private view of a copy. Jobs use it in turn until one writes to it or keeps it.
+
+    A new mapping for each job would be simpler, but each would then fault in all the pages that it reads.
+    """
+
+    def __init__(self, address: Address, size: int) -> None:
+        self.memory = attach(address, size, private=True).memory
+        self.user: Callable[[], object] = lambda: None
+        self._first = self._checked = _page_faults()
+
+    def is_unused(self) -> bool:
+        if self.user() is not None:
+            return False
+        before, self._checked = self._checked, _page_faults()
+        if before == self._checked:  # a first write to a page is a fault
+            return True
+        # Looking through a huge mapping takes longer than faulting a few of its pages in again.
+        worth_a_look = len(self.memory) < _QUICK_LOOK * (64 + self._checked - self._first)
+        return worth_a_look and not has_own_pages(self.memory)
+
+
+def _page_faults() -> int:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
+_opened: dict[Address, _Mapping] = {}
+_opened_before: dict[Address, _Mapping] = {}
 
 
 def _open(address: Address, size: int, layout: tuple[Any, ...], writable: bool) -> Any:
     import numpy as np
 
     shape, dtype, order = layout
-    if writable:  # a mapping of its own, so that no other job sees what this one writes
-        return np.ndarray(shape, dtype, attach(address, size, private=True).memory, order=order)
-    segment = _opened.get(address) or _opened_before.get(address) or attach(address, size, private=True)
-    _opened[address] = segment
-    return np.ndarray(shape, dtype, np.frombuffer(memoryview(segment.memory).toreadonly(), "u1"), order=order)
+    mapping = _opened.get(address) or _opened_before.get(address)
+    _opened[address] = mapping = mapping if mapping and mapping.is_unused() else _Mapping(address, size)
+    array = np.ndarray(shape, dtype, mapping.memory, order=order)
+    array.flags.writeable, mapping.user = writable, weakref.ref(array)
+    return array
 
 
 def forget_unused(stays_idle: Callable[[float], bool]) -> None:
@@ -118,32 +147,3 @@ def forget_unused(stays_idle: Callable[[float], bool]) -> None:
         for address in [address for address in _opened_before if not is_held(address)]:
             del _opened_before[address]
         seconds = min(1.5 * seconds, 1.0)
-
-
-_inodes: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
-
-
-def reduce_mapped(array: Any) -> tuple[Any, ...] | None:
-    """A pickle reduction, or None unless a named file holds what the array shows."""
-    root = array
-    while hasattr(root.base, "base"):
-        root = root.base
-    if not (isinstance(root.base, mmap.mmap) and getattr(root, "filename", None)) or root.mode == "c":
-        return None
-    if root.base not in _inodes:
-        _inodes[root.base] = mapping_at(root.ctypes.data)[0]
-    path, inode = os.fspath(root.filename), _inodes[root.base]
-    with suppress(OSError):
-        if os.stat(path).st_ino == inode:  # not deleted or replaced since it was mapped
-            offset = root.offset + array.ctypes.data - root.ctypes.data
-            return _open_mapped, (path, inode, array.shape, array.dtype, offset, array.strides)
-    return None
-
-
-def _open_mapped(path: str, inode: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> Any:
-    import numpy as np
-
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_ino != inode:
-            raise FileNotFoundError(f"{path} was replaced after the job was submitted")
-        return np.ndarray(shape, dtype, np.memmap(file, "u1", "r"), offset, strides)

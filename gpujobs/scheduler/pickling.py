@@ -10,13 +10,14 @@ import marshal
 import pickle
 import sys
 from collections.abc import Sequence
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from gpujobs.scheduler.definitions import reduce_outgoing, sparing_the_original
-from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large, reduce_mapped
+from gpujobs.scheduler.definitions import allow_module_proxies, reduce_outgoing, sparing_the_original
+from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large
+from gpujobs.scheduler.mapped_arguments import reduce_mapped, writes_to_file
 from gpujobs.scheduler.tensors import reduce_tensor
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
@@ -62,6 +63,8 @@ class ResultPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), type):
             return sparing_the_original(super().reducer_override(value))
+        if issubclass(type(value), ModuleType):
+            allow_module_proxies()
         if _is_array(value):
             as_it_is = type(value).__name__ == "ndarray" and value.flags.writeable and value.flags.forc
             return (value if as_it_is else sys.modules["numpy"].array(value)).__reduce_ex__(5)
@@ -80,33 +83,24 @@ class _JobPickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is FunctionType or issubclass(type(value), type):
             return reduce_outgoing(value, super().reducer_override)
-        if type(value) is _Writable:
-            return self._reduce_array(value.array, writable=True)
+        if issubclass(type(value), ModuleType):
+            allow_module_proxies()
         if _is_array(value):
-            return self._reduce_array(value, writable=False)
-        reduction = reduce_tensor(value, _Writable)
+            return self._reduce_array(value)
+        reduction = reduce_tensor(value)
         return super().reducer_override(value) if reduction is NotImplemented else reduction
 
-    def _reduce_array(self, array: Any, writable: bool) -> Any:
-        array = sys.modules["numpy"].asarray(array)
-        if not is_large(array):
-            return array.__reduce_ex__(5)
-        if self._shared and not writable and (mapped := reduce_mapped(array)):
+    def _reduce_array(self, value: Any) -> Any:
+        array, is_output = sys.modules["numpy"].asarray(value), writes_to_file(value)
+        if self._shared and (is_output or is_large(array)) and (mapped := reduce_mapped(value)):
             return mapped
-        if self._shared and (copy := self._shared.copy_of(array, self._moment)):
+        if self._shared and is_large(array) and (copy := self._shared.copy_of(array, self._moment)):
             self.copies.append(copy)
-            return copy.reduction(writable)
-        # Read-only as if it were shared, so that a job behaves the same wherever it runs.
-        view = array.view() if array.flags.forc else array.copy()
-        view.flags.writeable = writable
-        return view.__reduce_ex__(5)
-
-
-class _Writable:
-    """The data of a tensor, which has no way to be read-only."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
+            return copy.reduction(writable=not is_output)
+        if is_output:  # its file is out of reach, so a write must fail rather than be lost
+            array = array.copy()
+            array.flags.writeable = False
+        return array.__reduce_ex__(5)
 
 
 def _is_array(value: Any) -> bool:

@@ -16,6 +16,8 @@ Address = tuple[int, int, int]
 HUGE_PAGE = 2 << 20
 """Linux aligns a mapping to this if its size is a multiple of it."""
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_ABSENT_OR_FILE = bytes(flags for flags in range(256) if flags < 0x40 or flags & 0x20)
+"""Top bytes of the entries in /proc/self/pagemap, whose first bits are: present, swapped, the file's."""
 _SLOW_HUGE_PAGE = 0.002
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -46,6 +48,18 @@ def mapping_at(address: int) -> tuple[int, int]:
             if start <= address < end:
                 return int(inode), int(offset, 16) + address - start
     return 0, 0
+
+
+def has_own_pages(memory: mmap.mmap) -> bool:
+    """Whether a private mapping has been written to. True also where the kernel doesn't tell."""
+    first = ctypes.addressof(ctypes.c_char.from_buffer(memory)) // mmap.PAGESIZE
+    size = 8 * -(-len(memory) // mmap.PAGESIZE)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), size, 8 * first)
+    except OSError:
+        return True
+    return len(entries) < size or bool(entries[7::8].translate(None, _ABSENT_OR_FILE))
 
 
 def write_all(fd: int, data: Any, offset: int = 0) -> None:

@@ -9,6 +9,7 @@ import pytest
 from gpujobs.errors import InputError
 from gpujobs.log import events as events_module
 from gpujobs.log import tracker as tracker_module
+from gpujobs.log.report.time_shares import phase_seconds
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.status import read_status
 from gpujobs.log.tracker import Tracker
@@ -33,6 +34,15 @@ def test_a_run_leaves_its_events_its_status_and_a_summary(capsys):
     assert not out
     assert err.endswith("f: finished in 4.0 s\n  a  2 jobs, busy 100%\n  b   1 job, busy 25%\n")
     assert not [thread for thread in threading.enumerate() if thread.name == "gpujobs-tracker"]
+
+
+def test_the_summary_counts_as_busy_what_the_report_does(capsys):
+    with tracked(workers=["a"], show=True) as tracker:
+        tracker.piece("a", 1, 2, compute=1)
+        tracker.piece("a", 2, 10, compute=5)
+    (attempt,) = attempts()
+    assert sum(phase_seconds(attempt.spans).values()) / attempt.seconds == 0.6
+    assert capsys.readouterr().err.endswith("busy 60%\n")
 
 
 def test_a_quiet_temporary_run_says_and_writes_nothing(capsys):

@@ -7,6 +7,7 @@ from gpujobs.errors import InputError
 from gpujobs.kernels.blobs import Blobs
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, inference_framework
 from gpujobs.kernels.sources.base import ModelSource
+from gpujobs.scheduler.definitions import allow_module_proxies
 
 
 class ObjectSource(ModelSource):
@@ -16,6 +17,7 @@ class ObjectSource(ModelSource):
     def of(cls, model: Any) -> Self:
         framework = inference_framework(model)
         name = getattr(model, "__name__", type(model).__name__)
+        allow_module_proxies()
         try:
             return cls(name, framework.predictor_class().pack(model), framework)
         except Exception as error:

@@ -21,6 +21,7 @@ from gpujobs.errors import DeviceError
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Ready, RunJobs
 from gpujobs.scheduler.pickling import Packed
+from gpujobs.scheduler.workers.script_state import ScriptState, script_state
 from gpujobs.scheduler.workers.startup import CallerState
 
 BATCH_LIMIT = 0.5
@@ -46,14 +47,19 @@ class RemoteOptions:
     needs_gpu: bool = field(default_factory=gpu_required)
     directory: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=_own_path)
+    script: ScriptState = field(default_factory=script_state)
 
 
 class _RemoteWorker:
     def __init__(self, placement: Placement, options: RemoteOptions) -> None:
         # The Dask worker's environment, with the client's directory and modules where it sees them.
         directory = options.directory if os.path.isdir(options.directory) else os.getcwd()
-        caller = CallerState(directory=directory, path=[*options.path, *map(os.path.abspath, sys.path)])
-        self._backend = LocalBackend([placement], options.setup, options.preload, BATCH_LIMIT, caller)
+        path = [*options.path, *map(os.path.abspath, sys.path)]
+        caller = CallerState(directory=directory, path=path, script=options.script)
+        self._events: list[Event] = []
+        self._backend = LocalBackend(
+            [placement], options.setup, options.preload, BATCH_LIMIT, caller, self._events.append
+        )
         self._rank = placement.rank
         self.shares_worker = options.per_device > 1
         self._using = threading.Lock()
@@ -65,8 +71,10 @@ class _RemoteWorker:
             if message and not self._closed:
                 self._backend.send(self._rank, message)
             while not self._closed:
-                if events := self._backend.poll():
-                    return [event for _, event in events]
+                self._events.extend([event for _, event in self._backend.poll()])  # after any log records
+                if events := self._events[:]:
+                    self._events.clear()
+                    return events
             return []
 
     def close(self) -> None:

@@ -23,6 +23,8 @@ from gpujobs.scheduler.jobs.messages import Backend, Event, JobResults, Joined, 
 from gpujobs.scheduler.jobs.submission import Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, Packed
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.log_records import Logged
+from gpujobs.scheduler.workers.script_state import ScriptState
 from gpujobs.text import note
 
 
@@ -41,6 +43,7 @@ class _WorkerState:
     last_contact: float = 0.0
     """When it was last sent jobs, or reported."""
     function: Packed | None = None
+    script: ScriptState | None = None
 
 
 class Dispatcher:
@@ -138,7 +141,9 @@ class Dispatcher:
             if batch.submission.begin():
                 function, options = batch.submission.function, batch.submission.options
                 unseen = None if worker.function is function else function
-                message = RunJobs(unseen, batch.indices, batch.jobs, options.timeout, options.seed)
+                script = None if worker.script is batch.submission.script else batch.submission.script
+                message = RunJobs(unseen, batch.indices, batch.jobs, options.timeout, options.seed, script)
+                worker.script = batch.submission.script
                 worker.batch, worker.function, worker.last_contact = batch, function, time.time()
                 worker.reported, worker.seconds = 0, 0.0
                 self._backend.send(worker.placement.rank, message)
@@ -168,7 +173,9 @@ class Dispatcher:
         if isinstance(event, JobResults):
             self._on_results(worker, event)
         elif isinstance(event, Ready):
-            worker.ready, worker.function = True, None
+            worker.ready, worker.function, worker.script = True, None, None
+        elif isinstance(event, Logged):
+            event.handle()
         elif isinstance(event, Lost):
             self._on_loss(worker, event)
         elif isinstance(event, Left):

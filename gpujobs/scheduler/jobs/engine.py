@@ -19,6 +19,7 @@ from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job
 from gpujobs.scheduler.seeding import seeded_setup
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.script_state import ScriptWatcher
 from gpujobs.text import note
 
 BATCH_SECONDS = 0.008
@@ -31,6 +32,7 @@ class Engine:
     def __init__(self, backend: Backend) -> None:
         self.local = backend.local
         """Whether the workers are on this host."""
+        self.script = ScriptWatcher()
         self.dispatcher = Dispatcher(backend, BATCH_SECONDS if backend.local else CLUSTER_BATCH_SECONDS)
         self.shared = SharedCopies() if backend.local else None
         self._numbers = itertools.count()
@@ -58,7 +60,7 @@ class Engine:
             refused: Future[Any] = Future()
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
             return refused
-        single = SingleJob(packed, options, timed)
+        single = SingleJob(packed, options, None if timed else self.script.now(), timed)
         self.dispatcher.add(JobBatch(single, [index], [job]))
         return single.future
 

@@ -51,7 +51,7 @@ class JobReader(Submission):
         options: JobOptions,
         fixed: bool,
     ) -> None:
-        super().__init__(pack_function("the function", function, engine.shared), options)
+        super().__init__(pack_function("the function", function, engine.shared), options, engine.script.now())
         self._engine, self._jobs = engine, iter(jobs)
         self._moment = object() if fixed else None
         self._arrived: SimpleQueue[Outcomes | BaseException] = SimpleQueue()
@@ -100,7 +100,7 @@ class JobReader(Submission):
             for outcomes in self._as_they_end():
                 take(outcomes)
                 if outcomes.errors and not collect:
-                    raise outcomes.errors[0]
+                    raise outcomes.errors[0].like_its_cause()
         finally:
             self._withdraw()
             while not self._arrived.empty():
@@ -127,7 +127,7 @@ class JobReader(Submission):
                     held += outcomes.nbytes
                 while wanted in early:
                     if wanted in failed:
-                        raise failed[wanted]
+                        raise failed[wanted].like_its_cause()
                     if sizes:
                         held -= sizes.pop(wanted, 0)
                     yield early.pop(wanted)

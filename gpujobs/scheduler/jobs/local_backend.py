@@ -4,8 +4,9 @@ import os
 import signal
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError
@@ -15,6 +16,7 @@ from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.scheduler.workers import forkserver
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.preload import preload_for
 from gpujobs.scheduler.workers.process import Death, Worker, receive, stop
 from gpujobs.scheduler.workers.startup import CallerState
@@ -30,8 +32,8 @@ NOT_BEGUN = -1
 class _LocalWorker:
     """One placement, and the process that fills it now."""
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, caller: CallerState) -> None:
+        self.placement, self.caller = placement, caller
         self.segment = Segment(16)
         self.progress = memoryview(self.segment.memory).cast("d")
         self.process: Worker | None = None
@@ -71,15 +73,16 @@ class LocalBackend:
         preload: Sequence[str] = (),
         batch_limit: float = BATCH_LIMIT,
         caller: CallerState | None = None,
+        on_record: Callable[[Logged], None] = Logged.handle,
     ) -> None:
         self.placements = list(placements)
-        self._workers = {placement.rank: _LocalWorker(placement) for placement in placements}
-        self._setup, self._batch_limit = setup, batch_limit
+        self._setup, self._batch_limit, self._on_record = setup, batch_limit, on_record
         self._preload = preload_for(placements, [serve.__module__, *preload])
-        self._caller = caller or CallerState()
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._wakeup).atexit = False
         forkserver.warm_up(self._preload)
+        caller = caller or CallerState()
+        self._workers = {placement.rank: _LocalWorker(placement, caller) for placement in placements}
 
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
@@ -88,6 +91,8 @@ class LocalBackend:
         worker = self._workers[rank]
         worker.busy, worker.timeout = True, message.timeout
         worker.progress[POSITION], worker.progress[STARTED] = NOT_BEGUN, 0.0
+        if message.script:  # a new process runs `setup` under the first settings, but with this code
+            worker.caller = replace(worker.caller, script=worker.caller.script.with_code_of(message.script))
         if worker.process:
             worker.process.send(message)
 
@@ -125,7 +130,14 @@ class LocalBackend:
         worker.starts += 1
         args = (worker.segment, self._setup, self._batch_limit)
         try:
-            worker.process = Worker(worker.placement, serve, args, preload=self._preload, caller=self._caller)
+            worker.process = Worker(
+                worker.placement,
+                serve,
+                args,
+                preload=self._preload,
+                caller=worker.caller,
+                on_record=self._on_record,
+            )
         except (GpujobsError, OSError) as error:
             self.wake()
             return self._failed_to_start(worker, Failure(str(error)))

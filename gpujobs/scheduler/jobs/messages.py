@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from gpujobs.devices import Placement
 from gpujobs.scheduler.pickling import Packed
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.log_records import Logged
+from gpujobs.scheduler.workers.script_state import ScriptState
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class RunJobs:
     jobs: list[Any]
     timeout: float | None
     seed: int | None
+    script: ScriptState | None = None
+    """None if the worker follows it already."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Left:
     failure: Failure | None = None
 
 
-Event = Joined | Ready | JobResults | Lost | Left
+Event = Joined | Ready | JobResults | Lost | Left | Logged
 
 
 class Backend(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpujobs.errors import JobError, check_positive, whole_number
 from gpujobs.scheduler.pickling import Packed
+from gpujobs.scheduler.workers.script_state import ScriptState
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Done:
 class Submission(ABC):
     """The dispatcher's thread calls these methods."""
 
-    def __init__(self, function: Packed, options: JobOptions) -> None:
-        self.function, self.options = function, options
+    def __init__(self, function: Packed, options: JobOptions, script: ScriptState | None) -> None:
+        self.function, self.options, self.script = function, options, script
         self.batch_size = 1
         self.batched = True
 
@@ -97,8 +98,10 @@ class _Future(Future[Any]):
 class SingleJob(Submission):
     """One job, with a future for its value or, if `timed`, for its `Done`."""
 
-    def __init__(self, function: Packed, options: JobOptions, timed: bool) -> None:
-        super().__init__(function, options)
+    def __init__(
+        self, function: Packed, options: JobOptions, script: ScriptState | None, timed: bool
+    ) -> None:
+        super().__init__(function, options, script)
         self.future = _Future()
         self._timed = timed
 
@@ -110,7 +113,7 @@ class SingleJob(Submission):
             return
         (value,) = outcomes.values
         if outcomes.errors:
-            self.future.set_exception(value)
+            self.future.set_exception(value if self._timed else value.like_its_cause())
         elif self._timed:
             self.future.set_result(Done(value, outcomes.worker, outcomes.start, outcomes.end))
         else:

@@ -20,10 +20,12 @@ from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.script_state import follow, has_other_code
 
 POSITION, STARTED = 0, 1
 """A worker's progress, which the parent can read even when the worker is stuck or dead: the current job's
 place in its batch, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
+_NO_FUNCTION = Failure("no function was sent")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -99,12 +101,18 @@ class _JobRunner:
         self._progress = memoryview(progress.memory).cast("d")
         self._extras, self._pid = extras, os.getpid()
         self._seeder = Seeder()
-        self._call: Callable[[Any], Any] | Failure = Failure("no function was sent")
+        self._call: Callable[[Any], Any] | Failure = _NO_FUNCTION
 
     def run(self, message: RunJobs, batch: _RunningBatch) -> None:
         self._progress[POSITION] = 0
+        if message.script and has_other_code(message.script):
+            batch.report(give_back=True, last=True, restarting=True)
+            return
         if message.function:
+            self._call = _NO_FUNCTION  # lets go of the last one's arrays
             try:
+                if message.script:
+                    follow(message.script)
                 self._call = _taking_a_job(message.function.unpack(), self._extras)
             except BaseException as error:
                 self._call = Failure.of(error, "the function could not be loaded in the worker")

@@ -36,7 +36,7 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # a finalizer may log in the middle of a send
 
     @staticmethod
     def pair() -> tuple[socket.socket, socket.socket]:

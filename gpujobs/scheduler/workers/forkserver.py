@@ -35,22 +35,28 @@ _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 # whatever the workers left running. The path comes first, or a signal.py in the directory would be imported.
 _SERVER = f"""{SERVER_MARK}
 import sys
-address, listener, alive, preload, *sys.path[:] = sys.argv[1:]
+address, caller, listener, alive, preload, *sys.path[:] = sys.argv[1:]
 import gc, os, shutil, signal
 gc.disable()
 signal.signal(signal.SIGTERM, lambda *_: None)
-try:
-    from gpujobs.scheduler.workers import forkserver, orphans, startup
-    orphans.adopt_orphans()
-    forkserver.serve(int(listener), int(alive), preload.split())
-except Exception:
-    sys.excepthook(*sys.exc_info())
-finally:
+def leave():
+    signal.signal(signal.SIGRTMIN, lambda *_: None)
     try:
         shutil.rmtree(os.path.dirname(address), ignore_errors=True)
         orphans.kill_orphans()
     finally:
         os._exit(0)
+try:
+    from gpujobs.scheduler.workers import orphans
+    orphans.adopt_orphans()
+    orphans.when_orphaned(int(caller), int(alive), leave)
+    from gpujobs.scheduler.workers import forkserver, startup
+    forkserver.serve(int(listener), int(alive), preload.split())
+except Exception:
+    if os.getppid() == int(caller):
+        sys.excepthook(*sys.exc_info())
+finally:
+    leave()
 """
 
 
@@ -87,7 +93,7 @@ class _Server:
             listener.bind(self._address)
             listener.listen()
             fds = (listener.fileno(), alive_r)
-            arguments = [self._address, *map(str, fds), " ".join(modules), *_import_path()]
+            arguments = [self._address, *map(str, (os.getpid(), *fds)), " ".join(modules), *_import_path()]
             self.process = subprocess.Popen(
                 [sys.executable, *util._args_from_interpreter_flags(), "-c", _SERVER, *arguments],
                 pass_fds=fds,

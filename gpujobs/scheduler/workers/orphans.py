@@ -2,14 +2,17 @@
 
 import ctypes
 import os
+import select
+import signal
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 SERVER_MARK = "# gpujobs-forkserver"
-_PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_SWEEP = 5.0
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LONGEST_SWEEP, _LONGEST_WAIT = 5.0, 1.0
 
 
 def kill_descendants(pid: int) -> bool:
@@ -40,6 +43,22 @@ def adopt_orphans() -> None:
     """In the forkserver: become the parent of every descendant that outlives its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
+
+
+def when_orphaned(parent: int, alive: int, leave: Callable[[], None]) -> None:
+    """In the forkserver: call `leave` as soon as the caller has ended, even in the middle of an import."""
+    server = os.getpid()
+
+    def check(*_: object) -> None:
+        if os.getpid() == server and os.getppid() != parent:  # the signal also comes when a thread ends
+            # The pipe closes once the workers have died, unless a request that is still unread holds it.
+            (poller := select.poll()).register(alive, select.POLLIN)
+            poller.poll(1000 * _LONGEST_WAIT)
+            leave()
+
+    signal.signal(signal.SIGRTMIN, check)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGRTMIN, 0, 0, 0)))
+    check()
 
 
 def kill_orphans() -> None:

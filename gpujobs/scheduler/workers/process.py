@@ -13,12 +13,16 @@ from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.workers import startup
 from gpujobs.scheduler.workers.channel import Channel, readable
 from gpujobs.scheduler.workers.forkserver import Child
+from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.orphans import kill_descendants
 from gpujobs.scheduler.workers.preload import Preload
 
 GRACE = 2.0
 KILL_WAIT = 10.0
 """How long to wait for a killed process. One that is stuck in a driver is given up on."""
+
+_RECORDS_AT_ONCE = 100
+_NOTHING = object()
 
 _death_pipes: set[int] = set()
 """Our ends of the pipes whose closing makes the kernel kill a worker's process group."""
@@ -54,8 +58,9 @@ class Worker:
         *,
         preload: Preload | None = None,
         caller: startup.CallerState | None = None,
+        on_record: Callable[[Logged], None] = Logged.handle,
     ) -> None:
-        self.placement = placement
+        self.placement, self._on_record = placement, on_record
         self.death: Death | None = None
         ours, theirs = Channel.pair()
         self.channel = Channel(ours)
@@ -88,6 +93,21 @@ class Worker:
 
     def recv(self) -> Any:
         """The next message or, once the process has ended and none is left, its `Death`."""
+        while (message := self.recv_past_records()) is _NOTHING:
+            pass
+        return message
+
+    def recv_past_records(self) -> Any:
+        """As `recv`, but it waits no further once it has passed on a log record."""
+        for _ in range(_RECORDS_AT_ONCE):
+            if type(message := self._next()) is not Logged:
+                return message
+            self._on_record(message)
+            if self.channel.stays_quiet(0):
+                break
+        return _NOTHING
+
+    def _next(self) -> Any:
         channel = self.channel.fileno()
         if self.death is None and channel in readable([channel, self.sentinel], None):
             with suppress(EOFError):
@@ -116,11 +136,13 @@ def receive(
 ) -> Iterator[tuple[Worker, Any]]:
     """Each worker that has sent a message or has died, with that message or its `Death`.
 
-    It waits up to `timeout` seconds for the first, or until a descriptor in `also` is readable.
+    It waits up to `timeout` seconds for the first, or until a descriptor in `also` is readable. A log
+    record ends the wait too.
     """
     watched = [(worker, (worker.channel.fileno(), worker.sentinel)) for worker in workers]
     ready = readable([*also, *(fd for _, fds in watched for fd in fds)], timeout)
-    return ((worker, worker.recv()) for worker, fds in watched if not ready.isdisjoint(fds))
+    received = ((worker, worker.recv_past_records()) for worker, fds in watched if not ready.isdisjoint(fds))
+    return (each for each in received if each[1] is not _NOTHING)
 
 
 def receive_all(workers: Collection[Worker], timeout: float | None) -> Iterator[tuple[Worker, Any]]:

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,8 @@ from typing import Any
 from gpujobs.devices import Placement, set_current_device
 from gpujobs.errors import InputError
 from gpujobs.scheduler.workers.channel import Channel, readable
+from gpujobs.scheduler.workers.log_records import send_records
+from gpujobs.scheduler.workers.script_state import ScriptState, follow, script_state
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_HEAP = 1 << 30
@@ -39,13 +42,14 @@ def _modules_being_imported() -> frozenset[str]:
 
 @dataclass(frozen=True)
 class CallerState:
-    """The caller's environment, directory and import path, as they are when this is created."""
+    """The caller's environment, directory, import path and settings, as they are when this is created."""
 
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     directory: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=lambda: list(sys.path))
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     modules: frozenset[str] = field(default_factory=_modules_being_imported)
+    script: ScriptState = field(default_factory=script_state)
 
 
 def run(*handles: Any) -> None:
@@ -68,8 +72,13 @@ def run(*handles: Any) -> None:
         _enter(caller)
         occupy(placement)
         _reseed()
+        send_records(channel.send)
+        follow(caller.script)
         main, args = channel.recv()
-        main(channel, *args)
+        try:
+            main(channel, *args)
+        finally:
+            warnings.simplefilter("ignore", ResourceWarning)  # what is still open closes with the process
     atexit._run_exitfuncs()  # a forked process skips them, and libraries remove their scratch files there
 
 

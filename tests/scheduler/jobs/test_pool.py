@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import gc
 import itertools
 import os
@@ -135,16 +136,87 @@ def backing(array):
     return mapping_at(array.ctypes.data)[0]
 
 
-def test_a_large_array_is_shared_once_and_read_only(pool):
+def test_a_large_array_is_shared_once(pool):
     array = np.arange(1e6)
     seen = list(
         pool.imap(lambda a, i: (backing(a), a.flags.writeable, a[i]), [(array, i) for i in range(40)])
     )
-    assert seen == [(seen[0][0], False, index) for index in range(40)] and seen[0][0]
-    assert "read-only" in str(pool.submit(lambda a: a.fill(0), array).exception())
+    assert seen == [(seen[0][0], True, index) for index in range(40)] and seen[0][0]
     returned = pool.submit(lambda a: a, array).result()
     returned[0] = 5
     assert array[0] == 0 == pool.submit(lambda a: a[0], array).result()
+
+
+@pytest.mark.parametrize("size", [100, 1_000_000])
+def test_a_job_may_edit_its_argument_and_no_other_job_sees_that(pool, size):
+    def job(array, index):
+        before = array.sum()
+        if index % 3 == 0:
+            array[index] = 1
+        return before, array.sum()
+
+    array = np.zeros(size)
+    assert list(pool.imap(job, [(array, i) for i in range(30)])) == [(0, i % 3 == 0) for i in range(30)]
+    assert not array.any()
+
+
+def test_an_array_that_a_job_has_kept_is_not_edited_by_the_next():
+    def job(array, state):
+        state.append(array[:10])
+        array[0] = len(state) - 1
+        return [each[0] for each in state]
+
+    with DevicePool(["cpu"], setup=lambda _: []) as pool:
+        assert list(pool.imap(job, [np.zeros(1_000_000)] * 3))[-1] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("width", [10, 400_000])
+def test_jobs_write_to_a_memory_map_or_fail_where_its_file_is_gone(pool, width):
+    def fill(out, row):
+        out[row] = row + 1
+        out.flush()
+
+    out = np.lib.format.open_memmap("out.npy", "w+", "f4", (4, width))
+    list(pool.imap(fill, [(out, row) for row in range(3)]))
+    pool.submit(np.ndarray.fill, np.asarray(out[3]), 4).result()
+    assert out[:, -1].tolist() == [1, 2, 3, 4]
+    os.remove("out.npy")
+    with pytest.raises(ValueError, match="read-only"):
+        pool.submit(fill, out, 0).result()
+
+
+class Pruned(Exception):
+    def __init__(self, *, step):
+        super().__init__(f"at {step}")
+        self.step = step
+
+
+def throw(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("job", "kind", "name", "value"),
+    [
+        (lambda: int("x"), ValueError, "index", 0),
+        (lambda: {}["k"], KeyError, "args", ("k",)),
+        (lambda: Path("missing").read_text(), FileNotFoundError, "filename", "missing"),
+        (lambda: b"\xff".decode(), UnicodeDecodeError, "start", 0),
+        (lambda: throw(Pruned(step=3)), Pruned, "step", 3),
+        (lambda: throw(ExceptionGroup("all", [ValueError()])), ExceptionGroup, "message", "all"),
+    ],
+)
+def test_a_failure_is_a_job_error_and_the_jobs_own_exception(pool, job, kind, name, value):
+    assert isinstance(pool.submit(job).exception(), kind)
+    with pytest.raises(kind) as caught:
+        list(pool.imap(job, [()]))
+    for error in (caught.value, copy.copy(caught.value)):
+        assert isinstance(error, JobError) and getattr(error, name) == value and "job 0 failed" in str(error)
+
+
+def test_a_failure_never_poses_as_an_exit_or_the_end_of_a_loop(pool):
+    for job in (sys.exit, lambda: next(iter(()))):
+        assert type(pool.submit(job).exception()) is JobError
 
 
 def test_a_job_gets_an_array_as_it_was_when_the_job_was_given(pool):

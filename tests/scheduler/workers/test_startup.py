@@ -278,3 +278,16 @@ def test_a_process_that_has_occupied_a_placement_gets_its_variables_and_threads_
         assert (variables["CUDA_VISIBLE_DEVICES"], variables["MKL_NUM_THREADS"]) == ("3", "1")
         assert set(threads) == {1} and devices.current_device().id == 3
     assert state() == before
+
+
+def test_a_server_stops_importing_when_its_caller_has_left(tmp_path):
+    Path("slow.py").write_text("import os, time\nos.symlink(str(os.getpid()), 'pid')\ntime.sleep(1000)")
+    script = """
+import os, time
+from gpujobs.scheduler.workers import forkserver, preload
+forkserver.warm_up(preload.Preload(("slow",)))
+while not os.path.islink("pid"):
+    time.sleep(0.01)
+"""
+    assert python("-c", script) == ""
+    assert eventually(lambda: gone(int(os.readlink("pid"))))

@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError
 from gpujobs.nested import map_leaves
+from gpujobs.scheduler.definitions import allow_module_proxies
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -66,6 +67,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def dumps(value: Any) -> bytes:
     """A pickle for a worker, also of modules that PyTorch itself refuses to pickle."""
+    allow_module_proxies()
     pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=_Pickler)
     torch.save(value, buffer := io.BytesIO(), pickle_module=pickling, pickle_protocol=5)
     return buffer.getvalue()

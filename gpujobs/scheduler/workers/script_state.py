@@ -1,0 +1,174 @@
+"""What the script has set up in its process, and how a worker follows it.
+
+A worker makes only the changes from one state to the next, so what its `setup` has set stays until the script
+changes that same thing.
+"""
+
+import importlib.util
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gpujobs.devices import PLACEMENT_VARIABLES
+from gpujobs.scheduler.own_modules import OwnModule, loaded_modules, set_constants
+from gpujobs.scheduler.workers.log_records import Loggers, loggers_kept, read_loggers, write_loggers
+from gpujobs.scheduler.workers.settings import SETTINGS, Values, read_settings, write_settings
+
+
+class ScriptState(NamedTuple):
+    settings: Values
+    loggers: Loggers
+    imported: frozenset[str]
+    own: dict[str, OwnModule]
+    directory: str = ""
+    path: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str | None], ...] = ()
+    """These three hold only what has changed since the pool started."""
+
+    def with_code_of(self, other: "ScriptState") -> "ScriptState":
+        new = {name: its for name, its in other.own.items() if self.own.get(name, its).source != its.source}
+        return self._replace(own=other.own | self.own | new)
+
+
+def script_state(modes: bool = False) -> ScriptState:
+    return ScriptState(read_settings(modes), read_loggers(), *loaded_modules())
+
+
+class ScriptWatcher:
+    """A pool's view of its caller. `now` gives the same object for as long as nothing changes."""
+
+    def __init__(self) -> None:
+        self._last = script_state()
+        self._first = os.getcwd(), sys.path[:]
+        self._variables = dict(vars(os.environ)["_data"])  # undecoded, which compares a hundred times faster
+        self._lock = threading.Lock()
+
+    def now(self) -> ScriptState:
+        with self._lock:
+            directory, variables = self._last.directory, self._last.variables
+            with suppress(FileNotFoundError):
+                directory = here if (here := os.getcwd()) != self._first[0] or directory else ""
+            path = (
+                ()
+                if sys.path == self._first[1]
+                else tuple(each for each in sys.path if each not in self._first[1])
+            )
+            if (current := vars(os.environ)["_data"]) != self._variables:
+                changed = {os.fsdecode(name) for name, _ in current.items() ^ self._variables.items()}
+                names = sorted(changed.union(dict(variables)).difference(PLACEMENT_VARIABLES))
+                variables, self._variables = tuple((name, os.getenv(name)) for name in names), dict(current)
+            state = ScriptState(
+                read_settings(), read_loggers(), *loaded_modules(), directory, path, variables
+            )
+            if state != self._last:
+                self._last = state
+            return self._last
+
+
+class _Follower:
+    """A worker's side. As an import hook, it also sets up the modules that are imported only later."""
+
+    def __init__(self) -> None:
+        self._state = ScriptState({}, {}, frozenset(), {})
+        self._finding: set[str] = set()
+        self._importing = False
+        self._started = 0.0
+        self._first_directory = ""
+        self._first_variables: dict[str, str] = {}
+
+    def follow(self, new: ScriptState) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+            self._started, self._first_directory, self._first_variables = (
+                time.time(),
+                os.getcwd(),
+                dict(os.environ),
+            )
+        old, self._state = self._state, new
+        self._move(old, new)
+        write_settings(old.settings, new.settings)
+        write_loggers(old.loggers, new.loggers)
+        for name, module in new.own.items():
+            if name in sys.modules and module != old.own.get(name):
+                names = vars(sys.modules[name])
+                set_constants(names, module, old.own[name].constants if name in old.own else names)
+
+    def _move(self, old: ScriptState, new: ScriptState) -> None:
+        if new.directory != old.directory:
+            with suppress(FileNotFoundError):  # a cluster's worker may not see it
+                os.chdir(new.directory or self._first_directory)
+        sys.path[:0] = [each for each in new.path if each not in sys.path]
+        if new.imported != old.imported:
+            importlib.invalidate_caches()  # a module's file may be new
+        dropped = {name: self._first_variables.get(name) for name, _ in old.variables}
+        for name, value in (dropped | dict(new.variables)).items() - set(old.variables):
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    def has_other_code(self, new: ScriptState) -> bool:
+        """Whether this process has imported another version of a module than the script has."""
+        for name in new.own.keys() & sys.modules.keys():
+            if old := self._state.own.get(name):
+                if old.source != new.own[name].source:
+                    return True
+            else:  # a job imported it before the script did
+                with suppress(OSError):
+                    if os.stat(sys.modules[name].__file__ or "").st_mtime > self._started:
+                        return True
+        return False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        outermost = name in self._state.imported and not self._importing
+        if not (outermost or name in SETTINGS or name in self._state.own) or target or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            execute = self._import_again if outermost else self._import
+            vars(spec.loader)["exec_module"] = partial(execute, name, spec.loader.exec_module)
+        return spec
+
+    def _import(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        vars(module.__loader__).pop("exec_module", None)
+        own, path = self._state.own.get(name), module.__file__ or ""
+        if own and Path(path).read_bytes() != own.source:
+            exec(compile(own.source, path, "exec", dont_inherit=True), vars(module))
+        else:
+            execute(module)
+        if own:
+            set_constants(vars(module), own, vars(module))
+        write_settings({}, {key: value for key, value in self._state.settings.items() if key[0] == name})
+
+    def _import_again(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        """The script has made this import, heard its warnings, and perhaps overridden what it sets."""
+        theirs = self._state
+        later = SETTINGS.keys() - sys.modules.keys() | {name}
+        before = {key: value for key, value in read_settings().items() if key[0] not in later}
+        self._importing = True
+        try:
+            with warnings.catch_warnings(action="ignore"), loggers_kept(theirs.loggers):
+                self._import(name, execute, module)
+        finally:
+            self._importing = False
+        after = {key: value for key, value in read_settings().items() if key[0] in theirs.imported}
+        write_settings(
+            after, before | {key: value for key, value in theirs.settings.items() if key[0] in later}
+        )
+
+
+_follower = _Follower()
+follow, has_other_code = _follower.follow, _follower.has_other_code
