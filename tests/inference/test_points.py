@@ -75,3 +75,10 @@ def test_a_table_without_rows_gives_its_header_back():
     result = infer(noise(9, 9), lambda x: x[:, 0, 0, :2], ["cpu"], tiling=points, out="out.csv", run_dir="r")
     assert result.shape == (0, 2)
     assert Path("out.csv").read_text() == "name,y,x,prediction_0,prediction_1\n"
+
+
+def test_a_model_that_looks_across_its_batch_gets_one_patch_at_a_time():
+    image, positions = noise(30, 40), np.random.default_rng(0).integers(0, 30, (20, 2))
+    expected = [patch - patch.mean() for patch in patches_by_loop(image[None], positions, (5, 5))]
+    result = infer(image, lambda x: x - x.mean(), ["cpu"], tiling=Points(positions, 5))
+    np.testing.assert_allclose(result, expected, atol=1e-6)

@@ -107,7 +107,7 @@ def test_a_volume_that_is_one_tile_is_not_probed(shape, tiling, capfd):
     np.testing.assert_allclose(result, box_filter(batch).reshape(shape), atol=1e-6)
     is_thin = shape == (8, 8, 8)  # which costs a call, to see that the model takes so little
     assert (
-        take_calls() == 4 + (batch.ndim - 2) + is_thin + len(batch)
+        take_calls() == 5 + (batch.ndim - 2) + is_thin + len(batch)
         and "one tile of" in capfd.readouterr().err
     )
 

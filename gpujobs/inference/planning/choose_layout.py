@@ -42,7 +42,7 @@ class ModelProfile:
     """The memory that a worker may use on its device."""
     on_gpu: bool
     batch: int | None = None
-    """The batch size, if the model fixes it."""
+    """The batch size, if the model fixes it; 1 if its output depends on the rest of the batch."""
     fixed: bool = False
     """Tiles must have the size in `tiling`, halo included."""
     single: bool = False

@@ -2,6 +2,7 @@
 
 import math
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.choose_layout import ModelProfile
+from gpujobs.inference.planning.choose_layout import CPU, GPU, ModelProfile
 from gpujobs.inference.tiling import Points, Tiling, stated_sizes
 from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import fill
@@ -65,9 +66,8 @@ class Trial:
         heads, crop = self._heads_and_crop(size, {key: tuple(v.shape[1:]) for key, v in outputs.items()})
         whole = tuple(_WHOLE.get(value.dtype.kind, value.dtype.name) for value in outputs.values())
         first = tuple(summary(ensemble, value) for value in outputs.values())
-        outputs = call(ensemble, batch.copy(), self.sliced, maps=self.gives_maps)
-        is_random = not same_outputs(first, tuple(summary(ensemble, value) for value in outputs.values()))
         del outputs
+        is_random, alone = self._what_changes(first, batch)
         low, high = float(self.sample.min()), float(self.sample.max())
         reference = Reference(
             batch.shape[1:], self.sliced, low, high if high > low else low + (abs(low) or 1)
@@ -82,11 +82,31 @@ class Trial:
             voxel_bytes=working // (math.prod(size) * (ensemble.signature.batch or 1)),
             budget=ensemble.arrays.budget(),
             on_gpu=ensemble.arrays.is_gpu,
-            batch=ensemble.signature.batch,
+            batch=1 if alone else ensemble.signature.batch,
             whole=whole if any(whole) else (),
             is_random=is_random,
             reference=None if is_random else reference.taken(ensemble),
         )
+
+    def _what_changes(self, first: Any, batch: Any) -> tuple[bool, bool]:
+        """Whether the model is random, and whether each input needs a batch to itself, as for `x.mean()`."""
+        ensemble = self.ensemble
+
+        def beside(*others: Any) -> Any:
+            joined = ensemble.arrays.xp.concatenate([batch, *others])
+            outputs = call(ensemble, joined, self.sliced, maps=self.gives_maps)
+            return tuple(summary(ensemble, value[:1]) for value in outputs.values())
+
+        paired, most = None, (GPU if ensemble.arrays.is_gpu else CPU).batch_voxels
+        if ensemble.signature.batch != 1 and 2 * batch[0, 0].size <= most:
+            with suppress(Exception):  # a model may refuse such values
+                paired = beside(batch + 4 * (batch - batch.mean()) + (batch.std() or 1))
+        if paired and same_outputs(first, paired):
+            return False, False
+        if not same_outputs(first, beside()):
+            return True, False
+        # A larger batch alone may change the rounding.
+        return False, paired is not None and not same_outputs(paired, beside(batch))
 
     def per_axis(self, value: Any, depth: Any) -> tuple[Any, ...]:
         return per_axis(value, depth, self.rank, self.sliced)
