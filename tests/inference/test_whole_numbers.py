@@ -56,6 +56,14 @@ def test_where_windows_disagree_a_voxel_takes_the_label_of_the_nearest_and_float
     assert [each.dtype.name for each in found.values()] == ["uint8", "float32", "uint8"]
 
 
+def test_labels_that_were_cast_to_floats_are_not_blended():
+    def labelled(x):
+        return 2 * (x > x.mean(axis=(2, 3), keepdims=True)).astype(np.float32)
+
+    found = infer(noise(30, 30), labelled, ["cpu"], tiling=Windows(8))
+    assert found.dtype == np.float32 and np.unique(found).tolist() == [0, 2]
+
+
 def test_every_voxel_has_one_nearest_window_which_covers_it():
     for length, width, step in np.random.default_rng(0).integers(1, (60, 20, 20), (300, 3)).tolist():
         axis = WindowAxis(length, width, min(step, width))

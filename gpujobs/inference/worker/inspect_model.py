@@ -12,7 +12,7 @@ import numpy as np
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import InputError
 from gpujobs.inference.planning.choose_layout import CPU, GPU, ModelProfile
-from gpujobs.inference.tiling import Points, Tiling, stated_sizes
+from gpujobs.inference.tiling import Points, Tiling, Windows, stated_sizes
 from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import fill
 from gpujobs.inference.worker.reference import Reference, same_outputs, summary
@@ -65,6 +65,7 @@ class Trial:
         batch, outputs = self._first_call(size)
         heads, crop = self._heads_and_crop(size, {key: tuple(v.shape[1:]) for key, v in outputs.items()})
         whole = tuple(_WHOLE.get(value.dtype.kind, value.dtype.name) for value in outputs.values())
+        integral = [self._is_integral(value) for value in outputs.values()]
         first = tuple(summary(ensemble, value) for value in outputs.values())
         del outputs
         is_random, alone = self._what_changes(first, batch)
@@ -72,6 +73,9 @@ class Trial:
         reference = Reference(
             batch.shape[1:], self.sliced, low, high if high > low else low + (abs(low) or 1)
         )
+        if isinstance(tiling, Windows) and any(integral) and not ensemble.options.activation:
+            labels = zip(whole, integral, self._labels_in(reference, len(whole)), strict=True)
+            whole = tuple(dtype or ("float32" if real and noisy else None) for dtype, real, noisy in labels)
         working = ensemble.working_bytes(batch if self.sliced is None else batch.squeeze(2 + self.sliced))
         return ModelProfile(
             tiling,
@@ -87,6 +91,23 @@ class Trial:
             is_random=is_random,
             reference=None if is_random else reference.taken(ensemble),
         )
+
+    def _is_integral(self, output: Any) -> bool:
+        """From 128 on, half precision has little else."""
+        most = 2**22 if self.ensemble.options.precision == "fp32" else 128
+        floats = output.dtype.kind == "f"
+        return floats and bool(
+            (self.ensemble.arrays.xp.rint(output) == output).all() & (abs(output) < most).all()
+        )
+
+    def _labels_in(self, reference: Reference, count: int) -> list[bool]:
+        """Which outputs are labels cast to floats: even noise gives several whole numbers."""
+        with suppress(Exception):  # a model may refuse such values
+            outputs = call(
+                self.ensemble, self.ensemble.arrays.xp.asarray(reference.sample()[None]), self.sliced
+            )
+            return [self._is_integral(each) and bool(each.min() < each.max()) for each in outputs.values()]
+        return [False] * count
 
     def _what_changes(self, first: Any, batch: Any) -> tuple[bool, bool]:
         """Whether the model is random, and whether each input needs a batch to itself, as for `x.mean()`."""

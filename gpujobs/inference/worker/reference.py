@@ -29,14 +29,14 @@ class Reference:
 
     def taken(self, ensemble: Ensemble) -> Self | None:
         """With this model's outputs. None if it doesn't take the sample."""
-        batch = ensemble.arrays.xp.asarray(self._sample()[None])
+        batch = ensemble.arrays.xp.asarray(self.sample()[None])
         try:
             outputs = call(ensemble, batch, self.sliced, maps=False)
         except Exception:
             return None
         return replace(self, outputs=tuple(summary(ensemble, value) for value in outputs.values()))
 
-    def _sample(self) -> np.ndarray:
+    def sample(self) -> np.ndarray:
         """Coarse as well as fine, since a trained model may give one label for all of fine noise."""
         random, total = np.random.default_rng(0), np.zeros(self.shape, np.float32)
         for grain in _GRAINS:
