@@ -11,7 +11,8 @@ from pathlib import Path
 
 from gpujobs.cli.options import add_cluster, add_devices, add_run_options
 from gpujobs.errors import InputError
-from gpujobs.scheduler.shell.commands import MOST_BYTES, Command, expand_grid, read_commands
+from gpujobs.scheduler.shell.commands import Command, expand_grid
+from gpujobs.scheduler.shell.shell_file import MOST_BYTES, read_commands
 
 _DEVICES = re.compile(r"(\d|cpu|free|[, ])+")
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         label,
         args.devices,
         options,
-        fresh=args.fresh,
+        fresh=args.fresh or ("--" in args.argv and not args.grid),  # a lone command always runs
         show=not args.quiet,
         **{name: getattr(args, name) for name in ("cluster", "threads", "per_device", "gpus_per_job")},
     )

@@ -2,17 +2,19 @@
 
 A function counts by its bytecode, defaults, closure and attributes, and by the globals that it uses, followed
 through the functions and classes of its own module and of `__main__`. Comments and line numbers don't count.
-Other modules count by name only.
+Other modules count by name only. They and the texts that were met are noted, for a caller that looks further.
 """
 
 import copyreg
 import dis
 import hashlib
+import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -30,15 +32,20 @@ class Fingerprinter:
     """Digests for one function's jobs. If `fixed`, large arrays don't change meanwhile, and are read once."""
 
     def __init__(self, functions: Iterable[Any], fixed: bool) -> None:
-        self._modules = {"__main__", *(module for function in functions for module in _homes(function))}
+        self.homes = {"__main__", *(module for function in functions for module in _homes(function))}
         self._fixed = fixed
+        self.modules: set[str] = set()
+        self.texts: set[str] = set()
+        self._names: dict[int, Any] = {}
         self._large: dict[Any, tuple[bytes, Any]] = {}
         self._seen: dict[int, tuple[bytes, Any]] = {}
 
     def __call__(self, value: Any) -> bytes:
+        self.modules, self.texts = set(), set()
         try:
             return self._digest(value)
         finally:
+            self._names.clear()
             self._seen.clear()
 
     def _digest(self, value: Any) -> bytes:
@@ -62,21 +69,25 @@ class Fingerprinter:
 
     def _parts(self, value: Any) -> Iterable[Any]:
         if type(value) in (tuple, list):
+            if id(value) not in self._names:
+                self.texts.update(part for part in value if type(part) is str)
             return list(value)
         if type(value) is dict:
+            self.texts.update(part for part in value.values() if type(part) is str)
             return [part for item in value.items() for part in item]
         if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
             return [value.__name__]
         if isinstance(value, CodeType):
             counts = (value.co_argcount, value.co_kwonlyargcount, value.co_flags)
-            return [
-                value.co_code,
-                value.co_exceptiontable,
-                value.co_consts,
-                value.co_names,
-                value.co_varnames,
-                counts,
-            ]
+            names = value.co_names, value.co_varnames
+            self._names.update((id(each), each) for each in names)
+            return [value.co_code, value.co_exceptiontable, value.co_consts, *names, counts]
+        if isinstance(value, PurePath):
+            self.texts.add(os.fspath(value))
+            reduction = _reduced(value)
+            self._names[id(reduction[1])] = reduction[1]  # its parts name other places
+            return reduction
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, type):
@@ -93,6 +104,7 @@ class Fingerprinter:
         if self._is_ours(function) or "<locals>" in function.__qualname__:
             yield [_content(cell) for cell in function.__closure__ or ()]
         if self._is_ours(function):
+            self.modules |= _imported_names(function.__code__)
             names = sorted(_global_names(function.__code__) & function.__globals__.keys())
             yield {name: function.__globals__[name] for name in names}
             yield from (item for item in vars(function).items() if item[0] != "__wrapped__")
@@ -104,7 +116,8 @@ class Fingerprinter:
             yield {name: value for name, value in vars(kind).items() if name not in _CLASS_NOISE}
 
     def _is_ours(self, definition: Any) -> bool:
-        return definition.__module__ in self._modules or definition.__module__ not in sys.modules
+        self.modules.add(str(definition.__module__))
+        return definition.__module__ in self.homes or definition.__module__ not in sys.modules
 
     def _array(self, array: Any) -> bytes:
         if array.dtype.hasobject:
@@ -144,6 +157,16 @@ def _content(cell: CellType) -> Any:
 def _global_names(code: CodeType) -> set[str]:
     own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _imported_names(code: CodeType) -> set[str]:
+    names, module = set(), ""
+    for step in dis.get_instructions(code):
+        if step.opname == "IMPORT_NAME":
+            names.add(module := step.argval)
+        elif step.opname == "IMPORT_FROM":
+            names.add(f"{module}.{step.argval}")
+    return names.union(*(_imported_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _reduced(value: Any) -> list[Any]:

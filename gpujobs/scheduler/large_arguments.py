@@ -4,6 +4,7 @@ A job may write to them: the kernel then copies the page, and no other job sees 
 """
 
 import ctypes
+import mmap
 import resource
 import weakref
 from collections.abc import Callable
@@ -132,6 +133,11 @@ def _open(address: Address, size: int, layout: tuple[Any, ...], writable: bool) 
     array = np.ndarray(shape, dtype, mapping.memory, order=order)
     array.flags.writeable, mapping.user = writable, weakref.ref(array)
     return array
+
+
+def is_edited(array: Any) -> bool:
+    """In a worker: whether an array that came as a shared copy has been written to."""
+    return isinstance(array.base, mmap.mmap) and has_own_pages(array.base)
 
 
 def forget_unused(stays_idle: Callable[[float], bool]) -> None:

@@ -139,6 +139,22 @@ def set_constants(names: dict[str, Any], theirs: OwnModule, old: dict[str, Any])
             names[key] = value
 
 
+def changed_constants(module: OwnModule) -> dict[str, Any]:
+    """The constants that a worker takes over, where they differ from what the source says."""
+    written: dict[str, Any] = {}
+    for statement in ast.parse(module.source).body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            with suppress(ValueError, TypeError):
+                value = ast.literal_eval(statement.value)
+                written |= {node.id: value for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    names = sorted(module.constants.keys() - _computed(module))
+    return {
+        name: module.constants[name]
+        for name in names
+        if not _same(written.get(name, ...), module.constants[name])
+    }
+
+
 def _same(ours: Any, theirs: Any) -> bool:
     return type(ours) is type(theirs) and _is_data(ours) and bool(ours == theirs)
 

@@ -10,8 +10,9 @@ import pytest
 
 from gpujobs.cli import main
 from gpujobs.errors import InputError
-from gpujobs.scheduler.shell.commands import expand_grid, read_commands
-from gpujobs.scheduler.shell.execute import candidates
+from gpujobs.scheduler.shell.command_inputs import candidates
+from gpujobs.scheduler.shell.commands import expand_grid
+from gpujobs.scheduler.shell.shell_file import read_commands
 from tests.fake_nvml import FakeGpu, install
 from tests.support import GPUJOBS, command, eventually, gone, wait_until
 
@@ -190,10 +191,11 @@ def test_files_as_editors_save_them_give_the_same_commands(data):
         (b"a\n\xe9", "line 2"),
         (b"# nothing\n", "no commands"),
         (b"a \\\n", "backslash"),
+        (b"a\nfor x in y; do\nb", "line 2, opens"),
         (b"a" * 200_000, "128 kB"),
         (b"a\n" * 100_001, "limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_run_is_refused_with_the_cause(data, words):
     with pytest.raises(InputError, match=words):
@@ -243,10 +245,124 @@ def test_bad_input_gets_exit_code_2_and_runs_nothing(args, words, capsys):
     ],
 )
 def test_files_are_found_wherever_a_command_names_them(text, path):
+    for folder in ("sub", "pkg"):
+        Path(folder).mkdir()
+    Path("pkg/train.py").touch()
     assert path in candidates(text)
     assert "out.txt" not in candidates(f"true >out.txt; {text}".partition("#")[0])
 
 
-def test_a_line_that_would_leave_its_work_in_the_background_is_pointed_out(capsys):
-    read_commands(b"a 2>&1\nb \\&\nc &\nd &", "f")
-    assert capsys.readouterr().err.startswith("gpujobs: f, line 3, ends in &")
+def test_a_job_runs_again_when_anything_that_it_reads_has_changed(monkeypatch, capsys):
+    def change(path, text):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(text)
+
+    files = {"large": "x" * 2_000_000, "folder/a": "1", "one.dat": "1", "side.csv": "1"}
+    files |= {
+        "lib/settings.py": "import os\nos.getenv('GAIN')",
+        "job.py": "from lib import settings\n'side.csv'",
+    }
+    for path, text in files.items():
+        change(path, text)
+    words = {"a": "large", "b": "--in=folder", "c": "*.dat", "d": "job.py", "e": "$WORD"}
+    jobs(*(f": {word}; echo {name} >> ran" for name, word in words.items()))
+    assert (run("jobs.txt", *CPUS), ran()) == (0, list(words))
+    for step, expected in [
+        (lambda: change("large", "y" * 2_000_001) or change("folder/b", "") or change("two.dat", ""), "abc"),
+        (lambda: change("lib/settings.py", "import os\nos.getenv('GAIN', 1)"), "d"),
+        (lambda: change("side.csv", "2"), "d"),
+        (lambda: os.environ.update(GAIN="2", WORD="new"), "de"),
+        (lambda: os.environ.update(UNRELATED="1") or change("unrelated.py", ""), ""),
+    ]:
+        step()
+        assert (run("jobs.txt", *CPUS), ran()) == (0, list(expected))
+    assert "after a change to lib/settings.py" in capsys.readouterr().err
+
+
+def test_a_lone_command_always_runs():
+    for _ in range(2):
+        assert (run("--devices", "cpu", "--", "sh", "-c", "echo a >> ran"), ran()) == (0, ["a"])
+
+
+SHELL_FILE = """#!/bin/bash
+set -euo pipefail
+source ./env.sh  # it's short
+LR=0.1 NAME="a b"
+LIST=(x y)
+mkdir -p project
+cd "$(dirname "${BASH_SOURCE[0]}")/project" || { echo missing; exit 1; }
+say() {
+    echo "$@" >> ../ran
+}
+if [ -z "${UNSET:-}" ]; then
+    export MODE=fast
+fi
+say "1,$ENV,$LR,${NAME// /},${LIST[1]},$MODE,${PWD##*/}" &
+LR=0.2
+true &&
+    say "2,$LR"
+for n in 3 4; do
+    say $n &
+done
+cat >> ../ran <<END
+5,$LR
+END
+wait
+exit 0
+say never
+"""
+
+
+def test_a_shell_script_does_what_it_does_under_bash(capsys):
+    Path("env.sh").write_text("export ENV=torch")
+    subprocess.run(["bash", jobs(SHELL_FILE)], check=True)
+    expected = ran()
+    assert (run("jobs.txt", *CPUS, "-q"), ran(), len(logs())) == (0, expected, 4) and len(expected) == 5
+    assert capsys.readouterr().err.count("gpujobs: ") == 1
+    assert (run("jobs.txt", *CPUS), ran()) == (0, [])
+    assert (run(jobs(SHELL_FILE.replace("0.2", "0.3")), *CPUS), ran()) == (0, ["2,0.3", "3", "4", "5,0.3"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd a && python t.py",
+        "X=1 python t.py",
+        "X=1; echo $X > b",
+        "export X=1; t",
+        "cd a; mkdir b",
+        "source a | t",
+    ],
+)
+def test_a_line_that_also_does_work_affects_no_other(line):
+    assert [each.script for each in read_commands(f"{line}\nnext".encode(), "f")] == [line, "next"]
+
+
+def test_lines_that_only_source_scripts_are_jobs():
+    assert [each.script for each in read_commands(b"source a.sh\n. b.sh", "f")] == ["source a.sh", ". b.sh"]
+
+
+def test_no_job_runs_in_the_wrong_directory():
+    assert (run(jobs("cd missing", "echo a >> ran"), *CPUS), ran()) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0 true", "job 0 sets CUDA_VISIBLE_DEVICES"),
+        ("export CUDA_VISIBLE_DEVICES=1\ntrue", "job 0 sets CUDA_VISIBLE_DEVICES"),
+        ("true t.py", "t.py sets CUDA_VISIBLE_DEVICES"),
+        ("true --device cuda:1", "'cuda:1'"),
+        ("true --gpu_id=2", "'--gpu_id=2'"),
+        ("true &\nwait\ntrue", "line 2, is a wait"),
+        ("ls && cd .. && export A=1\ntrue", "line 1, both works"),
+        ("#!/bin/sh\ncd . && true\ncd . && true", ""),
+        ("OUT=$(date +%s)\ntrue", "line 1, runs before each job"),
+        ("true --gpu 0 cuda:0 --gpus 1 $CUDA_VISIBLE_DEVICES &\nwait", ""),
+    ],
+)
+def test_what_cannot_work_as_its_writer_meant_is_pointed_out(text, words, capsys):
+    Path("t.py").write_text("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'")
+    assert run(jobs(text), "--devices", "cpu", "-q") == 0
+    said = capsys.readouterr().err
+    assert words in said and said.count("\n") == bool(words)

@@ -19,7 +19,17 @@ from typing import Any
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.jobs.job_queue import JobBatch, JobQueue, next_batch_size
-from gpujobs.scheduler.jobs.messages import Backend, Event, JobResults, Joined, Left, Lost, Ready, RunJobs
+from gpujobs.scheduler.jobs.messages import (
+    Backend,
+    Event,
+    JobResults,
+    Joined,
+    Left,
+    Lost,
+    Ready,
+    Remark,
+    RunJobs,
+)
 from gpujobs.scheduler.jobs.submission import Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, Packed
 from gpujobs.scheduler.workers.failures import Failure
@@ -61,6 +71,7 @@ class Dispatcher:
         self._start_error: BaseException | None = None
         """Set once the last worker has failed to start. Every job then ends with it."""
         self._warnings: list[str] = []
+        self._remarks: set[Remark] = set()
         for placement in backend.placements:
             self._join(placement)
         self._thread = threading.Thread(target=self._run, name="gpujobs-dispatcher", daemon=True)
@@ -176,6 +187,9 @@ class Dispatcher:
             worker.ready, worker.function, worker.script = True, None, None
         elif isinstance(event, Logged):
             event.handle()
+        elif isinstance(event, Remark) and event not in self._remarks:
+            self._remarks.add(event)
+            self.note(event.text)
         elif isinstance(event, Lost):
             self._on_loss(worker, event)
         elif isinstance(event, Left):

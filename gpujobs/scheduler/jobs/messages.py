@@ -23,6 +23,13 @@ class RunJobs:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """Something for the user, who hears it once from a pool."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Joined:
     placement: Placement
 
@@ -62,7 +69,7 @@ class Left:
     failure: Failure | None = None
 
 
-Event = Joined | Ready | JobResults | Lost | Left | Logged
+Event = Joined | Ready | JobResults | Lost | Left | Logged | Remark
 
 
 class Backend(Protocol):

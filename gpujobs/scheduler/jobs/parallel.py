@@ -94,9 +94,12 @@ class _Results:
         self, stack: ExitStack, run: RunDir, jobs: Iterable[Any], f: Any, setup: Any, seed: int | None
     ) -> Iterable[tuple[int, Any]]:
         """Take over what an earlier call finished, and return the other jobs, numbered."""
+        from gpujobs.scheduler.jobs.job_inputs import NamedFiles
         from gpujobs.scheduler.jobs.result_store import ResultStore, open_result_file
 
-        store = ResultStore(stack.enter_context(open_result_file(run)), f, setup, seed, is_fixed(jobs))
+        records = stack.enter_context(open_result_file(run))
+        store = ResultStore(records, NamedFiles(run.path), f, setup, seed, is_fixed(jobs))
+        stack.callback(store.close)
         self._save = store.save
         remaining = store.unfinished(jobs, self._take_stored)
         if not is_fixed(jobs):  # the count is known only at the end, which a failure may bring early

@@ -9,16 +9,20 @@ import os
 import struct
 import sys
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 from gpujobs.errors import InputError
 from gpujobs.log.rundir import RunDir
 from gpujobs.scheduler.fingerprints import Fingerprinter
+from gpujobs.scheduler.jobs.job_inputs import NamedFiles, Stamps, imported_code, variables_among
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.pickling import Packed, ResultPickler, pack_result
+from gpujobs.scheduler.workers.settings import result_settings
+from gpujobs.text import note, printable
 
 RESULTS = "results.bin"
 _HEADER = struct.Struct("<20sII")
@@ -49,6 +53,9 @@ class ResultFile:
             self._places[key] = (first, sizes, checksum)
             end = first + sum(sizes)
         file.truncate(end)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._places
 
     def load(self, key: bytes) -> Any:
         """The value, or `KeyError` if there is none that can still be read."""
@@ -99,29 +106,86 @@ def open_result_file(run: RunDir) -> Iterator[ResultFile]:
 
 
 class ResultStore:
-    """Sorts the jobs of `task_parallel` into those that have a result and those to run."""
+    """Sorts the jobs of `task_parallel` into those that have a result and those to run.
 
-    def __init__(self, records: ResultFile, f: Any, setup: Any, seed: int | None, fixed: bool) -> None:
-        self._records, self._seed = records, seed
+    Settings, imported code and variables enter a key only where there are any, so older keys still hold.
+    """
+
+    def __init__(
+        self, records: ResultFile, files: NamedFiles, f: Any, setup: Any, seed: int | None, fixed: bool
+    ) -> None:
+        self._records, self._files, self._seed = records, files, seed
         self._digest = Fingerprinter([f, setup], fixed)
-        self._common = self._digest((f, setup, seed))
+        self._code = cache(partial(imported_code, skipped=self._digest.homes))
+        self._common, self._common_inputs = self._identify((f, setup, seed))
+        if settings := result_settings():
+            self._common = self._digest((self._common, settings))
         self._counts: Counter[bytes] = Counter()
-        self._running: dict[int, bytes] = {}
+        self._running: dict[int, tuple[bytes, Stamps]] = {}
+        self._readers: defaultdict[str, list[tuple[bytes, Stamps]]] = defaultdict(list)
+        """For each path that seems to be an input, the saved jobs that name it."""
+        self._noted = False
+
+    def _identify(self, value: Any) -> tuple[bytes, Stamps]:
+        digest, modules, texts = self._digest(value), self._digest.modules, self._digest.texts
+        code, more = self._code(frozenset(modules)) if modules else ([], ())
+        if not (code or texts):
+            return digest, {}
+        texts = texts.union(more)
+        if (variables := variables_among(texts)) or code:
+            digest = self._digest((digest, code, variables))
+        return digest, self._files.stamps(texts)
 
     def unfinished(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:
         """The jobs that have no result, numbered. The results of the others go to `reuse`."""
         for index, job in enumerate(jobs):
-            digest = self._digest((self._common, None if self._seed is None else index, job))
+            digest, inputs = self._identify((self._common, None if self._seed is None else index, job))
             self._counts[digest] += 1  # equal jobs are told apart by how many came before, not by their place
             key = digest + self._counts[digest].to_bytes(4, "little")
             try:
-                reuse(index, self._records.load(key))
+                reuse(index, self._load(key))
             except KeyError:
-                self._running[index] = key
+                self._running[index] = key, self._common_inputs | inputs
             if index in self._running:
                 yield index, job
 
+    def _load(self, key: bytes) -> Any:
+        inputs = _inputs_key(key)
+        if inputs in self._records and (path := self._files.changed(self._records.load(inputs))):
+            if not self._noted:
+                note(f"{printable(path)} has changed, so the finished jobs that name it run again")
+            self._noted = True
+            raise KeyError(key)
+        return self._records.load(key)
+
     def save(self, outcomes: Outcomes) -> None:
         failed = {error.index for error in outcomes.errors}
-        ended = zip(outcomes.indices, outcomes.values, strict=True)
-        self._records.append((self._running.pop(i), value) for i, value in ended if i not in failed)
+        records: list[tuple[bytes, Any]] = []
+        for index, value in zip(outcomes.indices, outcomes.values, strict=True):
+            key, inputs = self._running[index]
+            self._drop_outputs(inputs)
+            if index not in failed:
+                del self._running[index]
+                inputs = {path: state for path, state in inputs.items() if path not in self._files.outputs}
+                for path in inputs:
+                    self._readers[path].append((key, inputs))
+                # Whichever record a crash cuts off, no result may be left with stamps that aren't its own.
+                if _inputs_key(key) in self._records:
+                    records += [(key, value), (_inputs_key(key), inputs)]
+                else:
+                    records += [(_inputs_key(key), inputs)] * bool(inputs) + [(key, value)]
+        self._records.append(records)
+
+    def close(self) -> None:
+        self._drop_outputs(list(self._readers), last_look=True)
+
+    def _drop_outputs(self, paths: Iterable[str], last_look: bool = False) -> None:
+        for path in self._files.new_outputs(paths, last_look):
+            for key, inputs in self._readers.pop(path, ()):
+                del inputs[path]
+                self._records.append([(_inputs_key(key), inputs)])
+
+
+def _inputs_key(key: bytes) -> bytes:
+    """Of the record with the stamps of the files that a job named."""
+    return bytes([key[0] ^ 0xFF]) + key[1:]

@@ -14,7 +14,8 @@ from typing import Any
 
 from gpujobs.devices import current_device
 from gpujobs.scheduler import large_arguments
-from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, RunJobs
+from gpujobs.scheduler.jobs.lost_edits import REMARK, EditCheck
+from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, Remark, RunJobs
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
 from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.shared_memory import Segment
@@ -39,7 +40,7 @@ def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: floa
         channel.send(Left(Failure.of(error, "setup raised")))
         return
     channel.send(Ready())
-    runner = _JobRunner(progress, extras)
+    runner = _JobRunner(channel, progress, extras)
     watched: SimpleQueue[_RunningBatch] = SimpleQueue()
     watcher = threading.Thread(target=_watch, args=(watched, limit), name="gpujobs-watcher", daemon=True)
     while True:
@@ -97,10 +98,13 @@ def _watch(batches: SimpleQueue[_RunningBatch], limit: float) -> None:
 
 
 class _JobRunner:
-    def __init__(self, progress: Segment, extras: dict[str, Any]) -> None:
+    def __init__(self, channel: Channel, progress: Segment, extras: dict[str, Any]) -> None:
         self._progress = memoryview(progress.memory).cast("d")
-        self._extras, self._pid = extras, os.getpid()
+        self._channel, self._extras, self._pid = channel, extras, os.getpid()
         self._seeder = Seeder()
+        self._unchecked: Any = None
+        self._checked: set[str] = set()
+        """The functions, by name, whose first job has had an `EditCheck`."""
         self._call: Callable[[Any], Any] | Failure = _NO_FUNCTION
 
     def run(self, message: RunJobs, batch: _RunningBatch) -> None:
@@ -113,7 +117,10 @@ class _JobRunner:
             try:
                 if message.script:
                     follow(message.script)
-                self._call = _taking_a_job(message.function.unpack(), self._extras)
+                self._call = _taking_a_job(function := message.function.unpack(), self._extras)
+                if (name := str(getattr(function, "__qualname__", ""))) not in self._checked:
+                    self._checked.add(name)
+                    self._unchecked = function
             except BaseException as error:
                 self._call = Failure.of(error, "the function could not be loaded in the worker")
         progress, values, take, restarting = self._progress, batch.values, batch.jobs.popleft, False
@@ -143,11 +150,14 @@ class _JobRunner:
             context = ""
             if seed is not None:
                 self._seeder.seed(seed, index)
+            check, self._unchecked = self._unchecked is not None and EditCheck(self._unchecked, job), None
             progress[STARTED] = time.monotonic()
             try:
                 value = call(job)
             finally:
                 progress[STARTED] = 0.0
+            if check and value is None and check.finds_edit():
+                self._channel.send(Remark(REMARK))
             context = "its result could not be pickled"
             return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
         except BaseException as error:  # sys.exit() too ends only the job

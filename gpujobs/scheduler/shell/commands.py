@@ -1,20 +1,16 @@
-"""The commands of `gpujobs run`: lines of a file, or a template filled in from a grid."""
+"""A command of `gpujobs run`, and those that a grid makes from a template."""
 
 import itertools
 import math
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpujobs.errors import InputError
-from gpujobs.text import note
 
 MOST_COMMANDS = 100_000
-MOST_BYTES = 64 << 20
-LONGEST_COMMAND = 128 * 1024 - 1
-"""What Linux allows one argument, such as the one after `bash -c`."""
 
 _PLACEHOLDER = re.compile(r"\{\{(\w[\w.-]*)\}\}|(?<!\$)\{(\w[\w.-]*)\}")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh"}
@@ -26,53 +22,15 @@ class Command:
     """As a shell would take it."""
     words: tuple[str, ...] = ()
     """If there are any, they are run as they are, and no shell sees them."""
+    setup: str = ""
+    """The lines that its shell runs first."""
+
+    @property
+    def script(self) -> str:
+        return self.setup + self.text
 
 
-def read_commands(data: bytes, source: str) -> list[Command]:
-    """One command for each line that is neither empty nor a comment. A final backslash continues a line."""
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{source} is over {MOST_BYTES >> 20} MB, too large for a list of commands")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}, line {line}, is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{source} is not UTF-8 text: it holds NUL bytes; save the file as UTF-8")
-    commands, in_background = [], []
-    for number, command in _joined_lines(text, source):
-        if command.endswith("&") and not command.endswith(("\\&", "&&")):
-            in_background.append(number)
-        if len(command.encode()) > LONGEST_COMMAND:
-            raise InputError(f"{source}, line {number}, is over 128 kB, which Linux can't run; use a script")
-        commands.append(Command(os.fsdecode(command.encode())))  # the same bytes in any locale
-    if not commands:
-        raise InputError(f"{source} holds no commands; give one on each line")
-    _check_count(len(commands), source)
-    if in_background:
-        note(
-            f"{source}, line {in_background[0]}, ends in &: such a job counts as done at once, "
-            "and is killed when the run ends; remove the &"
-        )
-    return commands
-
-
-def _joined_lines(text: str, source: str) -> Iterator[tuple[int, str]]:
-    begun: list[str] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text.rstrip()), 1):
-        line = line.rstrip()
-        if not begun and line.lstrip()[:1] in ("", "#"):
-            continue
-        if (len(line) - len(line.rstrip("\\"))) % 2:
-            begun.append(line[:-1])
-        else:
-            yield number - len(begun), "".join([*begun, line]).strip()
-            begun = []
-    if begun:
-        raise InputError(f"{source} ends in a backslash, in the middle of a command")
-
-
-def _check_count(count: int, source: str) -> None:
+def check_count(count: int, source: str) -> None:
     if count > MOST_COMMANDS:
         raise InputError(f"{source} has {count:,} commands; the limit for one run is {MOST_COMMANDS:,}")
 
@@ -82,7 +40,7 @@ def expand_grid(axes: Sequence[str], template: Sequence[str]) -> list[Command]:
     grid = _parse_axes(axes)
     _check_placeholders(grid, template)
     _check_shell_scripts(grid, template)
-    _check_count(math.prod(map(len, grid.values())), "the grid")
+    check_count(math.prod(map(len, grid.values())), "the grid")
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
     filled = (tuple(_fill(word, point) for word in template) for point in points)
     return [Command(shlex.join(words), words) for words in filled]

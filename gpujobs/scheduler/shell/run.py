@@ -25,10 +25,12 @@ from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader
 from gpujobs.scheduler.jobs.parallel import track, track_outcomes
 from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
+from gpujobs.scheduler.shell.command_inputs import current_digest
 from gpujobs.scheduler.shell.commands import Command
-from gpujobs.scheduler.shell.execute import CommandError, execute, file_state, last_lines
+from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
+from gpujobs.scheduler.shell.named_gpus import warn_of_named_gpus
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.text import duration, note, printable, table
+from gpujobs.text import counted, duration, note, printable, table
 
 COMMAND_LOG = "commands.jsonl"
 TABLE_ROWS = 50
@@ -45,7 +47,7 @@ class CommandRecord:
     seconds: float | None = None
     reason: str = ""
     files: dict[str, str] = field(default_factory=dict)
-    """The digests of the inputs that it named."""
+    """The digests of its inputs: paths, variables as `$NAME`, and the places of programs as `$(NAME)`."""
 
 
 def run_folder(log_dir: Path, name: str, origin: str, commands: Sequence[Command] = ()) -> Path:
@@ -55,7 +57,7 @@ def run_folder(log_dir: Path, name: str, origin: str, commands: Sequence[Command
     only after the dot, and reuse each other's finished jobs.
     """
     stem = f"run-{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:40]}-{_digest(os.getcwd(), origin)[:8]}"
-    return log_dir / (f"{stem}.{_digest(*(each.text for each in commands))[:8]}" if commands else stem)
+    return log_dir / (f"{stem}.{_digest(*(each.script for each in commands))[:8]}" if commands else stem)
 
 
 def _digest(*texts: str) -> str:
@@ -84,6 +86,7 @@ def run_commands(
             _begin(run, label, [])
             with Tracker(run, label, total=reused, unit="jobs", workers=[], done=reused):
                 return entries
+        warn_of_named_gpus(commands, engine_options.get("gpus_per_job", 1))
         paths = [Path.cwd(), run.path]
         engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
@@ -113,17 +116,24 @@ def _append_entries(folder: Path, entries: list[CommandRecord]) -> None:
 
 def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRecord]) -> list[CommandRecord]:
     """An entry for each command: the earlier one if that still holds, else one that is waiting."""
-    digest_now = cache(lambda path: (state := file_state(path)) and state.digest)
+    digest_now = cache(current_digest)
+    changes: list[str] = []
     counts: Counter[str] = Counter()
     entries = []
     for index, command in enumerate(commands):
-        counts[command.text] += 1  # equal lines are separate jobs
-        key = _digest(command.text, str(counts[command.text]))[:32]
+        counts[command.script] += 1  # equal lines are separate jobs
+        key = _digest(command.script, str(counts[command.script]))[:32]
         entry = earlier.get(key)
-        if not (entry and entry.state == "done" and all(digest_now(p) == d for p, d in entry.files.items())):
+        changed = entry and next((name for name, old in entry.files.items() if digest_now(name) != old), None)
+        changes += [changed] if changed else []
+        if not entry or entry.state != "done" or changed:
             log = run.path / "logs" / f"{index:04}-{key[:8]}.log"
             entry = CommandRecord(key, time.time(), "waiting", command.text, str(log))
         entries.append(entry)
+    if changes:
+        others = " and more" if len(set(changes)) > 1 else ""
+        count = counted(len(changes), "finished jobs")
+        note(f"running {count} again, after a change to {printable(changes[0])}{others}")
     return entries
 
 
@@ -147,7 +157,9 @@ def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, track
             entries[index] = replace(entry, state="failed", reason=reason)
             note(f"{error}; see {_shown(entry.log)}")
         else:
-            entries[index] = replace(entry, state="done", files=value)
+            files, variables = value  # the values are the caller's, since a cluster's worker has others
+            files |= {name: current_digest(name) for name in sorted(variables)}
+            entries[index] = replace(entry, state="done", files=files)
         _append_entries(run.path, [entries[index]])
     track_outcomes(tracker, outcomes, command)
 

@@ -160,6 +160,15 @@ def test_a_job_may_edit_its_argument_and_no_other_job_sees_that(pool, size):
     assert not array.any()
 
 
+@pytest.mark.parametrize("size", [100, 1_000_000])
+def test_a_job_that_only_fills_its_argument_is_told_once_that_this_is_lost(size, capsys):
+    with DevicePool(["cpu"]) as pool:
+        pool.submit(lambda out: out.sum() or None, np.zeros(size)).result()
+        assert not capsys.readouterr().err
+        list(pool.imap(np.ndarray.fill, [(np.zeros(size), 1)] * 3))
+    assert capsys.readouterr().err.count("stays in its worker") == 1
+
+
 def test_an_array_that_a_job_has_kept_is_not_edited_by_the_next():
     def job(array, state):
         state.append(array[:10])

@@ -1,0 +1,78 @@
+"""What a kept result depends on besides its function and arguments: imported code, variables and files."""
+
+import ast
+import os
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpujobs.scheduler.inputs import digest, is_lasting, module_files, stamp, variables_named, with_imports
+from gpujobs.scheduler.own_modules import changed_constants, loaded_modules
+
+Stamps = dict[str, str]
+_LOOKING_SHARE = 0.02
+
+
+def imported_code(modules: Iterable[str], skipped: set[str]) -> tuple[list[Any], set[str]]:
+    """The user's own modules that these lead to, without comments, and the texts that those hold."""
+    folders = [os.path.abspath(each) for each in sys.path]
+    loaded = {sys.modules[name].__file__: each for name, each in loaded_modules()[1].items()}
+    paths = [path for name in sorted(set(modules) - skipped) for path in module_files(name, folders)]
+    code, texts = [], set()
+    for path in with_imports(paths, folders):
+        with suppress(OSError, SyntaxError, ValueError):
+            source = loaded[path].source if path in loaded else Path(path).read_bytes()
+            changed = changed_constants(loaded[path]) if path in loaded else {}
+            tree = ast.parse(source)
+            code.append((digest(ast.dump(tree).encode()), changed))
+            constants = [*changed.values(), *(n.value for n in ast.walk(tree) if isinstance(n, ast.Constant))]
+            texts |= {each for each in constants if type(each) is str} | variables_named(os.fsdecode(source))
+    return code, texts
+
+
+def variables_among(texts: set[str]) -> list[tuple[str, str]]:
+    return sorted(
+        (name, os.environ[name])
+        for name in texts
+        if name.isidentifier() and name in os.environ and is_lasting(name)
+    )
+
+
+class NamedFiles:
+    """Tells jobs' inputs from their outputs, which are the files and folders that change while they run."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = os.path.join(os.path.abspath(run_dir), "")
+        self._first: dict[str, str | None] = {}
+        self._next_look: dict[str, float] = {}
+        self.outputs: set[str] = set()
+
+    def stamps(self, texts: Iterable[str]) -> Stamps:
+        """Those that are paths or patterns, each as it was when this run first looked."""
+        return {text: state for text in texts if (state := self._first_stamp(text))}
+
+    def changed(self, stamps: Stamps) -> str | None:
+        """An input of an earlier run that is now different."""
+        return next((path for path in stamps if self._first_stamp(path) != stamps[path]), None)
+
+    def _first_stamp(self, text: str) -> str | None:
+        if text not in self._first:
+            state = stamp(text)
+            holds_run = state and self._run_dir.startswith(os.path.join(os.path.abspath(text), ""))
+            self._first[text] = None if holds_run else state
+        return self._first[text]
+
+    def new_outputs(self, paths: Iterable[str], last_look: bool = False) -> list[str]:
+        """A large folder that every job names is looked at only now and then."""
+        found = []
+        for path in paths:
+            if path not in self.outputs and (last_look or time.monotonic() >= self._next_look.get(path, 0)):
+                began = time.monotonic()
+                if stamp(path) != self._first[path]:
+                    self.outputs.add(path)
+                    found.append(path)
+                self._next_look[path] = began + (time.monotonic() - began) / _LOOKING_SHARE
+        return found
