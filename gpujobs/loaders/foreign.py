@@ -6,7 +6,7 @@ replay an epoch, and gives training the same batches with `prefetch` as without.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
@@ -23,9 +23,35 @@ def open_epoch(loader: Any, key: SeedKey, epoch: int, start: int) -> tuple[int, 
     seed_host(*key, epoch)
     if start and can_skip(loader):
         return start, loader.get(epoch, start=start)
-    if has_get(loader):
-        return 0, loader.get(epoch) if inspect.signature(loader.get).parameters else loader.get()
-    return 0, loader
+    if has_get(loader) and inspect.signature(loader.get).parameters:
+        return 0, loader.get(epoch)
+    if key[1] == "loader":
+        _set_epoch(loader, epoch, set())
+    return 0, loader.get() if has_get(loader) else loader
+
+
+def _set_epoch(part: Any, epoch: int, seen: set[int]) -> None:
+    """Tell a loader, its samplers and its data sets the epoch, unless the script tells them itself."""
+    if part is None or id(part) in seen:
+        return
+    seen.add(id(part))
+    if callable(getattr(part, "set_epoch", None)):
+        current = _epoch_of(part)
+        if current is None or current == getattr(part, "_gpujobs_epoch", 0):
+            part.set_epoch(epoch)
+            with suppress(AttributeError):
+                part._gpujobs_epoch = _epoch_of(part)
+    held = getattr(part, "__dict__", {})
+    several = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
+    for inner in (*(held.get(name) for name in ("sampler", "batch_sampler", "dataset")), *several):
+        _set_epoch(inner, epoch, seen)
+
+
+def _epoch_of(part: Any) -> int | None:
+    with suppress(TypeError, ValueError):
+        held: Any = getattr(part, "epoch", getattr(part, "_epoch", None))
+        return int(held)
+    return None
 
 
 def read_seeded(

@@ -1,6 +1,8 @@
 """What a loader yields, brought into one form and cut into pieces."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -10,6 +12,8 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
 from gpujobs.nested import leaves, map_leaves
+
+_WEIGHT_KEYS = ("weight", "weights", "sample_weight", "sample_weights")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Piece:
     batch_samples: int
     batch_labels: int
     """The number of target values in the whole batch."""
+    extra: Any = None
+    keep_outputs: bool = False
+    """Whether the caller wants the model's outputs, for the metrics that it computes itself."""
 
     @property
     def share(self) -> float:
@@ -38,6 +45,10 @@ class Batch:
     samples: int
     number: int = 0
     """The batch's index in its epoch."""
+    extra: Any = None
+    """The loss's third argument, such as the samples' weights."""
+    dropped: str = ""
+    """Names what was left out of the batch, though it seems meant for the loss."""
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
         """One for each device, or else of `microbatch` samples each. If possible, none has under `least`."""
@@ -48,17 +59,26 @@ class Batch:
             groups = groupby(rows, microbatch, key="mini")
             if len(groups) > 1 and len(groups[-1]) < least <= microbatch:
                 groups[-2:] = [rows[groups[-2].start :]]
-        labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
-        return [self._piece(index, group, labels) for index, group in enumerate(groups)]
+        return [self.piece(index, group) for index, group in enumerate(groups)]
 
-    def _piece(self, index: int, group: range, labels: int) -> Piece:
+    def piece(self, index: int, group: range) -> Piece:
         cut = itemgetter(slice(group.start, group.stop))
         x = map_leaves(cut, self.x)
         y = x if self.y is self.x else map_leaves(cut, self.y)  # one object travels once
-        return Piece(index, x, y, len(group), self.samples, labels)
+        labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
+        extra = None if self.extra is None else map_leaves(cut, self.extra)
+        return Piece(index, x, y, len(group), self.samples, labels, extra)
 
 
-def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
+def takes_extra(function: Any) -> bool:
+    """Whether a loss or a metric needs a third argument."""
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 3
+    return False
+
+
+def parse(batch: Any, to_host: Callable[[Any], Any], with_extra: bool = False) -> Batch:
     """Check one of a loader's batches. `to_host` turns the framework's arrays into something that pickles."""
     x, y = _inputs_and_targets(batch)
     own_target = y is x
@@ -70,7 +90,35 @@ def parse(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
         raise InputError(
             f"a batch's x has {inputs} rows and its y has {targets}; give one row per sample in each"
         )
-    return Batch(x, y, lengths[0][0])
+    name, extra = _extra(batch)
+    if not with_extra:
+        return Batch(x, y, lengths[0][0], dropped=name if name and _seems_data(extra, to_host) else "")
+    if not name:
+        raise InputError(
+            "the loss takes three arguments, so a batch must be (x, y, weight) or have a 'weight'"
+        )
+    extra = _arrays(extra, to_host)
+    if any(len(array) != lengths[0][0] for array in leaves(extra)):
+        raise InputError(f"a batch's {name} must have one row per sample")
+    return Batch(x, y, lengths[0][0], extra=extra)
+
+
+def _extra(batch: Any) -> tuple[str, Any]:
+    if isinstance(batch, Mapping):
+        return next(((repr(key), batch[key]) for key in _WEIGHT_KEYS if key in batch), ("", None))
+    return ("third item", batch[2]) if isinstance(batch, tuple | list) and len(batch) == 3 else ("", None)
+
+
+def _seems_data(extra: Any, to_host: Callable[[Any], Any]) -> bool:
+    """Whether it holds numbers that are no index, and so may be weights, a mask or further targets."""
+    if not hasattr(extra, "shape") and not (
+        isinstance(extra, list) and extra and isinstance(extra[0], float)
+    ):
+        return False
+    array = to_host(extra)
+    if array.dtype.kind in "iu" and array.ndim == 1:
+        return len(array) >= 4 and 2 * len(np.unique(array)) <= len(array)
+    return bool(array.ndim) and array.dtype.kind in "biuf"
 
 
 def parse_whole(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
@@ -80,6 +128,13 @@ def parse_whole(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
     if len(set(lengths)) != 1:
         raise InputError(f"a batch's arrays have {lengths} rows; give one row per sample in each")
     return Batch(whole, whole, lengths[0])
+
+
+def dropped_note(batch: Batch) -> str:
+    return (
+        f"the batches' {batch.dropped} is left out of training; if it holds sample weights or targets, "
+        "write the loss as loss(output, target, extra)"
+    )
 
 
 def conformed(batch: Batch, template: Batch) -> Batch:
@@ -92,7 +147,7 @@ def conformed(batch: Batch, template: Batch) -> Batch:
     own_target = batch.y is batch.x and template.y is template.x
     if not own_target and (batch.y is batch.x or template.y is template.x):
         raise InputError("a batch must have targets if the template has, and none if it hasn't")
-    return Batch(x, x if own_target else _like(batch.y, template.y), batch.samples)
+    return Batch(x, x if own_target else _like(batch.y, template.y), batch.samples, extra=batch.extra)
 
 
 def _like(part: Any, wanted: Any) -> Any:

@@ -9,15 +9,15 @@ from typing import Any
 from gpujobs.errors import InputError
 from gpujobs.loaders import foreign
 from gpujobs.loaders.prefetching import Prefetcher
-from gpujobs.training.batches import Batch, parse
+from gpujobs.training.batches import Batch
 
 
 class EpochReader:
-    def __init__(self, loader: Any, name: str, seed: int, to_host: Callable[[Any], Any], once: bool) -> None:
+    def __init__(self, loader: Any, name: str, seed: int, parse: Callable[[Any], Batch], once: bool) -> None:
         """`once` says that the run has a single epoch, for which an iterator will do."""
         if isinstance(loader, Mapping) or not foreign.has_get(loader):
             _check_iterable(loader, name, once)
-        self._loader, self._name, self._seed, self._to_host = loader, name, seed, to_host
+        self._loader, self._name, self._seed, self._parse = loader, name, seed, parse
         self._opened: Iterator[Batch] | None = None
         self.length: int | None = None
         """The number of batches in the epoch that was last opened, if the loader tells."""
@@ -57,7 +57,7 @@ class EpochReader:
     def _parsed(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
         empty = start == 0
         for number, raw in enumerate(batches, start):
-            if (batch := parse(raw, self._to_host)).samples:
+            if (batch := self._parse(raw)).samples:
                 empty = False
                 yield replace(batch, number=number)
         if empty:

@@ -1,22 +1,25 @@
 """The training loop. It reads the loader, sends each step to the launcher, and records the replies."""
 
-import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gpujobs.errors import InputError
 from gpujobs.log.checkpoint import BEST, epoch_name
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training import metrics
-from gpujobs.training.batches import Batch
+from gpujobs.training.batches import Batch, Piece, dropped_note
+from gpujobs.training.buffers import BufferWatch
+from gpujobs.training.caller_metrics import CallerMetrics
 from gpujobs.training.epoch_reader import EpochReader
 from gpujobs.training.history import BestScore, History, TrainingProgress
 from gpujobs.training.launchers.base import Launcher, ReplicasLost, check_loss
 from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, Score, Step
+from gpujobs.training.metrics import Scores
 from gpujobs.training.run_options import RunOptions
 from gpujobs.training.run_state import RunState
 
@@ -36,12 +39,16 @@ class TrainingLoop:
     state: RunState
     tracker: Tracker
     interrupts: Interrupts
+    metrics: Mapping[str, Any]
+    _noted: set[str] = field(default_factory=set)
 
     @property
     def progress(self) -> TrainingProgress:
         return self.state.progress
 
     def run(self) -> History:
+        self._buffers = BufferWatch(self.spec, self._note)
+        self._metrics = CallerMetrics(self.metrics, self.spec.learner)
         while True:
             try:
                 return self._run_from_checkpoint()
@@ -52,7 +59,7 @@ class TrainingLoop:
 
     def _run_from_checkpoint(self) -> History:
         self._unanswered, self._fetched_step = 0, self.progress.step
-        self._validation_scores: metrics.Scores = {}
+        self._validation_scores: Scores = {}
         self._best = BestScore(self.options.maximize)
         self._attempt_began, self._attempt_samples = self.state.seconds, 0
         for record in self.progress.records:
@@ -65,12 +72,24 @@ class TrainingLoop:
             threads=self.launcher.placements[0].threads,
         )
         if not (ending := self._ending()):
-            self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
+            self._replicas_outdated = True
             while not ending:
+                if self._replicas_outdated:
+                    self._start_replicas()
+                    self._inspected = self._replicas_outdated = False
                 self._train_epoch()
                 ending = "on_epoch" if self._close_epoch() else self._ending()
             self._fetch_replica()
         return History(self.progress.records, self._best.best_epoch, ending)
+
+    def _start_replicas(self) -> None:
+        self.spec.learner.check()
+        self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
+
+    def _note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self.tracker.note(text)
 
     def _ending(self) -> str | None:
         if self.options.num_epoch is not None and self.progress.epoch >= self.options.num_epoch:
@@ -84,9 +103,14 @@ class TrainingLoop:
     def _train_epoch(self) -> None:
         progress, learner = self.progress, self.spec.learner
         least = learner.least_piece()
+        self._metrics.begin()
+        if progress.batch and self._metrics.names:
+            self._note(f"this epoch's training {', '.join(self._metrics.names)} leaves out the steps so far")
         for batch, loading in self._read(self.reader, progress.epoch, progress.batch):
             progress.epoch_length = self.reader.length or progress.epoch_length
-            pieces = batch.pieces(self.launcher.pieces_per_step, self.spec.microbatch, least)
+            if not self._inspected:
+                self._inspect(batch, least)
+            pieces = self._pieces(batch, least)
             factor = self.state.schedule.factor(self.options.position(progress, self.state.seconds))
             self._send(Step(progress.step, pieces, len(pieces), learner.settings(), factor, loading))
             self.state.schedule.after_step()
@@ -99,6 +123,23 @@ class TrainingLoop:
             progress.epoch_length = progress.batch
         self._drain()
 
+    def _inspect(self, batch: Batch, least: int) -> None:
+        self._inspected = True
+        devices = self.launcher.pieces_per_step
+        if message := self._buffers.question(batch, devices, least, self.validation is not None):
+            self.launcher.send(message)
+            if self._buffers.take_answer(self.launcher.receive().state or {}):
+                self._start_replicas()
+
+    def _pieces(self, batch: Batch, least: int = 1) -> list[Piece]:
+        if batch.dropped:
+            self._note(dropped_note(batch))
+        devices = 1 if self._buffers.need_whole_batches else self.launcher.pieces_per_step
+        pieces = batch.pieces(devices, self.spec.microbatch, least)
+        if self._metrics.want_outputs(len(pieces)):
+            return [replace(piece, keep_outputs=True) for piece in pieces]
+        return pieces
+
     def _checkpoint_due(self) -> bool:
         step, state = self.progress.step, self.state
         # Saving averages the replicas, and at any other step than theirs that would change the result.
@@ -110,6 +151,8 @@ class TrainingLoop:
         progress, options, record = self.progress, self.options, self._training_record()
         record |= self._validate()
         record["seconds"] = self.state.seconds - progress.epoch_began
+        if options.monitor not in record:
+            raise InputError(f"{options.monitor} has several named values; monitor a metric that has one")
         self._best.update(score := metrics.overall(record[options.monitor]))
         self.state.schedule.after_epoch(score, self._best.stale)
         # The average strategy averages at the end of each epoch, whether or not anything is saved.
@@ -125,12 +168,16 @@ class TrainingLoop:
         )
         self.state.files.log(record)
         self.tracker.event("epoch", epoch=record["epoch"], step=record["step"])
+        scored, callback = self.state.replica, self.state.callback
         try:
-            with self.interrupts.allowed():
-                return bool(options.on_epoch and _is_true(options.on_epoch(copy.deepcopy(record))))
+            with callback.watching(self._note), self.interrupts.allowed():
+                return callback.stops(record)
         finally:
+            if callback.changed:
+                self.state.take_callers()
+                self._replicas_outdated = True
             if saving:
-                self.state.save(*self._further_checkpoints())
+                self.state.save(*self._further_checkpoints(), scored=scored)
 
     def _further_checkpoints(self) -> list[str]:
         """The names that this epoch is saved under, besides the last checkpoint's."""
@@ -141,6 +188,7 @@ class TrainingLoop:
     def _training_record(self) -> dict[str, Any]:
         progress, learner = self.progress, self.spec.learner
         record = {"epoch": progress.epoch, "step": progress.step, **metrics.means(progress.epoch_scores)}
+        record |= self._metrics.values()
         if learner.rate_name and (rate := learner.settings()[0].get(learner.rate_name)) is not None:
             record["lr"] = rate * progress.rate_factor
         if "staleness" in record:
@@ -150,10 +198,11 @@ class TrainingLoop:
 
     def _validate(self) -> dict[str, Any]:
         self._validation_scores = {}
+        self._metrics.begin()
         for batch, loading in self._read(self.validation, 0, 0) if self.validation else ():
-            self._send(Score(batch.pieces(self.launcher.pieces_per_step, self.spec.microbatch), loading))
+            self._send(Score(self._pieces(batch), loading))
         self._drain()
-        return metrics.means(self._validation_scores, "val_")
+        return metrics.means(self._validation_scores, "val_") | self._metrics.values("val_")
 
     def _read(self, reader: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
         """Each batch, with the seconds that the loader took over it."""
@@ -190,6 +239,7 @@ class TrainingLoop:
             self.launcher.send(Export())
             replica = self.launcher.receive().state
             assert replica
+            self._buffers.compare(self.state.replica["weights"], replica["weights"])
             self.state.set_replica(replica)
             self._fetched_step = self.progress.step
 
@@ -205,7 +255,7 @@ class TrainingLoop:
             self._unanswered -= 1
             self._track_work(reply)
             if reply.step is None:
-                metrics.add(self._validation_scores, reply.in_order())
+                metrics.add(self._validation_scores, self._metrics.take(reply.in_order()))
             else:
                 self._record_step(reply, reply.step)
 
@@ -219,7 +269,12 @@ class TrainingLoop:
         progress, samples = self.progress, reply.samples
         batch = progress.batch - (progress.step - step)
         check_loss(reply, self.launcher.placements, f" (epoch {progress.epoch}, batch {batch})")
-        metrics.add(progress.epoch_scores, reply.in_order())
+        metrics.add(progress.epoch_scores, self._metrics.take(reply.in_order()))
+        if reply.doubt and self.spec.microbatch is None:
+            self._note(
+                f"the loss {reply.doubt}, so the result depends on the number of devices; "
+                "one device gives a plain loop's result, and microbatch the same on any number"
+            )
         progress.epoch_samples += samples
         if reply.staleness is not None:
             metrics.add(progress.epoch_scores, [{"staleness": (reply.staleness, 1)}])
@@ -230,8 +285,3 @@ class TrainingLoop:
         rate = self._attempt_samples / (self.state.seconds - self._attempt_began)
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
         self.tracker.advance(1, f"epoch {progress.epoch}, loss {loss:.4g}, {speed} samples/s")
-
-
-def _is_true(answer: Any) -> bool:
-    """Also NumPy's and a tensor's True, but not whatever else a callback's last expression happens to be."""
-    return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True

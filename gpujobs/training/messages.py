@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gpujobs.devices import Device
 from gpujobs.errors import InputError, check_function, check_positive, whole_number
 from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
-from gpujobs.training.batches import Piece
+from gpujobs.training.batches import Piece, takes_extra
 from gpujobs.training.metrics import Scores
 
 STRATEGIES = ("sync", "average", "async")
@@ -24,7 +24,8 @@ class ReplicaSpec:
     learner: Learner
     loss: Loss | None = None
     penalty: Callable[[Any], Any] | None = None
-    metrics: Mapping[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Functions, and None for each metric that only the caller computes."""
     strategy: str = "sync"
     sync_every: int = 1
     microbatch: int | None = None
@@ -33,6 +34,25 @@ class ReplicaSpec:
     seed: int = 0
     on_start: Callable[..., Any] | None = None
     on_batch: Callable[..., Any] | None = None
+    changes: dict[tuple[Any, ...], Any] | None = None
+    """With a callback: the values that have changed during the run, by their paths from `parts`."""
+
+    @property
+    def functions(self) -> list[Any]:
+        return [self.loss, self.penalty, self.on_batch]
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return {
+            "model": self.learner.model,
+            "loss": self.loss,
+            "penalty": self.penalty,
+            "metrics": self.metrics,
+        }
+
+    @property
+    def with_extra(self) -> bool:
+        return takes_extra(self.loss) or any(map(takes_extra, self.metrics.values()))
 
     def __post_init__(self) -> None:
         for name in ("loss", "penalty", "on_start", "on_batch"):
@@ -46,6 +66,8 @@ class ReplicaSpec:
         if self.microbatch is not None:
             whole_number("microbatch", self.microbatch)
         check_positive("clip_norm", self.clip_norm)
+        self.learner.take_stock(self.functions)
+        self.learner.check(self.functions)
 
     def pack(self) -> "PackedSpec":
         try:
@@ -89,7 +111,17 @@ class Export:
     """Synchronize the replicas, if they differ, and have the first send its state."""
 
 
-Message = Step | Score | Export
+@dataclass(frozen=True)
+class Inspect:
+    """Have the first rank find out how the model changes its buffers, from a piece and its two halves."""
+
+    pieces: list[Piece]
+    split: bool
+    """Whether the run cuts batches into pieces."""
+    validated: bool
+
+
+Message = Step | Score | Export | Inspect
 
 
 class Work(NamedTuple):
@@ -113,6 +145,8 @@ class Reply:
     piece_samples: dict[int, int] = field(default_factory=dict)
     staleness: int | None = None
     state: State | None = None
+    doubt: str = ""
+    """What the loss does that makes it depend on how the batch was cut."""
     work: list[Work] = field(default_factory=list)
 
     @property
@@ -124,6 +158,7 @@ class Reply:
         self.piece_samples |= other.piece_samples
         self.step = other.step if self.step is None else self.step
         self.state = self.state or other.state
+        self.doubt = self.doubt or other.doubt
         self.work += other.work
         return self
 

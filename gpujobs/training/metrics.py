@@ -11,6 +11,16 @@ from gpujobs.nested import map_leaves
 
 Scores = dict[str, tuple[Any, Any]]
 """For each name a sum and a count: floats, or arrays of one shape, as for a score per class."""
+OUTPUTS = ""
+"""Under this name a piece's scores may hold the metrics' arguments, on their way to the caller."""
+
+
+def is_whole_set(metric: Any) -> bool:
+    """Whether it gathers batches and then gives one value, like those of torchmetrics and MONAI."""
+    ways = (("reset", "update", "compute"), ("reset", "__call__", "aggregate"))
+    return not isinstance(metric, type) and any(
+        all(callable(getattr(metric, n, None)) for n in way) for way in ways
+    )
 
 
 def add(totals: Scores, more: Iterable[Scores]) -> None:

@@ -48,11 +48,15 @@ class RunFiles:
         checkpoint = files.read_checkpoint(path)
         earlier = checkpoint.state["fingerprint"]
         changed = [name for name in fingerprint if earlier.get(name) != fingerprint[name]]
+        if checkpoint.state.get("first_optimizer") == fingerprint["optimizer"]:
+            changed = [name for name in changed if name != "optimizer"]  # a callback has added groups
         if changed and checkpoint.state["standing"]["step"] == 0:
             return None  # it holds only initial weights
         if changed:
             name = changed[0]
             values = "" if name == "architecture" else f" ({earlier.get(name)}, not {fingerprint[name]})"
+            if name == "architecture" and checkpoint.state.get("lost_changes"):
+                values = " (to continue it, first change the model as its on_epoch did)"
             raise InputError(
                 f"{self.run.path} holds a run with another {name}{values}; "
                 "choose another run directory, or start afresh, which deletes its checkpoints"

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpujobs.errors import InputError, check_function, check_positive, whole_number
 from gpujobs.training.history import RESERVED, TrainingProgress
+from gpujobs.training.metrics import is_whole_set
 from gpujobs.training.schedules import Position
 
 CHECKPOINT_SECONDS = 60.0
@@ -62,11 +63,12 @@ def monitored(monitor: str | None, metrics: Mapping[str, Any], validated: bool) 
             f"metrics must map names to functions of (output, target), not be a {type(metrics).__name__}"
         )
     for name, metric in metrics.items():
-        if not isinstance(name, str) or name in RESERVED or name.startswith("val_"):
+        if not isinstance(name, str) or not name or name in RESERVED or name.startswith("val_"):
             raise InputError(
                 f"a metric can't be named {name!r}, since the records use that; choose another name"
             )
-        check_function(f"the metric {name!r}", metric, classes=False)
+        if not is_whole_set(metric):
+            check_function(f"the metric {name!r}", metric, classes=False)
     scores = ["loss", *metrics]
     name = "loss" if monitor is None else str(monitor)
     if name.removeprefix("val_") not in scores:

@@ -7,27 +7,37 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import JobError
-from gpujobs.kernels.frameworks.learner import Learner, Schedule
-from gpujobs.log.checkpoint import LAST, Checkpoint
+from gpujobs.kernels.frameworks.learner import Schedule
+from gpujobs.log.checkpoint import BEST, LAST, Checkpoint
 from gpujobs.log.stored import read_record
+from gpujobs.training.callback import Callback
 from gpujobs.training.history import TrainingProgress
-from gpujobs.training.messages import State
+from gpujobs.training.messages import ReplicaSpec, State
 from gpujobs.training.metrics import overall
-from gpujobs.training.run_files import RunFiles
+from gpujobs.training.run_files import RunFiles, fingerprint
 
 
 class RunState:
     """It holds the last checkpoint in memory too, so that a run without a directory can also go back."""
 
     def __init__(
-        self, learner: Learner, schedule: Schedule, files: RunFiles, fingerprint: dict[str, Any]
+        self, spec: ReplicaSpec, schedule: Schedule, files: RunFiles, callback: Callback, data: dict[str, Any]
     ) -> None:
-        self.learner, self.schedule, self.files, self.fingerprint = learner, schedule, files, fingerprint
+        learner = self.learner = spec.learner
+        self._spec, self.schedule, self.files, self.callback, self.data = (
+            spec,
+            schedule,
+            files,
+            callback,
+            data,
+        )
+        self.fingerprint = fingerprint(spec)
+        self._first_optimizer = self.fingerprint["optimizer"]
         self.progress = TrainingProgress()
         self._given_settings = learner.settings()
         self._given_schedule = repr((schedule.kind, schedule.state()))
         self._origin = self._saved_at = time.monotonic()
-        self.replica: State = {"weights": learner.weights(), "optimizer": learner.optimizer_state()}
+        self.replica: State = learner.state()
         """The replicas' state when they were last asked for it."""
         self.last = self.checkpoint()
 
@@ -52,30 +62,51 @@ class RunState:
             raise JobError(
                 f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
             )
-        self.replica = {name: part for name, part in state.items() if name != "drift"}
+        self.replica = {name: part for name, part in state.items() if name not in ("drift", "numbers")}
+        self.callback.take_numbers(state.get("numbers", {}))
         self.learner.load_state(state)
 
-    def save(self, *also: str) -> None:
-        """Make a checkpoint of the state that was last set, also under these names."""
+    def take_callers(self) -> None:
+        """Take the state from the caller's model and optimizer, which a callback has changed."""
+        self.replica = self.learner.state() | {"loss_scale": self.replica.get("loss_scale")}
+        now = fingerprint(self._spec)
+        self.fingerprint = now if self.callback.lost else self.fingerprint | {"optimizer": now["optimizer"]}
+
+    def save(self, *also: str, scored: State | None = None) -> None:
+        """Make a checkpoint of the state that was last set, also under these names.
+
+        The best one offers the weights that were `scored`, which a callback may have changed since.
+        """
         self.progress.seconds = self.seconds
         self.last = self.checkpoint()
-        self.files.save(self.last, *also, LAST)
+        if BEST in also:
+            self.files.save(self.checkpoint(scored), BEST)
+        self.files.save(self.last, *(name for name in also if name != BEST), LAST)
         self._saved_at = time.monotonic()
 
-    def checkpoint(self) -> Checkpoint:
+    def checkpoint(self, offered: State | None = None) -> Checkpoint:
+        """Its weights are those for inference. Where training goes on from others, the state has those."""
+        held, offered = self.replica["weights"], offered or self.replica
         # An extra state that isn't an array can't be stored among the weights.
-        held = self.replica["weights"]
-        weights = {key: value for key, value in held.items() if isinstance(value, np.ndarray)}
-        extra = {key: value for key, value in held.items() if key not in weights}
+        kept = offered.get("kept") or offered["weights"]
+        weights = {key: value for key, value in kept.items() if isinstance(value, np.ndarray)}
+        extra = {key: value for key, value in held.items() if key not in weights or weights[key] is not value}
+        replica = {name: part for name, part in self.replica.items() if name != "kept"}
         copies = {"records": list(self.progress.records), "epoch_scores": dict(self.progress.epoch_scores)}
         state = {
             "fingerprint": self.fingerprint,
             "standing": vars(self.progress) | copies,
-            "replica": self.replica | {"weights": extra},
+            "replica": replica | {"weights": extra},
             "settings": self.learner.settings(),
             "given_settings": self._given_settings,
             "given_schedule": self._given_schedule,
             "schedule": (self.schedule.kind, copy.deepcopy(self.schedule.state())),
+            "data": self.data,
+            "first_optimizer": self._first_optimizer,
+            "groups": self.learner.groups(),
+            "changes": dict(self._spec.changes or {}),
+            "lost_changes": list(self.callback.lost),
+            "callback_numbers": self.callback.numbers,
         }
         return Checkpoint(weights, state)
 
@@ -87,18 +118,22 @@ class RunState:
     def resume(self, checkpoint: Checkpoint, monitor: str) -> list[str]:
         """Continue from an earlier attempt. Settings edited since are kept, and their names returned."""
         stored = checkpoint.state
-        groups = zip(self._given_settings, stored["given_settings"], stored["settings"], strict=True)
+        groups = zip(self._given_settings, stored["given_settings"], stored["settings"], strict=False)
         edits = [_edited_settings(*group) for group in groups]
+        edits += [{} for _ in stored["settings"][len(edits) :]]
         edited = sorted({name for edit in edits for name in edit} - {"initial_lr"})
         step, records = stored["standing"]["step"], stored["standing"]["records"]
         scores = [overall(record[monitor]) for record in records if monitor in record]
         if stored["given_schedule"] != self._given_schedule and self.schedule.catch_up(step, scores):
             # Catching up has moved the optimizer's settings to where the new schedule has them.
-            for edit, before, now in zip(edits, self._given_settings, self.learner.settings(), strict=True):
+            for edit, before, now in zip(edits, self._given_settings, self.learner.settings(), strict=False):
                 edit |= {n: v for n, v in now.items() if v != before.get(n) or n == self.learner.rate_name}
             edited.append("schedule")
         elif stored["schedule"][0] == self.schedule.kind:
             self.schedule.load(copy.deepcopy(stored["schedule"][1]))
+        self.learner.add_groups(stored.get("groups", []))
+        self.fingerprint = stored["fingerprint"]
+        self._first_optimizer = stored.get("first_optimizer", self._first_optimizer)
         self._load(checkpoint)
         self.learner.change_settings(edits)
         self._origin -= self.progress.seconds
@@ -109,6 +144,8 @@ class RunState:
         stored = checkpoint.state
         self.progress = read_record(TrainingProgress, copy.deepcopy(stored["standing"]))
         self.replica = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
+        if self.learner.has_optimizer_modes():
+            self.replica["kept"] = checkpoint.weights
         self.learner.load_state(self.replica)
         self.learner.change_settings(stored["settings"])
 

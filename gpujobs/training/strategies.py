@@ -7,9 +7,10 @@ from typing import Any
 
 from gpujobs.comm import sum_order
 from gpujobs.comm.group import Group
+from gpujobs.training.buffers import inspect_buffers
 from gpujobs.training.flat_buffer import FlatBuffer, as_changes
-from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, Score, State, Step
-from gpujobs.training.replica import Replica, on_device, step_reply
+from gpujobs.training.messages import Inspect, Message, PackedSpec, ReplicaSpec, Reply, Score, State, Step
+from gpujobs.training.replica import Replica, Results, on_device, step_reply
 from gpujobs.training.step_timer import StepTimer
 
 
@@ -30,6 +31,8 @@ class Strategy(ABC):
         self.timer.start()
         if isinstance(message, Step):
             return self.step(message)
+        if isinstance(message, Inspect):
+            return Reply(state=inspect_buffers(self.replica, message) if message.pieces else None)
         self.synchronize()
         if isinstance(message, Score):
             return Reply(self.replica.score(message.pieces), work=[self.timer.stop(message)])
@@ -47,13 +50,17 @@ class Sync(Strategy):
 
     def step(self, step: Step) -> Reply:
         replica, layout = self.replica, sum_order.share_out(step.piece_count, self.group.size)
-        own = replica.accumulate(step.index, step.pieces, layout[self.group.rank])
+        results = replica.accumulate(step.index, step.pieces, layout[self.group.rank], self._gather)
         with self.timer.exchanging():
-            gathered = self.group.exchange("a step", own)
             self._sum(layout)
-        results = {i: result for theirs in gathered for i, result in theirs.items()}
         penalty = replica.apply(step, replica.sum(0), list(results.values()), replica.statistics.buffer)
         return step_reply(step.index, results, penalty, self.timer.stop(step))
+
+    def _gather(self, own: Results) -> Results:
+        with self.timer.exchanging():
+            return {
+                i: result for theirs in self.group.exchange("a step", own) for i, result in theirs.items()
+            }
 
     def _sum(self, layout: sum_order.Layout) -> None:
         if self.transport is None:

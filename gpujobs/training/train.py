@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpujobs.comm.local_ranks import uses_mpi
@@ -18,13 +19,17 @@ from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.scheduler.workers.signals import Interrupts, exit_on_sigterm
 from gpujobs.text import note
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
+from gpujobs.training.batches import Batch, parse
+from gpujobs.training.callback import Callback
+from gpujobs.training.caller_metrics import for_workers
+from gpujobs.training.data_record import differences, record_of
 from gpujobs.training.epoch_reader import EpochReader
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher
 from gpujobs.training.launchers.local import LocalLauncher
 from gpujobs.training.loop import TrainingLoop
 from gpujobs.training.messages import ReplicaSpec, State
-from gpujobs.training.run_files import RunFiles, fingerprint
+from gpujobs.training.run_files import RunFiles
 from gpujobs.training.run_options import RunOptions, monitored
 from gpujobs.training.run_state import RunState
 from gpujobs.training.schedules import schedule_for
@@ -40,10 +45,10 @@ def train_multi(
     *,
     model: Any,
     optimizer: Any = None,
-    loss: Callable[[Any, Any], Any] | None = None,
+    loss: Callable[..., Any] | None = None,
     penalty: Callable[[Any], Any] | None = None,
     validate: Any = None,
-    metrics: Mapping[str, Callable[[Any, Any], Any]] | None = None,
+    metrics: Mapping[str, Any] | None = None,
     strategy: str = "sync",
     microbatch: int | None = None,
     seed: int = 0,
@@ -87,23 +92,39 @@ def train_multi(
         learner,
         loss,
         penalty,
-        dict(metrics),
+        for_workers(metrics, learner),
         strategy,
         sync_every or (8 if strategy == "average" else 1),
         microbatch,
         clip_norm,
         precision,
         whole_number("seed", seed, least=0),
+        changes=None if on_epoch is None else {},
     )
     max_staleness = _strategy_option("max_staleness", max_staleness, strategy, "async", least=0)
     if schedule is not None and learner.rate_name is None:
         raise InputError(f"{type(learner.optimizer).__name__} has no learning rate to schedule")
-    rates = learner.schedule(schedule) or schedule_for(schedule)
-    call = TrainingCall(spec, options, rates, loader, validate, run_dir, fresh, progress)
+    if strategy == "async" and validate is not None and learner.has_optimizer_modes():
+        raise InputError("strategy='async' can't call the optimizer's eval() to validate; use 'sync'")
+    scheduler = learner.schedule(schedule)
+    rates, callback = scheduler or schedule_for(schedule), Callback(on_epoch, spec, schedule)
+    call = TrainingCall(
+        spec,
+        options,
+        rates,
+        loader,
+        validate,
+        run_dir,
+        fresh,
+        progress,
+        callback,
+        metrics,
+        scheduler and schedule,
+    )
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
         threads = thread_share(sys.maxsize)
-    with exit_on_sigterm(), generators_restored():
+    with exit_on_sigterm(), generators_restored(), callback.optimizer_in_training():
         if uses_mpi(cluster):
             from gpujobs.training.launchers.mpi import train_on_mpi
 
@@ -133,15 +154,19 @@ class TrainingCall:
     run_dir: str | os.PathLike[str] | None
     fresh: bool
     show: bool | None
+    callback: Callback
+    metrics: Mapping[str, Any]
+    scheduler: Any
+    """The framework's own, if `schedule` is made from one."""
 
     def run(self, launcher: Launcher) -> tuple[History, State]:
         """The history, and the replicas' state at the end."""
         launcher.prepare(self.spec)
-        reader, validation = self._reader(self.loader, "loader"), None
+        reader, validation, held_out = self._reader(self.loader, "loader"), None, None
         if self.validate is not None:
-            (validation := self._reader(self.validate, "validate")).first()
+            held_out = (validation := self._reader(self.validate, "validate")).first()
         with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:
-            state = self._initial_state(RunFiles(run), reader)
+            state = self._initial_state(RunFiles(run), reader, held_out)
             interrupts = Interrupts(SECONDS_TO_SAVE if run else GRACE)
             with (
                 self._tracker(launcher, state, reader) as tracker,
@@ -150,29 +175,65 @@ class TrainingCall:
             ):
                 launcher.note, launcher.while_waiting = tracker.note, interrupts.deliver_if_overdue
                 loop = TrainingLoop(
-                    self.spec, self.options, reader, validation, launcher, state, tracker, interrupts
+                    self.spec,
+                    self.options,
+                    reader,
+                    validation,
+                    launcher,
+                    state,
+                    tracker,
+                    interrupts,
+                    self.metrics,
                 )
                 return loop.run(), state.replica
 
     def _reader(self, loader: Any, name: str) -> EpochReader:
         once = self.options.num_epoch == 1
-        return EpochReader(loader, name, self.spec.seed, self.spec.learner.to_host, once)
+        return EpochReader(loader, name, self.spec.seed, self._parser(), once)
 
-    def _initial_state(self, files: RunFiles, reader: EpochReader) -> RunState:
+    def _parser(self) -> Callable[[Any], Batch]:
+        return partial(parse, to_host=self.spec.learner.to_host, with_extra=self.spec.with_extra)
+
+    def _initial_state(self, files: RunFiles, reader: EpochReader, held_out: Batch | None) -> RunState:
         """The run's state at its start, or at the checkpoint that it continues from."""
         learner, first = self.spec.learner, reader.first()
         seed_host(self.spec.seed, "initial weights")
         learner.size_lazy_parts(first.pieces(1, 2)[0].x)
-        state = RunState(learner, self.schedule, files, fingerprint(self.spec))
-        if (checkpoint := files.last_checkpoint(state.fingerprint, self.fresh)) is None:
+        loaders = {"loader": (self.loader, first), "validate": (self.validate, held_out)} if files.run else {}
+        data = {
+            name: record_of(each, batch, self._parser()) for name, (each, batch) in loaders.items() if batch
+        }
+        state = RunState(self.spec, self.schedule, files, self.callback, data)
+        checkpoint = files.last_checkpoint(state.fingerprint, self.fresh)
+        certain, doubts = differences(checkpoint.state.get("data", {}) if checkpoint else {}, data)
+        if checkpoint and certain and checkpoint.state["standing"]["step"]:
+            raise InputError(
+                f"{self.run_dir} holds a run that was trained on other data; choose another run directory, "
+                "or start afresh, which deletes its checkpoints"
+            )
+        if checkpoint is None or certain:
             state.progress.epoch_length = reader.likely_length()
             state.save()
         else:
+            doubts += self.callback.resume(checkpoint.state)
             edited = state.resume(checkpoint, self.options.monitor)
             progress, changes = state.progress, f", with the new {', '.join(edited)}" if edited else ""
             note(
                 f"continuing the run in {self.run_dir} after {progress.step:,} steps, in epoch "
                 f"{progress.epoch}{changes}; --fresh, or fresh=True in Python, starts over"
+            )
+            for doubt in doubts:
+                note(doubt)
+        epochs, length = self.options.num_epoch, state.progress.epoch_length or 1
+        if (
+            self.scheduler
+            and epochs
+            and length > 1
+            and learner.too_fast(self.scheduler, epochs, epochs * length)
+        ):
+            note(
+                f"the scheduler steps after each update, {length:,} times an epoch, but seems to count "
+                "epochs; if so, leave schedule out and pass on_epoch=lambda record: scheduler.step()"
             )
         if learner.has_batch_norm() and self.spec.microbatch is None and self.spec.strategy == "sync":
             note(

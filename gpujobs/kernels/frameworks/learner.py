@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,8 +16,26 @@ from gpujobs.nested import map_leaves
 
 Settings = list[dict[str, Any]]
 """An optimizer's hyperparameters, for each group of parameters."""
-Loss = Callable[[Any, Any], Any]
+Loss = Callable[..., Any]
 """Gives a mean over samples, `(sum, count)`, or `(sum, None)` for a loss that is meant to be a plain sum."""
+MEAN, SAME, WHOLE = "mean", "same", "whole"
+"""How a buffer follows from a batch's pieces: as their mean, as any one of them, or not at all."""
+Place = tuple[dict[str, Any], str]
+"""A dict and a key in it. The array there isn't kept, since a forward pass may replace it."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A loss that is a mean over `count` things. Without one, it mixes means that have the counts `parts`."""
+
+    value: Any
+    count: float | None
+    parts: tuple[float, ...] = ()
+    divisor: float | None = None
+    """What the sum was divided by, where that isn't the count, as when it is kept from zero."""
+
+    def total_per_value(self, samples: int) -> float:
+        return samples if self.count is None else self.count if self.divisor is None else self.divisor
 
 
 class Learner(ABC):
@@ -26,17 +45,91 @@ class Learner(ABC):
     """
 
     PRECISIONS: ClassVar[tuple[str, ...]] = ("fp32",)
+    LAYER: ClassVar[Any] = ()
+    """The class of a model's parts, if all that they hold is in their `__dict__`."""
     model: Any
     optimizer: Any
     rate_name: str | None = "lr"
     """The setting that a schedule scales."""
+    buffer_rules: dict[str, str]
+    """For those of `loose_buffers` that a forward pass is known to change."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached properties, which each copy works out for its own model."""
         cached = {name for name in vars(self) if isinstance(getattr(type(self), name, None), cached_property)}
         return {name: value for name, value in vars(self).items() if name not in cached}
 
+    def forget(self) -> None:
+        """Drop the cached properties, after a change to the model."""
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(self)[name]
+
     # What the model is like
+
+    def take_stock(self, functions: Sequence[Any]) -> None:
+        """Find what there is to train, also in these functions, such as the loss."""
+        self.forget()
+
+    def check(self, functions: Sequence[Any] | None = None) -> None:  # noqa: B027
+        """Refuse an optimizer with nothing to train or, given the functions, with foreign parameters."""
+
+    @abstractmethod
+    def loose_buffers(self) -> dict[str, Place]:
+        """What a forward pass may change in any way: the buffers, but for normalisation layers'."""
+
+    @abstractmethod
+    def saved_buffers(self) -> list[Place]:
+        """The buffers that are among the weights."""
+
+    def buffers_by_rule(self) -> tuple[list[Place], list[Place]]:
+        """Those that are averaged over the pieces or are counters, and those taken from the first piece."""
+        ruled = [(place, self.buffer_rules.get(name)) for name, place in self.loose_buffers().items()]
+        copied = [place for place, rule in ruled if rule in (SAME, WHOLE)]
+        places = [*self.saved_buffers(), *(place for place, rule in ruled if rule == MEAN)]
+        distinct = {(id(holder), key): (holder, key) for holder, key in places}
+        for holder, key in copied:
+            distinct.pop((id(holder), key), None)
+        return list(distinct.values()), copied
+
+    @abstractmethod
+    def is_array(self, value: Any) -> bool:
+        """Whether this is one of the framework's arrays or parameters."""
+
+    @abstractmethod
+    def describe(self, array: Any) -> Any:
+        """All that a worker gets of one, as NumPy arrays and plain values."""
+
+    @abstractmethod
+    def switches(self, array: Any) -> dict[str, Any]:
+        """Its attributes that decide how it is trained."""
+
+    @abstractmethod
+    def put(self, holder: Any, key: Any, values: np.ndarray) -> None:
+        """Give `holder[key]` these values: in place, if it has their shape."""
+
+    def layers_as_trained(self) -> AbstractContextManager[None]:
+        """Within this, a model that was left in evaluation mode has the modes that it is trained in."""
+        return nullcontext()
+
+    def has_optimizer_modes(self) -> bool:
+        """Whether the optimizer has `train()` and `eval()`, which swaps in the weights to keep."""
+        return False
+
+    def switch_optimizer(self, training: bool) -> bool:
+        """Returns whether it was in the other mode."""
+        return False
+
+    def kept_weights(self) -> AbstractContextManager[None]:
+        """Within this, the model has the weights to validate and to keep."""
+        return nullcontext()
+
+    def groups(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        return []
+
+    def add_groups(self, groups: list[list[str]]) -> None:  # noqa: B027
+        """Add those at the end that the optimizer lacks."""
 
     @abstractmethod
     def layers(self) -> list[tuple[str, str]]:
@@ -63,6 +156,10 @@ class Learner(ABC):
         """The fewest samples that the model can train on at once."""
         return 1
 
+    def too_fast(self, scheduler: Any, epochs: int, steps: int) -> bool:
+        """Whether one of the framework's schedulers seems to be counted in epochs, and not in updates."""
+        return False
+
     def schedule(self, option: Any) -> "Schedule | None":
         """The schedule for one of the framework's own schedulers. None for any other option."""
         return None
@@ -84,8 +181,33 @@ class Learner(ABC):
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         """Replace the state of the parameters named. An empty entry clears it."""
 
+    def loss_parameters(self) -> dict[str, Place]:
+        """The optimizer's parameters that aren't the model's."""
+        return {}
+
+    def _others(self) -> dict[str, Place]:
+        ruled = {name: place for name, place in self.loose_buffers().items() if name in self.buffer_rules}
+        return self.loss_parameters() | ruled
+
+    def state(self) -> dict[str, Any]:
+        state = {"weights": self.weights(), "optimizer": self.optimizer_state()}
+        if others := self._others():
+            state["others"] = {
+                name: np.array(self.to_host(held[key])) for name, (held, key) in others.items()
+            }
+            state["buffer_rules"] = dict(self.buffer_rules)
+        if self.has_optimizer_modes():
+            with self.kept_weights():
+                state["kept"] = self.weights()
+        return state
+
     def load_state(self, state: dict[str, Any]) -> None:
         """Load a replica's state, which may lack the weights or the changes to the settings."""
+        if "others" in state:
+            self.buffer_rules = state["buffer_rules"] | self.buffer_rules
+            for name, place in self._others().items():
+                if name in state["others"]:
+                    self.put(*place, state["others"][name])
         if "weights" in state:
             self.load_weights(state["weights"])
             self.load_optimizer_state(state["optimizer"])
@@ -119,8 +241,11 @@ class Learner(ABC):
     # Computing
 
     @abstractmethod
-    def counting_loss(self, loss: Loss | None) -> Loss:
-        """The given or the default loss. The framework's own losses are made to return `(sum, count)`."""
+    def counting_loss(self, loss: Loss | None) -> Callable[..., tuple[Any, Any]]:
+        """A function of `(forward, x, *targets)` that gives the loss, and the output of `forward()`.
+
+        A loss that is found to be a mean over something else becomes `(sum, count)` or a `Mean`.
+        """
 
     @abstractmethod
     def seed_gpu(self, seed: int) -> None: ...
@@ -128,6 +253,14 @@ class Learner(ABC):
     @abstractmethod
     def mode(self, training: bool) -> AbstractContextManager[None]:
         """Within this, the model behaves as in training and records its graph, or does neither."""
+
+    def sample_by_sample(self) -> AbstractContextManager[None]:
+        """Within this, dropout and normalisation layers treat a sample alike in any batch."""
+        return nullcontext()
+
+    @abstractmethod
+    def from_host(self, array: np.ndarray) -> Any:
+        """The framework's array on the host, of the same type."""
 
     @abstractmethod
     def to_device(self, array: np.ndarray) -> Any:
@@ -181,7 +314,7 @@ class Learner(ABC):
 
     @abstractmethod
     def counters(self) -> list[Any]:
-        """The single numbers that a forward pass may change."""
+        """The single numbers that a forward pass may change, and the buffers that can't be averaged."""
 
     @abstractmethod
     def set_counters(self, values: Sequence[Any]) -> None: ...

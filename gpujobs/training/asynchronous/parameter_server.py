@@ -12,9 +12,10 @@ from gpujobs.devices import DeviceList, place
 from gpujobs.errors import GpujobsError, InputError, JobError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.scheduler.workers.process import GRACE
+from gpujobs.text import note
 from gpujobs.training import metrics
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
-from gpujobs.training.batches import Batch, conformed, parse, parse_whole
+from gpujobs.training.batches import Batch, conformed, dropped_note, parse, parse_whole
 from gpujobs.training.launchers.base import TICK, ReplicasLost, check_loss
 from gpujobs.training.messages import Export, ReplicaSpec, Reply, Step
 
@@ -84,7 +85,11 @@ class ParameterServer:
             on_start=on_start,
             on_batch=on_batch,
         )
+        self._with_extra = self._spec.with_extra
         self._template = self._parse(template)
+        if self._template.dropped:
+            note(dropped_note(self._template))
+        self._learner.switch_optimizer(training=True)
         if not self._spec.on_batch:
             self._learner.size_lazy_parts(self._template.pieces(1, 2)[0].x)
         elif names := self._learner.unsized():
@@ -170,7 +175,8 @@ class ParameterServer:
                 raise
 
     def _parse(self, batch: Any) -> Batch:
-        rows = (parse_whole if self._spec.on_batch else parse)(batch, self._learner.to_host)
+        to_host = self._learner.to_host
+        rows = parse_whole(batch, to_host) if self._spec.on_batch else parse(batch, to_host, self._with_extra)
         if not rows.samples:
             raise InputError("a batch needs at least one sample")
         return rows

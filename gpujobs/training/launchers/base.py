@@ -17,7 +17,7 @@ from gpujobs.scheduler.workers.forkserver import warm_up
 from gpujobs.scheduler.workers.preload import Preload, frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import Death
 from gpujobs.text import note
-from gpujobs.training.messages import Export, Message, ReplicaSpec, Reply, State, Step
+from gpujobs.training.messages import Export, Inspect, Message, ReplicaSpec, Reply, Score, State, Step
 
 RERUNS = 2
 """How often one message is sent again after a worker has died on it."""
@@ -71,6 +71,8 @@ class Launcher(ABC):
         """The message for each rank."""
         if isinstance(message, Export):
             return [message] * len(self.placements)
+        if isinstance(message, Inspect):
+            return [message, *[replace(message, pieces=[])] * (len(self.placements) - 1)]
         return [replace(message, pieces=own) for own in groupby(message.pieces, len(self.placements))]
 
     def remember_step(self, message: Message) -> None:
@@ -91,7 +93,13 @@ def failure_of(failure: Failure, message: Message | None, label: str) -> Gpujobs
     if isinstance(message, Step):
         error = failure.error(message.index, label, f"step {message.index}")
     else:
-        subject = "training" if message is None else "saving" if isinstance(message, Export) else "validation"
+        subject = (
+            "saving"
+            if isinstance(message, Export)
+            else "validation"
+            if isinstance(message, Score)
+            else "training"
+        )
         error = failure.error(-1, label, subject)
     return error.__cause__ if isinstance(error.__cause__, InputError) else error  # the caller's own mistake
 

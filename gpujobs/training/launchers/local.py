@@ -12,7 +12,7 @@ from gpujobs.devices import Placement
 from gpujobs.scheduler.batch_slots import Slot, SlotReader, SlotValue
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.process import Death, Worker, receive
+from gpujobs.scheduler.workers.process import GRACE, Death, Worker, receive
 from gpujobs.training.launchers.base import TICK, Launcher, ReplicasLost, failure_of, reporting_failure
 from gpujobs.training.messages import Message, ReplicaSpec, Reply, State
 from gpujobs.training.strategies import open_strategy
@@ -38,6 +38,8 @@ class LocalLauncher(Launcher):
         self._replies: list[deque[Reply | _Aborted]] = []
 
     def start(self, spec: ReplicaSpec, state: State) -> None:
+        if not self._pending:
+            self.close(GRACE)
         self._packed, self._preload = spec.pack(), self.preload(spec)
         self._pending.clear()
         self._answered.clear()

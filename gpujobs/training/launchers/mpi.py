@@ -30,6 +30,7 @@ class _Finish(NamedTuple):
     history: History
     state: State
     settings: Settings
+    groups: list[list[str]]
 
 
 def train_on_mpi(
@@ -45,11 +46,14 @@ def train_on_mpi(
         launcher = MpiLauncher(group, placements)
         if group.rank == 0:
             history, state = run(launcher)
-            launcher.scatter([_Finish(history, state, spec.learner.settings())] * group.size)
+            launcher.scatter(
+                [_Finish(history, state, spec.learner.settings(), spec.learner.groups())] * group.size
+            )
         else:
             # mpiexec signals every rank. Rank 0 needs the others in order to save, and then ends them.
             with Interrupts(math.inf).held_back():
-                history, state, settings = launcher.follow()
+                history, state, settings, groups = launcher.follow()
+            spec.learner.add_groups(groups)
             spec.learner.load_state(state)
             spec.learner.change_settings(settings)
     return history
@@ -96,6 +100,7 @@ class MpiLauncher(Launcher):
         return messages[0]
 
     def _start(self, start: _Start) -> None:
+        self._stack.close()
         with self._as_local_failure(None):
             self._strategy = self._stack.enter_context(open_strategy(self._group, *start))
 

@@ -1,8 +1,8 @@
 """Training Chainer links."""
 
 import pickle
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
-from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
+from gpujobs.kernels.frameworks.learner import Learner, Loss, Mean, Place, Settings
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
 _CROSS_ENTROPIES = (SoftmaxCrossEntropy, SigmoidCrossEntropy)
@@ -41,21 +41,59 @@ class ChainerLearner(Learner):
             raise InputError(f"the optimizer was {which}; call optimizer.setup(model)")
         self.rate_name = next((name for name in ("lr", "alpha") if name in self.settings()[0]), None)
         self._default_dtype = chainer.get_dtype()
+        self.buffer_rules = {}
+
+    @cached_property
+    def _optimized(self) -> dict[str, Any]:
+        named = sorted(self.model.namedparams(), key=lambda item: item[0])
+        return {name: p for name, p in {id(p): (name, p) for name, p in named}.values() if p.update_rule}
 
     @cached_property
     def _trained(self) -> dict[str, Any]:
-        named = sorted(self.model.namedparams(), key=lambda item: item[0])
-        distinct = {id(p): (name, p) for name, p in named}
         # A hook on the whole model, such as GradientClipping, reads the frozen parameters' gradients too.
         hookable = self.optimizer._hookable
         hooks = [*hookable._pre_update_hooks.values(), *hookable._post_update_hooks.values()]
         frozen_too = not all(getattr(hook, "call_for_each_param", False) for hook in hooks)
-        return {n: p for n, p in distinct.values() if p.update_rule and (p.update_rule.enabled or frozen_too)}
+        return {name: p for name, p in self._optimized.items() if p.update_rule.enabled or frozen_too}
+
+    def _persistent(self) -> Iterator[tuple[str, Any, str]]:
+        links = sorted(self.model.namedlinks(), key=lambda item: item[0])  # sets differ in order by process
+        return ((path, link, name) for path, link in links for name in sorted(link._persistent))
+
+    def loose_buffers(self) -> dict[str, Place]:
+        return {
+            f"{path}/{name}".lstrip("/"): (vars(link), name)
+            for path, link, name in self._persistent()
+            if not isinstance(link, _BATCH_NORMS)
+            and np.asarray(self.to_host(vars(link)[name])).dtype.kind in "biuf"
+        }
+
+    def saved_buffers(self) -> list[Place]:
+        return [(vars(link), name) for _, link, name in self._persistent()]
 
     @cached_property
-    def _persistent(self) -> list[tuple[Any, str]]:
-        links = sorted(self.model.namedlinks(), key=lambda item: item[0])  # sets differ in order by process
-        return [(link, name) for _, link in links for name in sorted(link._persistent)]
+    def _buffer_places(self) -> tuple[list[Place], list[Place]]:
+        return self.buffers_by_rule()
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, (chainer.Variable, *chainer.get_array_types()))
+
+    def describe(self, array: Any) -> Any:
+        return self.to_host(array), self.switches(array)
+
+    def switches(self, array: Any) -> dict[str, Any]:
+        return {"update_rule": array.update_rule} if isinstance(array, chainer.Parameter) else {}
+
+    def put(self, holder: Any, key: Any, values: np.ndarray) -> None:
+        if np.isscalar(old := holder[key]):
+            holder[key] = values.item() if isinstance(old, int | float | str) else values[()]
+        elif self.is_array(old) and old.shape == values.shape:
+            chainer.backend.copyto(to_array(old), values)
+        else:
+            holder[key] = self.model.device.send(values.copy())
+
+    def from_host(self, array: np.ndarray) -> Any:
+        return array
 
     def layers(self) -> list[tuple[str, str]]:
         return sorted((name, type(link).__name__) for name, link in self.model.namedlinks())
@@ -82,7 +120,7 @@ class ChainerLearner(Learner):
         chainer.serializers.NpzDeserializer(copies, strict=False).load(self.model)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        rules = {name: p.update_rule for name, p in self._trained.items() if p.update_rule.t}
+        rules = {name: p.update_rule for name, p in self._optimized.items() if p.update_rule.t}
         return {_OPTIMIZER: {_UPDATES: self.optimizer.t}} | {
             name: {_UPDATES: rule.t}
             | {key: np.array(self.to_host(v)) for key, v in (rule.state or {}).items()}
@@ -91,8 +129,8 @@ class ChainerLearner(Learner):
 
     def load_optimizer_state(self, state: dict[str, dict[str, Any]]) -> None:
         self.optimizer.t = state.get(_OPTIMIZER, {}).get(_UPDATES, self.optimizer.t)
-        for name in state.keys() & self._trained.keys():
-            p, saved = self._trained[name], state[name]
+        for name in state.keys() & self._optimized.keys():
+            p, saved = self._optimized[name], state[name]
             arrays = {key: p.device.send(value.copy()) for key, value in saved.items() if key != _UPDATES}
             p.update_rule.t, p.update_rule._state = saved.get(_UPDATES, 0), arrays or None
 
@@ -127,7 +165,7 @@ class ChainerLearner(Learner):
         ):
             yield
 
-    def counting_loss(self, loss: Loss | None) -> Loss:
+    def counting_loss(self, loss: Loss | None) -> Callable[..., tuple[Any, Any]]:
         function: Any = loss or F.softmax_cross_entropy
         options: dict[str, Any] = {}
         if isinstance(function, partial) and not function.args:
@@ -136,7 +174,7 @@ class ChainerLearner(Learner):
             if options.get("class_weight") is not None:
                 options["class_weight"] = self.to_device(self.to_host(options["class_weight"]))
             loss = partial(_on_any_labels, function, options)
-        return partial(_counted, loss or function)
+        return _CountingLoss(loss or function)
 
     def seed_gpu(self, seed: int) -> None:
         self.model.xp.random.seed(seed)
@@ -198,18 +236,19 @@ class ChainerLearner(Learner):
             p.grad = None if gradient is None else p.device.send(gradient).astype(p.dtype, copy=False)
 
     def statistics(self) -> list[Any]:
-        values = (getattr(link, name) for link, name in self._persistent)
+        values = (holder[key] for holder, key in self._buffer_places[0])
         return [v for v in values if isinstance(v, chainer.get_array_types()) and v.dtype.kind == "f"]
 
-    def _counters(self) -> list[tuple[Any, str]]:
-        return [(link, name) for link, name in self._persistent if np.isscalar(getattr(link, name))]
+    def _counters(self) -> list[Place]:
+        averaged, copied = self._buffer_places
+        return [(holder, key) for holder, key in averaged if np.isscalar(holder[key])] + copied
 
     def counters(self) -> list[Any]:
-        return [getattr(link, name) for link, name in self._counters()]
+        return [np.array(self.to_host(holder[key])) for holder, key in self._counters()]
 
     def set_counters(self, values: Sequence[Any]) -> None:
-        for (link, name), value in zip(self._counters(), values, strict=True):
-            setattr(link, name, value)
+        for place, value in zip(self._counters(), values, strict=True):
+            self.put(*place, value)
 
     def moments(self) -> dict[str, tuple[float, list[Any]]]:
         rules = {name: p.update_rule for name, p in self._trained.items() if p.update_rule.state}
@@ -248,19 +287,42 @@ class _LossRecorder(chainer.FunctionHook):
             self.labels[function] = in_data[-1]
 
 
-def _counted(loss: Loss, output: Any, target: Any) -> Any:
+class _CountingLoss:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
-    # The graph tells what the result is made of, so it is needed during validation too.
-    with _LossRecorder() as recorder, chainer.force_backprop_mode():
-        result = loss(output, target)
-    terms = _terms(getattr(result, "creator_node", None) if recorder.labels else None)
-    if not all(term in recorder.labels for term in terms):
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+        self._watch_model = True
+        """Watching costs time, so it ends with a first pass that shows no loss in the model."""
+
+    def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]:
+        recorder = _LossRecorder()
+        # The graph tells what the result is made of, so it is needed during validation too.
+        with ExitStack() as watching:
+            if self._watch_model:
+                watching.enter_context(recorder)
+                watching.enter_context(chainer.force_backprop_mode())
+            output = forward()
+        in_model = bool(recorder.labels)
+        if chainer.config.train:
+            self._watch_model = self._watch_model and (in_model or getattr(output, "ndim", None) == 0)
+        with recorder, chainer.force_backprop_mode():
+            result = self._loss(output, *targets)
+        return _counted(result, recorder.labels, in_model), output
+
+
+def _counted(result: Any, labels: dict[Any, Any], in_model: bool) -> Any:
+    if not labels or isinstance(result, tuple):
         return result
-    if len({(id(recorder.labels[term]), term.ignore_label, term.normalize) for term in terms}) > 1:
-        return result
-    labels = recorder.labels[term := terms[0]]
-    count = int((labels != term.ignore_label).sum()) if term.normalize else len(labels)
-    return result * count, count
+    counts = {
+        term: int((held != term.ignore_label).sum()) if term.normalize else len(held)
+        for term, held in labels.items()
+    }
+    terms = _terms(getattr(result, "creator_node", None))
+    if not all(term in labels for term in terms) or len({counts[term] for term in terms}) > 1:
+        return Mean(result, None, tuple(counts.values()))
+    count, bases = counts[terms[0]], {(id(labels[t]), t.ignore_label, t.normalize) for t in terms}
+    return Mean(result, count) if in_model or len(bases) > 1 else (result * count, count)
 
 
 def _terms(node: Any) -> list[Any]:

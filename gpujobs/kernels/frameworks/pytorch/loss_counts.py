@@ -1,81 +1,219 @@
 """Finds the sum and the count behind a PyTorch loss, whose mean need not be over samples."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from gpujobs.kernels.frameworks.learner import Loss
+from gpujobs.kernels.frameworks.learner import Loss, Mean
+from gpujobs.nested import leaves
 
-_SCALING, _ADDING = ("mul", "rmul", "imul", "div", "truediv", "idiv"), ("add", "radd", "iadd")
+_DIVIDING = {"div", "truediv", "idiv", "itruediv"}
+_SCALING, _ADDING = {"mul", "rmul", "imul", *_DIVIDING}, {"add", "radd", "iadd"}
+_COPYING = {"float", "double", "long", "int", "to", "type_as", "clone", "contiguous", "detach"}
+_RESHAPING = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "expand_as", "getitem"}
+_BY_ELEMENT = {"sub", "rsub", "add", "radd", "mul", "neg", "abs", "pow", "square", "exp", "log", "sigmoid"}
+_MASKING = {"eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "bool", "isnan", "isfinite", "where"}
+_BY_SAMPLE = _COPYING | _RESHAPING | _BY_ELEMENT | _MASKING
+_EPSILON = 1e-4
+"""The most that may be added to a count, to keep it from zero."""
 
 
-def with_count(loss: Loss, output: Any, target: Any) -> Any:
-    """The loss as `(sum, count)` if those can be found, and otherwise as it came."""
-    with _ReductionRecorder() as recorder:
-        result = loss(output, target)
-    if reduction := recorder.reduction_of(result):
-        return result * reduction.count if reduction.total is None else reduction.total, reduction.count
-    summed = getattr(loss, "reduction", None) == "sum" and not isinstance(result, tuple)
-    return (result, None) if summed else result
+class CountingLoss:
+    """Gives `(sum, count)` or a `Mean` if those can be found, and otherwise the loss as it came."""
+
+    def __init__(self, loss: Loss, model: Any) -> None:
+        self._loss = loss
+        self._compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
+        self.compares_samples = False
+        """Whether it is contrastive: a cross-entropy whose classes are the samples themselves."""
+        # Watching costs time at each operation, so it ends with a first pass that shows no loss in the model.
+        self._watch_model = not getattr(loss, "__module__", "").startswith("torch.nn")
+
+    def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]:
+        batch = leaves((x, targets))
+        recorder = _Recorder(batch)
+        with recorder if self._watch_model and not self._compiled else nullcontext():
+            output = forward()
+        tensors = [part for part in leaves(output) if torch.is_tensor(part)]
+        if self._watch_model and torch.is_grad_enabled():
+            self._watch_model = bool(recorder.reductions) or any(not part.ndim for part in tensors)
+        if self._watch_model and self._compiled:
+            recorder.counts += [(part != -100).sum() for part in batch if part.dtype == torch.long]
+        recorder.begin_loss([part for part in tensors if part.shape[:1] == batch[0].shape[:1]])
+        with recorder:
+            result = self._loss(output, *targets)
+        self.compares_samples |= recorder.compares_samples
+        return self._counted(result, recorder), output
+
+    def _counted(self, result: Any, recorder: "_Recorder") -> Any:
+        if isinstance(result, tuple):
+            if getattr(result[-1], "requires_grad", False):
+                return result[0], result[-1], None  # no count, and so refused like any other tuple
+            return result
+        if reduction := recorder.reduction_of(result):
+            if reduction.as_written:
+                divisor = None if reduction.divisor is None else float(reduction.divisor)
+                return Mean(result, float(reduction.count), divisor=divisor)
+            return result * reduction.count if reduction.total is None else reduction.total, reduction.count
+        if getattr(self._loss, "reduction", None) == "sum":
+            return result, None
+        return Mean(result, None, tuple(map(float, recorder.counts))) if recorder.counts else result
 
 
 class _Reduction(NamedTuple):
-    value: Any
-    version: int
-    """The tensor's version when it was recorded, which tells whether `loss += more` has changed it since."""
     total: Any
     count: Any = None
     """None for a plain sum."""
     basis: tuple[Any, ...] = ()
     """The objects that the count follows from."""
+    as_written: bool = False
+    """Whether the gradient is to be that of `value` itself, and not of a sum that takes its place."""
+    divisor: Any = None
+    value: Any = None
+    version: int = 0
+    """The tensor's version when it was recorded, which tells whether `loss += more` has changed it since."""
 
 
-class _ReductionRecorder(torch.overrides.TorchFunctionMode):
-    """Records the calls that a loss makes, so that a module, a partial and a lambda are all recognised."""
+class _Recorder(torch.overrides.TorchFunctionMode):
+    """Records the calls that a loss makes, so that a module, a partial and a lambda are all recognised.
 
-    def __init__(self) -> None:
+    Tensors are known by their ids, and are held so that no other gets the same.
+    """
+
+    def __init__(self, batch: list[Any]) -> None:
         super().__init__()
-        self._recorded: dict[int, _Reduction] = {}
+        self.reductions: dict[int, _Reduction] = {}
+        self.counts: list[Any] = []
+        """Of all the means that were over something else than samples."""
+        self._in_model, self.compares_samples = True, False
+        self._ranges: dict[int, Any] = {}
+        self._scaled: dict[int, Any] = {}
+        """Multiples of plain sums. The factor may be one over the piece's length."""
+        self._by_sample = {id(part): part for part in batch}
+        """Tensors whose every element follows from one sample, so that their sums add up over pieces."""
+        self._selected: dict[int, Any] = {}
+        """Tensors whose length a mask has decided."""
+        self._sums: dict[int, tuple[Any, Any]] = {}
+        """Each with the plain sum over samples that it equals or keeps from zero, if there is one."""
+
+    def begin_loss(self, outputs: list[Any]) -> None:
+        self._in_model = False
+        self._by_sample |= {id(part): part for part in outputs}
 
     def reduction_of(self, value: Any) -> _Reduction | None:
-        reduction = self._recorded.get(id(value))
+        reduction = self.reductions.get(id(value))
         return reduction if reduction and reduction.version == value._version else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        reduction = options.get("reduction")
+        name = "" if torch.compiler.is_compiling() else getattr(function, "__name__", "").strip("_")
+        if not name or name == "get" or not args:
+            return function(*args, **options)
         by_old_names = options.get("size_average") is not None or options.get("reduce") is not None
-        if reduction not in ("mean", "sum") or by_old_names:
-            mean = self._mean_kept_by(function, args) if self._recorded and not options else None
-            result = function(*args, **options)
-            return self._record(result, None, mean.count, mean.basis) if mean else result
-        if function in (F.cross_entropy, F.nll_loss):
+        if options.get("reduction") in ("mean", "sum") and not by_old_names:
+            return self._reduced(function, args, options)
+        if torch.is_tensor(args[0]) and not args[0].ndim:
+            return self._on_scalar(function, name, args, options)
+        if name == "mean" and len(args) == 1 and not options and id(args[0]) in self._selected:
+            count = args[0].numel()
+            return self._mean(function(*args) if count else args[0].sum(), count)
+        if torch.is_tensor(result := function(*args, **options)):
+            self._follow(name, args, options, result)
+        return result
+
+    def _reduced(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
+        """One of PyTorch's losses."""
+        summed, by_class = options["reduction"] == "sum", function in (F.cross_entropy, F.nll_loss)
+        self.compares_samples |= by_class and id(args[1]) in self._ranges
+        if by_class and not self._in_model:
             total, count = _by_class(function, options, *args)
-            if reduction == "sum":
-                return self._record(total, total)
+            if summed:
+                return self._plain_sum(total)
+            self.counts.append(count)
             basis = (args[1], options.get("weight"), options.get("ignore_index"))
             # A piece with nothing to count adds nothing to a larger loss, rather than NaN.
-            return self._record(total / (count + (count == 0)), total, count, basis)
-        result = function(*args, **options)
-        return self._record(result, result) if reduction == "sum" else result
+            return self._record(total / (count + (count == 0)), _Reduction(total, count, basis))
+        if summed:
+            return self._plain_sum(function(*args, **options))
+        if by_class or id(args[0]) in self._selected:
+            count = _label_count(options, *args) if by_class else args[0].numel()
+            return self._mean(function(*args, **options | ({} if count else {"reduction": "sum"})), count)
+        return function(*args, **options)
 
-    def _record(self, value: Any, total: Any, count: Any = None, basis: tuple[Any, ...] = ()) -> Any:
-        if torch.is_tensor(value):
-            self._recorded[id(value)] = _Reduction(value, value._version, total, count, basis)
-        return value
-
-    def _mean_kept_by(self, function: Any, args: Any) -> _Reduction | None:
-        """A multiple of a mean, or a sum of means over the same labels, is a mean over those too."""
-        if len(args) != 2 or not (mean := self.reduction_of(args[0])) or mean.count is None:
-            return None
-        name, other = getattr(function, "__name__", "").strip("_"), self.reduction_of(args[1])
-        if isinstance(args[1], Real):
-            kept = name in _SCALING or (name in _ADDING and args[1] == 0)
+    def _follow(self, name: str, args: Any, options: dict[str, Any], result: Any) -> None:
+        """Work out what is known of a result from what is known of the arguments."""
+        tensors = [part for part in leaves(args) if torch.is_tensor(part)]
+        if name == "arange" or (name in _COPYING and id(args[0]) in self._ranges):
+            self._ranges[id(result)] = result
+        known = [id(part) in self._by_sample for part in tensors]
+        if name in ("sum", "count_nonzero") and len(args) == 1 and not options:
+            self._sums[id(result)] = result, None
+            if all(known):
+                self._plain_sum(result)
+            return
+        by_element = name in _BY_SAMPLE or options.get("reduction") == "none"
+        # A number as a factor may be one over the piece's length.
+        if by_element and (any(known) if name == "getitem" else all(known) and len(known) > (name == "mul")):
+            self._by_sample[id(result)] = result
         else:
-            kept = name in _ADDING and other is not None and _same(mean.basis, other.basis)
-        return mean if kept else None
+            self._by_sample.pop(id(result), None)
+        masked = name in ("getitem", "masked_select") and any(t.dtype == torch.bool for t in tensors[1:])
+        if (masked and any(known[1:])) or (by_element and any(id(t) in self._selected for t in tensors)):
+            self._selected[id(result)] = result
+
+    def _on_scalar(self, function: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
+        """A sum over a count is a mean. So are a mean's multiples, and a sum of means with one count."""
+        first, other = self.reduction_of(args[0]), args[-1]
+        count = self._sums.get(id(other), (None, None))[1]
+        divides = name in _DIVIDING and len(args) == 2 and not options
+        if divides and id(args[0]) in self._sums and count is not None and not other.requires_grad:
+            divisor = other + (other == 0)
+            return self._mean(function(args[0], divisor), count, divisor)
+        second, result = self.reduction_of(other), function(*args, **options)
+        by_number = isinstance(other, Real) and (name in _SCALING or (name in _ADDING and other == 0))
+        if first and first.count is not None and not options:
+            if len(args) == 1 and name in ("mean", "sum", "neg", "float", "double", "clone"):
+                return self._record(result, first._replace(total=None, as_written=True))
+            if by_number:
+                return self._record(result, first._replace(total=None))
+            if name in _ADDING and second and second.count is not None:
+                same = bool(first.basis) and _same(first.basis, second.basis)
+                if same or (first.count, first.divisor) == (second.count, second.divisor):
+                    written = first.as_written or second.as_written or not same
+                    return self._record(result, first._replace(total=None, as_written=written))
+        plain = [bool(each and each.count is None) for each in (first, second)]
+        summed_terms = [
+            is_plain or id(term) in self._scaled
+            for is_plain, term in zip(plain, (args[0], other), strict=True)
+        ]
+        if (name in (*_ADDING, "sub") and any(plain) and all(summed_terms)) or (name == "neg" and plain[0]):
+            return self._plain_sum(result)
+        if by_number and summed_terms[0]:
+            self._scaled[id(result)] = result
+        if (summed := self._sums.pop(id(args[0]), None)) is not None:
+            guarded = name in _ADDING and isinstance(other, float) and 0 <= other <= _EPSILON
+            if result is not args[0]:
+                self._sums[id(args[0])] = summed
+            if guarded or name in _COPYING or name in ("clamp", "clamp_min", "clip"):
+                self._sums[id(result)] = result, summed[1]
+        return result
+
+    def _plain_sum(self, total: Any) -> Any:
+        self._sums[id(total)] = total, total
+        return self._record(total, _Reduction(total))
+
+    def _mean(self, value: Any, count: Any, divisor: Any = None) -> Any:
+        self.counts.append(count)
+        return self._record(value, _Reduction(None, count, as_written=True, divisor=divisor))
+
+    def _record(self, value: Any, reduction: _Reduction) -> Any:
+        if torch.is_tensor(value):
+            self.reductions[id(value)] = reduction._replace(value=value, version=value._version)
+        return value
 
 
 def _same(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
@@ -88,10 +226,18 @@ def _same(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
 def _by_class(function: Any, options: dict[str, Any], output: Any, target: Any) -> tuple[Any, Any]:
     weight = options.get("weight")
     options = options | {"reduction": "sum", "weight": None if weight is None else weight.to(output)}
-    if target.is_floating_point() and target.shape == output.shape:  # probabilities, which all count alike
-        return function(output, target, **options), target.numel() // target.shape[min(1, target.ndim - 1)]
-    # Labels as loaders give them: of any type, and perhaps with a channel axis.
-    labels = (target.squeeze(1) if target.ndim == output.ndim > 1 else target).long()
-    total = function(output, labels, **options)
-    counted = labels != options.get("ignore_index", -100)
-    return total, (counted if weight is None else options["weight"][labels * counted] * counted).sum()
+    if not _are_probabilities(output, target):
+        # Labels as loaders give them: of any type, and perhaps with a channel axis.
+        target = (target.squeeze(1) if target.ndim == output.ndim > 1 else target).long()
+    return function(output, target, **options), _label_count(options, output, target)
+
+
+def _label_count(options: dict[str, Any], output: Any, target: Any) -> Any:
+    if _are_probabilities(output, target):  # which all count alike
+        return target.numel() // target.shape[min(1, target.ndim - 1)]
+    counted, weight = target != options.get("ignore_index", -100), options.get("weight")
+    return (counted if weight is None else weight[target.long() * counted] * counted).sum()
+
+
+def _are_probabilities(output: Any, target: Any) -> bool:
+    return bool(target.is_floating_point() and target.shape == output.shape)

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,31 +14,27 @@ from gpujobs.kernels.frameworks.learner import Schedule, Settings
 from gpujobs.kernels.frameworks.pytorch.common import with_arrays, with_tensors
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_LENGTHS = ("step_size", "T_max", "T_0", "total_iters", "total_steps", "total_size")
 _Plateau = torch.optim.lr_scheduler.ReduceLROnPlateau
 
 
 def checked(optimizer: Any, model: Any) -> Any:
-    """The optimizer, Adam by default, if it can train this model."""
-    if not any(p.requires_grad for p in model.parameters()):
-        raise InputError("the model has no parameters to train")
+    """The optimizer, Adam by default, if it is of a kind that can be used."""
     if optimizer is None:
+        if not any(p.requires_grad for p in model.parameters()):
+            raise InputError("the model has no parameters to train")
         return torch.optim.Adam(model.parameters())
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(
             f"a PyTorch model needs a torch.optim optimizer on its parameters, not {optimizer!r}"
         )
-    own = set(map(id, model.parameters()))
-    optimized = [p for group in optimizer.param_groups for p in group["params"]]
-    if not own.issuperset(map(id, optimized)):
-        raise InputError(
-            "the optimizer was set up on another model; create it from this model's parameters()"
-        )
-    if not any(p.requires_grad for p in optimized):
-        raise InputError("all of the optimizer's parameters are frozen, so there is nothing to train")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(
             f"{type(optimizer).__name__} can't work from one dense gradient a step; take another"
         )
+    optimizer._opt_called = (
+        True  # the steps happen on the workers' copies, and a scheduler would warn of that
+    )
     return optimizer
 
 
@@ -116,8 +113,23 @@ def scheduler_for(option: Any, optimizer: Any) -> Schedule | None:
         return None
     if option.optimizer is not optimizer:
         raise InputError("the scheduler was set up on another optimizer; pass its optimizer as well")
-    optimizer._opt_called = True  # the steps happen on the workers' copies, and it would warn of that
     return _Scheduler(option)
+
+
+def counts_epochs(scheduler: Any, epochs: int, steps: int) -> bool:
+    """Whether its course fits the run's epochs, or else takes the rate to nothing in half of the updates."""
+    lengths, factor = [], 1.0
+    for part in _parts(scheduler):
+        held = vars(part)
+        own = [held[name] for name in _LENGTHS if held.get(name)]
+        lengths += [*own, *held.get("milestones", ()), *held.get("_milestones", ())]
+        if isinstance(part, torch.optim.lr_scheduler.StepLR | torch.optim.lr_scheduler.ExponentialLR):
+            factor *= min(1.0, part.gamma) ** (steps // 2 // held.get("step_size", 1))
+        if isinstance(part, torch.optim.lr_scheduler.LambdaLR) and part is scheduler:
+            with suppress(Exception):  # it may be defined for the epochs only
+                early = max(map(part.lr_lambdas[0], range(min(epochs, 1000))))
+                factor *= part.lr_lambdas[0](steps // 2) / early
+    return factor < 1e-3 or (bool(lengths) and max(lengths) <= epochs < steps / 2)
 
 
 class _Scheduler(Schedule):
