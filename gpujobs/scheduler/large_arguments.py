@@ -16,7 +16,7 @@ SHARE_FROM = 1 << 20
 MOST_COPIES = 64
 """Each copy holds a file descriptor. Past this many, further arrays travel inside their jobs."""
 RECENT = 4
-_QUICK_LOOK = 4 << 20
+_QUICK_LOOK = 512 << 10
 """Bytes whose pages are checked in about the time of one page fault."""
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -94,7 +94,7 @@ _alive: weakref.WeakSet[SharedCopy] = weakref.WeakSet()
 
 
 class _Mapping:
-    """A worker's private view of a copy. Jobs use it in turn until one writes to it or keeps it.
+    """A worker's private view of a copy. Jobs use it in turn, unless one keeps it.
 
     A new mapping for each job would be simpler, but each would then fault in all the pages that it reads.
     """
@@ -104,15 +104,14 @@ class _Mapping:
         self.user: Callable[[], object] = lambda: None
         self._first = self._checked = _page_faults()
 
-    def is_unused(self) -> bool:
-        if self.user() is not None:
-            return False
+    def undo_writes(self) -> None:
         before, self._checked = self._checked, _page_faults()
         if before == self._checked:  # a first write to a page is a fault
-            return True
-        # Looking through a huge mapping takes longer than faulting a few of its pages in again.
-        worth_a_look = len(self.memory) < _QUICK_LOOK * (64 + self._checked - self._first)
-        return worth_a_look and not has_own_pages(self.memory)
+            return
+        # Faulting a few pages in again is quicker than looking through all of them.
+        if len(self.memory) > _QUICK_LOOK * (self._checked - self._first) or has_own_pages(self.memory):
+            self.memory.madvise(mmap.MADV_DONTNEED)
+            self._first = self._checked
 
 
 def _page_faults() -> int:
@@ -129,9 +128,15 @@ def _open(address: Address, size: int, layout: tuple[Any, ...], writable: bool) 
 
     shape, dtype, order = layout
     mapping = _opened.get(address) or _opened_before.get(address)
-    _opened[address] = mapping = mapping if mapping and mapping.is_unused() else _Mapping(address, size)
+    if mapping and mapping.user() is None:
+        mapping.undo_writes()
+    else:
+        mapping = _Mapping(address, size)
+    _opened[address] = mapping
     array = np.ndarray(shape, dtype, mapping.memory, order=order)
-    array.flags.writeable, mapping.user = writable, weakref.ref(array)
+    mapping.user = weakref.ref(array)
+    if not writable:
+        array.flags.writeable = False
     return array
 
 

@@ -294,8 +294,13 @@ cd "$(dirname "${BASH_SOURCE[0]}")/project" || { echo missing; exit 1; }
 say() {
     echo "$@" >> ../ran
 }
+: "${SPEED:=fast}"
+case "$SPEED" in
+    fast) KIND=fast ;;
+    *) echo unknown; exit 1 ;;
+esac
 if [ -z "${UNSET:-}" ]; then
-    export MODE=fast
+    export MODE=$KIND
 fi
 say "1,$ENV,$LR,${NAME// /},${LIST[1]},$MODE,${PWD##*/}" &
 LR=0.2
@@ -340,6 +345,11 @@ def test_a_line_that_also_does_work_affects_no_other(line):
 
 def test_lines_that_only_source_scripts_are_jobs():
     assert [each.script for each in read_commands(b"source a.sh\n. b.sh", "f")] == ["source a.sh", ". b.sh"]
+
+
+def test_a_job_waits_for_its_work_in_the_background_and_fails_with_it():
+    lines = ["for n in a b; do { sleep 0.1; echo $n >> ran; } & done", "{ sleep 0.1; false; } & true &"]
+    assert (run(jobs(*lines), *CPUS), ran()) == (1, ["a", "b"])
 
 
 def test_no_job_runs_in_the_wrong_directory():

@@ -189,7 +189,7 @@ class Dispatcher:
             event.handle()
         elif isinstance(event, Remark) and event not in self._remarks:
             self._remarks.add(event)
-            self.note(event.text)
+            self.note(event)
         elif isinstance(event, Lost):
             self._on_loss(worker, event)
         elif isinstance(event, Left):

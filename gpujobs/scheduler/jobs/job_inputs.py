@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from gpujobs.scheduler.inputs import digest, is_lasting, module_files, stamp, variables_named, with_imports
-from gpujobs.scheduler.own_modules import changed_constants, loaded_modules
+from gpujobs.scheduler.module_constants import changed_constants
+from gpujobs.scheduler.own_modules import loaded_modules
 
 Stamps = dict[str, str]
 _LOOKING_SHARE = 0.02
@@ -25,11 +26,13 @@ def imported_code(modules: Iterable[str], skipped: set[str]) -> tuple[list[Any],
     for path in with_imports(paths, folders):
         with suppress(OSError, SyntaxError, ValueError):
             source = loaded[path].source if path in loaded else Path(path).read_bytes()
-            changed = changed_constants(loaded[path]) if path in loaded else {}
             tree = ast.parse(source)
+            changed = changed_constants(tree, loaded[path].constants) if path in loaded else {}
             code.append((digest(ast.dump(tree).encode()), changed))
             constants = [*changed.values(), *(n.value for n in ast.walk(tree) if isinstance(n, ast.Constant))]
-            texts |= {each for each in constants if type(each) is str} | variables_named(os.fsdecode(source))
+            texts |= {str(each) for each in constants if isinstance(each, str | Path)} | variables_named(
+                os.fsdecode(source)
+            )
     return code, texts
 
 

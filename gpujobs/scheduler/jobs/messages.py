@@ -22,11 +22,8 @@ class RunJobs:
     """None if the worker follows it already."""
 
 
-@dataclass(frozen=True)
-class Remark:
+class Remark(str):
     """Something for the user, who hears it once from a pool."""
-
-    text: str
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,11 @@ def _jobs(
         outline = skeleton(text)
         if outline in ("exit", "exit 0"):
             break
-        if outline == "wait":
+        if re.fullmatch(r"wait( [^;&|\n]*)?", outline):
             if_followed.setdefault(_WAIT, number)
-        elif is_setup(text) or (not begun and re.fullmatch(r"mkdir -p [^;&|\n]*", outline)):
+        elif is_setup(text) or (
+            not begun and re.fullmatch(r"((\[|test )[^;&|\n]*(\|\||&&) )?mkdir -p [^;&|\n]*", outline)
+        ):
             pending.append((number, text))
             if _VARYING.search(text) and not outline.endswith("}"):
                 if_followed.setdefault(_VARIES, number)
@@ -96,8 +98,11 @@ def _jobs(
 def _in_foreground(text: str, outline: str) -> str:
     """A job lasts until all that it has started is done. A final & is dropped, which keeps the exit code."""
     count = len(_BACKGROUND.findall(outline))
+    is_work = outline.endswith("&") or re.match(
+        r"(for|while|until)\b", outline
+    )  # unlike in `server & client`
     if count and outline.endswith("&") and (found := re.fullmatch(r"(.*?)\s*&(\s+#[^\n]*)?", text, re.S)):
         text, count = found[1], count - 1
-    if count and "\n" in text and not re.search(r"\b(wait|kill)\b|<<", outline):
+    if count and is_work and not re.search(r"\b(wait|kill)\b|<<", outline):
         return f'{text}\nfor job in $(jobs -p); do wait "$job" || failed=$?; done; exit "${{failed:-0}}"'
     return text

@@ -17,11 +17,12 @@ _SETUP = re.compile(
     r"|(conda|mamba|micromamba|pyenv|spack)( env)? (de)?(activate|load|shell))( .*)?"
     r"|eval .*(hook|init|shellenv|activate).*|exec \d*[<>&].*|([A-Za-z_]\w*\+?=\S*( |$))+"
 )
-_HARMLESS = re.compile(r"(\[\[?|test|exit|return|true|:|mkdir -p|command -v|fi|esac)( .*)?")
-_KEYWORDS = re.compile(r"^((if|then|elif|else|!|\{|\})( |$))+")
+_HARMLESS = re.compile(r"(\[\[?|test|exit|return|true|:|mkdir -p|command -v|fi|case|esac|for|done)( .*)?")
+_KEYWORDS = re.compile(r"^((if|then|elif|else|do|!|\{|\}|case \S+ in|[^\s()]+\))( |$))+")
 _FUNCTION = re.compile(r"(function\s+[\w:.-]+(\s*\(\))?|[\w:.-]+\s*\(\))\s*[{(].*[})]\s*(#[^\n]*)?", re.S)
 _HIDDEN = re.compile(r"""\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*"|`[^`]*`|(?<!\S)#[^\n]*""", re.S)
 _NESTED = re.compile(r"\$\{[^{}]*\}|\$\(\([^()]*\)\)|(?:\$|<|(?<==))\([^()]*\)")
+_CLOSED = re.compile(r"\([^()'\"`]+\)|\{[^{}'\"`]+\}")
 _OPENS = re.compile(r"""['"`({]|<<|(&&|\|)\s*$|(^|[;&|])\s*(if|for|while|until|case|select)\b""")
 
 
@@ -79,7 +80,7 @@ def _joined(lines: list[str]) -> str:
 
 def _is_whole(text: str) -> bool:
     """bash decides, but only where there is doubt, since asking takes milliseconds."""
-    if not _OPENS.search(text) or ("\n" not in text and not _OPENS.search(skeleton(text))):
+    if not _OPENS.search(text) or ("\n" not in text and not _OPENS.search(_CLOSED.sub("_", skeleton(text)))):
         return True
     plain = {**os.environ, "LC_ALL": "C"}
     said = subprocess.run([bash(), "-n"], input=text.encode(), capture_output=True, env=plain).stderr
@@ -91,10 +92,16 @@ def _is_whole(text: str) -> bool:
 def is_setup(text: str) -> bool:
     """Whether a statement changes the shell and does no work. `cd a && python b.py` is a job of its own."""
     outline = skeleton(text)
-    if _FUNCTION.fullmatch(outline):
+    if _FUNCTION.fullmatch(outline) or (
+        re.fullmatch(r":( _)+", outline) and re.search(r"\$\{\w+:?[=?]", text)
+    ):
         return True
+    if outline.startswith("for ") and re.search(r"\s(source|\.) ", outline):  # which may be the work itself
+        return False
     parts = _parts(outline)
-    if "||" in outline or outline.startswith("if"):  # with a complaint, as in `cd a || { echo no; exit; }`
+    if "||" in outline or outline.startswith(
+        ("if ", "case ")
+    ):  # with a complaint, as in `cd a || { echo no; exit; }`
         parts = [part for part in parts if not re.fullmatch(r"(echo|printf)[^>|]*(>&2)?", part)]
     if re.match(r"eval\s.*(hook|init|shellenv|activate)", text) and len(parts) == 1:
         return True

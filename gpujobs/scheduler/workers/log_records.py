@@ -7,7 +7,6 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -17,14 +16,11 @@ Loggers = dict[str, tuple[int, bool, bool]]
 _UNSET = (logging.NOTSET, True, False)
 
 
-@dataclass(frozen=True)
-class Logged:
+class Logged(bytes):
     """One record's pickled attributes."""
 
-    data: bytes
-
     def handle(self) -> None:
-        record = logging.makeLogRecord(cloudpickle.loads(self.data))
+        record = logging.makeLogRecord(cloudpickle.loads(self))
         record.levelname = logging.getLevelName(record.levelno)  # the script may have named a level
         logging.getLogger(record.name).handle(record)
 

@@ -19,9 +19,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gpujobs.devices import PLACEMENT_VARIABLES
-from gpujobs.scheduler.own_modules import OwnModule, loaded_modules, set_constants
+from gpujobs.scheduler.module_constants import set_constants
+from gpujobs.scheduler.own_modules import OwnModule, loaded_modules
 from gpujobs.scheduler.workers.log_records import Loggers, loggers_kept, read_loggers, write_loggers
 from gpujobs.scheduler.workers.settings import SETTINGS, Values, read_settings, write_settings
+
+_QUIET = sys.stdlib_module_names | {"gpujobs"}
+"""Importing these changes no setting."""
 
 
 class ScriptState(NamedTuple):
@@ -100,7 +104,7 @@ class _Follower:
         for name, module in new.own.items():
             if name in sys.modules and module != old.own.get(name):
                 names = vars(sys.modules[name])
-                set_constants(names, module, old.own[name].constants if name in old.own else names)
+                set_constants(names, *module, old.own[name].constants if name in old.own else names)
 
     def _move(self, old: ScriptState, new: ScriptState) -> None:
         if new.directory != old.directory:
@@ -129,7 +133,9 @@ class _Follower:
         return False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        outermost = name in self._state.imported and not self._importing
+        outermost = (
+            name in self._state.imported and not self._importing and name.partition(".")[0] not in _QUIET
+        )
         if not (outermost or name in SETTINGS or name in self._state.own) or target or name in self._finding:
             return None
         self._finding.add(name)
@@ -150,7 +156,7 @@ class _Follower:
         else:
             execute(module)
         if own:
-            set_constants(vars(module), own, vars(module))
+            set_constants(vars(module), *own, vars(module))
         write_settings({}, {key: value for key, value in self._state.settings.items() if key[0] == name})
 
     def _import_again(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
