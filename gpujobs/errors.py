@@ -64,6 +64,8 @@ class _JoinedError(JobError):
 
 @cache
 def _joined_class(kind: type) -> Any:
+    if issubclass(kind, _JoinedError):  # from a job's own call
+        return kind
     return type(JobError.__name__, (_JoinedError, kind), {"__module__": __name__})
 
 

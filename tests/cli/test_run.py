@@ -347,9 +347,14 @@ def test_lines_that_only_source_scripts_are_jobs():
     assert [each.script for each in read_commands(b"source a.sh\n. b.sh", "f")] == ["source a.sh", ". b.sh"]
 
 
-def test_a_job_waits_for_its_work_in_the_background_and_fails_with_it():
-    lines = ["for n in a b; do { sleep 0.1; echo $n >> ran; } & done", "{ sleep 0.1; false; } & true &"]
+def test_a_job_waits_for_its_work_in_the_background_and_fails_with_it(capsys):
+    lines = [
+        "for n in a b; do { sleep 0.1; echo $n >> ran; } & done",
+        "{ sleep 0.1; false; } & true &",
+        "true & false &",
+    ]
     assert (run(jobs(*lines), *CPUS), ran()) == (1, ["a", "b"])
+    assert "1 done, 2 failed" in capsys.readouterr().out
 
 
 def test_no_job_runs_in_the_wrong_directory():

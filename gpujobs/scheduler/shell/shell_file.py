@@ -104,5 +104,5 @@ def _in_foreground(text: str, outline: str) -> str:
     if count and outline.endswith("&") and (found := re.fullmatch(r"(.*?)\s*&(\s+#[^\n]*)?", text, re.S)):
         text, count = found[1], count - 1
     if count and is_work and not re.search(r"\b(wait|kill)\b|<<", outline):
-        return f'{text}\nfor job in $(jobs -p); do wait "$job" || failed=$?; done; exit "${{failed:-0}}"'
+        return f'{text}\ncode=$?; for job in $(jobs -p); do wait "$job" || code=$?; done; exit $code'
     return text
