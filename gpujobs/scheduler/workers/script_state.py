@@ -85,6 +85,8 @@ class _Follower:
         self._state = ScriptState({}, {}, frozenset(), {})
         self._finding: set[str] = set()
         self._importing = False
+        self._kept: Values = {}
+        """The settings that the running import is to leave behind."""
         self._started = 0.0
         self._first_directory = ""
         self._first_variables: dict[str, str] = {}
@@ -157,23 +159,23 @@ class _Follower:
             execute(module)
         if own:
             set_constants(vars(module), *own, vars(module))
-        write_settings({}, {key: value for key, value in self._state.settings.items() if key[0] == name})
+        if name in SETTINGS:
+            write_settings({}, {key: value for key, value in self._state.settings.items() if key[0] == name})
+            # With what it has read from variables, which `setup` may have set.
+            self._kept |= {key: value for key, value in read_settings().items() if key[0] == name}
 
     def _import_again(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
         """The script has made this import, heard its warnings, and perhaps overridden what it sets."""
-        theirs = self._state
-        later = SETTINGS.keys() - sys.modules.keys() | {name}
-        before = {key: value for key, value in read_settings().items() if key[0] not in later}
+        self._kept = {key: value for key, value in read_settings().items() if key[0] != name}
         self._importing = True
         try:
-            with warnings.catch_warnings(action="ignore"), loggers_kept(theirs.loggers):
+            with warnings.catch_warnings(action="ignore"), loggers_kept(self._state.loggers):
                 self._import(name, execute, module)
         finally:
             self._importing = False
-        after = {key: value for key, value in read_settings().items() if key[0] in theirs.imported}
-        write_settings(
-            after, before | {key: value for key, value in theirs.settings.items() if key[0] in later}
-        )
+        filters = ("warnings", "filters")  # which the block has put back
+        now = {key: value for key, value in read_settings().items() if key[0] in self._state.imported}
+        write_settings(now, self._kept | {filters: now.get(filters)})
 
 
 _follower = _Follower()
