@@ -31,10 +31,10 @@ class BufferWatch:
         return self._spec.strategy == "sync" and self._spec.microbatch is None and bool(self._whole())
 
     def question(self, batch: Batch, devices: int, least: int, validated: bool) -> Inspect | None:
-        if self._spec.strategy == "async" or not self._learner.loose_buffers():
-            return None
         pieces = batch.pieces(devices, self._spec.microbatch, least)
         self._split = devices > 1 or len(pieces) > 1
+        if self._spec.strategy == "async" or not self._learner.loose_buffers():
+            return None
         rows = range(min(batch.samples, max(4, pieces[0].samples)))
         groups = [rows, rows[: len(rows) // 2], rows[len(rows) // 2 :]]
         return Inspect([batch.piece(0, group) for group in groups], self._split, validated)
@@ -42,11 +42,14 @@ class BufferWatch:
     def take_answer(self, answer: dict[str, Any]) -> bool:
         """Returns whether the replicas must be made anew."""
         self._seen_changing |= set(answer.get("changing", ()))
-        self._learner.buffer_rules = (
-            answer.get("rules", {})
-            | self._learner.buffer_rules
-            | {name: rule for name, rule in answer.get("rules", {}).items() if rule == WHOLE}
-        )
+        for name, rule in answer.get("rules", {}).items():
+            if rule == WHOLE or name not in self._learner.buffer_rules:
+                self._learner.buffer_rules[name] = rule
+        if self._split and answer.get("sets_parameters"):
+            self._note(
+                "the model changes its own parameters in a forward pass, each device by its own piece; "
+                "if that initialises them, run the model on a batch before training"
+            )
         self._learner.forget()
         if self._split and (names := ", ".join(self._whole()[:3])):
             self._note(
@@ -58,18 +61,21 @@ class BufferWatch:
         return bool(answer.get("touched"))
 
     def compare(self, before: dict[str, Any], after: dict[str, Any]) -> None:
-        """Tell of a buffer that has begun to change only since the model was tried."""
-        if self._split and not self.need_whole_batches:
-            unknown = (
-                self._learner.loose_buffers().keys() - self._seen_changing - self._learner.buffer_rules.keys()
-            )
-            for name in sorted(unknown & before.keys() & after.keys()):
-                if not _equal(before[name], after[name]):
-                    self._seen_changing.add(name)
-                    self._note(
-                        f"the buffer {name} is taken for a running mean over each batch's pieces; "
-                        "if it is something else, train on one device"
-                    )
+        """Tell of a frozen parameter that has changed, or a buffer that didn't when the model was tried."""
+        if not self._split or self.need_whole_batches:
+            return
+        learner = self._learner
+        buffers = learner.loose_buffers().keys() - self._seen_changing - learner.buffer_rules.keys()
+        doubts = {
+            "the buffer {} is taken for a running mean over each batch's pieces; "
+            "if it is something else, train on one device": sorted(buffers),
+            "the model changes its frozen {} for each piece, and not once for the whole batch; "
+            "make that a buffer, or train on one device": learner.frozen(),
+        }
+        for text, names in doubts.items():
+            shared = (name for name in names if name in before and name in after)
+            if name := next((name for name in shared if not _equal(before[name], after[name])), None):
+                self._note(text.format(name))
 
 
 def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
@@ -80,7 +86,7 @@ def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
     def read() -> Arrays:
         return {name: np.array(learner.to_host(held[key])) for name, (held, key) in places.items()}
 
-    def after(piece: Piece, training: bool = True) -> Arrays:
+    def after(piece: Piece, training: bool) -> Arrays:
         """The buffers that this piece changes, which are then put back."""
         seed_host(replica.spec.seed, "buffers")
         # A piece of this size may be refused. If the model's own is, the first step says so.
@@ -92,18 +98,31 @@ def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
         return changed
 
     start, digest = read(), changes.digest(replica.spec.parts, learner)
-    changed, in_validation = after(whole), after(whole, training=False) if message.validated else {}
-    parts = [
-        (start | after(half), half.samples / whole.samples) for half in halves if changed and half.samples
-    ]
+    parameters = changes.digest(learner.parameters(), learner)
     tolerance = 1e-3 if replica.spec.precision == "fp32" else 3e-2
+
+    def rules_in(training: bool) -> dict[str, tuple[np.ndarray, str]]:
+        changed = after(whole, training)
+        parts = [
+            (start | after(h, training), h.samples / whole.samples) for h in halves if changed and h.samples
+        ]
+        return {
+            name: (
+                array,
+                _rule(start[name], array, [(part[name], share) for part, share in parts], tolerance),
+            )
+            for name, array in changed.items()
+        }
+
+    found = rules_in(training=True)
+    for name, (array, rule) in rules_in(training=False).items() if message.validated else ():
+        # In validation the replicas exchange nothing, so each must come to the same value by itself.
+        alike = rule == SAME and replica.spec.microbatch is None
+        found[name] = found.get(name, (array, rule)) if alike else (array, WHOLE)
     rules = {}
-    for name, array in (in_validation | changed).items():
+    for name, (array, rule) in found.items():
         holder, key = places[name]
         is_saved, resized = (id(holder), key) in saved, array.shape != start[name].shape
-        rule = _rule(start[name], array, [(part[name], share) for part, share in parts], tolerance)
-        if name in in_validation:
-            rule = WHOLE
         summable = array.dtype.kind == "f" and not resized and np.isfinite(start[name]).all()
         counter = array.dtype.kind != "f" and array.size == 1 and not resized
         if is_saved and (summable or counter) and (rule != WHOLE or not message.split):
@@ -111,7 +130,8 @@ def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
         if is_saved or not resized:  # or else it is a cache, which each replica fills for itself
             rules[name] = rule
     touched = bool(rules) or changes.digest(replica.spec.parts, learner) != digest
-    return {"rules": rules, "changing": [*changed, *in_validation], "touched": touched}
+    sets_parameters = touched and changes.digest(learner.parameters(), learner) != parameters
+    return {"rules": rules, "changing": list(found), "touched": touched, "sets_parameters": sets_parameters}
 
 
 def _rule(
@@ -128,4 +148,4 @@ def _rule(
 
 
 def _equal(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(first, second, equal_nan=True)
+    return np.array_equal(first, second) or np.array_equal(first, second, equal_nan=True)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from gpujobs import InputError, train_multi
 from gpujobs.log.checkpoint import read_weights
@@ -178,6 +179,35 @@ def test_a_hook_takes_effect_and_a_continued_run_tells_of_it(capfd):
     assert_as_plain_loop(build, DATA, epochs=2, run_dir="run")
     build().train(DATA, 1, 2, run_dir="run")
     assert "on_epoch had changed model.0._forward_hooks" in capfd.readouterr().err
+
+
+def test_pruning_sees_the_trained_weights():
+    def build():
+        def on_epoch(record):
+            if "loss" not in record:  # in the plain loop, validation would do this
+                model(torch.zeros(1, 5).double())
+            prune.l1_unstructured(model[0], "weight", 0.2)
+
+        return Script(model := kit.net(), on_epoch=on_epoch)
+
+    assert_as_plain_loop(build, DATA)
+
+
+def test_a_new_head_is_trained_and_a_continued_run_asks_for_it():
+    def build():
+        def on_epoch(record):
+            if record["epoch"] == 0:
+                script.model[2] = kit.net(seed=1)[2]
+                script.optimizer.add_param_group({"params": script.model[2].parameters()})
+
+        return (script := Script(kit.net(), on_epoch=on_epoch))
+
+    assert_as_plain_loop(build, DATA, epochs=2, run_dir="run")
+    with pytest.raises(InputError, match="make the same changes before the call"):
+        build().train(DATA, 1, 3, run_dir="run")
+    (continued := build()).on_epoch({"epoch": 0})
+    continued.train(DATA, 1, 3, run_dir="run")
+    assert_close(continued.state(), build().loop(DATA, 3).state())
 
 
 def test_a_continued_run_tells_of_the_callbacks_own_count(capfd):

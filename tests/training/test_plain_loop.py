@@ -169,6 +169,40 @@ def test_a_buffer_that_begins_to_change_later_gets_a_note(capfd):
     assert "3.memory is taken for a running mean" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "devices", "notes"), [("steps", 2, 0), ("mean", 2, 1), ("mean", 1, 0)])
+def test_a_buffer_that_validation_changes_too_ends_as_on_one_device(name, devices, notes, capfd):
+    def build():
+        def validate(record):
+            script.model(torch.tensor(DATA[0][0]))
+
+        return (script := Script(kit.net().append(BUFFERS[name]()), on_epoch=validate))
+
+    (trained := Script(build().model)).train(DATA, devices, 2, validate=DATA[:1])
+    assert_close(trained.state(), build().loop(DATA, 2).state())
+    assert capfd.readouterr().err.count("gpujobs:") == notes
+
+
+@pytest.mark.parametrize(("frozen", "message"), [(True, "its frozen 0.bias"), (False, "its own parameters")])
+def test_a_model_that_sets_its_own_parameters_gets_a_note(frozen, message, capfd):
+    def centre(layer, inputs):
+        layer.bias.data.fill_(inputs[0].mean())
+
+    model = kit.net().append(BUFFERS["steps"]())
+    model[0].bias.requires_grad = not frozen
+    model[0].register_forward_pre_hook(centre)
+    Script(model).train(DATA, 2, 2, run_dir="run")
+    assert capfd.readouterr().err.count(message) == 1
+
+
+def test_a_script_that_uses_the_newer_precision_switch_trains():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert_as_plain_loop(lambda: Script(kit.net()), DATA, devices=1, epochs=1)
+    finally:
+        matmul.fp32_precision = before
+
+
 def weighted(output, target, weight):
     return (F.cross_entropy(output, target, reduction="none") * weight).sum() / weight.sum()
 

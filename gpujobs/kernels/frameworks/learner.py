@@ -82,6 +82,10 @@ class Learner(ABC):
     def saved_buffers(self) -> list[Place]:
         """The buffers that are among the weights."""
 
+    def frozen(self) -> list[str]:
+        """The keys of the weights that are parameters, but aren't trained."""
+        return []
+
     def buffers_by_rule(self) -> tuple[list[Place], list[Place]]:
         """Those that are averaged over the pieces or are counters, and those taken from the first piece."""
         ruled = [(place, self.buffer_rules.get(name)) for name, place in self.loose_buffers().items()]

@@ -68,6 +68,9 @@ class ChainerLearner(Learner):
             and np.asarray(self.to_host(vars(link)[name])).dtype.kind in "biuf"
         }
 
+    def frozen(self) -> list[str]:
+        return [name.lstrip("/") for name in self._optimized if name not in self._trained]
+
     def saved_buffers(self) -> list[Place]:
         return [(vars(link), name) for _, link, name in self._persistent()]
 

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
@@ -34,9 +36,6 @@ class TorchLearner(Learner):
         """Each layer's mode when the model was last seen in training mode."""
         # Workers are new processes, which would otherwise miss what the script has set.
         self._default_dtype = torch.get_default_dtype()
-        self._matmul_precision = None
-        with suppress(RuntimeError):  # it raises once the script has used `fp32_precision`
-            self._matmul_precision = torch.get_float32_matmul_precision()
         self._cudnn_benchmark = torch.backends.cudnn.benchmark
         self._onednn = torch.backends.mkldnn.enabled
 
@@ -54,11 +53,12 @@ class TorchLearner(Learner):
 
     def check(self, functions: Sequence[Any] | None = None) -> None:
         others = set(map(id, self._loss_parameters.values()))
-        if others and functions is not None:
+        left_out = any(p.requires_grad and name not in self._optimized for name, p in self._named.items())
+        all_foreign = len(others) == len(self._optimized)
+        # A layer that was replaced may stay in the optimizer, if its successor is there too.
+        if others and (left_out or all_foreign) and functions is not None:
             # A teacher that the loss refers to doesn't make its optimizer the model's.
-            for_loss_alone = len(others) == len(self._optimized)
-            forgotten = for_loss_alone and any(p.requires_grad for p in self.model.parameters())
-            if forgotten or not others <= Inventory([self.model, *functions]).tensors:
+            if (all_foreign and left_out) or not others <= Inventory([self.model, *functions]).tensors:
                 raise InputError(
                     "the optimizer was set up on another model; "
                     "create it from the parameters() of this model, and of its loss if that has any"
@@ -91,6 +91,9 @@ class TorchLearner(Learner):
             for name, buffer in module._buffers.items()
             if buffer is not None and buffer.layout == torch.strided
         }
+
+    def frozen(self) -> list[str]:
+        return [name for name in self._named if name not in self._trained]
 
     def saved_buffers(self) -> list[Place]:
         return [
@@ -189,9 +192,10 @@ class TorchLearner(Learner):
 
     def add_groups(self, groups: list[list[str]]) -> None:
         for names in groups[len(self.optimizer.param_groups) :]:
-            if not self._named.keys() >= set(names):
+            if not self._named.keys() - set().union(*self.groups()) >= set(names):
                 raise InputError(
-                    "on_epoch gave the optimizer parameters that it now lacks; add them before the call"
+                    "on_epoch had given the optimizer a group of new parameters; "
+                    "to continue the run, make the same changes before the call"
                 )
             with_names = "param_names" in self.optimizer.param_groups[0]
             parameters = [(name, self._named[name]) if with_names else self._named[name] for name in names]
@@ -229,6 +233,10 @@ class TorchLearner(Learner):
         state = self.model.state_dict()  # for its metadata, which tells each module what version this is
         state.update(common.with_tensors(weights))
         self.model.load_state_dict(state)
+        for module in self.model.modules():  # these derive a `weight`, which a callback may read
+            for hook in module._forward_pre_hooks.values():
+                if isinstance(hook, BasePruningMethod | WeightNorm):
+                    hook(module, ())
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         return common.with_arrays(self._states())
@@ -262,8 +270,6 @@ class TorchLearner(Learner):
     def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
         self._device, self._half = torch.device(str(device)), common.HALF_TYPES.get(precision)
         torch.set_default_dtype(self._default_dtype)
-        if self._matmul_precision:
-            torch.set_float32_matmul_precision(self._matmul_precision)
         self._train_layers()
         torch.backends.mkldnn.enabled = self._onednn
         if self._onednn and not device.is_gpu and cpu_linear.pays_here():
