@@ -22,13 +22,16 @@ def record_of(loader: Any, first: Batch, parse: Callable[[Any], Batch]) -> dict[
     record: dict[str, Any] = {"first": sum(_digests(first))}
     row_bytes = sum(array.nbytes for array in leaves((first.x, first.y))) // first.samples
     most = max(1, min(MOST_ROWS, MOST_BYTES // max(1, row_bytes)))
+    loader = loader._loader if isinstance(loader, Prefetcher) else loader
     with suppress(InputError):  # training tells of a bad batch when it gets there
-        if found := _samples(loader._loader if isinstance(loader, Prefetcher) else loader, most, parse):
+        if found := _samples(loader, most, parse):
             record["samples"] = [found[0], sum(digest for batch in found[1] for digest in _digests(batch))]
-    if isinstance(
-        indices := getattr(getattr(loader, "dataset", None), "indices", None), list | range | np.ndarray
-    ):
-        record["subset"] = zlib.crc32(np.sort(indices).astype(np.int64).tobytes())
+    dataset, sampler = (getattr(loader, name, None) for name in ("dataset", "sampler"))
+    for indices in (getattr(dataset, "indices", None), getattr(sampler, "indices", sampler)):
+        if isinstance(indices, list | range) or hasattr(indices, "shape"):
+            with suppress(TypeError, ValueError):
+                chosen = np.sort(np.asarray(indices, np.int64))
+                record["subset"] = zlib.crc32(chosen.tobytes(), record.get("subset", 0))
     return record
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, SubsetRandomSampler, TensorDataset
 
 from gpujobs import InputError, train_multi
 from gpujobs.kernels.frameworks.pytorch.optimizers import counts_epochs
@@ -356,6 +356,21 @@ def test_a_run_on_other_data_is_refused_but_another_batch_size_or_order_is_not(a
             run(other)
     run(iter([samples(4, seed=1)]))
     assert "if that is other data" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "fold",
+    [
+        lambda data, rows: DataLoader(Subset(data, rows), 4),
+        lambda data, rows: DataLoader(data, 4, sampler=SubsetRandomSampler(rows)),
+    ],
+)
+def test_another_fold_of_one_data_set_is_refused(fold):
+    data = TensorDataset(*map(torch.tensor, samples(12)))
+    for _ in range(2):
+        Script(kit.net()).train(fold(data, range(8)), 1, 1, run_dir="run")
+    with pytest.raises(InputError, match="trained on other data"):
+        Script(kit.net()).train(fold(data, [0, 1, 2, 3, 8, 9, 10, 11]), 1, 1, run_dir="run")
 
 
 def random_script(seed):

@@ -56,9 +56,10 @@ class TorchLearner(Learner):
         left_out = any(p.requires_grad and name not in self._optimized for name, p in self._named.items())
         all_foreign = len(others) == len(self._optimized)
         # A layer that was replaced may stay in the optimizer, if its successor is there too.
-        if others and (left_out or all_foreign) and functions is not None:
+        if functions is not None and others and (left_out or all_foreign):
+            used = others <= Inventory([self.model, *functions]).tensors
             # A teacher that the loss refers to doesn't make its optimizer the model's.
-            if (all_foreign and left_out) or not others <= Inventory([self.model, *functions]).tensors:
+            if not used or (all_foreign and left_out):
                 raise InputError(
                     "the optimizer was set up on another model; "
                     "create it from the parameters() of this model, and of its loss if that has any"
