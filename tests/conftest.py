@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -42,6 +43,9 @@ def own_folder_and_devices(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if torch := sys.modules.get("torch"):
+        # A predictor sets this for its worker, and some tests make one in this process.
+        torch.backends.cudnn.deterministic = False
     environment = dict(os.environ)
     yield
     os.environ.clear()

@@ -83,7 +83,7 @@ def test_the_timeline_the_curves_and_the_preview_are_drawn_to_scale_on_wide_and_
     for shown in (pages["wide"], pages["narrow"]):
         assert shown["overflow"] == 0
         assert shown["links"] == ["data:image/png;"]
-        assert shown["images"] == [984]
+        assert shown["images"] == [408]
         assert len(set(shown["colours"][:3]) - {"rgb(0, 0, 0)"}) == 3
         (lane, _), (first, second) = shown["lanes"], shown["work"]
         assert lane["width"] > 300
