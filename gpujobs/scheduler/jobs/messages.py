@@ -1,7 +1,9 @@
-"""What the dispatcher and its workers tell each other, on one machine or through a cluster."""
+"""What the dispatcher and its workers tell each other, on one machine or through a cluster.
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+They are named tuples because those are quicker to define than dataclasses, which every start waits for.
+"""
+
+from typing import Any, NamedTuple, Protocol
 
 from gpujobs.devices import Placement
 from gpujobs.scheduler.pickling import Packed
@@ -10,8 +12,7 @@ from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.script_state import ScriptState
 
 
-@dataclass(frozen=True)
-class RunJobs:
+class RunJobs(NamedTuple):
     function: Packed | None
     """None if the worker has it already, from its previous batch."""
     indices: list[int]
@@ -26,18 +27,15 @@ class Remark(str):
     """Something for the user, who hears it once from a pool."""
 
 
-@dataclass(frozen=True)
-class Joined:
+class Joined(NamedTuple):
     placement: Placement
 
 
-@dataclass(frozen=True)
 class Ready:
     """A new process has run its setup and waits for jobs."""
 
 
-@dataclass(frozen=True)
-class JobResults:
+class JobResults(NamedTuple):
     """The next outcomes of a batch: each a plain value, a `Packed` one or a `Failure`."""
 
     values: list[Any]
@@ -50,8 +48,7 @@ class JobResults:
     """The process is being replaced, so wait for `Ready`."""
 
 
-@dataclass(frozen=True)
-class Lost:
+class Lost(NamedTuple):
     """The process has ended, at `position` in its batch if it had one. Another is being started."""
 
     position: int | None
@@ -59,8 +56,7 @@ class Lost:
     failure: Failure
 
 
-@dataclass(frozen=True)
-class Left:
+class Left(NamedTuple):
     """The worker is gone for good: it can't start (`failure`), or it has left the cluster."""
 
     failure: Failure | None = None

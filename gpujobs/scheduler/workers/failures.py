@@ -16,12 +16,12 @@ from gpujobs.scheduler.pickling import ResultPickler
 
 _SCHEDULER = Path(__file__).parent.parent
 # The frameworks raise no common types for these, but all pass on CUDA's own words.
-_GPU_FAULT = re.compile(
+_GPU_FAULT = (
     r"uncorrectable (ECC|NVLink) error|cudaErrorECCUncorrectable|GPU is lost"
     r"|CUDA-capable device.* busy or unavailable"
     r"|no CUDA-capable device|No CUDA GPUs are available|CUDA unknown error|CUDA error: unknown error"
 )
-_BROKEN_CONTEXT = re.compile(
+_BROKEN_CONTEXT = (
     r"OutOfMemoryError|CUDA out of memory|CUDA error|cudaError[A-Z]|CUDA_ERROR_|CUDA failure"
     r"|CU(BLAS|DNN)_STATUS_|device-side assert|illegal memory access"
 )
@@ -43,8 +43,8 @@ class Failure:
         summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
         text = f"{type(error).__name__}: {summary}".removesuffix(": ")
         trace = "".join(traceback.format_exception(type(error), error, _below_our_frames(error)))
-        lost = bool(_GPU_FAULT.search(text))
-        spoils = lost or bool(_BROKEN_CONTEXT.search(text))
+        lost = bool(re.search(_GPU_FAULT, text))
+        spoils = lost or bool(re.search(_BROKEN_CONTEXT, text))
         return cls(f"{context}: {text}" if context else text, trace, _pickled(error), lost, spoils)
 
     @classmethod
