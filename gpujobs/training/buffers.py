@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.kernels.frameworks.learner import MEAN, SAME, WHOLE
+from gpujobs.kernels.frameworks.trainable import MEAN, SAME, WHOLE
 from gpujobs.scheduler.seeding import seed_host
 from gpujobs.training import changes
 from gpujobs.training.batches import Batch, Piece

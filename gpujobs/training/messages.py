@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError, check_function, check_positive, whole_number
-from gpujobs.kernels.frameworks.learner import Learner, Loss, Settings
+from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.kernels.frameworks.losses import Loss
+from gpujobs.kernels.frameworks.trainable import Settings
 from gpujobs.training.batches import Piece, takes_extra
 from gpujobs.training.metrics import Scores
 

@@ -12,18 +12,17 @@ import numpy as np
 from gpujobs.comm import sum_order
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.learner import Mean, Settings
+from gpujobs.kernels.frameworks.losses import Mean
+from gpujobs.kernels.frameworks.trainable import Settings
 from gpujobs.nested import map_leaves
 from gpujobs.scheduler.seeding import seed_host
 from gpujobs.scheduler.workers.startup import keep_heap
 from gpujobs.training import changes as changed_values
 from gpujobs.training.batches import Piece, takes_extra
 from gpujobs.training.flat_buffer import Allocate, FlatBuffer, as_changes, float_type
+from gpujobs.training.loss_scale import LossScale
 from gpujobs.training.messages import PackedSpec, ReplicaSpec, Reply, State, Step, Work
 from gpujobs.training.metrics import OUTPUTS, Scores
-
-INITIAL_SCALE = 2.0**16
-GROWTH_INTERVAL = 2000
 
 
 @dataclass(frozen=True)
@@ -48,37 +47,6 @@ class PieceResult:
 
 Results = dict[int, PieceResult]
 """By the piece's index."""
-
-
-class LossScale:
-    """Keeps small gradients from vanishing in float16. It is a power of two, so taking it off is exact."""
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled, self._good_steps = enabled, 0
-        self.value = INITIAL_SCALE if enabled else 1.0
-
-    def remove_from(self, gradients: Any) -> None:
-        if self._enabled:
-            gradients /= self.value
-
-    def accepts(self, gradients: Any, xp: Any) -> bool:
-        """Whether to make this update. After an overflow it is skipped, and the scale is halved."""
-        if not self._enabled:
-            return True
-        finite = bool(xp.isfinite(gradients).all())
-        self._good_steps = self._good_steps + 1 if finite else 0
-        if not finite:
-            self.value /= 2
-        elif self._good_steps % GROWTH_INTERVAL == 0:
-            self.value *= 2
-        return finite
-
-    def state(self) -> tuple[float, int] | None:
-        return (self.value, self._good_steps) if self._enabled else None
-
-    def load(self, state: tuple[float, int] | None) -> None:
-        if self._enabled and state:
-            self.value, self._good_steps = state
 
 
 class Replica:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import JobError
-from gpujobs.kernels.frameworks.learner import Schedule
+from gpujobs.kernels.frameworks.schedule import Schedule
 from gpujobs.log.checkpoint import BEST, LAST, Checkpoint
 from gpujobs.log.stored import read_record
 from gpujobs.training.callback import Callback

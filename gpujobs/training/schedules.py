@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import InputError, whole_number
-from gpujobs.kernels.frameworks.learner import Schedule
+from gpujobs.kernels.frameworks.schedule import Schedule
 
 
 @dataclass(frozen=True)

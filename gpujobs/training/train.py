@@ -11,7 +11,8 @@ from typing import Any
 from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import GpujobsError, InputError, whole_number
-from gpujobs.kernels.frameworks.learner import Schedule, learner_for
+from gpujobs.kernels.frameworks.learner import learner_for
+from gpujobs.kernels.frameworks.schedule import Schedule
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.seeding import generators_restored, seed_host

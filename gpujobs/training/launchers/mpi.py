@@ -12,7 +12,7 @@ from gpujobs.comm.group import Group
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.learner import Settings
+from gpujobs.kernels.frameworks.trainable import Settings
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History

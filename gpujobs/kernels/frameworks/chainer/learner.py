@@ -17,7 +17,9 @@ from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
-from gpujobs.kernels.frameworks.learner import Learner, Loss, Mean, Place, Settings
+from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.kernels.frameworks.losses import Loss, Mean
+from gpujobs.kernels.frameworks.trainable import Place, Settings
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
 _CROSS_ENTROPIES = (SoftmaxCrossEntropy, SigmoidCrossEntropy)

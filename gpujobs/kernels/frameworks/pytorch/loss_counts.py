@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from gpujobs.kernels.frameworks.learner import Loss, Mean
+from gpujobs.kernels.frameworks.losses import Loss, Mean
 from gpujobs.nested import leaves
 
 _DIVIDING = {"div", "truediv", "idiv", "itruediv"}

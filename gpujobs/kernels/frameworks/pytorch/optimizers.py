@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.learner import Schedule, Settings
 from gpujobs.kernels.frameworks.pytorch.common import with_arrays, with_tensors
+from gpujobs.kernels.frameworks.schedule import Schedule
+from gpujobs.kernels.frameworks.trainable import Settings
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 _LENGTHS = ("step_size", "T_max", "T_0", "total_iters", "total_steps", "total_size")

@@ -1,0 +1,22 @@
+"""What a loss gives for a piece of a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Loss = Callable[..., Any]
+"""Gives a mean over samples, `(sum, count)`, or `(sum, None)` for a loss that is meant to be a plain sum."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A loss that is a mean over `count` things. Without one, it mixes means that have the counts `parts`."""
+
+    value: Any
+    count: float | None
+    parts: tuple[float, ...] = ()
+    divisor: float | None = None
+    """What the sum was divided by, where that isn't the count, as when it is kept from zero."""
+
+    def total_per_value(self, samples: int) -> float:
+        return samples if self.count is None else self.count if self.divisor is None else self.divisor
