@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections import Counter
+from dataclasses import dataclass, field
 from importlib import import_module
 
 import pytest
@@ -10,7 +12,7 @@ from gpujobs.devices.gpus import visible_gpus
 from tests.support import ROOT
 
 STAND_INS = ROOT / "tests" / "cupy_on_host"
-_REPLACED = ("cupy", "cupyx", "pynvml")
+_REPLACED = ("cuda_on_host", "cupy", "cupyx", "pynvml")
 
 
 def _take_modules():
@@ -33,6 +35,45 @@ def simulated_gpus(own_folder_and_devices, monkeypatch):
     finally:
         _take_modules()
         sys.modules.update(real)
+
+
+@pytest.fixture
+def without_cupy(simulated_gpus, monkeypatch):
+    """The simulated GPUs, on a machine where CuPy isn't installed."""
+    monkeypatch.setenv("PYTHON_WITHOUT_CUPY", "1")  # a variable that starts so gets a forkserver of its own
+    _take_modules()
+    monkeypatch.setattr(sys, "meta_path", import_module("without_cupy").finders())
+
+
+@dataclass
+class Counts:
+    waits: int = 0
+    """Calls that block the host: `synchronize`, `item`, `get`, a blocking copy, `nonzero` and their like."""
+    uploaded: int = 0
+    downloaded: int = 0
+    unpinned: int = 0
+    """Those of the uploaded and downloaded bytes that were not in pinned memory."""
+    waits_at: Counter = field(default_factory=Counter)
+    """By the caller's `file:line`."""
+
+
+@pytest.fixture
+def gpu_counts(tmp_path, monkeypatch):
+    """A function that gives the simulated GPUs' `Counts` in all processes since it was last called."""
+    path = tmp_path / "gpu-counts"
+    monkeypatch.setenv("SIMULATED_COUNTS", str(path))
+
+    def take():
+        counts = Counts()
+        for line in file:
+            kind, amount, place = line.rstrip().split(" ", 2)
+            vars(counts)[kind] += int(amount)
+            if kind == "waits":
+                counts.waits_at[place.removeprefix(f"{ROOT}/")] += 1
+        return counts
+
+    with path.open("w+") as file:
+        yield take
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -26,3 +26,5 @@ class _AfterTorch:
 
 
 sys.meta_path.insert(0, _AfterTorch)
+if os.environ.get("PYTHON_WITHOUT_CUPY"):
+    sys.meta_path[:] = import_module("without_cupy").finders()

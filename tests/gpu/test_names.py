@@ -76,7 +76,9 @@ def test_the_names_that_are_looked_up_at_run_time_exist(real):
 def _own_members(owner):
     for name, value in vars(owner).items():
         home = getattr(value, "__module__", None) or "cupy"
-        if not (name.startswith("_") or inspect.ismodule(value)) and home.startswith(("cupy", "pynvml")):
+        if not (name.startswith("_") or inspect.ismodule(value)) and home.startswith(
+            ("cuda_on_host", "cupy", "pynvml")
+        ):
             yield name, value
 
 

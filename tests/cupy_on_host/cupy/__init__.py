@@ -13,8 +13,10 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+from cuda_on_host import _devices as _devices
+from cuda_on_host import _memory, _streams
 
-from cupy import _array, _memory
+from cupy import _array
 from cupy import cuda as cuda
 from cupy._array import array, ndarray
 
@@ -55,12 +57,12 @@ def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
 
 
 def from_dlpack(array):
-    """Takes the tensors that `torch_on_host` passes off as CUDA's. Their stream is the default one."""
+    """Takes the tensors that `torch_on_host` passes off as CUDA's."""
     if not getattr(array, "is_cuda", False):
         raise TypeError("CPU arrays cannot be directly imported to CuPy.")
     values = np.from_dlpack(array)
     low, high = np.lib.array_utils.byte_bounds(values)
-    cuda.get_current_stream().wait_event(cuda.Stream.null.record())
+    cuda.get_current_stream().wait_event(_streams.torch_stream().record())
     return _array.adopt(values, _memory.UnownedMemory(low, high - low, array))
 
 

@@ -3,9 +3,8 @@
 import operator
 
 import numpy as np
-
-from cupy import _devices, _memory, _streams
-from cupy._streams import Fault, get_current_stream
+from cuda_on_host import _devices, _memory, _streams
+from cuda_on_host._streams import Fault, get_current_stream
 
 _WRITE_TO_FIRST = {"copyto", "fill", "put", "putmask", "place", "at", "setitem"}
 _METHODS = (
@@ -77,9 +76,7 @@ class ndarray:
             # CuPy makes this copy on the current stream, whichever one is given.
             source = self.astype(self.dtype, order="C" if out.flags.c_contiguous else "F", copy=False)
             stream = stream or get_current_stream()
-            _memory.transfer(out.ctypes.data, source.data.ptr, self.nbytes, stream)
-            if blocking:
-                stream.synchronize()
+            _memory.transfer(out.ctypes.data, source.data.ptr, self.nbytes, stream, blocking)
         return out
 
     def set(self, arr, stream=None):
@@ -122,8 +119,8 @@ class ndarray:
         return call(function, *args, **options)
 
     def __dlpack__(self, *, stream=None, **options):
-        """Exports host memory, for `torch_on_host`. The consumer's stream is the default one."""
-        _streams.default_stream().wait_event(get_current_stream().record())
+        """Exports host memory, for `torch_on_host`."""
+        _streams.torch_stream().wait_event(get_current_stream().record())
         owner = np.asarray(_Exported(self))
         return owner.__dlpack__(**options)
 

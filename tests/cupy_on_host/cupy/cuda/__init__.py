@@ -1,6 +1,7 @@
+from cuda_on_host._memory import Memory, MemoryPointer, UnownedMemory, alloc_pinned_memory
+from cuda_on_host._streams import Event, Stream, get_current_stream
+
 from cupy._array import Device
-from cupy._memory import Memory, MemoryPointer, UnownedMemory, alloc_pinned_memory
-from cupy._streams import Event, Stream, get_current_stream
 from cupy.cuda import memory, runtime
 
 __all__ = [

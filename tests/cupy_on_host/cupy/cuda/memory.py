@@ -1,1 +1,1 @@
-from cupy._memory import OutOfMemoryError as OutOfMemoryError
+from cuda_on_host._memory import OutOfMemoryError as OutOfMemoryError

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Client, Listener
 
 import numpy as np
-
-from cupy import _devices, _memory, _streams
+from cuda_on_host import _devices, _memory, _streams
 
 available = True
 NCCL_SUM = 0

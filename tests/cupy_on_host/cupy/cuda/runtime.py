@@ -2,9 +2,8 @@ import os
 import pickle
 
 import numpy as np
-
-from cupy import _devices, _memory, _streams
-from cupy._devices import CUDARuntimeError
+from cuda_on_host import _devices, _memory, _streams
+from cuda_on_host._devices import CUDARuntimeError
 
 memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice, memcpyDefault = 1, 2, 3, 4
 getDeviceCount, getDevice, setDevice = _devices.count, _devices.current, _devices.select
@@ -31,17 +30,19 @@ def memGetInfo():
     return _memory.capacity() - _memory.MemoryPool().total_bytes(), _memory.capacity()
 
 
-def memcpyAsync(dst, src, size, kind, stream):
+def _copy(dst, src, size, kind, stream, blocking):
     ends = bool(_memory.find(src, size)), bool(_memory.find(dst, size))
     if size and kind not in (memcpyDefault, 2 * ends[0] + ends[1]):
         raise CUDARuntimeError("cudaErrorInvalidValue: the copy's kind doesn't fit its pointers")
-    _memory.transfer(dst, src, size, _streams.by_pointer(stream))
+    _memory.transfer(dst, src, size, _streams.by_pointer(stream), blocking)
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    _copy(dst, src, size, kind, stream, blocking=False)
 
 
 def memcpy(dst, src, size, kind):
-    memcpyAsync(dst, src, size, kind, 0)
-    if not (_memory.find(src, size) and _memory.find(dst, size)):  # only then does it not wait
-        _streams.default_stream().synchronize()
+    _copy(dst, src, size, kind, 0, blocking=True)
 
 
 def hostRegister(ptr, size, flags):

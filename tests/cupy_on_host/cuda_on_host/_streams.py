@@ -4,11 +4,10 @@ Work is done at once, but counts as unfinished until a synchronisation proves ot
 allocation that nothing orders, of which one writes, raise `Fault`, however the timing falls on this run.
 """
 
-import sys
 import threading
 from itertools import count
 
-from cupy import _devices
+from cuda_on_host import _counts, _devices
 
 lock = threading.RLock()
 finished = {}
@@ -27,26 +26,27 @@ def merge(clock, other):
         clock[stream] = max(clock.get(stream, 0), tick)
 
 
-def await_clock(clock):
+def finish(clock):
     with lock:
         merge(finished, clock)
         due = [copy for copy in in_flight if finished.get(copy[0], 0) >= copy[1]]
         in_flight[:] = [copy for copy in in_flight if finished.get(copy[0], 0) < copy[1]]
-        for *_, finish in due:
-            finish()
+        for *_, action in due:
+            action()
+
+
+def await_clock(clock):
+    _counts.add("waits")
+    finish(clock)
 
 
 def await_device(device):
-    for stream in list(_streams.values()):
-        if stream.device_id == device:
-            stream.synchronize()
-
-
-def caller():
-    frame = sys._getframe()
-    while frame.f_globals["__name__"].partition(".")[0] in ("cupy", "cupyx") and frame.f_back:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    clock = {}
+    with lock:
+        for stream in list(_streams.values()):
+            if stream.device_id == device:
+                merge(clock, stream._clock)
+    await_clock(clock)
 
 
 class History(dict):
@@ -112,13 +112,13 @@ class Stream:
         with lock:
             self._join_implicitly()
             self._clock[self] = self._clock.get(self, 0) + 1
-            place = caller()
+            place = _counts.caller()
             for memories, writing in ((reads, False), (writes, True)):
                 for memory in memories:
                     memory._history.access(self, writing, place)
 
-    def _at_end(self, finish):
-        in_flight.append((self, self._clock[self], finish))
+    def _at_end(self, action):
+        in_flight.append((self, self._clock[self], action))
 
     def _join_implicitly(self):
         """The default stream and the blocking ones wait for each other."""
@@ -161,6 +161,15 @@ def default_stream():
 def get_current_stream():
     own = [stream for stream in _entered() if stream.device_id == _devices.current()]
     return own[-1] if own else default_stream()
+
+
+def torch_streams():
+    """Those that this thread has entered. PyTorch's current stream is not CuPy's."""
+    return vars(_thread).setdefault("torch", [])
+
+
+def torch_stream():
+    return torch_streams()[-1] if torch_streams() else default_stream()
 
 
 def by_pointer(pointer):

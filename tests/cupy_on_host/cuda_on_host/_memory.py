@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from cupy import _devices, _streams
-from cupy._streams import Fault, History, lock
+from cuda_on_host import _counts, _devices, _streams
+from cuda_on_host._streams import Fault, History, lock
 from gpujobs.scheduler.shared_memory import Segment
 
 GARBAGE = 0xFF
@@ -65,21 +65,25 @@ class PooledMemory(BaseMemory):
 
     _stream = None
 
-    def __init__(self, values):
+    def __init__(self, values, stream=None):
+        self._recorded = set()
+        """Streams that PyTorch's allocator waits for before it reuses the block."""
         device, size = _devices.current(), values.nbytes
         with lock:
             make_room(size)
             super().__init__(np.lib.array_utils.byte_bounds(values)[0], size, values)
             _used[device] += size
             _held[device] = max(_held[device], _used[device])
-            self._stream = _streams.get_current_stream()
+            self._stream = stream or _streams.get_current_stream()
             self._history.absorb(self._stream._freed)
 
     def __del__(self):
         if self._stream:
             with lock:
                 _used[self.device_id] -= self.size
-                self._stream._freed.absorb(self._history)
+                self._stream._freed.absorb(
+                    {key: use for key, use in self._history.items() if key[0] not in self._recorded}
+                )
 
 
 class MemoryPool:
@@ -135,7 +139,7 @@ def pinned_view(pointer, size):
     return None
 
 
-def transfer(target, source, size, stream):
+def transfer(target, source, size, stream, blocking=False):
     """A copy in any direction, which is as asynchronous as CUDA allows."""
     if not size:
         return
@@ -144,25 +148,39 @@ def transfer(target, source, size, stream):
         raise Fault("neither end of this copy is on a device")
     with lock:
         stream._run([out_of] if out_of else [], [into] if into else [])
-        data = at(source, size).copy()
-        if into:
-            at(target, size)[:] = data
-            if out_of and out_of.device_id != into.device_id and os.environ.get("SIMULATED_BAD_PEERS"):
-                at(target, size)[size // 2 :] = 0
-            if not out_of:
-                guard_source(pinned_view(source, size), stream)
-        elif (landing := pinned_view(target, size)) is not None:
-            landing.fill(GARBAGE)
-            stream._at_end(lambda: np.copyto(landing, data))
-        else:
-            at(target, size)[:] = data
-            stream.synchronize()
+        at(target, size)[:] = at(source, size).copy()
+        if not out_of:
+            uploaded(pinned_view(source, size), size, stream, blocking)
+        elif not into:
+            downloaded(pinned_view(target, size), size, stream, blocking)
+        elif out_of.device_id != into.device_id and os.environ.get("SIMULATED_BAD_PEERS"):
+            at(target, size)[size // 2 :] = 0
+
+
+def uploaded(source, size, stream, blocking):
+    """Follows the stream's last operation, a copy. `source` is None unless it is pinned."""
+    _counts.add_copy("uploaded", size, source is not None)
+    if blocking:
+        stream.synchronize()
+    else:
+        guard_source(source, stream)
+
+
+def downloaded(target, size, stream, blocking):
+    """As `uploaded`. Pinned memory holds garbage until the host has waited for the copy."""
+    _counts.add_copy("downloaded", size, target is not None)
+    if blocking or target is None:
+        stream.synchronize()
+    else:
+        data = target.copy()
+        target.fill(GARBAGE)
+        stream._at_end(lambda: np.copyto(target, data))
 
 
 def guard_source(source, stream):
     """The GPU reads pinned memory by itself, at any time until the host has waited for the copy."""
     if source is not None:
-        before, place = source.copy(), _streams.caller()
+        before, place = source.copy(), _counts.caller()
 
         def check():
             if not np.array_equal(source, before):
