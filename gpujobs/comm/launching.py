@@ -8,6 +8,7 @@ from gpujobs.comm.group import World
 from gpujobs.comm.local_ranks import LocalRanks, uses_mpi
 from gpujobs.devices import DeviceList, place
 from gpujobs.errors import InputError
+from gpujobs.scheduler.gpu_results import GpuResults
 from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job, pack_result
 from gpujobs.scheduler.workers.channel import Channel
@@ -63,6 +64,7 @@ def _run_on_all(workers: list[Worker], task: tuple[Packed, ScriptState]) -> list
     for worker in workers:
         worker.send(task)
     results: dict[int, Any] = {}
+    unpack = GpuResults(each.placement.gpu for each in workers).unpack
     while waiting := [each for each in workers if each.placement.rank not in results]:
         for worker, reply in receive(waiting):
             rank = worker.placement.rank
@@ -71,7 +73,7 @@ def _run_on_all(workers: list[Worker], task: tuple[Packed, ScriptState]) -> list
                 error = failure.error(rank, worker.placement.label, f"rank {rank}")
                 error.results = results
                 raise error.like_its_cause()
-            results[rank] = reply.unpack()
+            results[rank] = unpack(reply)
     return [results[rank] for rank in range(len(workers))]
 
 

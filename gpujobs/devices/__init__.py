@@ -93,14 +93,8 @@ def place(
     """Resolve a device list, saying so on stderr if CPU workers stand in for GPUs."""
     per_device = whole_number("per_device", per_device)
     gpus_per_job = whole_number("gpus_per_job", gpus_per_job)
-    words = None if device_list is None else _words(device_list)
-    entries = None if words is None or words == ["free"] else parse_entries(words)
-    wants_gpu = entries is None or any(entry != "cpu" for entry in entries)
-    gpus = visible_gpus() if wants_gpu else []
-    if entries is None and words and len(gpus) >= gpus_per_job:
-        entries = [*_await_free(gpus_per_job)]
-    elif entries is None:
-        entries = list(range(len(gpus) or max(usable_cores(), gpus_per_job)))
+    entries, gpus = _choose(device_list, gpus_per_job)
+    wants_gpu = any(entry != "cpu" for entry in entries)
     if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
         raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
     resolved = [_resolve(group, gpus) for group in _groups(entries, gpus_per_job)] * per_device
@@ -110,6 +104,24 @@ def place(
     if wants_gpu and not gpus:
         note(f"no GPU is visible; using {counted(len(resolved), 'CPU workers')}")
     return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(resolved)]
+
+
+def _choose(device_list: DeviceList, gpus_per_job: int) -> tuple[list[int | str], list[str]]:
+    """A device list's entries, and the visible GPUs that those count."""
+    words = None if device_list is None else _words(device_list)
+    entries = None if words is None or words == ["free"] else parse_entries(words)
+    gpus = visible_gpus() if entries is None or any(entry != "cpu" for entry in entries) else []
+    if entries is None and words and len(gpus) >= gpus_per_job:
+        entries = [*_await_free(gpus_per_job)]
+    elif entries is None:
+        entries = list(range(len(gpus) or max(usable_cores(), gpus_per_job)))
+    return entries, gpus
+
+
+def listed_gpus(device_list: DeviceList) -> tuple[list[int | str], list[str]]:
+    """For one who must know before `place` does: a list that makes the same choice, and its GPUs."""
+    entries, gpus = _choose(device_list, 1)
+    return entries, [_gpu(entry, gpus) for entry in entries]
 
 
 def _groups(entries: list[int | str], size: int) -> list[list[int | str]]:

@@ -18,7 +18,11 @@ from gpujobs.kernels.sources.resolve import ResolvedModel
 Key = str | int | None
 """Names one of a model's outputs. None is that of a model with only one."""
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|ALLOC_FAILED"
+    r"|unable to find (an engine|a valid cuDNN algorithm)",  # cuDNN, when none has room for its workspace
+    re.IGNORECASE,
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,7 +1,7 @@
 """How PyTorch tensors and CuPy arrays are pickled: as NumPy arrays, which travel without extra copies.
 
 What was on a GPU arrives on the receiver's current GPU, whatever its number was for the sender. Where no
-GPU can be used, it arrives as a CPU tensor or a NumPy array.
+GPU can be used, it arrives as a CPU tensor or a NumPy array. `gpu_results` limits that for the caller.
 
 Stored results name this module, `_tensor` and `_cupy_array`, and stored fingerprints cover the bytecode of
 those two. So none of them may be moved, renamed or edited; add a new function instead.

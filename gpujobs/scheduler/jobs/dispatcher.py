@@ -18,6 +18,7 @@ from typing import Any
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError
+from gpujobs.scheduler.gpu_results import GpuResults
 from gpujobs.scheduler.jobs.job_queue import JobBatch, JobQueue, next_batch_size
 from gpujobs.scheduler.jobs.messages import (
     Backend,
@@ -64,6 +65,7 @@ class Dispatcher:
         self.note: Callable[[str], None] = note
         self._backend, self._target = backend, batch_seconds
         self._queue = JobQueue()
+        self._gpu_results = GpuResults(each.gpu for each in backend.placements if backend.local)
         self._states: dict[int, _WorkerState] = {}
         self._inbox: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
@@ -238,9 +240,10 @@ class Dispatcher:
         indices, errors, nbytes, failures = batch.indices, [], 0, 0
         if not NUMBERS.issuperset(map(type, values)):
             indices, received, values = [], values, []
+            unpack = self._gpu_results.unpack if worker.placement.device.is_gpu else Packed.unpack
             for place, (index, value) in enumerate(zip(batch.indices, received, strict=True)):
                 size = value.nbytes if type(value) is Packed else 0
-                if type(value := _unpacked(value)) is Failure:
+                if type(value := _unpacked(value, unpack)) is Failure:
                     failures += 1
                     if self._queue.failed(rank, batch.part(place, place + 1), value.lost):
                         continue
@@ -260,8 +263,8 @@ class Dispatcher:
         self.note(f"{worker.placement.label} is retired: jobs keep failing there, and succeed elsewhere")
 
 
-def _unpacked(value: Any) -> Any:
+def _unpacked(value: Any, unpack: Callable[[Packed], Any]) -> Any:
     try:
-        return value.unpack() if type(value) is Packed else value
+        return unpack(value) if type(value) is Packed else value
     except Exception as error:
         return Failure.of(error, "its result could not be unpickled")

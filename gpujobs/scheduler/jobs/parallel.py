@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from gpujobs.devices import Device, DeviceList
+from gpujobs.devices import Device, DeviceList, listed_gpus
 from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -54,7 +54,8 @@ def task_parallel(
         run = None if run_dir is None else stack.enter_context(open_run(run_dir, "jobs"))
         todo: Iterable[tuple[int, Any]] = enumerate(jobs)
         if run:
-            todo = results.reuse(stack, run, jobs, f, setup, options.seed)
+            device_list, gpus = listed_gpus(device_list) if cluster is None else (device_list, [])
+            todo = results.reuse(stack, run, gpus, jobs, f, setup, options.seed)
         workers = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
         preload = frameworks_in(f, setup)
         engine = stack.enter_context(open_engine(device_list, preload=preload, seed=options.seed, **workers))
@@ -91,13 +92,20 @@ class _Results:
         self._reused = 0
 
     def reuse(
-        self, stack: ExitStack, run: RunDir, jobs: Iterable[Any], f: Any, setup: Any, seed: int | None
+        self,
+        stack: ExitStack,
+        run: RunDir,
+        gpus: list[str],
+        jobs: Iterable[Any],
+        f: Any,
+        setup: Any,
+        seed: int | None,
     ) -> Iterable[tuple[int, Any]]:
         """Take over what an earlier call finished, and return the other jobs, numbered."""
         from gpujobs.scheduler.jobs.job_inputs import NamedFiles
         from gpujobs.scheduler.jobs.result_store import ResultStore, open_result_file
 
-        records = stack.enter_context(open_result_file(run))
+        records = stack.enter_context(open_result_file(run, gpus))
         store = ResultStore(records, NamedFiles(run.path), f, setup, seed, is_fixed(jobs))
         stack.callback(store.close)
         self._save = store.save

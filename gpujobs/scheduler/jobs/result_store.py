@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 from gpujobs.errors import InputError
 from gpujobs.log.rundir import RunDir
 from gpujobs.scheduler.fingerprints import Fingerprinter
+from gpujobs.scheduler.gpu_results import GpuResults
 from gpujobs.scheduler.jobs.job_inputs import NamedFiles, Stamps, imported_code, variables_among
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.pickling import Packed, ResultPickler, pack_result
@@ -37,8 +38,8 @@ class _StoringPickler(ResultPickler):
 
 
 class ResultFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, gpus: Iterable[str]) -> None:
+        self._file, self._unpack = file, GpuResults(gpus).unpack
         self._places: dict[bytes, tuple[int, list[int], int]] = {}
         end, total = 0, file.seek(0, os.SEEK_END)
         while end + _HEADER.size <= total:
@@ -67,7 +68,7 @@ class ResultFile:
         if _checksum(parts) != checksum:
             raise KeyError(key)
         try:
-            return Packed(parts[0], parts[1:]).unpack()
+            return self._unpack(Packed(parts[0], parts[1:]))
         except Exception:  # its class may no longer exist, for example
             raise KeyError(key) from None
 
@@ -92,14 +93,14 @@ def _checksum(parts: list[Any]) -> int:
 
 
 @contextmanager
-def open_result_file(run: RunDir) -> Iterator[ResultFile]:
+def open_result_file(run: RunDir, gpus: Iterable[str] = ()) -> Iterator[ResultFile]:
     if run.manifest() is None:
         if (run.path / RESULTS).exists():
             raise InputError(f"{run.path / RESULTS} was not written by gpujobs; choose another run directory")
         run.write_manifest()
     with open(run.path / RESULTS, "a+b") as file:
         try:
-            yield ResultFile(file)
+            yield ResultFile(file, gpus)
         finally:
             file.flush()
             os.fsync(file.fileno())

@@ -24,6 +24,7 @@ _GPU_FAULT = (
 _BROKEN_CONTEXT = (
     r"OutOfMemoryError|CUDA out of memory|CUDA error|cudaError[A-Z]|CUDA_ERROR_|CUDA failure"
     r"|CU(BLAS|DNN)_STATUS_|device-side assert|illegal memory access"
+    r"|[Uu]nable to find (an engine|a valid cuDNN algorithm)|Failed to allocate memory for requested buffer"
 )
 
 
