@@ -3,13 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpujobs.errors import InputError
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """What DDP, AveragedModel, torch.compile and the like put into a name, at whatever depth they wrap."""
+_USUAL = ("state_dict", "model_state_dict", "model", "network_weights")
+"""The keys under which trainers keep the set that they load themselves."""
 _CHOOSE = "choose one with --weights-key, or Model(weights_key=...)"
 Parts = tuple[str, ...]
 
@@ -22,6 +24,8 @@ class Slot:
     shape: tuple[int, ...] | None
     """None where it isn't known yet, or the value is no array."""
     needed: bool = True
+    learnt: bool = True
+    """False for a buffer, which moving averages often leave out."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +39,30 @@ class _WeightSet:
     unused: dict[str, Any]
     """The other arrays behind its prefix."""
 
+    @property
+    def fits(self) -> bool:
+        return not (self.missing or self.misshapen)
 
-def choose_weights(slots: Sequence[Slot], saved: Mapping[str, Any], key: str | None) -> dict[str, Any]:
-    """The one set that fits the network, or the one that `key` names, by the network's own names."""
-    sets = [each for path, entries in _mappings(saved, "") for each in _sets_in(entries, path, slots)]
-    fitting = [each for each in sets if not (each.missing or each.misshapen)]
+
+def choose_weights(
+    slots: Sequence[Slot], saved: Mapping[str, Any], key: str | None, notes: list[str] | None = None
+) -> dict[str, Any]:
+    """The one set that fits the network, or the one that `key` names, by the network's own names.
+
+    Of several, the trainer's own is taken if there are `notes` in which to name the others.
+    """
+    found = _mappings(saved, "", [slot for slot in slots if slot.learnt])
+    sets = _with_buffers([each for path, entries in found for each in _sets_in(entries, path, slots)], slots)
+    fitting = [each for each in sets if each.fits]
     if key is not None:
         sets = _named(sets, key, fitting)
-    candidates = [each for each in sets if not (each.missing or each.misshapen or _is_layer(each, sets))]
-    distinct: list[_WeightSet] = []
-    for each in sorted(candidates, key=lambda each: len(each.unused)):
-        if not any(_same(each, other, slots) for other in distinct):
-            distinct.append(each)
+    candidates = [each for each in sets if each.fits and not _is_layer(each, sets)]
+    distinct = _distinct(candidates, slots)
     if len(distinct) > 1:
-        raise InputError(f"the weights hold {len(distinct)} sets that fit: {_listed(distinct)}; {_CHOOSE}")
+        several = f"the weights hold {len(distinct)} sets that fit: {_listed(distinct)}"
+        if notes is None or key is not None or len(distinct := _usual(candidates, slots)) > 1:
+            raise InputError(f"{several}; {_CHOOSE}")
+        notes.append(f"{several}. {distinct[0].label!r} is used; {_CHOOSE}")
     best = distinct[0] if distinct else min(sets, key=_distance)
     others = {id(value) for each in fitting for value in each.values.values()}
     unused = [name for name, value in best.unused.items() if id(value) not in others]
@@ -60,18 +74,47 @@ def choose_weights(slots: Sequence[Slot], saved: Mapping[str, Any], key: str | N
     return best.values
 
 
-def _mappings(saved: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each mapping in a checkpoint, with its path."""
+def _distinct(sets: list[_WeightSet], slots: Sequence[Slot]) -> list[_WeightSet]:
+    distinct: list[_WeightSet] = []
+    for each in sorted(sets, key=lambda each: len(each.unused)):
+        if not any(_same(each, other, slots) for other in distinct):
+            distinct.append(each)
+    return distinct
+
+
+def _usual(sets: list[_WeightSet], slots: Sequence[Slot]) -> list[_WeightSet]:
+    """The distinct ones under the first of the usual keys that has any, or else among all."""
+    groups = ([each for each in sets if each.label.partition("/")[0] == key] for key in _USUAL)
+    return _distinct(next(filter(None, groups), sets), slots)
+
+
+def _with_buffers(sets: list[_WeightSet], slots: Sequence[Slot]) -> list[_WeightSet]:
+    """A set of parameters alone takes the network's buffers, as when an average is copied into it."""
+    learnt = {name for slot in slots if slot.learnt for name in slot.names}
+    whole = _usual([each for each in sets if each.fits], slots)
+    return [
+        replace(each, values=whole[0].values | each.values, missing=[])
+        if len(whole) == 1 and learnt and learnt == each.values.keys()
+        else each
+        for each in sets
+    ]
+
+
+def _mappings(saved: Any, path: str, learnt: Sequence[Slot]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each mapping in a checkpoint, with its path. torch_ema and others list the parameters without names."""
     if isinstance(saved, Mapping):
         yield path, {name: value for name, value in saved.items() if isinstance(name, str)}
+    elif [getattr(value, "shape", False) for value in saved] == [slot.shape for slot in learnt]:
+        yield path, {slot.names[0]: value for slot, value in zip(learnt, saved, strict=True)}
     for name, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
         if isinstance(value, Mapping | list | tuple) and path.count("/") < 8:  # a pickle may hold a cycle
-            yield from _mappings(value, f"{path}{name}/")
+            yield from _mappings(value, f"{path}{name}/", learnt)
 
 
 def _sets_in(entries: dict[str, Any], path: str, slots: Sequence[Slot]) -> Iterator[_WeightSet]:
     """One for each prefix that stands before the network's first name, and one for no prefix."""
-    anchors = {_plain(name) for slot in [each for each in slots if each.needed][:1] for name in slot.names}
+    needed = sorted((slot for slot in slots if slot.needed), key=lambda slot: not slot.learnt)
+    anchors = {_plain(name) for slot in needed[:1] for name in slot.names}
     prefixes = [""] if not path or any(hasattr(value, "shape") for value in entries.values()) else []
     for name in entries:
         ends = (separator.end() for separator in re.finditer("[./]", name))

@@ -1,6 +1,7 @@
 """What every kind of model source offers."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -63,7 +64,7 @@ class ModelSource:
         except (GpujobsError, MemoryError):
             raise
         except Exception as error:  # each framework has its own exceptions for a damaged file
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            cause = re.sub(r":\s*\n\s*", ": ", f"{type(error).__name__}: {error}").splitlines()[0]
             raise InputError(f"the model {self.name} can't be loaded: {cause}") from error
 
     def digest_of_files(self) -> str:

@@ -2,12 +2,15 @@
 
 import pickle
 import re
+import warnings
 import zipfile
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpujobs.errors import InputError, require
@@ -23,10 +26,13 @@ _FILLED = re.compile(r"Can only (SETITEM|extend|append).* but got <class '[\w.]+
 class _Unopened:
     """Stands in for a class or function that the file names. That is neither imported nor called."""
 
+    args: Any
     state: Any = None
 
-    def __new__(cls, *_: Any) -> Any:
-        return super().__new__(cls)
+    def __new__(cls, *args: Any) -> Any:
+        self = super().__new__(cls)
+        self.args = args
+        return self
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -35,14 +41,16 @@ class _Unopened:
 def read_weights(path: Path) -> Mapping[str, Any]:
     if path.suffix.lower() == ".safetensors":
         return require("safetensors.torch", "torch", f"reading {path.name}").load_file(path)
-    saved = _load(path)
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's, about any protocol but its own
+        saved = _load(path)
+    if not _is_module(saved):
+        saved = _opened(saved, {})
     if isinstance(saved, _Unopened):
         raise InputError(f"{path} holds more than weights: a {type(saved).__name__}; save its state_dict()")
     if not isinstance(saved, Mapping | list | tuple):
         raise InputError(f"{path} holds a {type(saved).__name__}, not a state dict")
-    entries = saved if isinstance(saved, Mapping) else dict(enumerate(saved))
-    # A whole module beside a state dict, such as its moving average, is a second set.
-    return {str(name): _state_of(value) or value for name, value in entries.items()}
+    entries = saved.items() if isinstance(saved, Mapping) else enumerate(saved)
+    return {str(name): value for name, value in entries}
 
 
 def _load(path: Path) -> Any:
@@ -65,26 +73,80 @@ def _load(path: Path) -> Any:
             empty = OrderedDict if filled[1] == "SETITEM" else list
             stand_ins[filled[2]] = type("Container", (), {"__new__": lambda *_, empty=empty: empty()})
             continue
+        elif "Unsupported operand" in text and zipfile.is_zipfile(path):
+            raise InputError(
+                f"{path} has a pickle_protocol that PyTorch reads only by running the file's code; "
+                "save it without that argument, or if you trust it, give "
+                "Model(weights=torch.load(..., weights_only=False))"
+            )
         raise InputError(
             f"{path} holds more than weights, or is damaged ({text.strip().splitlines()[0][:200]}); "
             "save the net's state_dict()"
         )
 
 
+def _opened(value: Any, seen: dict[int, Any], attributes: bool = True) -> Any:
+    """With NumPy's values rebuilt, and with any object as a dict, since it may hold a set of weights."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if not (isinstance(value, dict | _Unopened) or type(value) in (list, tuple)):
+        return value
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = None  # which ends a cycle
+    opened: Any
+    if isinstance(value, dict):
+        # A layer's extra state goes back to the layer, for which a dict is no stand-in.
+        opened = {
+            name: _opened(part, seen, attributes and not str(name).endswith("_extra_state"))
+            for name, part in value.items()
+        }
+    elif not isinstance(value, _Unopened):
+        opened = type(value)([_opened(part, seen, attributes) for part in value])
+    elif attributes and isinstance(value.state, dict):
+        opened = _state_of(value) if _is_module(value) else _opened(value.state, seen)
+    else:
+        opened = _from_numpy(value)
+    seen[id(value)] = opened
+    return opened
+
+
+def _from_numpy(value: _Unopened) -> Any:
+    """An array or scalar from its bytes. NumPy's own unpickling would also make objects."""
+    with suppress(AttributeError, IndexError, TypeError, ValueError):
+        if (name := type(value).__name__).endswith("multiarray.scalar>"):
+            shape, (dtype, data), fortran = None, value.args, False
+        elif name.endswith("multiarray._reconstruct>"):
+            _, shape, dtype, fortran, data = value.state
+        else:
+            return value
+        values = np.frombuffer(data, np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
+        values = values.astype(values.dtype.newbyteorder("="))
+        return values[0] if shape is None else values.reshape(shape, order="F" if fortran else "C")
+    return value
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, _Unopened) and isinstance(value.state, dict) and "_modules" in value.state
+
+
 def _state_of(module: Any, prefix: str = "") -> dict[str, Any]:
-    """The tensors of a pickled module; none for any other value."""
-    state = module.state if isinstance(module, _Unopened) else None
-    if not isinstance(state, dict) or "_modules" not in state:
+    """The tensors of a pickled module."""
+    if not _is_module(module):
         return {}
+    state = module.state
     own, skipped = state["_parameters"] | state["_buffers"], state.get("_non_persistent_buffers_set", ())
-    found = {prefix + name: value for name, value in own.items() if value is not None and name not in skipped}
+    kept = {name: value for name, value in own.items() if torch.is_tensor(value) and name not in skipped}
+    found = {prefix + name: value.detach() for name, value in kept.items()}
     for name, part in state["_modules"].items():
         found |= _state_of(part, f"{prefix}{name}.")
     return found
 
 
-def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> None:
-    state = net.state_dict()
+def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> list[str]:
+    """Returns notes for the user."""
+    state, notes = net.state_dict(), list[str]()
+    parameters = {name for name, _ in net.named_parameters()}
     sized, sharing = common.sized(state), defaultdict(list)
     for name in state:
         tensor: Any = sized.get(name)
@@ -95,13 +157,15 @@ def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> None:
             names,
             tuple(sized[names[0]].shape) if names[0] in sized else None,
             not names[0].endswith(_COUNTERS),
+            not parameters.isdisjoint(names),
         )
         for names in sharing.values()
     ]
-    chosen = choose_weights(slots, saved, key)
+    chosen = choose_weights(slots, saved, key, notes)
     for name, value in chosen.items():
         if unopened := [part for part in leaves(value) if isinstance(part, _Unopened)]:
             kind = type(unopened[0]).__name__
             raise InputError(f"the weights' entry {name} holds a {kind}; save it as tensors or plain values")
     state.update(common.with_tensors(chosen))  # it keeps its metadata, which quantised layers need
     net.load_state_dict(state)
+    return notes

@@ -48,7 +48,7 @@ class TorchPredictor(Predictor):
         if evaluation.mixes_samples:
             self.signature = replace(self.signature, batch=self.signature.batch or 1)
         if options.weights is not None:
-            load_weights(self._net, options.weights, options.weights_key)
+            self.notes = [*self.notes, *load_weights(self._net, options.weights, options.weights_key)]
         self._tuning = None if exported else ConvolutionTuning(self._net, options)
         half, kind = common.HALF_TYPES.get(options.precision), "cuda" if device.is_gpu else "cpu"
         self._precision = partial(torch.autocast, kind, half) if half else nullcontext

@@ -1,5 +1,6 @@
 import argparse
 import collections
+import copy
 import datetime
 import enum
 import functools
@@ -15,6 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from gpujobs import InputError, Model
 from gpujobs.cli import main
+from gpujobs.kernels.frameworks.pytorch.checkpoints import load_weights, read_weights
 from tests.inference.models import noise
 from tests.kernels.nets import loaded, one_pass, small_net
 
@@ -103,24 +105,58 @@ def test_an_entry_that_is_in_the_way_is_named():
     with pytest.raises(InputError, match=r"more than weights.*posix\.mkdir"):
         run({"model": state, "hook": Calls(os.mkdir, "ran")})
     with pytest.raises(InputError, match=r"0\.bias is a <numpy.*not a tensor"):
-        run(state | {"0.bias": np.zeros(4)})
+        run(state | {"0.bias": np.zeros(4, object)})
+    with pytest.raises(InputError, match=r"pickle_protocol.*save it without"):
+        run(state, pickle_protocol=5)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, lambda array: array.astype(">f8")])
+def test_weights_may_be_numpy_arrays(form):
+    trained = small_net(seed=1)
+    arrays = {name: form(v.numpy()) if v.ndim else v.numpy() for name, v in trained.state_dict().items()}
+    assert_is(run(argparse.Namespace(weights=arrays, best=np.float32(0.5))), trained)
+    assert read_weights(Path("last.ckpt"))["best"] == 0.5
+
+
+def averaged(net):
+    """Other parameters, and the same buffers."""
+    average = copy.deepcopy(net)
+    for parameter in average.parameters():
+        parameter.data *= 0.5
+    return average
+
+
+@pytest.mark.parametrize(
+    ("save", "label"),
+    [
+        (lambda net: net.state_dict(), "'ema'"),
+        (lambda net: net, "'ema'"),
+        (lambda net: dict(net.named_parameters()), "'ema'"),
+        (lambda net: {"decay": 0.9, "shadow_params": list(net.parameters())}, "'ema/shadow_params'"),
+        (lambda net: argparse.Namespace(module=net), "'ema/module'"),
+    ],
+)
+def test_the_trainers_own_set_is_used_and_an_average_beside_it_is_named(save, label):
+    net = small_net(seed=1)
+    saved = {"state_dict": wrapped(net, "net").state_dict(), "ema": save(averaged(net))}
+    assert_is(run(saved), net)
+    (note,) = load_weights(small_net(), read_weights(Path("last.ckpt")), None)
+    assert label in note and "'state_dict/net.' is used" in note
+    assert_is(run(saved, key="ema"), averaged(net))
+    assert not load_weights(small_net(), read_weights(Path("last.ckpt")), "state_dict")
 
 
 @pytest.mark.parametrize(
     ("save", "keys"),
     [
-        (
-            lambda a, b: {"state_dict": a.state_dict(), "state_dict_ema": b.state_dict()},
-            ("state_dict", "state_dict_ema"),
-        ),
+        (lambda a, b: {"net": a.state_dict(), "net_ema": b.state_dict()}, ("net", "net_ema")),
         (
             lambda a, b: {"state_dict": nn.ModuleDict({"net": a, "ema": b}).state_dict()},
             ("state_dict/net.", "ema"),
         ),
-        (lambda a, b: {"model": a.state_dict(), "swa": AveragedModel(b).state_dict()}, ("model", "swa")),
+        (lambda a, b: {"net": a.state_dict(), "swa": AveragedModel(b).state_dict()}, ("net", "swa")),
         (lambda a, b: a.state_dict() | wrapped(b, "ema").state_dict(), ("/", "ema.")),
-        (lambda a, b: {"model": a.state_dict(), "ema": b}, ("model", "ema")),
         (lambda a, b: [a.state_dict(), b.state_dict()], ("0", "1")),
     ],
 )
