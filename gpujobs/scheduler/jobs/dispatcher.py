@@ -83,11 +83,11 @@ class Dispatcher:
             self.close(kill=True, wait=False)
             raise
 
-    def add(self, batch: JobBatch) -> None:
+    def add(self, batch: JobBatch, rank: int | None = None) -> None:
         with self._lock:
             if self._closing:
                 raise PoolClosedError("the pool has been shut down")
-            self._request(partial(self._queue.add, batch))
+            self._request(partial(self._queue.add, batch, rank))
 
     def withdraw(self, submission: Submission | None = None) -> None:
         """Cancel the waiting jobs of one submission, or of all."""
@@ -150,16 +150,18 @@ class Dispatcher:
             self._inbox.popleft()()
 
     def _send_jobs(self, worker: _WorkerState) -> None:
-        while batch := self._queue.take(worker.placement.rank):
+        while batch := self._queue.take(rank := worker.placement.rank):
             if batch.submission.begin():
                 function, options = batch.submission.function, batch.submission.options
                 unseen = None if worker.function is function else function
                 script = None if worker.script is batch.submission.script else batch.submission.script
-                message = RunJobs(unseen, batch.indices, batch.jobs, options.timeout, options.seed, script)
+                message = RunJobs(
+                    unseen, batch.indices, batch.jobs, options.timeout, options.seed, script, rank
+                )
                 worker.script = batch.submission.script
                 worker.batch, worker.function, worker.last_contact = batch, function, time.time()
                 worker.reported, worker.seconds = 0, 0.0
-                self._backend.send(worker.placement.rank, message)
+                self._backend.send(rank, message)
                 return
 
     def _abort_all(self, error: BaseException) -> None:

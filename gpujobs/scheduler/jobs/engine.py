@@ -48,11 +48,16 @@ class Engine:
         """The current workers. Those of a bad GPU are retired, and on a cluster they come and go."""
         return self.dispatcher.workers
 
-    def submit_unit(self, f: Callable[..., Any], *args: Any) -> Future[Done]:
-        """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future."""
-        return self.submit(f, args, JobOptions(), timed=True)
+    def submit_unit(self, f: Callable[..., Any], *args: Any, rank: int | None = None) -> Future[Done]:
+        """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future.
 
-    def submit(self, f: Any, args: tuple[Any, ...], options: JobOptions, timed: bool = False) -> Future[Any]:
+        With a `rank` the job waits for that worker. It runs on any other if that one dies or leaves.
+        """
+        return self.submit(f, args, JobOptions(), timed=True, rank=rank)
+
+    def submit(
+        self, f: Any, args: tuple[Any, ...], options: JobOptions, timed: bool = False, rank: int | None = None
+    ) -> Future[Any]:
         index, moment = next(self._numbers), object()
         try:
             packed, job = pack_job(f, self.shared, moment), pack_job(args, self.shared, moment)
@@ -61,7 +66,7 @@ class Engine:
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
             return refused
         single = SingleJob(packed, options, None if timed else self.script.now(), timed)
-        self.dispatcher.add(JobBatch(single, [index], [job]))
+        self.dispatcher.add(JobBatch(single, [index], [job]), rank)
         return single.future
 
 

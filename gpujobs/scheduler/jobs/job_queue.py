@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from gpujobs.scheduler.jobs.submission import Submission
@@ -71,6 +72,8 @@ class JobQueue:
         self._fresh: deque[JobBatch] = deque()
         self._fresh_jobs = 0
         self._reruns: list[JobBatch] = []
+        self._reserved: dict[int, list[JobBatch]] = {}
+        """By rank, the jobs that wait for that worker alone."""
         self._gpus: dict[int, str] = {}
         self._counts: dict[str, _FailureCount] = {}
         self._successes: Counter[str] = Counter()
@@ -78,7 +81,7 @@ class JobQueue:
         """By GPU: failures after which both the job and the GPU went on to succeed."""
 
     def __len__(self) -> int:
-        return self._fresh_jobs + len(self._reruns)
+        return self._fresh_jobs + len(self._reruns) + sum(map(len, self._reserved.values()))
 
     def join(self, rank: int, gpu: str) -> None:
         self._gpus[rank] = gpu
@@ -86,10 +89,16 @@ class JobQueue:
 
     def leave(self, rank: int) -> None:
         del self._gpus[rank]
+        for job in self._reserved.pop(rank, ()):
+            self.add(job)
 
-    def add(self, batch: JobBatch) -> None:
-        self._fresh.append(batch)
-        self._fresh_jobs += len(batch)
+    def add(self, batch: JobBatch, rank: int | None = None) -> None:
+        """A single job may be for one worker, as long as that is there."""
+        if rank in self._gpus:
+            self._reserved.setdefault(rank, []).append(batch)
+        else:
+            self._fresh.append(batch)
+            self._fresh_jobs += len(batch)
 
     def put_back(self, batch: JobBatch) -> None:
         """Return jobs that were handed out and did not run. It doesn't count as a failure."""
@@ -100,8 +109,10 @@ class JobQueue:
             self._fresh_jobs += len(batch)
 
     def remove(self, unwanted: Callable[[Submission], bool]) -> list[JobBatch]:
-        removed = {batch: None for batch in (*self._reruns, *self._fresh) if unwanted(batch.submission)}
-        self._reruns = [batch for batch in self._reruns if batch not in removed]
+        lists = [self._reruns, *self._reserved.values()]
+        removed = {batch: None for batch in chain(*lists, self._fresh) if unwanted(batch.submission)}
+        for batches in lists:
+            batches[:] = [batch for batch in batches if batch not in removed]
         self._fresh = deque(batch for batch in self._fresh if batch not in removed)
         self._fresh_jobs = sum(map(len, self._fresh))
         return list(removed)
@@ -111,6 +122,8 @@ class JobQueue:
         for place, batch in enumerate(self._reruns):
             if self._may_rerun(batch, self._gpus[rank]):
                 return self._reruns.pop(place)
+        if self._reserved.get(rank):
+            return self._reserved[rank].pop(0)
         if not self._fresh:
             return None
         batch = self._fresh.popleft()

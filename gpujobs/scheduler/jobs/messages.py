@@ -21,6 +21,7 @@ class RunJobs(NamedTuple):
     seed: int | None
     script: ScriptState | None = None
     """None if the worker follows it already."""
+    rank: int = -1
 
 
 class Remark(str):

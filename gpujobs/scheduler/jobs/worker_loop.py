@@ -28,10 +28,17 @@ POSITION, STARTED = 0, 1
 place in its batch, and its `time.monotonic()` start (zero while none of the job's own code runs)."""
 _NO_FUNCTION = Failure("no function was sent")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_rank = -1
+
+
+def current_rank() -> int:
+    """In a job, the rank by which the pool knows its worker."""
+    return _rank
 
 
 def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: float) -> None:
     """The main function of the worker. A batch that takes over `limit` seconds is cut short."""
+    global _rank
     extras: dict[str, Any] = {"device": current_device()}
     try:
         if setup:
@@ -45,7 +52,7 @@ def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: floa
     watcher = threading.Thread(target=_watch, args=(watched, limit), name="gpujobs-watcher", daemon=True)
     while True:
         message = channel.recv()
-        batch = _RunningBatch(channel, message)
+        batch, _rank = _RunningBatch(channel, message), message.rank
         if len(message.jobs) > 1:
             if watcher.ident is None:
                 watcher.start()

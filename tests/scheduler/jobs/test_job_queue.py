@@ -143,3 +143,14 @@ def test_jobs_that_fail_at_random_retire_the_bad_gpu_and_no_other(rate):
         return "raises" if gpu == "bad" or rng.random() < rate else "ok"
 
     assert Simulation(rng, [*"abcd", "bad"], 5000, 20, outcome).run().retired == {"bad"}
+
+
+def test_a_job_for_one_worker_waits_for_it_until_it_leaves():
+    queue = JobQueue()
+    for rank in range(3):
+        queue.join(rank, "cpu")
+    for index, rank in enumerate([1, 2, 7]):
+        queue.add(JobBatch(Jobs(), [index], [index]), rank)
+    assert len(queue) == 3 and queue.take(0).indices == [2] and queue.take(0) is None
+    queue.leave(2)
+    assert queue.take(0).indices == [1] and queue.take(1).indices == [0] and not queue
