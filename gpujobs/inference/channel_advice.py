@@ -5,17 +5,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks import FUNCTIONS
+from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import Volume
 
 
-def time_series_note(volume: Volume) -> str | None:
-    """Many programs write a step of one second into any file, so that says nothing."""
+def time_series_note(volume: Volume, model: ResolvedModel) -> str | None:
+    """Many programs write a step of 1 into any file, so that counts only if the model could take frames."""
     timing = volume.frame_time
-    if volume.channels == 1 or timing is None or timing.unit is None or timing.step == 1:
+    if volume.channels == 1 or timing is None or model.description:
         return None
+    # A network that takes these channels was built for them. A factory is assumed to make one.
+    functions = not model.has_factory and all(member.framework is FUNCTIONS for member in model.members)
+    if timing.step == 1 and not functions:
+        return None
+    step = f"{timing.step:g} {timing.unit}s" if timing.unit else f"{timing.step:g}"
     return (
-        f"{volume.name} gives its fourth axis a step of {timing.step:g} {timing.unit}s, and it is taken for "
-        "channels; --axes XYZT (axes=) runs each frame by itself, and --axes XYZC keeps it so"
+        f"{volume.name} gives its fourth axis a step of {step}, and it is taken for channels; "
+        "--axes XYZT (axes=) runs each frame by itself, and --axes XYZC keeps it so"
     )
 
 

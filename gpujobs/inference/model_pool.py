@@ -113,7 +113,7 @@ class ModelPool(ExitStack):
             profile = self._once(
                 volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling)
             )
-        if not self.model.description and (text := time_series_note(volume)):
+        if text := time_series_note(volume, self.model):
             self.note_once("series", text)
         if profile.is_random:
             self.note_once("random", f"{RANDOM}; the result will differ from run to run")

@@ -24,8 +24,10 @@ from gpujobs.inference.stages.result_files import (
     remove_attempt,
 )
 from gpujobs.inference.stages.statistics import GatherStatistics
+from gpujobs.inference.tiling import Points
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.stored import folder_stamp
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
@@ -41,10 +43,11 @@ def run_volume(
     """Yield the finished results. Those that the caller gets in memory must be read before leaving."""
     with _open_run_dir(pool, domain, out, run_path) as run_dir, OutputLocks() as locks:
         locks.take(out)
+        stores = _store_stamps(domain, run_dir)
         run, stages = _continued_or_new(pool, domain, out, run_dir)
         locks.take(*run.results.paths if out else ())  # a model with several outputs has a file for each
         if stages:
-            _run_stages(run, stages, show)
+            _run_stages(run, stages, show, stores)
         else:
             note(f"{domain.volume.name} is finished already, and all its work is reused; {_AGAIN}")
         # Even after a finished run, since a table's other columns may have changed.
@@ -84,7 +87,8 @@ def _continued_or_new(
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
         run = VolumeRun(pool, domain, out, run_dir, earlier, STAGES)
         done = [index for index, stage in enumerate(run.stages) if stage.is_done()]
-        if done and run.stages[done[-1]].is_intact(run) and _same_model(pool, domain, earlier):
+        intact = done and run.stages[done[-1]].is_intact(run) and run.stage(ComputeBlocks).is_as_left(run)
+        if intact and _same_model(pool, domain, earlier):
             return run, run.stages[done[-1] + 1 :]
     layout, profile = domain.choose_layout(pool)
     run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, layout, profile.reference), STAGES)
@@ -106,7 +110,15 @@ def _same_model(pool: ModelPool, domain: Domain, earlier: Manifest) -> bool:
     return False
 
 
-def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None) -> None:
+def _store_stamps(domain: Domain, run_dir: RunDir) -> dict[Path, str]:
+    """A file is checked at each read. A store takes a `stat` a chunk, too much for a quick look."""
+    if run_dir.temporary and (domain.options.roi is not None or isinstance(domain.options.tiling, Points)):
+        return {}
+    paths = (getattr(volume.source, "path", None) for volume in domain.volumes)
+    return {path: folder_stamp(path)[0] for path in paths if path and path.is_dir()}
+
+
+def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: dict[Path, str]) -> None:
     name, total, workers = run.domain.volume.name, run.plan.count, run.pool.worker_labels()
     reused = total - sum(stage.prepare(run) for stage in stages)
     if reused:
@@ -121,6 +133,11 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None) -> None:
         try:
             for stage in stages:
                 stage.run(run)
+                for path, stamp in stores.items() if isinstance(stage, ComputeBlocks) else ():
+                    if folder_stamp(path)[0] != stamp:
+                        raise InputError(
+                            f"{path} changed while it was being read: run again when it is complete"
+                        )
                 run.save()
         except InputError:
             # Finished blocks stay, since the cause may pass: a file server that was away, say.

@@ -38,12 +38,18 @@ def test_a_refused_series_points_to_the_axes_that_run_it_frame_by_frame():
 
 
 @pytest.mark.parametrize(
-    ("step", "axes", "noted"), [(2.5, None, True), (2.5, "XYZC", False), (1, None, False)]
+    ("step", "axes", "noted"), [(2.5, None, True), (2.5, "XYZC", False), (1, None, True)]
 )
 def test_frames_that_pass_for_channels_are_pointed_out(step, axes, noted, capfd):
     series(step)
     infer("bold.nii", identity, ["cpu"], tiling=Tiles(0), axes=axes)
     assert ("--axes XYZT" in capfd.readouterr().err) == noted
+
+
+def test_a_step_of_one_second_says_nothing_against_a_network_for_those_channels(capfd):
+    series(1)
+    infer("bold.nii", pytest.importorskip("torch").nn.Conv3d(3, 3, 1), ["cpu"], tiling=Tiles(0))
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("suffix", "more"), [(".nii.gz", ()), (".nii", ()), (".nii", (1,))])

@@ -252,6 +252,15 @@ def test_the_checks_of_a_large_volume_are_few_and_lie_within_their_tiles():
         assert outer.low <= inner.low < inner.high <= outer.high
 
 
+def test_a_long_halo_gets_one_thin_check():
+    shape, triple = (197, 233, 189), {"halo": 46, "align": 1, "crop": 0, "fixed": False}
+    numbers = {key: (n,) * 3 for key, n in triple.items()}
+    layout = GridLayout(method="tiles", heads=(), checked=True, size=(197, 117, 189), **numbers)
+    tiles = itertools.product(*(map(axis.cut, range(axis.count)) for axis in layout.axes(shape)))
+    (piece,) = [piece for tile in tiles for piece in pieces_to_check(layout, shape, tile)]
+    assert [cut.stop - cut.start for cut in piece] == [50, 96, 96] and piece[1].low == 117
+
+
 def test_a_random_model_is_named_as_such(capfd):
     def dropout(x):
         return x * (np.random.random(x.shape) > 0.3)

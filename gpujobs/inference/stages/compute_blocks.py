@@ -16,6 +16,7 @@ from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.log.files import read_json, sync, write_json
+from gpujobs.log.stored import folder_stamp
 
 PROGRESS = "progress.json"
 SYNC_INTERVAL = 30.0
@@ -29,6 +30,12 @@ class ComputeBlocks(Stage):
     """The joins that are on the disk."""
     at_rest: bool = False
     """The run stopped in good order, with its shards on the disk too."""
+    left: list[str] | None = None
+    """With `at_rest`, the stamps of the partial results that are folders."""
+
+    def is_as_left(self, run: VolumeRun) -> bool:
+        """A chunk that was removed, as by a scratch disk's purge, would read as zeros."""
+        return not self.at_rest or self.left is None or self.left == _folder_stamps(run)
 
     def progress(self, run: VolumeRun) -> tuple[int, bool]:
         """The joins that are done, and whether the shards can be believed."""
@@ -80,6 +87,8 @@ class ComputeBlocks(Stage):
         for writer in run.results.writers:
             writer.sync()
         self.synced, self.at_rest = joined, at_rest
+        # What other hosts wrote last may not show here yet.
+        self.left = _folder_stamps(run) if at_rest and run.pool.engine.local else None
         run.save()
 
     def _stop_in_order(self, run: VolumeRun, joined: int) -> None:
@@ -90,3 +99,7 @@ class ComputeBlocks(Stage):
             for name in names:
                 sync(run.shards.path / name)
             self._sync(run, joined, at_rest=True)
+
+
+def _folder_stamps(run: VolumeRun) -> list[str]:
+    return [folder_stamp(path)[0] for path in run.results.hidden if path.is_dir()]

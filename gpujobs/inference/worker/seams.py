@@ -15,7 +15,7 @@ from gpujobs.inference.planning.layout import GridLayout
 
 _SHARE, _SMALL_SHARE, _MORE_VOXELS = 0.01, 0.12, 1 << 19
 """The checks compute the first share of a volume, and the second too while that is at most so many voxels."""
-_THICKNESS = 16
+_THICKNESS, _LEAST_THICKNESS = 16, 4
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -33,11 +33,13 @@ def pieces_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[C
         return math.prod(min(length + margins[index], shape[index]) for index, length in kept.items())
 
     kept = {index: round_up(_THICKNESS, axes[index].align) for index in inplane}
-    checks = min(max(2, allowed // voxels(kept)), math.prod(counts))
+    checks = min(max(min(2, _MORE_VOXELS // voxels(kept)), allowed // voxels(kept)), math.prod(counts))
     places = [cut.low // axis.size for cut, axis in zip(tile, axes, strict=True)]
     number = int(
         np.ravel_multi_index(places, counts) - np.ravel_multi_index([n // 2 for n in counts], counts)
     )
+    if not checks:
+        return [] if number else [_least_piece(axes, tile, inplane, split[0])]
     if number * _GOLDEN % 1 >= checks / math.prod(counts):
         return []
     across = split[number % len(split)]
@@ -53,6 +55,22 @@ def pieces_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[C
     further = lows[2::2][: max(0, int(allowed / checks) // voxels(kept) - 1)]
     cuts = [piece[across], *(axes[across].around(low, min(cut.high, low + length)) for low in further)]
     return [(*piece[:across], each, *piece[across + 1 :]) for each in cuts]
+
+
+def _least_piece(
+    axes: list[TileAxis], tile: Sequence[Cut], inplane: list[int], across: int
+) -> tuple[Cut, ...]:
+    """For a halo so long that one piece passes the allowance: a thin one, at a face of the volume if it can.
+
+    That spares it the halo on one side.
+    """
+    lengths = {index: round_up(_LEAST_THICKNESS, axes[index].align) for index in inplane}
+    piece = [
+        _towards_the_middle(axes[i], cut, lengths[i]) if i in lengths else cut for i, cut in enumerate(tile)
+    ]
+    for index in [index for index in inplane if index != across and not tile[index].low][:1]:
+        piece[index] = axes[index].around(0, min(tile[index].high, lengths[index]))
+    return tuple(piece)
 
 
 def _towards_the_middle(axis: TileAxis, cut: Cut, length: int) -> Cut:

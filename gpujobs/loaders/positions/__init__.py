@@ -15,6 +15,7 @@ from gpujobs.loaders.positions.write_csv import write_predictions
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.source import reading
 from gpujobs.loaders.volumes.units import METRES
+from gpujobs.text import note
 
 __all__ = ["Positions", "Table", "read_positions", "read_table", "write_predictions"]
 
@@ -126,7 +127,7 @@ def _from_world(values: np.ndarray, table: Table, found: Coordinates, volume: Vo
 
 def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume) -> np.ndarray:
     """Voxel indices from columns that count from 1, or that have a unit of length in their heading."""
-    exact, header = values.copy(), volume.header
+    exact, header, origin = values.copy(), volume.header, np.zeros(len(found.columns))
     for axis, index in enumerate(found.columns):
         heading = (table.headings or ())[index]
         unit = unit_of(heading)
@@ -142,12 +143,26 @@ def _scaled(values: np.ndarray, table: Table, found: Coordinates, volume: Volume
                     "voxel indices, or for NIfTI call the world's axes L, P, S or R, A, S"
                 )
             exact[:, axis] *= METRES[unit] / METRES[volume.header.unit] / volume.spacing[axis]
+            origin[axis] = volume.offset[axis] / volume.spacing[axis] if volume.offset else 0
         elif found.fiji and not unit and calibrated:
             raise InputError(
                 f"{table.name}: {volume.name} is calibrated, so Fiji's {heading} may be pixels or a length: "
                 "call the columns X (px) and Y (px), or X (um) and Y (um)"
             )
-    return exact
+    return _from_origin(exact, exact - origin, table, volume) if origin.any() and len(exact) else exact
+
+
+def _from_origin(plain: np.ndarray, placed: np.ndarray, table: Table, volume: Volume) -> np.ndarray:
+    """ImageJ measures lengths from the origin. Other programs may start at the first voxel."""
+    fits = [((each >= -0.5) & (each <= np.subtract(volume.shape, 0.5))).all() for each in (plain, placed)]
+    if fits[1] and (not fits[0] or volume.header.style.get("tiff") == "imagej"):
+        return placed
+    if fits[1] and (np.rint(plain) != np.rint(placed)).any():
+        note(
+            f"the lengths in {table.name} are counted from the first voxel of {volume.name}, and not from "
+            "its origin; give voxel indices if that is wrong"
+        )
+    return plain
 
 
 def _check_inside(

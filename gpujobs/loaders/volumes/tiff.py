@@ -141,6 +141,9 @@ class TiffWriter(FileWriter):
             self.kind = "ome"
 
     def lost_geometry(self) -> str | None:
+        if self.affine and not np.array_equal(np.reshape(self.affine, (4, 4))[:3, :3], np.eye(3)):
+            names = "".join(self.letters.values())
+            return f"orientation, and calls its axes {self.space} by the names {names}; a .nii keeps both"
         return None if self.map_tags else super().lost_geometry()
 
     def _lay_out(self, path: Path) -> None:

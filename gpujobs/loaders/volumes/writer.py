@@ -157,13 +157,13 @@ def _placement(like: Volume, spec: ResultSpec) -> tuple[Any, Any]:
 
 
 def _offset_in_affine(like: Volume) -> list[float] | None:
-    """The first voxel's place, if the axes run straight along their namesakes and so need no more."""
-    affine, world = like.affine, ["XYZ".index(letter) for letter in like.spatial_axes]
+    """The first voxel's place, measured along the array's own axes: a flipped one counts backwards."""
+    affine = like.affine
     if affine is None or like.header.unit not in METRES:
         return None
-    rows = affine[world] * METRES["millimeter"] / METRES[like.header.unit]
-    straight = np.allclose(rows[:, : len(world)] / like.spacing, np.eye(len(world)), atol=1e-5)
-    return rows[:, 3].tolist() if straight else None
+    steps = affine[:3, : len(like.shape)]
+    voxels = np.linalg.pinv(np.nan_to_num(steps)) @ affine[:3, 3]
+    return (voxels * like.spacing).round(9).tolist()
 
 
 def _moved_affine(like: Volume, spec: ResultSpec) -> list[float] | None:

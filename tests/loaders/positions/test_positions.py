@@ -208,3 +208,17 @@ def test_an_array_without_rows_has_no_positions_and_a_masked_row_is_refused():
         assert read_positions(source, volume).voxels.shape == (0, 2)
     with pytest.raises(InputError, match="row 1: y is 'nan'"):
         read_positions(np.ma.masked_equal([[1, 2], [0, 1]], 0), volume)
+
+
+@pytest.mark.parametrize(
+    ("imagej", "origin", "length", "voxel", "noted"),
+    [(True, 2, 6, 8, False), (False, 100, 104, 8, False), (False, 100, 4, 8, False), (False, 2, 4, 8, True)],
+)
+def test_lengths_count_from_the_origin_where_they_must(imagej, origin, length, voxel, noted, capfd):
+    metadata = {"unit": "um", "xorigin": -2 * origin}
+    if not imagej:
+        metadata = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5, "Plane": {"PositionX": [origin]}}
+    image = np.zeros((20, 20), "u1")
+    tifffile.imwrite("v.tif", image, imagej=imagej, ome=not imagej, resolution=(2, 2), metadata=metadata)
+    assert read(f"y (um),x (um)\n1,{length}\n", open_volume("v.tif")).voxels.tolist() == [[2, voxel]]
+    assert ("first voxel" in capfd.readouterr().err) == noted

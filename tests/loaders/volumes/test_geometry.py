@@ -72,6 +72,17 @@ def test_the_first_frames_time_is_kept_too(out, dtype):
         assert open_volume(out).header.timing == nifti(start=40).header.timing
 
 
+@pytest.mark.parametrize("out", ["o.ome.tif", "o.ome.zarr"])
+def test_a_flipped_and_turned_scans_origin_is_measured_along_its_own_axes(out):
+    affine = nibabel.affines.from_matvec(np.array([[-2, 0, 0], [0, 0, 4], [0, -3, 0]]), [90, -120, 60])
+    nibabel.Nifti1Image(SERIES[0], affine).to_filename("v.nii")
+    store(out, noise((1, 1, 2, 2, 2)), open_volume("v.nii"), origin=ROI)
+    x, y, z = nibabel.affines.apply_affine(affine, ROI)
+    assert open_volume(out).offset == pytest.approx((-x, -z, y))
+    lost = plan(out, ResultSpec((4, 6, 8), "f4"), open_volume("v.nii")).lost_geometry()
+    assert ("axes XYZ by the names ZYX" in str(lost)) == out.endswith("tif")
+
+
 def test_each_library_finds_the_geometry_in_its_standard_place():
     for out in ("o.nii", "o.tif", "o.ome.tif", "o.ome.zarr", "o.h5"):
         store(out, noise((3, 1, 2, 2, 2)), imagej(), times=3, origin=ROI)
