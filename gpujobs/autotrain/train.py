@@ -150,6 +150,7 @@ def _fit(
             monitor=setup.metric,
             maximize=True,
             microbatch=setup.choices.batching.microbatch,
+            loss_on="pieces",
             minutes=options.minutes,
             schedule=warm_cosine,
             clip_norm=12.0,

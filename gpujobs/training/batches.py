@@ -1,9 +1,9 @@
 """What a loader yields, brought into one form and cut into pieces."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -68,6 +68,18 @@ class Batch:
         labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
         extra = None if self.extra is None else map_leaves(cut, self.extra)
         return Piece(index, x, y, len(group), self.samples, labels, extra)
+
+
+def joined(nests: Sequence[Any]) -> Any:
+    """One nest of arrays from those of consecutive pieces."""
+    arrays = map(np.concatenate, zip(*map(leaves, nests), strict=True))
+    return map_leaves(lambda _: next(arrays), nests[0])
+
+
+def as_one(pieces: Sequence[Piece]) -> Piece:
+    x, y = joined([(piece.x, piece.y) for piece in pieces])
+    extra = None if pieces[0].extra is None else joined([piece.extra for piece in pieces])
+    return replace(pieces[0], x=x, y=y, extra=extra, samples=sum(piece.samples for piece in pieces))
 
 
 def takes_extra(function: Any) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from gpujobs.kernels.frameworks.trainable import MEAN, SAME, WHOLE
-from gpujobs.scheduler.seeding import seed_host
 from gpujobs.training import changes
 from gpujobs.training.batches import Batch, Piece
 from gpujobs.training.messages import Inspect, ReplicaSpec
@@ -33,7 +32,7 @@ class BufferWatch:
     def question(self, batch: Batch, devices: int, least: int, validated: bool) -> Inspect | None:
         pieces = batch.pieces(devices, self._spec.microbatch, least)
         self._split = devices > 1 or len(pieces) > 1
-        if self._spec.strategy == "async" or not self._learner.loose_buffers():
+        if not self._learner.loose_buffers():
             return None
         rows = range(min(batch.samples, max(4, pieces[0].samples)))
         groups = [rows, rows[: len(rows) // 2], rows[len(rows) // 2 :]]
@@ -45,11 +44,6 @@ class BufferWatch:
         for name, rule in answer.get("rules", {}).items():
             if rule == WHOLE or name not in self._learner.buffer_rules:
                 self._learner.buffer_rules[name] = rule
-        if self._split and answer.get("sets_parameters"):
-            self._note(
-                "the model changes its own parameters in a forward pass, each device by its own piece; "
-                "if that initialises them, run the model on a batch before training"
-            )
         self._learner.forget()
         if self._split and (names := ", ".join(self._whole()[:3])):
             self._note(
@@ -88,17 +82,17 @@ def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
 
     def after(piece: Piece, training: bool) -> Arrays:
         """The buffers that this piece changes, which are then put back."""
-        seed_host(replica.spec.seed, "buffers")
+        learner.watch_edits()
         # A piece of this size may be refused. If the model's own is, the first step says so.
         with suppress(Exception), learner.mode(training), learner.sample_by_sample():
-            replica.evaluate(piece)
+            replica.passes.evaluator.evaluate(piece, "buffers")
+        learner.take_edits()
         changed = {name: array for name, array in read().items() if not _equal(array, start[name])}
         for name in changed:
             learner.put(*places[name], start[name])
         return changed
 
     start, digest = read(), changes.digest(replica.spec.parts, learner)
-    parameters = changes.digest(learner.parameters(), learner)
     tolerance = 1e-3 if replica.spec.precision == "fp32" else 3e-2
 
     def rules_in(training: bool) -> dict[str, tuple[np.ndarray, str]]:
@@ -130,8 +124,7 @@ def inspect_buffers(replica: Replica, message: Inspect) -> dict[str, Any]:
         if is_saved or not resized:  # or else it is a cache, which each replica fills for itself
             rules[name] = rule
     touched = bool(rules) or changes.digest(replica.spec.parts, learner) != digest
-    sets_parameters = touched and changes.digest(learner.parameters(), learner) != parameters
-    return {"rules": rules, "changing": list(found), "touched": touched, "sets_parameters": sets_parameters}
+    return {"rules": rules, "changing": list(found), "touched": touched}
 
 
 def _rule(

@@ -44,7 +44,7 @@ class Callback:
 
     @contextmanager
     def watching(self, note: Callable[[str], None]) -> Iterator[None]:
-        if self._spec.changes is None:
+        if self._on_epoch is None:
             yield
             return
         learner, own = self._learner, self._own_variables()
@@ -95,8 +95,7 @@ class Callback:
         with self._learner.layers_as_trained():
             missed = changes.restore(values, self._roots(self._own_variables()), self._learner)
         self._learner.take_stock(self._spec.functions)
-        if self._spec.changes is not None:
-            self._spec.changes.update(values)
+        self._spec.changes.update(values)
         return missed
 
     def resume(self, stored: Mapping[str, Any]) -> list[str]:

@@ -121,17 +121,21 @@ def restore(values: Mapping[Path, Any], roots: Mapping[str, Any], learner: Learn
     missed = []
     for path, value in values.items():
         try:
-            owner = roots[path[0]]
-            for label in path[1:-1]:
-                owner = _get(*_places(owner, learner)[label])
-            place = _places(owner, learner).get(path[-1]) or (
-                owner if type(owner) is dict else vars(owner),
-                path[-1],
-            )
-            _set(*place, copy.deepcopy(value), learner)
+            _set(*_place(path, roots, learner), copy.deepcopy(value), learner)
         except (LookupError, TypeError, AttributeError, ValueError):
             missed.append(path)
     return missed
+
+
+def read(path: Path, roots: Mapping[str, Any], learner: Learner) -> Any:
+    return _get(*_place(path, roots, learner))
+
+
+def _place(path: Path, roots: Mapping[str, Any], learner: Learner) -> tuple[Any, Any]:
+    owner = roots[path[0]]
+    for label in path[1:-1]:
+        owner = _get(*_places(owner, learner)[label])
+    return _places(owner, learner).get(path[-1]) or (owner if type(owner) is dict else vars(owner), path[-1])
 
 
 def is_parameter(item: Any) -> bool:

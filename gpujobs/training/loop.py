@@ -87,7 +87,7 @@ class TrainingLoop:
         self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
 
     def _note(self, text: str) -> None:
-        if text not in self._noted:
+        if text and text not in self._noted:
             self._noted.add(text)
             self.tracker.note(text)
 
@@ -237,8 +237,9 @@ class TrainingLoop:
         self._drain()
         if self._fetched_step != self.progress.step:
             self.launcher.send(Export())
-            replica = self.launcher.receive().state
+            replica = (reply := self.launcher.receive()).state
             assert replica
+            self._note(reply.note)
             self._buffers.compare(self.state.replica["weights"], replica["weights"])
             self.state.set_replica(replica)
             self._fetched_step = self.progress.step
@@ -254,6 +255,7 @@ class TrainingLoop:
             reply = self.launcher.receive()
             self._unanswered -= 1
             self._track_work(reply)
+            self._note(reply.note)
             if reply.step is None:
                 metrics.add(self._validation_scores, self._metrics.take(reply.in_order()))
             else:
@@ -270,11 +272,6 @@ class TrainingLoop:
         batch = progress.batch - (progress.step - step)
         check_loss(reply, self.launcher.placements, f" (epoch {progress.epoch}, batch {batch})")
         metrics.add(progress.epoch_scores, self._metrics.take(reply.in_order()))
-        if reply.doubt and self.spec.microbatch is None:
-            self._note(
-                f"the loss {reply.doubt}, so the result depends on the number of devices; "
-                "one device gives a plain loop's result, and microbatch the same on any number"
-            )
         progress.epoch_samples += samples
         if reply.staleness is not None:
             metrics.add(progress.epoch_scores, [{"staleness": (reply.staleness, 1)}])

@@ -36,8 +36,10 @@ class ReplicaSpec:
     seed: int = 0
     on_start: Callable[..., Any] | None = None
     on_batch: Callable[..., Any] | None = None
-    changes: dict[tuple[Any, ...], Any] | None = None
-    """With a callback: the values that have changed during the run, by their paths from `parts`."""
+    loss_on: str | None = None
+    has_callback: bool = False
+    changes: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    """The values that have changed during the run, by their paths from `parts`."""
 
     @property
     def functions(self) -> list[Any]:
@@ -65,6 +67,8 @@ class ReplicaSpec:
                 raise InputError(
                     f"{name} must be one of {', '.join(choices)} here, not {getattr(self, name)!r}"
                 )
+        if self.loss_on not in (None, "batch", "pieces"):
+            raise InputError(f"loss_on must be 'batch', 'pieces' or None, not {self.loss_on!r}")
         if self.microbatch is not None:
             whole_number("microbatch", self.microbatch)
         check_positive("clip_norm", self.clip_norm)
@@ -147,8 +151,7 @@ class Reply:
     piece_samples: dict[int, int] = field(default_factory=dict)
     staleness: int | None = None
     state: State | None = None
-    doubt: str = ""
-    """What the loss does that makes it depend on how the batch was cut."""
+    note: str = ""
     work: list[Work] = field(default_factory=list)
 
     @property
@@ -160,7 +163,7 @@ class Reply:
         self.piece_samples |= other.piece_samples
         self.step = other.step if self.step is None else self.step
         self.state = self.state or other.state
-        self.doubt = self.doubt or other.doubt
+        self.note = self.note or other.note
         self.work += other.work
         return self
 

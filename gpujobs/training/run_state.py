@@ -62,7 +62,9 @@ class RunState:
             raise JobError(
                 f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
             )
-        self.replica = {name: part for name, part in state.items() if name not in ("drift", "numbers")}
+        self.replica = {
+            name: part for name, part in state.items() if name not in ("drift", "numbers", "loss_rule")
+        }
         self.callback.take_numbers(state.get("numbers", {}))
         self.learner.load_state(state)
 
@@ -104,7 +106,7 @@ class RunState:
             "data": self.data,
             "first_optimizer": self._first_optimizer,
             "groups": self.learner.groups(),
-            "changes": dict(self._spec.changes or {}),
+            "changes": dict(self._spec.changes),
             "lost_changes": list(self.callback.lost),
             "callback_numbers": self.callback.numbers,
         }

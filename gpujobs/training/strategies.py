@@ -5,13 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from gpujobs.comm import sum_order
 from gpujobs.comm.group import Group
 from gpujobs.training.buffers import inspect_buffers
 from gpujobs.training.flat_buffer import FlatBuffer, as_changes
 from gpujobs.training.messages import Inspect, Message, PackedSpec, ReplicaSpec, Reply, Score, State, Step
-from gpujobs.training.replica import Replica, Results, on_device, step_reply
+from gpujobs.training.replica import Replica, on_device
 from gpujobs.training.step_timer import StepTimer
+
+DRIFT_NOTE = (
+    "the model changes its own parameters in a forward pass, each device by its own piece, so the devices' "
+    "copies differ; if that initialises them, run the model on a batch before training, or use one device"
+)
 
 
 class Strategy(ABC):
@@ -35,8 +42,21 @@ class Strategy(ABC):
             return Reply(state=inspect_buffers(self.replica, message) if message.pieces else None)
         self.synchronize()
         if isinstance(message, Score):
-            return Reply(self.replica.score(message.pieces), work=[self.timer.stop(message)])
-        return Reply(state=self.replica.state() if self.group.rank == 0 else None)
+            return Reply(self.replica.score(message.pieces, self.gather), work=[self.timer.stop(message)])
+        note = DRIFT_NOTE if self._have_drifted() else ""
+        return Reply(state=self.replica.state() if self.group.rank == 0 else None, note=note)
+
+    def gather(self, own: dict[int, Any], large: bool = False) -> dict[int, Any]:
+        """Among the ranks that make one update together."""
+        return own
+
+    def _have_drifted(self) -> bool:
+        if self.group.size == 1:
+            return False
+        sizes = self.group.exchange(
+            "saving", [float(abs(p).sum()) for p in self.replica.learner.parameters()]
+        )
+        return not np.allclose(sizes, sizes[0], rtol=1e-5, atol=0, equal_nan=True)
 
     @abstractmethod
     def step(self, step: Step) -> Reply: ...
@@ -50,17 +70,20 @@ class Sync(Strategy):
 
     def step(self, step: Step) -> Reply:
         replica, layout = self.replica, sum_order.share_out(step.piece_count, self.group.size)
-        results = replica.accumulate(step.index, step.pieces, layout[self.group.rank], self._gather)
+        results = replica.accumulate(step.index, step.pieces, layout[self.group.rank], self.gather)
         with self.timer.exchanging():
             self._sum(layout)
         penalty = replica.apply(step, replica.sum(0), list(results.values()), replica.statistics.buffer)
-        return step_reply(step.index, results, penalty, self.timer.stop(step))
+        return replica.reply(step.index, results, penalty, self.timer.stop(step))
 
-    def _gather(self, own: Results) -> Results:
+    def gather(self, own: dict[int, Any], large: bool = False) -> dict[int, Any]:
         with self.timer.exchanging():
-            return {
-                i: result for theirs in self.group.exchange("a step", own) for i, result in theirs.items()
-            }
+            if large and self.group.size > 1:
+                others = (rank for rank in range(self.group.size) if rank != self.group.rank)
+                parts = [own, *self.group.deliver("a batch", dict.fromkeys(others, own)).values()]
+            else:
+                parts = self.group.exchange("a step", own)
+        return dict(sorted(item for part in parts for item in part.items()))
 
     def _sum(self, layout: sum_order.Layout) -> None:
         if self.transport is None:
@@ -101,7 +124,7 @@ class Average(Strategy):
         if (step.index + 1) % replica.spec.sync_every == 0:
             with self.timer.exchanging():
                 self.synchronize()
-        return step_reply(step.index, results, penalty, self.timer.stop(step))
+        return replica.reply(step.index, results, penalty, self.timer.stop(step))
 
     def synchronize(self) -> None:
         if not self._diverged or self.transport is None:

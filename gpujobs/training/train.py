@@ -70,11 +70,12 @@ def train_multi(
     checkpoint_every: int | None = None,
     keep_every: int | None = None,
     fresh: bool = False,
+    loss_on: str | None = None,
 ) -> History:
     """Train a PyTorch or Chainer `model` on all the devices. It and `optimizer` hold the result afterwards.
 
-    `loader` yields one global batch for each update. `loss(output, target)` and each of `metrics` give a mean
-    over samples, or `(sum, count)`. With `microbatch`, the result has the same bits on any number of devices.
+    `loader` yields one global batch for each update. `loss(output, target)` and each of `metrics` give a
+    number, or `(sum, count)`. With `microbatch`, the result has the same bits on any number of devices.
     A run in `run_dir` is continued, unless `fresh` is set.
 
     The run ends after `num_epoch` epochs or `minutes`, after `patience` epochs in which the score `monitor`
@@ -100,7 +101,8 @@ def train_multi(
         clip_norm,
         precision,
         whole_number("seed", seed, least=0),
-        changes=None if on_epoch is None else {},
+        loss_on=loss_on,
+        has_callback=on_epoch is not None,
     )
     max_staleness = _strategy_option("max_staleness", max_staleness, strategy, "async", least=0)
     if schedule is not None and learner.rate_name is None:

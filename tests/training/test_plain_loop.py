@@ -89,17 +89,6 @@ def test_a_chainer_model_may_compute_its_loss(any_kit):
     assert history.val_loss == pytest.approx([any_kit.step(plain, any_kit.sgd(plain), x, y)])
 
 
-@pytest.mark.parametrize(("data", "notes"), [(DATA, 0), (with_ignored(DATA), 1)])
-def test_a_loss_that_no_weighting_can_match_gets_one_note(data, notes, capfd):
-    Script(kit.net(), loss=lambda o, y: F.cross_entropy(o, y) + o.square().mean()).train(data, 2, 2)
-    assert capfd.readouterr().err.count("depends on the number of devices") == notes
-
-
-def test_a_contrastive_loss_gets_a_note(capfd):
-    Script(kit.net(), loss=lambda o, y: F.cross_entropy(o @ o.T, torch.arange(len(y)))).train(DATA, 2, 1)
-    assert capfd.readouterr().err.count("compares a piece's samples") == 1
-
-
 class Proxies(nn.Module):
     """A loss with parameters, and with a running mean."""
 

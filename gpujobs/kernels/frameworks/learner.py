@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import FRAMEWORKS, TRAINABLE, Framework, is_instance
-from gpujobs.kernels.frameworks.losses import Loss
+from gpujobs.kernels.frameworks.losses import CountingLoss, Loss
 from gpujobs.kernels.frameworks.trainable import Trainable
 from gpujobs.nested import map_leaves
 
@@ -47,11 +47,7 @@ class Learner(Trainable):
     # Computing
 
     @abstractmethod
-    def counting_loss(self, loss: Loss | None) -> Callable[..., tuple[Any, Any]]:
-        """A function of `(forward, x, *targets)` that gives the loss, and the output of `forward()`.
-
-        A loss that is found to be a mean over something else becomes `(sum, count)` or a `Mean`.
-        """
+    def counting_loss(self, loss: Loss | None) -> CountingLoss: ...
 
     @abstractmethod
     def seed_gpu(self, seed: int) -> None: ...
@@ -63,6 +59,27 @@ class Learner(Trainable):
     def sample_by_sample(self) -> AbstractContextManager[None]:
         """Within this, dropout and normalisation layers treat a sample alike in any batch."""
         return nullcontext()
+
+    @abstractmethod
+    def trial_modes(self) -> list[Callable[[], AbstractContextManager[None]]]:
+        """Modes with a graph and no batch statistics, each less like training, and so less often random."""
+
+    @abstractmethod
+    def among(self, before: list[np.ndarray], own: Any, after: list[np.ndarray], factor: float) -> Any:
+        """The rows of all these, of which only `own` gets a gradient, multiplied by `factor`."""
+
+    def edits_itself(self) -> bool:
+        """Whether it has layers that change some of their own parameters in a forward pass."""
+        return False
+
+    def watch_edits(self) -> None:
+        """Remember those parameters."""
+
+    def take_edits(self) -> Any:
+        """The changes to them since, which are undone."""
+
+    def put_edits(self, edits: Any) -> None:
+        """Make those changes."""
 
     @abstractmethod
     def from_host(self, array: np.ndarray) -> Any:
@@ -110,6 +127,10 @@ class Learner(Trainable):
     @abstractmethod
     def gradients(self) -> list[Any]:
         """The gradient of each of `parameters`, or None for one that was unused."""
+
+    @abstractmethod
+    def unused(self) -> list[int]:
+        """The indices of those."""
 
     @abstractmethod
     def set_gradients(self, gradients: Sequence[Any]) -> None: ...

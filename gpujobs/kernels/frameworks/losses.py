@@ -2,10 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 Loss = Callable[..., Any]
 """Gives a mean over samples, `(sum, count)`, or `(sum, None)` for a loss that is meant to be a plain sum."""
+
+
+class CountingLoss(Protocol):
+    """Gives the loss, and the output of `forward()`.
+
+    A loss that is found to be a mean over something else than samples becomes `(sum, count)` or a `Mean`.
+    """
+
+    by_sample: bool
+    """Whether the last call showed that no sample has a part in another's term. Often that can't be seen."""
+
+    def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]: ...
 
 
 @dataclass(frozen=True)

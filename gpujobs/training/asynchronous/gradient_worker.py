@@ -10,8 +10,9 @@ from gpujobs.devices import current_device
 from gpujobs.scheduler.batch_slots import SlotReader
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.training.asynchronous.protocol import Pull, Push, SharedWeights, WorkerReady
+from gpujobs.training.buffers import inspect_buffers
 from gpujobs.training.launchers.base import reporting_failure
-from gpujobs.training.messages import ReplicaSpec, Reply, Score, Step
+from gpujobs.training.messages import Inspect, ReplicaSpec, Reply, Score, Step
 from gpujobs.training.replica import Replica, on_device
 from gpujobs.training.step_timer import StepTimer
 
@@ -35,13 +36,13 @@ class _Client:
     def __init__(self, spec: ReplicaSpec, link: Channel, rank: int) -> None:
         self._link = link
         self._replica = Replica(spec, current_device(), np.zeros, np)
-        self._replica.start()
+        self._replica.passes.evaluator.start()
         self._weights, gradient = (SharedWeights(spec.learner, segment) for segment in self._recv())
         self._replica.sums.append(gradient)
         self._send(WorkerReady())
         self._timer = StepTimer(rank)
 
-    def handle(self, message: Step | Score) -> None:
+    def handle(self, message: Step | Score | Inspect) -> None:
         replica = self._replica
         self._timer.start()
         with self._timer.exchanging():
@@ -49,11 +50,14 @@ class _Client:
             pulled = self._recv()
         self._weights.load(pulled)
         replica.scale.load(pulled.loss_scale)
-        if isinstance(message, Score):
+        replica.passes.effects.set_numbers(pulled.numbers)
+        if isinstance(message, Inspect):
+            self._send(Reply(state=inspect_buffers(replica, message)))
+        elif isinstance(message, Score):
             self._send(Reply(replica.score(message.pieces), work=[self._timer.stop(message)]))
         else:
             results = replica.accumulate(message.index, message.pieces, [(0, len(message.pieces))])
-            self._send(Push(replace(message, pieces=[]), results, self._timer.stop(message)))
+            self._send(Push(replace(message, pieces=[]), results, self._timer.stop(message), replica.note))
 
     def _send(self, message: object) -> None:
         with suppress(EOFError):  # the next `_recv` notices that the server is gone

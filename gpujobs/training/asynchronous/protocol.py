@@ -7,7 +7,7 @@ from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.scheduler.shared_memory import Segment
 from gpujobs.training.flat_buffer import FlatBuffer
 from gpujobs.training.messages import Step, Work
-from gpujobs.training.replica import PieceResult
+from gpujobs.training.piece_results import PieceResult
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Pulled:
     version: int
     counters: list[Any]
     loss_scale: tuple[float, int] | None
+    numbers: dict[tuple[Any, ...], Any]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Push:
     step: Step
     results: dict[int, PieceResult]
     work: Work
+    note: str
 
 
 class SharedWeights(FlatBuffer):

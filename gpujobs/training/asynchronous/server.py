@@ -12,7 +12,7 @@ from gpujobs.training.asynchronous.protocol import Connection, Pull, Pulled, Pus
 from gpujobs.training.asynchronous.staleness import Staleness
 from gpujobs.training.launchers.base import reporting_failure
 from gpujobs.training.messages import Reply
-from gpujobs.training.replica import Replica, on_device, step_reply
+from gpujobs.training.replica import Replica, on_device
 
 CALLER = -1
 """Takes the place of a rank in the answer to the caller's own request."""
@@ -110,14 +110,16 @@ class _ServerLoop:
         # The pusher's statistics replace the model's: adding up stale changes could make a variance negative.
         statistics = worker.weights.split(len(self._replica.learner.parameters()))[1]
         penalty = self._replica.apply(push.step, worker.gradient, list(push.results.values()), statistics)
-        reply = step_reply(push.step.index, push.results, penalty, push.work)
+        reply = self._replica.reply(push.step.index, push.results, penalty, push.work)
+        reply.note = reply.note or push.note
         reply.staleness = self._staleness.apply(rank)
         return reply
 
     def _fill(self, buffer: SharedWeights) -> Pulled:
         learner = self._replica.learner
         buffer.store(learner.arrays())
-        return Pulled(self._staleness.version, learner.counters(), self._replica.scale.state())
+        numbers = self._replica.passes.effects.numbers()
+        return Pulled(self._staleness.version, learner.counters(), self._replica.scale.state(), numbers)
 
     def _send(self, worker: _WorkerLink, message: Any) -> None:
         with suppress(EOFError):  # `_receive` will notice its death

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,22 +10,30 @@ import chainer
 import chainer.functions as F
 import cloudpickle
 import numpy as np
-from chainer.functions.loss.sigmoid_cross_entropy import SigmoidCrossEntropy
-from chainer.functions.loss.softmax_cross_entropy import SoftmaxCrossEntropy
-from chainer.functions.math.basic_math import Add, AddConstant, MulConstant
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
+from gpujobs.kernels.frameworks.chainer.loss_counts import CountingLoss, on_any_labels
 from gpujobs.kernels.frameworks.learner import Learner
-from gpujobs.kernels.frameworks.losses import Loss, Mean
+from gpujobs.kernels.frameworks.losses import Loss
 from gpujobs.kernels.frameworks.trainable import Place, Settings
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
-_CROSS_ENTROPIES = (SoftmaxCrossEntropy, SigmoidCrossEntropy)
 _UPDATES = "t"
 _OPTIMIZER = ""
 """The name under which the optimizer's own state stands beside the parameters'."""
+
+
+class _ScaleGradient(chainer.FunctionNode):
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+
+    def forward(self, inputs: Any) -> Any:
+        return inputs
+
+    def backward(self, indices: Any, gradients: Any) -> Any:
+        return (gradients[0] * self._factor,)
 
 
 class ChainerLearner(Learner):
@@ -170,7 +178,7 @@ class ChainerLearner(Learner):
         ):
             yield
 
-    def counting_loss(self, loss: Loss | None) -> Callable[..., tuple[Any, Any]]:
+    def counting_loss(self, loss: Loss | None) -> CountingLoss:
         function: Any = loss or F.softmax_cross_entropy
         options: dict[str, Any] = {}
         if isinstance(function, partial) and not function.args:
@@ -178,8 +186,8 @@ class ChainerLearner(Learner):
         if function in (F.softmax_cross_entropy, F.sigmoid_cross_entropy):
             if options.get("class_weight") is not None:
                 options["class_weight"] = self.to_device(self.to_host(options["class_weight"]))
-            loss = partial(_on_any_labels, function, options)
-        return _CountingLoss(loss or function)
+            loss = partial(on_any_labels, function, options)
+        return CountingLoss(loss or function)
 
     def seed_gpu(self, seed: int) -> None:
         self.model.xp.random.seed(seed)
@@ -188,6 +196,20 @@ class ChainerLearner(Learner):
     def mode(self, training: bool) -> Iterator[None]:
         with chainer.using_config("train", training), chainer.using_config("enable_backprop", training):
             yield
+
+    def trial_modes(self) -> list[Callable[[], AbstractContextManager[None]]]:
+        @contextmanager
+        def trial(training: bool) -> Iterator[None]:
+            with self.mode(training), chainer.force_backprop_mode():
+                yield
+
+        return [partial(trial, training) for training in (True, False)[self.has_batch_norm() :]]
+
+    def among(self, before: list[np.ndarray], own: Any, after: list[np.ndarray], factor: float) -> Any:
+        first, last = ([self.model.device.send(rows) for rows in part] for part in (before, after))
+        if not isinstance(own, chainer.Variable):
+            return self.model.xp.concatenate([*first, own, *last])
+        return F.concat([*first, _ScaleGradient(factor).apply((own,))[0], *last], 0)
 
     def to_device(self, array: np.ndarray) -> Any:
         dtype = self._float if array.dtype.kind == "f" else array.dtype.newbyteorder("=")
@@ -236,6 +258,9 @@ class ChainerLearner(Learner):
     def gradients(self) -> list[Any]:
         return [p.grad for p in self._trained.values()]
 
+    def unused(self) -> list[int]:
+        return [i for i, gradient in enumerate(self.gradients()) if gradient is None]
+
     def set_gradients(self, gradients: Sequence[Any]) -> None:
         for p, gradient in zip(self._trained.values(), gradients, strict=True):
             p.grad = None if gradient is None else p.device.send(gradient).astype(p.dtype, copy=False)
@@ -272,66 +297,3 @@ class ChainerLearner(Learner):
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):
             chainer.backend.copyto(target, source.astype(target.dtype, copy=False))
-
-
-def _on_any_labels(function: Any, options: dict[str, Any], output: Any, target: Any) -> Any:
-    """Apply a loss to labels as loaders give them: of any type, and perhaps with a channel axis."""
-    by_class = function is F.softmax_cross_entropy
-    labels = target[:, 0] if by_class and target.shape[1:2] == (1,) and target.ndim == output.ndim else target
-    return function(output, labels.astype(np.int32), **options)
-
-
-class _LossRecorder(chainer.FunctionHook):
-    """Records the cross-entropies that a loss applies, so that one within a lambda is recognised too."""
-
-    def __init__(self) -> None:
-        self.labels: dict[Any, Any] = {}
-
-    def forward_postprocess(self, function: Any, in_data: Any) -> None:
-        if isinstance(function, _CROSS_ENTROPIES) and function.reduce == "mean":
-            self.labels[function] = in_data[-1]
-
-
-class _CountingLoss:
-    """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
-
-    def __init__(self, loss: Loss) -> None:
-        self._loss = loss
-        self._watch_model = True
-        """Watching costs time, so it ends with a first pass that shows no loss in the model."""
-
-    def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]:
-        recorder = _LossRecorder()
-        # The graph tells what the result is made of, so it is needed during validation too.
-        with ExitStack() as watching:
-            if self._watch_model:
-                watching.enter_context(recorder)
-                watching.enter_context(chainer.force_backprop_mode())
-            output = forward()
-        in_model = bool(recorder.labels)
-        if chainer.config.train:
-            self._watch_model = self._watch_model and (in_model or getattr(output, "ndim", None) == 0)
-        with recorder, chainer.force_backprop_mode():
-            result = self._loss(output, *targets)
-        return _counted(result, recorder.labels, in_model), output
-
-
-def _counted(result: Any, labels: dict[Any, Any], in_model: bool) -> Any:
-    if not labels or isinstance(result, tuple):
-        return result
-    counts = {
-        term: int((held != term.ignore_label).sum()) if term.normalize else len(held)
-        for term, held in labels.items()
-    }
-    terms = _terms(getattr(result, "creator_node", None))
-    if not all(term in labels for term in terms) or len({counts[term] for term in terms}) > 1:
-        return Mean(result, None, tuple(counts.values()))
-    count, bases = counts[terms[0]], {(id(labels[t]), t.ignore_label, t.normalize) for t in terms}
-    return Mean(result, count) if in_model or len(bases) > 1 else (result * count, count)
-
-
-def _terms(node: Any) -> list[Any]:
-    """The nodes of the graph whose results add up, each with some factor, to this node's."""
-    if isinstance(node, Add | MulConstant) or (isinstance(node, AddConstant) and not np.any(node.value)):
-        return [term for operand in node.inputs for term in _terms(operand.creator_node)]
-    return [node]

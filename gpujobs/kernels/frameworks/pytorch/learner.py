@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class TorchLearner(TorchTrainable, Learner):
         with _kernel_choice(deterministic and device.is_gpu, self._cudnn_benchmark):
             yield
 
-    def counting_loss(self, loss: Loss | None) -> Callable[..., tuple[Any, Any]]:
+    def counting_loss(self, loss: Loss | None) -> loss_counts.CountingLoss:
         return loss_counts.CountingLoss(
             torch.nn.functional.cross_entropy if loss is None else loss, self.model
         )
@@ -75,6 +75,38 @@ class TorchLearner(TorchTrainable, Learner):
                 yield
         finally:
             set_modes(before)
+
+    def trial_modes(self) -> list[Callable[[], AbstractContextManager[None]]]:
+        @contextmanager
+        def trial(training: bool) -> Iterator[None]:
+            with self.mode(training), self.sample_by_sample(), torch.enable_grad():
+                yield
+
+        return [partial(trial, True), partial(trial, False)]
+
+    def among(self, before: list[np.ndarray], own: Any, after: list[np.ndarray], factor: float) -> Any:
+        if (own := own.clone()).requires_grad:
+            own.register_hook(lambda gradient: gradient * factor)
+        first, last = ([torch.tensor(rows).to(own) for rows in part] for part in (before, after))
+        return torch.cat([*first, own, *last])
+
+    def edits_itself(self) -> bool:
+        return bool(self._renormed)
+
+    def watch_edits(self) -> None:
+        self._unedited = [(table.detach(), table.detach().clone()) for table in self._renormed]
+
+    def take_edits(self) -> Any:
+        edits = []
+        for table, before in self._unedited:
+            rows = (table != before).any(1).nonzero()[:, 0]
+            edits.append((common.to_array(rows), common.to_array(table[rows])))
+            table[rows] = before[rows]
+        return edits
+
+    def put_edits(self, edits: Any) -> None:
+        for table, (rows, values) in zip(self._renormed, edits, strict=True):
+            table.detach()[torch.tensor(rows)] = torch.tensor(values).to(table)
 
     def from_host(self, array: np.ndarray) -> Any:
         return torch.tensor(array)
@@ -119,6 +151,9 @@ class TorchLearner(TorchTrainable, Learner):
 
     def gradients(self) -> list[Any]:
         return [None if p.grad is None else p.grad.to_dense() for p in self._trained.values()]
+
+    def unused(self) -> list[int]:
+        return [i for i, p in enumerate(self._trained.values()) if p.grad is None]
 
     def set_gradients(self, gradients: Sequence[Any]) -> None:
         for p, gradient in zip(self._trained.values(), gradients, strict=True):

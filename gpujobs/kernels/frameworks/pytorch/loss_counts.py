@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from gpujobs.kernels.frameworks.losses import Loss, Mean
+from gpujobs.kernels.frameworks.pytorch.row_watch import RowWatch
 from gpujobs.nested import leaves
 
 _DIVIDING = {"div", "truediv", "idiv", "itruediv"}
@@ -28,16 +29,23 @@ class CountingLoss:
     def __init__(self, loss: Loss, model: Any) -> None:
         self._loss = loss
         self._compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
-        self.compares_samples = False
-        """Whether it is contrastive: a cross-entropy whose classes are the samples themselves."""
+        self._model, self.by_sample = model, False
+        self._model_by_sample = True if self._compiled else None  # a trial would compile it for more shapes
+        self._of_library = getattr(loss, "__module__", "").startswith("torch.nn")
         # Watching costs time at each operation, so it ends with a first pass that shows no loss in the model.
-        self._watch_model = not getattr(loss, "__module__", "").startswith("torch.nn")
+        self._watch_model = not self._of_library
 
     def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]:
         batch = leaves((x, targets))
         recorder = _Recorder(batch)
-        with recorder if self._watch_model and not self._compiled else nullcontext():
+        rows = (
+            RowWatch(len(batch[0]), self._model)
+            if self._model_by_sample is None and torch.is_grad_enabled()
+            else None
+        )
+        with recorder if self._watch_model and not self._compiled else nullcontext(), rows or nullcontext():
             output = forward()
+        self._model_by_sample = rows.apart if rows else self._model_by_sample
         tensors = [part for part in leaves(output) if torch.is_tensor(part)]
         if self._watch_model and torch.is_grad_enabled():
             self._watch_model = bool(recorder.reductions) or any(not part.ndim for part in tensors)
@@ -46,7 +54,8 @@ class CountingLoss:
         recorder.begin_loss([part for part in tensors if part.shape[:1] == batch[0].shape[:1]])
         with recorder:
             result = self._loss(output, *targets)
-        self.compares_samples |= recorder.compares_samples
+        declared = isinstance(result, tuple) or self._of_library
+        self.by_sample = bool(self._model_by_sample) and (declared or recorder.is_direct(result))
         return self._counted(result, recorder), output
 
     def _counted(self, result: Any, recorder: "_Recorder") -> Any:
@@ -89,8 +98,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         self.reductions: dict[int, _Reduction] = {}
         self.counts: list[Any] = []
         """Of all the means that were over something else than samples."""
-        self._in_model, self.compares_samples = True, False
-        self._ranges: dict[int, Any] = {}
+        self._in_model = True
+        self._direct: tuple[Any, int] = None, 0
+        self._given = {id(part): (part, part._version) for part in batch}
+        """The outputs and the targets, in any type and shape."""
         self._scaled: dict[int, Any] = {}
         """Multiples of plain sums. The factor may be one over the piece's length."""
         self._by_sample = {id(part): part for part in batch}
@@ -103,6 +114,14 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def begin_loss(self, outputs: list[Any]) -> None:
         self._in_model = False
         self._by_sample |= {id(part): part for part in outputs}
+        self._given |= {id(part): (part, part._version) for part in outputs}
+
+    def is_direct(self, value: Any) -> bool:
+        """Whether it is one of PyTorch's losses on the outputs and targets as they came, and nothing else."""
+        return torch.is_tensor(value) and value is self._direct[0] and value._version == self._direct[1]
+
+    def _is_given(self, tensor: Any) -> bool:
+        return id(tensor) in self._given and self._given[id(tensor)][1] == tensor._version
 
     def reduction_of(self, value: Any) -> _Reduction | None:
         reduction = self.reductions.get(id(value))
@@ -115,7 +134,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             return function(*args, **options)
         by_old_names = options.get("size_average") is not None or options.get("reduce") is not None
         if options.get("reduction") in ("mean", "sum") and not by_old_names:
-            return self._reduced(function, args, options)
+            result = self._reduced(function, args, options)
+            if all(self._is_given(part) for part in leaves((args, options)) if torch.is_tensor(part)):
+                self._direct = result, result._version
+            return result
         if torch.is_tensor(args[0]) and not args[0].ndim:
             return self._on_scalar(function, name, args, options)
         if name == "mean" and len(args) == 1 and not options and id(args[0]) in self._selected:
@@ -128,7 +150,6 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def _reduced(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
         """One of PyTorch's losses."""
         summed, by_class = options["reduction"] == "sum", function in (F.cross_entropy, F.nll_loss)
-        self.compares_samples |= by_class and id(args[1]) in self._ranges
         if by_class and not self._in_model:
             total, count = _by_class(function, options, *args)
             if summed:
@@ -147,8 +168,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def _follow(self, name: str, args: Any, options: dict[str, Any], result: Any) -> None:
         """Work out what is known of a result from what is known of the arguments."""
         tensors = [part for part in leaves(args) if torch.is_tensor(part)]
-        if name == "arange" or (name in _COPYING and id(args[0]) in self._ranges):
-            self._ranges[id(result)] = result
+        if name != "getitem" and name in _COPYING | _RESHAPING and self._is_given(args[0]):
+            self._given[id(result)] = result, result._version
         known = [id(part) in self._by_sample for part in tensors]
         if name in ("sum", "count_nonzero") and len(args) == 1 and not options:
             self._sums[id(result)] = result, None

@@ -71,6 +71,13 @@ class TorchTrainable(Trainable):
     def _trained(self) -> dict[str, Any]:
         return {name: p for name, p in self._optimized.items() if p.requires_grad}
 
+    @cached_property
+    def _renormed(self) -> dict[Any, None]:
+        tables = (
+            m for m in self.model.modules() if isinstance(m, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        )
+        return dict.fromkeys(table.weight for table in tables if table.max_norm is not None)
+
     def loss_parameters(self) -> dict[str, Place]:
         return {name: (self._loss_parameters, name) for name in self._loss_parameters}
 
@@ -85,7 +92,9 @@ class TorchTrainable(Trainable):
         }
 
     def frozen(self) -> list[str]:
-        return [name for name in self._named if name not in self._trained]
+        return [
+            name for name, p in self._named.items() if name not in self._trained and p not in self._renormed
+        ]
 
     def saved_buffers(self) -> list[Place]:
         return [

@@ -1,0 +1,162 @@
+"""A piece's way through the model, the loss and the metrics."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpujobs.devices import Device
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.losses import Mean
+from gpujobs.nested import leaves, map_leaves
+from gpujobs.scheduler.seeding import seed_host
+from gpujobs.training.batches import Piece, joined, takes_extra
+from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.metrics import OUTPUTS, Scores
+
+
+class Rows(NamedTuple):
+    """What the loss gets of one piece, on the host."""
+
+    outputs: list[np.ndarray | None]
+    """For each leaf of the model's output. None stands for one that has no row for each sample."""
+    targets: tuple[Any, ...]
+
+
+Others = Callable[[Any], dict[int, Rows]]
+"""Given a piece's output, it gives the rows of all the batch's pieces."""
+
+
+class Evaluated(NamedTuple):
+    loss: Any
+    output: Any
+    targets: tuple[Any, ...]
+    """The target, with any extra item."""
+    by_sample: bool = False
+
+
+class Evaluator:
+    def __init__(self, spec: ReplicaSpec, device: Device) -> None:
+        self._spec, self._learner, self._device = spec, spec.learner, device
+        self._loss = self._learner.counting_loss(_as_it_is if spec.on_batch else spec.loss)
+        self._take_extra = {name for name, f in {"loss": spec.loss, **spec.metrics}.items() if takes_extra(f)}
+        self._on_start_result: tuple[Any, ...] = ()
+
+    def start(self) -> None:
+        """Run the user's callback for a process that will compute."""
+        if self._spec.on_start:
+            self._on_start_result = (self._spec.on_start(self._device),)
+
+    def seed(self, *key: int | str) -> None:
+        seed = seed_host(self._spec.seed, *key)
+        if self._device.is_gpu:
+            self._learner.seed_gpu(seed)
+
+    def evaluate(self, piece: Piece, key: int | str, others: Others | None = None) -> Evaluated:
+        """With `others`, the loss is the whole batch's. `key` decides the random numbers."""
+        targets = () if self._spec.on_batch else map_leaves(self._learner.to_device, _targets(piece))
+        if others is None:
+            self.seed(key, piece.index)
+            x = map_leaves(self._learner.to_device, piece.x)
+            loss, output = self._loss(partial(self._forward, x), x, *self._targets_of("loss", targets))
+            return Evaluated(loss, output, targets, self._loss.by_sample)
+        pieces = others(output := self.output(piece, key))
+        whole = self._among(pieces, piece, output)
+        batch = map_leaves(self._learner.to_device, joined([rows.targets for rows in pieces.values()]))
+        self.seed(key, "loss")  # each piece must find the same loss
+        loss, _ = self._loss(lambda: whole, (), *self._targets_of("loss", batch))
+        if isinstance(loss, tuple) and len(loss) == 2:
+            loss = loss[0] / (1 if loss[1] is None else float(loss[1]) or 1)
+        return Evaluated(loss.value if isinstance(loss, Mean) else loss, output, targets)
+
+    def output(self, piece: Piece, key: int | str) -> Any:
+        self.seed(key, piece.index)
+        return self._forward(map_leaves(self._learner.to_device, piece.x))
+
+    def rows(self, piece: Piece, output: Any) -> Rows:
+        def has_rows(leaf: Any) -> bool:
+            return self._learner.is_array(leaf) and leaf.shape[:1] == (piece.samples,)
+
+        return Rows([self._to_host(a) if has_rows(a) else None for a in leaves(output)], _targets(piece))
+
+    def _among(self, pieces: dict[int, Rows], piece: Piece, output: Any) -> Any:
+        """The whole batch's output, in which only this piece's rows have a gradient.
+
+        Each piece's loss is weighted by its share, so that the loss's own parameters, and terms that the
+        model has computed, count once in all. The rows' gradient makes up for that weight.
+        """
+        place, by_leaf = (
+            list(pieces).index(piece.index),
+            zip(*(r.outputs for r in pieces.values()), strict=True),
+        )
+
+        samples = sum(len(leaves(rows.targets)[0]) for rows in pieces.values())
+
+        def widen(own: Any) -> Any:
+            parts = list(next(by_leaf))
+            if any(part is None for part in parts):
+                return own
+            return self._learner.among(parts[:place], own, parts[place + 1 :], samples / piece.samples)
+
+        return map_leaves(widen, output)
+
+    def _forward(self, x: Any) -> Any:
+        if self._spec.on_batch:
+            with self._learner.mixed_precision():
+                return self._spec.on_batch(self._learner.model, x, *self._on_start_result)
+        output = self._learner.forward(x)
+        if self._spec.loss is None and not self._learner.is_array(output):
+            raise InputError(
+                f"the model gave a {type(output).__name__}, but the default loss takes one array; "
+                "for several outputs, pass loss=, which gets them as they are"
+            )
+        return output
+
+    def _targets_of(self, name: str, targets: tuple[Any, ...]) -> tuple[Any, ...]:
+        return targets if name in self._take_extra else targets[:1]
+
+    def scores(self, piece: Piece, evaluated: Evaluated) -> Scores:
+        (loss, output, targets, _), metrics = evaluated, self._spec.metrics
+        amount, count = self._sum_and_count(loss, piece)
+        scores: Scores = {"loss": (np.asarray(amount).item(), np.asarray(count).item())}
+        results = []
+        with self._learner.without_graph():
+            output = map_leaves(self._learner.detach, output) if metrics or piece.keep_outputs else None
+            for name, metric in metrics.items():
+                if metric is not None:
+                    results.append(metric(output, *self._targets_of(name, targets)))
+                    scores[name] = self._sum_and_count(results[-1], piece)
+        counted = len(results) == len(metrics) and all(isinstance(each, tuple) for each in results)
+        if piece.keep_outputs and not counted:
+            scores[OUTPUTS] = map_leaves(self._to_host, (output, *targets)), piece.samples
+        return scores
+
+    def _to_host(self, value: Any) -> Any:
+        if self._learner.is_array(value):
+            return np.array(self._learner.to_host(value))
+        return None if value is None else type(value).__name__
+
+    def _sum_and_count(self, result: Any, piece: Piece) -> tuple[Any, Any]:
+        if isinstance(result, Mean):
+            count = piece.samples if result.count is None else result.count
+            return self._numbers(result.value) * result.total_per_value(piece.samples), count
+        if not isinstance(result, tuple):
+            return self._numbers(result) * piece.samples, piece.samples
+        if len(result) != 2:
+            raise InputError(
+                "a loss or metric must give a mean or (sum, count); add up a loss's several terms"
+            )
+        return self._numbers(result[0]), piece.share if result[1] is None else self._numbers(result[1])
+
+    def _numbers(self, value: Any) -> Any:
+        array = self._learner.to_host(value).astype(np.float64)
+        return array if array.ndim else float(array)
+
+
+def _targets(piece: Piece) -> tuple[Any, ...]:
+    return (piece.y,) if piece.extra is None else (piece.y, piece.extra)
+
+
+def _as_it_is(loss: Any) -> Any:
+    return loss

@@ -1,0 +1,58 @@
+"""How a batch's loss comes from its pieces. It is their weighted sum, until a trial shows otherwise."""
+
+from collections.abc import Sequence
+
+from gpujobs.training.batches import Piece, as_one
+from gpujobs.training.evaluation import Others
+from gpujobs.training.loss_trial import ONE_PIECE, OUTPUTS_GATHERED, PIECES, find_rule
+from gpujobs.training.passes import Passes
+from gpujobs.training.piece_results import Gather, Results, all_finite, cannot_be_weighted
+
+TRIALS = (1, 100, 10_000)
+"""At which of a replica's steps the loss is tried, since it may show only later how it uses the batch."""
+_NOTE = (
+    "the model mixes a batch's samples, or has a loss that is no mean over them, so {}; have it return a row "
+    "for each sample and leave the rest to loss=, or pass loss_on='pieces' to accept a loss for each piece"
+)
+
+
+class LossRule:
+    """All ranks call each method alike, and so have the same rule."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes, self._unproven_steps = passes, 0
+        self.rule, self.note = passes.spec.loss_on, ""
+
+    def changes_after(self, pieces: Sequence[Piece], results: Results, gather: Gather) -> bool:
+        """Whether this batch, of which these are the rank's pieces, must be computed again in another way."""
+        if self.rule or len(results) < 2 or not self._trial_due(results):
+            return False
+        first, second, *_ = results
+        own = {piece.index: piece for piece in pieces if piece.index in (first, second)}
+        tried, fail = list(gather(own, large=True).values()), cannot_be_weighted(results.values())
+        rule = gather({first: find_rule(self._passes, tried, fail)} if first in own else {})[first]
+        if rule == PIECES:
+            return False
+        # With microbatch, a whole batch may not fit on a device.
+        may_join = self._passes.spec.microbatch is None
+        self.rule = rule if rule != ONE_PIECE or may_join else PIECES
+        if rule == ONE_PIECE and all_finite(results.values()):
+            outcome = (
+                "each batch runs whole on one device" if may_join else "the result depends on microbatch"
+            )
+            self.note = _NOTE.format(outcome)
+        return self.rule != PIECES
+
+    def _trial_due(self, results: Results) -> bool:
+        unproven = not all(result.by_sample for result in results.values())
+        self._unproven_steps += unproven
+        return (unproven and self._unproven_steps in TRIALS) or cannot_be_weighted(results.values())
+
+    def share_out(
+        self, pieces: Sequence[Piece], key: int | str, gather: Gather
+    ) -> tuple[Sequence[Piece], dict[int, Others]]:
+        """The pieces that this rank computes and, where their loss needs it, the way to the other outputs."""
+        if self.rule == ONE_PIECE:
+            batch = gather({piece.index: piece for piece in pieces}, large=True)
+            return [as_one(list(batch.values())) for piece in pieces if piece.index == min(batch)], {}
+        return pieces, self._passes.others(pieces, key, gather) if self.rule == OUTPUTS_GATHERED else {}
