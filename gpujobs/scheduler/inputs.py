@@ -8,16 +8,20 @@ import re
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from importlib.machinery import PathFinder
 from itertools import islice
 
 from gpujobs.devices import PLACEMENT_VARIABLES
 from gpujobs.scheduler.own_modules import is_own
+from gpujobs.text import note, printable
 
-MOST_FILES = 20_000
-"""Of a folder or a pattern, only so many count."""
+MOST_FILES = 200_000
+"""Of a folder or a pattern, only so many count. Its stamp then ends in a plus."""
+OUTPUT = ">"
+"""Before a path that a job has written, and that counts only by being there."""
 _VARIABLE = re.compile(
     r"""\$\{?([A-Za-z_]\w*)|(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w+)|env:(\w+)"""
     r"""|["'](\w+)["'] in os\.environ"""
@@ -37,6 +41,8 @@ def stamp(path: str) -> str | None:
     """The sizes and times of a file, of the files in a folder, or of those that a pattern matches."""
     if not 0 < len(path) < 4096 or "\0" in path:
         return None
+    if path.startswith(OUTPUT):
+        return "exists" if os.path.exists(path[1:]) else None
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -59,7 +65,29 @@ def _stamp_of_all(paths: Sequence[str]) -> str | None:
     for path in islice((file for each in paths for file in _files_in(each)), MOST_FILES):
         with suppress(OSError):
             lines.append(f"{path} {(status := os.stat(path)).st_size} {status.st_mtime_ns}")
-    return digest(os.fsencode("\n".join(lines))) if lines else None
+    return digest(os.fsencode("\n".join(lines))) + "+" * (len(lines) == MOST_FILES) if lines else None
+
+
+def describe_change(path: str) -> str:
+    return (
+        f"the loss of {printable(path[1:])}" if path.startswith(OUTPUT) else f"a change to {printable(path)}"
+    )
+
+
+def note_unchecked(stamps: Iterable[Mapping[str, str]]) -> bool:
+    """For jobs that are being reused."""
+    if path := next((path for each in stamps for path in each if each[path].endswith("+")), None):
+        note(f"only the first {MOST_FILES:,} files of {printable(path)} were checked for changes")
+    return bool(path)
+
+
+def package_version(name: str) -> str | None:
+    """Something that an upgrade changes, if this is an installed package. Nothing is imported."""
+    spec = None if name in sys.stdlib_module_names or name == "gpujobs" else PathFinder.find_spec(name)
+    if not (spec and spec.origin) or is_own(spec.origin):
+        return None
+    site = os.path.dirname(os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin)
+    return " ".join(sorted(glob.glob(f"{name}-*.dist-info", root_dir=site))) or stamp(spec.origin)
 
 
 def _files_in(path: str) -> Iterator[str]:
@@ -104,6 +132,12 @@ def with_imports(files: Iterable[str], folders: Sequence[str]) -> list[str]:
             places = [os.path.join(here, *[".."] * (level - 1))] if level else [here, *folders]
             found += [each for each in module_files(name, places) if each not in found]
     return found
+
+
+def packages_imported(files: Iterable[str]) -> set[str]:
+    return {
+        name.partition(".")[0] for path in files for level, name in _imports(path, stamp(path)) if not level
+    }
 
 
 @lru_cache(maxsize=4096)

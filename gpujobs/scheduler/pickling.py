@@ -72,7 +72,7 @@ class ResultPickler(cloudpickle.Pickler):
         return super().reducer_override(value) if reduction is NotImplemented else reduction
 
 
-class _JobPickler(cloudpickle.Pickler):
+class JobPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, shared: SharedCopies | None, moment: object) -> None:
         super().__init__(file, protocol=5)
         self._shared, self._moment = shared, moment
@@ -81,6 +81,8 @@ class _JobPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is FunctionType and value.__module__ == "cloudpickle.cloudpickle":
+            return NotImplemented  # by name; finding that out would take a third of a small function's time
         if type(value) is FunctionType or issubclass(type(value), type):
             return reduce_outgoing(value, super().reducer_override)
         if issubclass(type(value), ModuleType):
@@ -111,7 +113,7 @@ def _is_array(value: Any) -> bool:
 def pack_job(job: Any, shared: SharedCopies | None, moment: object) -> Packed:
     """A snapshot of a job or a function. With `shared`, its large arrays go into shared memory."""
     file = io.BytesIO()
-    pickler = _JobPickler(file, shared, moment)
+    pickler = JobPickler(file, shared, moment)
     pickler.dump(job)
     return Packed(file.getvalue(), (), pickler.copies)
 

@@ -5,18 +5,17 @@ library gets, so neither may change.
 """
 
 import hashlib
-import importlib.util
 import random
 import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
 from gpujobs.devices import current_device
+from gpujobs.scheduler.import_hook import Execute, ImportHook
 
 T = TypeVar("T")
 
@@ -99,12 +98,11 @@ class Seeder:
 
     def __init__(self) -> None:
         self._job: str | None = None
-        self._finding: set[str] = set()
+        self.hook = ImportHook(self._around)
 
     def seed(self, seed: int, index: int | str) -> None:
         self._job = f"{seed} {index}"
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
+        self.hook.install()
         random.seed(self._number("random"))
         for name, seed_library in _LIBRARIES.items():
             if module := sys.modules.get(name):
@@ -114,27 +112,15 @@ class Seeder:
         # One for each library: several use the same generator, and would draw the same numbers.
         return _seeds(f"{self._job} {library}", ">Q")[0] >> 1
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _LIBRARIES or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.remove(name)
-        if spec and spec.loader:
-            loader: Any = spec.loader
-            execute = loader.exec_module
+    def _around(self, name: str) -> Callable[[Execute, ModuleType], None] | None:
+        return self._import if name in _LIBRARIES else None
 
-            def execute_and_seed(module: ModuleType) -> None:
-                # What an import draws would otherwise shift the streams of a worker's first job only.
-                state = random.getstate()
-                execute(module)
-                random.setstate(state)
-                _LIBRARIES[name](module, self._number(name))
-
-            loader.exec_module = execute_and_seed
-        return spec
+    def _import(self, execute: Execute, module: ModuleType) -> None:
+        # What an import draws would otherwise shift the streams of a worker's first job only.
+        state = random.getstate()
+        execute(module)
+        random.setstate(state)
+        _LIBRARIES[module.__name__](module, self._number(module.__name__))
 
 
 def seeded_setup(setup: Callable[[Any], Any], seed: int, device: Any) -> Any:
@@ -144,4 +130,4 @@ def seeded_setup(setup: Callable[[Any], Any], seed: int, device: Any) -> Any:
     try:
         return setup(device)
     finally:
-        sys.meta_path.remove(seeder)
+        sys.meta_path.remove(seeder.hook)

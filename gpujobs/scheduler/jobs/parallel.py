@@ -11,6 +11,7 @@ from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, open_engine
+from gpujobs.scheduler.jobs.file_use import Watched
 from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
 from gpujobs.scheduler.workers.preload import frameworks_in
@@ -53,14 +54,15 @@ def task_parallel(
     with exit_on_sigterm(), ExitStack() as stack:
         run = None if run_dir is None else stack.enter_context(open_run(run_dir, "jobs"))
         todo: Iterable[tuple[int, Any]] = enumerate(jobs)
+        preload, label = frameworks_in(f, setup), _name(f)
         if run:
             device_list, gpus = listed_gpus(device_list) if cluster is None else (device_list, [])
             todo = results.reuse(stack, run, gpus, jobs, f, setup, options.seed)
+            f, setup = Watched(f), Watched(setup) if callable(setup) else setup
         workers = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
-        preload = frameworks_in(f, setup)
         engine = stack.enter_context(open_engine(device_list, preload=preload, seed=options.seed, **workers))
         reader = JobReader(engine, f, todo, options, is_fixed(jobs))
-        with track(engine, run, _name(f), total, len(results.values), progress) as results.tracker:
+        with track(engine, run, label, total, len(results.values), progress) as results.tracker:
             results.gather(reader, collect)
     return [results.values[index] for index in range(len(results.values))]
 
@@ -87,7 +89,7 @@ class _Results:
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         self.tracker: Tracker | None = None
-        self._save: Callable[[Outcomes], None] = lambda _: None
+        self._save: Callable[[Outcomes], Outcomes] = lambda outcomes: outcomes
         self._failed: set[int] = set()
         self._reused = 0
 
@@ -136,7 +138,7 @@ class _Results:
             raise
 
     def _take(self, outcomes: Outcomes) -> None:
-        self._save(outcomes)
+        outcomes = self._save(outcomes)
         self.values.update(zip(outcomes.indices, outcomes.values, strict=True))
         self._failed.update(error.index for error in outcomes.errors)
         if self.tracker:

@@ -12,6 +12,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, BinaryIO
 
@@ -19,11 +20,13 @@ from gpujobs.errors import InputError
 from gpujobs.log.rundir import RunDir
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.gpu_results import GpuResults
-from gpujobs.scheduler.jobs.job_inputs import NamedFiles, Stamps, imported_code, variables_among
+from gpujobs.scheduler.inputs import describe_change, note_unchecked
+from gpujobs.scheduler.jobs.file_use import WithFiles
+from gpujobs.scheduler.jobs.job_inputs import NamedFiles, Stamps, imported_code, surroundings, variables_among
 from gpujobs.scheduler.jobs.submission import Outcomes
 from gpujobs.scheduler.pickling import Packed, ResultPickler, pack_result
 from gpujobs.scheduler.workers.settings import result_settings
-from gpujobs.text import note, printable
+from gpujobs.text import note
 
 RESULTS = "results.bin"
 _HEADER = struct.Struct("<20sII")
@@ -118,17 +121,35 @@ class ResultStore:
         self._records, self._files, self._seed = records, files, seed
         self._digest = Fingerprinter([f, setup], fixed)
         self._code = cache(partial(imported_code, skipped=self._digest.homes))
-        self._common, self._common_inputs = self._identify((f, setup, seed))
+        digest, modules = self._digest((f, setup, seed)), self._digest.modules
+        self._common, self._common_inputs = self._identify(digest)
         if settings := result_settings():
             self._common = self._digest((self._common, settings))
+        self._follow_surroundings(modules)
         self._counts: Counter[bytes] = Counter()
         self._running: dict[int, tuple[bytes, Stamps]] = {}
         self._readers: defaultdict[str, list[tuple[bytes, Stamps]]] = defaultdict(list)
         """For each path that seems to be an input, the saved jobs that name it."""
-        self._noted = False
+        self._noted = self._noted_unchecked = False
 
-    def _identify(self, value: Any) -> tuple[bytes, Stamps]:
-        digest, modules, texts = self._digest(value), self._digest.modules, self._digest.texts
+    def _follow_surroundings(self, modules: set[str]) -> None:
+        """The first that the store meets for this function are recorded, and any others enter the keys."""
+        now = {name: self._digest(value) for name, value in surroundings(modules).items()}
+        key = self._common + bytes(4)  # jobs count from 1
+        try:
+            first = self._records.load(key)
+        except KeyError:
+            self._records.append([(key, now)])
+            return
+        if changed := sorted(name for name, _ in first.items() ^ now.items()):
+            self._common = self._digest((self._common, sorted(now.items())))
+            if self._common + bytes(4) not in self._records:
+                note(f"running finished jobs again, after {describe_change(changed[0])}")
+                self._records.append([(self._common + bytes(4), now)])
+
+    def _identify(self, digest: bytes) -> tuple[bytes, Stamps]:
+        """With what the latest digest has met."""
+        modules, texts = self._digest.modules, self._digest.texts
         code, more = self._code(frozenset(modules)) if modules else ([], ())
         if not (code or texts):
             return digest, {}
@@ -140,7 +161,9 @@ class ResultStore:
     def unfinished(self, jobs: Iterable[Any], reuse: Callable[[int, Any], None]) -> Iterator[tuple[int, Any]]:
         """The jobs that have no result, numbered. The results of the others go to `reuse`."""
         for index, job in enumerate(jobs):
-            digest, inputs = self._identify((self._common, None if self._seed is None else index, job))
+            digest, inputs = self._identify(
+                self._digest((self._common, None if self._seed is None else index, job))
+            )
             self._counts[digest] += 1  # equal jobs are told apart by how many came before, not by their place
             key = digest + self._counts[digest].to_bytes(4, "little")
             try:
@@ -151,19 +174,25 @@ class ResultStore:
                 yield index, job
 
     def _load(self, key: bytes) -> Any:
-        inputs = _inputs_key(key)
-        if inputs in self._records and (path := self._files.changed(self._records.load(inputs))):
-            if not self._noted:
-                note(f"{printable(path)} has changed, so the finished jobs that name it run again")
-            self._noted = True
-            raise KeyError(key)
+        if _inputs_key(key) in self._records:
+            if path := self._files.changed(inputs := self._records.load(_inputs_key(key))):
+                if not self._noted:
+                    note(f"running some finished jobs again, after {describe_change(path)}")
+                self._noted = True
+                raise KeyError(key)
+            self._noted_unchecked = self._noted_unchecked or note_unchecked([inputs])
         return self._records.load(key)
 
-    def save(self, outcomes: Outcomes) -> None:
+    def save(self, outcomes: Outcomes) -> Outcomes:
+        """Keep them, and give them back with the jobs' own values."""
+        values = []
         failed = {error.index for error in outcomes.errors}
         records: list[tuple[bytes, Any]] = []
         for index, value in zip(outcomes.indices, outcomes.values, strict=True):
             key, inputs = self._running[index]
+            if type(value) is WithFiles:
+                value, inputs = value.value, inputs | self._files.used(value.paths)
+            values.append(value)
             self._drop_outputs(inputs)
             if index not in failed:
                 del self._running[index]
@@ -176,6 +205,7 @@ class ResultStore:
                 else:
                     records += [(_inputs_key(key), inputs)] * bool(inputs) + [(key, value)]
         self._records.append(records)
+        return replace(outcomes, values=values)
 
     def close(self) -> None:
         self._drop_outputs(list(self._readers), last_look=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpujobs.devices import current_device
 from gpujobs.scheduler import large_arguments
+from gpujobs.scheduler.jobs import file_use
 from gpujobs.scheduler.jobs.lost_edits import REMARK, EditCheck
 from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, Remark, RunJobs
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
@@ -147,11 +148,13 @@ class _JobRunner:
         batch.report(give_back=True, last=True, restarting=restarting)
 
     def _outcome(self, index: int, job: Any, seed: int | None) -> Any:
-        call, progress = self._call, self._progress
+        call, progress, files = self._call, self._progress, file_use.watcher
         if isinstance(call, Failure):
             return call
         context = "its arguments could not be unpickled"
         try:
+            if files.is_on:
+                files.begin_job()
             if type(job) is Packed:
                 job = job.unpack()
             context = ""
@@ -165,6 +168,8 @@ class _JobRunner:
                 progress[STARTED] = 0.0
             if check and value is None and check.finds_edit():
                 self._channel.send(Remark(REMARK))
+            if files.is_on:
+                value = files.end_job(job, value)
             context = "its result could not be pickled"
             return value if type(value) in NUMBERS or is_plain(value) else pack_result(value)
         except BaseException as error:  # sys.exit() too ends only the job

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import cloudpickle
@@ -14,6 +15,7 @@ import cloudpickle
 Loggers = dict[str, tuple[int, bool, bool]]
 """For each logger that was configured: its level, whether it propagates, and whether it has a handler."""
 _UNSET = (logging.NOTSET, True, False)
+_configuration = attrgetter("level", "propagate", "handlers")
 
 
 class Logged(bytes):
@@ -72,6 +74,25 @@ def read_loggers() -> Loggers:
         for each in (logging.root, *logging.root.manager.loggerDict.values())
         if isinstance(each, logging.Logger) and (each.level or each.handlers or not each.propagate)
     }
+
+
+class LoggerWatcher:
+    """`read_loggers`, made quick for when nothing has changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] | None = None
+        self._loggers: list[Any] = []
+        self._seen: list[Any] = []
+        self._last: Loggers = {}
+
+    def now(self) -> Loggers:
+        known = logging.root.manager.loggerDict
+        if known != self._known or list(map(_configuration, self._loggers)) != self._seen:
+            self._known = dict(known)
+            self._loggers = [logging.root, *(each for each in self._known.values() if hasattr(each, "level"))]
+            self._seen = [(each.level, each.propagate, each.handlers[:]) for each in self._loggers]
+            self._last = read_loggers()
+        return self._last
 
 
 def write_loggers(old: Loggers, new: Loggers) -> None:

@@ -4,7 +4,7 @@ A worker makes only the changes from one state to the next, so what its `setup` 
 changes that same thing.
 """
 
-import importlib.util
+import importlib
 import os
 import sys
 import threading
@@ -13,16 +13,29 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpujobs.devices import PLACEMENT_VARIABLES
+from gpujobs.scheduler.import_hook import Execute, ImportHook
+from gpujobs.scheduler.module_changes import ChangeReader, Changes, ChangeWriter
 from gpujobs.scheduler.module_constants import set_constants
 from gpujobs.scheduler.own_modules import OwnModule, loaded_modules
-from gpujobs.scheduler.workers.log_records import Loggers, loggers_kept, read_loggers, write_loggers
-from gpujobs.scheduler.workers.settings import SETTINGS, Values, read_settings, write_settings
+from gpujobs.scheduler.workers.log_records import (
+    Loggers,
+    LoggerWatcher,
+    loggers_kept,
+    read_loggers,
+    write_loggers,
+)
+from gpujobs.scheduler.workers.settings import (
+    SETTINGS,
+    SettingsWatcher,
+    Values,
+    read_settings,
+    write_settings,
+)
 
 _QUIET = sys.stdlib_module_names | {"gpujobs"}
 """Importing these changes no setting."""
@@ -33,6 +46,7 @@ class ScriptState(NamedTuple):
     loggers: Loggers
     imported: frozenset[str]
     own: dict[str, OwnModule]
+    changes: Changes
     directory: str = ""
     path: tuple[str, ...] = ()
     variables: tuple[tuple[str, str | None], ...] = ()
@@ -44,37 +58,49 @@ class ScriptState(NamedTuple):
 
 
 def script_state(modes: bool = False) -> ScriptState:
-    return ScriptState(read_settings(modes), read_loggers(), *loaded_modules())
+    modules = loaded_modules()
+    return ScriptState(read_settings(modes), read_loggers(), *modules, ChangeReader().changes(*modules))
 
 
 class ScriptWatcher:
     """A pool's view of its caller. `now` gives the same object for as long as nothing changes."""
 
     def __init__(self) -> None:
-        self._last = script_state()
+        self._last = ScriptState({}, {}, frozenset(), {}, {})
         self._first = os.getcwd(), sys.path[:]
         self._variables = dict(vars(os.environ)["_data"])  # undecoded, which compares a hundred times faster
+        self._loggers, self._changes = LoggerWatcher(), ChangeReader()
         self._lock = threading.Lock()
 
     def now(self) -> ScriptState:
         with self._lock:
             directory, variables = self._last.directory, self._last.variables
-            with suppress(FileNotFoundError):
+            try:  # noqa: SIM105, since this runs at every `submit`
                 directory = here if (here := os.getcwd()) != self._first[0] or directory else ""
-            path = (
-                ()
-                if sys.path == self._first[1]
-                else tuple(each for each in sys.path if each not in self._first[1])
-            )
+            except FileNotFoundError:
+                pass
+            first = self._first[1]
+            path = () if sys.path == first else tuple(each for each in sys.path if each not in first)
             if (current := vars(os.environ)["_data"]) != self._variables:
                 changed = {os.fsdecode(name) for name, _ in current.items() ^ self._variables.items()}
                 names = sorted(changed.union(dict(variables)).difference(PLACEMENT_VARIABLES))
                 variables, self._variables = tuple((name, os.getenv(name)) for name in names), dict(current)
-            state = ScriptState(
-                read_settings(), read_loggers(), *loaded_modules(), directory, path, variables
+            imported, own = loaded_modules()
+            if imported is not self._last.imported:
+                self._settings = SettingsWatcher()
+            changes = self._changes.changes(imported, own)
+            state = (
+                self._settings.now(),
+                self._loggers.now(),
+                imported,
+                own,
+                changes,
+                directory,
+                path,
+                variables,
             )
             if state != self._last:
-                self._last = state
+                self._last = ScriptState(*state)
             return self._last
 
 
@@ -82,8 +108,8 @@ class _Follower:
     """A worker's side. As an import hook, it also sets up the modules that are imported only later."""
 
     def __init__(self) -> None:
-        self._state = ScriptState({}, {}, frozenset(), {})
-        self._finding: set[str] = set()
+        self._state = ScriptState({}, {}, frozenset(), {}, {})
+        self._hook, self._changes = ImportHook(self._around), ChangeWriter()
         self._importing = False
         self._kept: Values = {}
         """The settings that the running import is to leave behind."""
@@ -92,8 +118,8 @@ class _Follower:
         self._first_variables: dict[str, str] = {}
 
     def follow(self, new: ScriptState) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
+        if not self._started:
+            self._hook.install()
             self._started, self._first_directory, self._first_variables = (
                 time.time(),
                 os.getcwd(),
@@ -107,6 +133,8 @@ class _Follower:
             if name in sys.modules and module != old.own.get(name):
                 names = vars(sys.modules[name])
                 set_constants(names, *module, old.own[name].constants if name in old.own else names)
+        self._changes.expect(old.changes, new.changes)
+        self._changes.write()
 
     def _move(self, old: ScriptState, new: ScriptState) -> None:
         if new.directory != old.directory:
@@ -134,48 +162,40 @@ class _Follower:
                         return True
         return False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        outermost = (
-            name in self._state.imported and not self._importing and name.partition(".")[0] not in _QUIET
-        )
-        if not (outermost or name in SETTINGS or name in self._state.own) or target or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.remove(name)
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            execute = self._import_again if outermost else self._import
-            vars(spec.loader)["exec_module"] = partial(execute, name, spec.loader.exec_module)
-        return spec
+    def _around(self, name: str) -> Callable[[Execute, ModuleType], None] | None:
+        if name in self._state.imported and not self._importing and name.partition(".")[0] not in _QUIET:
+            return partial(self._import_again, name)
+        return partial(self._import, name) if name in SETTINGS or name in self._state.own else None
 
-    def _import(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
-        vars(module.__loader__).pop("exec_module", None)
-        own, path = self._state.own.get(name), module.__file__ or ""
+    def _import(self, name: str, execute: Execute, module: ModuleType) -> None:
+        own, path = self._state.own.get(name), getattr(module, "__file__", "")
         if own and Path(path).read_bytes() != own.source:
             exec(compile(own.source, path, "exec", dont_inherit=True), vars(module))
         else:
             execute(module)
         if own:
             set_constants(vars(module), *own, vars(module))
+            self._changes.write(name)
         if name in SETTINGS:
             write_settings({}, {key: value for key, value in self._state.settings.items() if key[0] == name})
             # With what it has read from variables, which `setup` may have set.
             self._kept |= {key: value for key, value in read_settings().items() if key[0] == name}
 
-    def _import_again(self, name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    def _import_again(self, name: str, execute: Execute, module: ModuleType) -> None:
         """The script has made this import, heard its warnings, and perhaps overridden what it sets."""
         self._kept = {key: value for key, value in read_settings().items() if key[0] != name}
-        self._importing = True
+        self._importing, mask = True, os.getenv("CUDA_VISIBLE_DEVICES")
         try:
             with warnings.catch_warnings(action="ignore"), loggers_kept(self._state.loggers):
                 self._import(name, execute, module)
         finally:
             self._importing = False
+        if mask is not None:  # a module that picks a GPU would put every worker on that one
+            os.environ["CUDA_VISIBLE_DEVICES"] = mask
         filters = ("warnings", "filters")  # which the block has put back
         now = {key: value for key, value in read_settings().items() if key[0] in self._state.imported}
         write_settings(now, self._kept | {filters: now.get(filters)})
+        self._changes.write()  # only now, as a library's own modules took its functions before any patch
 
 
 _follower = _Follower()

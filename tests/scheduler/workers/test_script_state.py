@@ -215,3 +215,29 @@ def job(): return GAIN, OPTIONS, LOADED, PID == os.getpid()
         assert pool.submit(study.job).result() == (10, {"depth": 2}, False, True)
         study.OPTIONS["depth"] = 3
         assert pool.submit(study.job).result() == (10, {"depth": 3}, False, True)
+
+
+@pytest.mark.parametrize(
+    ("library", "change", "look"),
+    [
+        ("pandas", "it.option_context('display.precision', 2)", "repr(it.Series([1 / 3]))"),
+        ("sklearn", "it.config_context(assume_finite=True)", "it.get_config()"),
+        ("matplotlib", "it.rc_context({'savefig.dpi': 7})", "it.rcParams['savefig.dpi']"),
+    ],
+)
+def test_a_librarys_options_arrive_and_go_back(pool, library, change, look):
+    def job():
+        return eval(look, {"it": importlib.import_module(library)})
+
+    with eval(change, {"it": pytest.importorskip(library)}):
+        assert pool.submit(job).result() == (changed := job())
+    assert pool.submit(job).result() == job() != changed
+
+
+def test_a_module_that_picks_a_gpu_on_import_leaves_a_worker_its_own(write_module):
+    write_module("""
+import os
+os.environ["CUDA_VISIBLE_DEVICES"] = "3"
+def job(): return os.environ["CUDA_VISIBLE_DEVICES"]
+""")
+    assert task_parallel(importlib.import_module("study").job, [()], ["cpu"]) == [""]
