@@ -14,7 +14,7 @@ import numpy as np
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference.channel_advice import advising, time_series_note
+from gpujobs.inference.channel_advice import advising, rounding_note, time_series_note
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.jobs import WorkerState, load_model
@@ -115,6 +115,8 @@ class ModelPool(ExitStack):
             )
         if text := time_series_note(volume, self.model):
             self.note_once("series", text)
+        if text := rounding_note(volume, self.model, lambda volume: volume.read(_sample_box(volume))):
+            self.note_once("rounding", text)
         if profile.is_random:
             self.note_once("random", f"{RANDOM}; the result will differ from run to run")
         return profile
@@ -171,13 +173,16 @@ def outcome(future: Future[Done], what: str = "preparing the run", index: int = 
     raise Failure(error.reason + advice, error.traceback).error(index, error.device, what) from cause
 
 
-def _sample(volume: Volume, normalize: Any) -> np.ndarray:
-    """Values from the middle, or from the corner of a file that would have to be unpacked up to there."""
+def _sample_box(volume: Volume) -> tuple[slice, ...]:
+    """The middle, or the corner of a file that would have to be unpacked up to there."""
     side = round(SAMPLE_VOXELS ** (1 / len(volume.shape)))
     cheap = volume.source.direct or volume.path is None
     starts = [max(0, length - side) // 2 * cheap for length in volume.shape]
-    box = tuple(slice(start, min(start + side, n)) for start, n in zip(starts, volume.shape, strict=True))
-    stored = volume.read(box)
+    return tuple(slice(start, min(start + side, n)) for start, n in zip(starts, volume.shape, strict=True))
+
+
+def _sample(volume: Volume, normalize: Any) -> np.ndarray:
+    stored = volume.read(box := _sample_box(volume))
     scaling = scaling_for(normalize, [Moments.of(channel) for channel in stored])
     with np.errstate(all="ignore"):
         values = NormalizedVolume(volume, 0, scaling).prepare(np, stored, box)

@@ -79,6 +79,17 @@ def test_a_network_that_resizes_gets_one_tile_where_that_fits(capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_network_that_pads_itself_on_both_sides_is_told_of(capfd):
+    class Centred(nn.AvgPool2d):
+        def forward(self, x):
+            (top, left), (rows, columns) = (-n % 8 // 2 for n in x.shape[2:]), x.shape[2:]
+            pooled = super().forward(F.pad(x, (left, -columns % 8 - left, top, -rows % 8 - top)))
+            return F.interpolate(pooled, None, 8)[..., top : top + rows, left : left + columns]
+
+    infer(noise(99, 91), Centred(8), ["cpu"], tiling=Tiles(size=32))
+    assert "differs from an unpadded one" in capfd.readouterr().err
+
+
 def test_a_dilation_that_jumps_over_the_probe_is_caught_at_a_seam():
     class Jumping(nn.Conv2d):
         def forward(self, x):

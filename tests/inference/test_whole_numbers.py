@@ -85,3 +85,18 @@ def test_an_ensemble_of_labels_is_refused_unless_it_agrees():
 def test_numbers_that_no_float_holds_are_refused():
     with pytest.raises(InputError, match="beyond 2"):
         infer(noise(8, 8), lambda x: np.full(x.shape, 2**53 + 1), ["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("offset", "normalize", "noted"),
+    [
+        (2**30, None, True),
+        (1e9, None, True),
+        (1e9, "zscore", False),
+        (2**20, None, False),
+        (0.1, None, False),
+    ],
+)
+def test_input_that_float32_rounds_is_told_of(offset, normalize, noted, capfd):
+    infer(np.arange(64).reshape(8, 8) + offset, Model(lambda x: x, normalize=normalize), ["cpu"])
+    assert ("float32, which rounds" in capfd.readouterr().err) == noted

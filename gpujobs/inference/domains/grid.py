@@ -83,7 +83,7 @@ class GridDomain(Domain):
         if choose_layout.resized_axes(profile, shape):
             pool.note_once(
                 "resizes",
-                f"the model resizes its features to fit a size like {volume.name}'s, which tiles can't do. "
+                f"the model resizes or centres its features for a size like {volume.name}'s, as tiles can't. "
                 f"The result is that of one pass padded to multiples of {dimensions(profile.tiling.align)}, "
                 "and differs from an unpadded one; give that as --align to accept it",
             )

@@ -83,6 +83,11 @@ class _MapTrial(Trial):
         (output,), model = outputs, self.ensemble.options
         lost = [given - got for given, got in zip(size, output, strict=True)]
         gave = f"for {self.shown(size)} the model gives {self.shown(output)}"
+        if output != size and all(shape[:-1] == size for shape in shapes.values()):
+            raise InputError(
+                f"{gave}, so its channels come last; move them to axis 1, or if it also takes them last, "
+                "give --channels-last (Model(channels_last=True))"
+            )
         if not all(output) or any(number < 0 or number % 2 for number in lost):
             if any(got >= 2 * given for given, got in zip(size, output, strict=True)):
                 raise InputError(f"{gave}, and a result can't be finer than its volume")

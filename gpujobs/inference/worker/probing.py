@@ -98,13 +98,21 @@ class Probe:
         return thin[axis]
 
     def resizes(self, axis: int, halo: int, align: int, step: int) -> bool:
-        """Whether an unaligned length changes the output far from that end, as resizing to it does."""
+        """Whether an unaligned length changes the output far from that end, as resizing to it does.
+
+        So does padding itself on both sides, which may show only where much is lacking.
+        """
         aligned = strip_size(self._thin, axis, max(FIRST_LENGTH, 4 * halo))
         strip = self._strip((*aligned[:axis], aligned[axis] + align - step, *aligned[axis + 1 :]))
+
+        def first_half(more: int) -> np.ndarray:
+            size = (*aligned[:axis], aligned[axis] + more, *aligned[axis + 1 :])
+            return self._output(fill(strip, size)).take(range(aligned[axis] // 2), 1 + axis)
+
         with suppress(Exception):  # the lengths are padded to the alignment then, as if it did
-            outputs = [self._output(each) for each in (strip, fill(strip, aligned))]
-            one, other = (each.take(range(aligned[axis] // 2), 1 + axis) for each in outputs)
-            return not agree(one, other, self._tolerance * spread_of(other))
+            base = first_half(0)
+            margin = self._tolerance * spread_of(base)
+            return not all(agree(first_half(more), base, margin) for more in {step, align - step})
         return True
 
     def takes(self, size: tuple[int, ...]) -> bool:

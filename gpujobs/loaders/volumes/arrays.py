@@ -19,6 +19,8 @@ class HeldArray(Source):
     def __init__(self, array: Any) -> None:
         self.array = array
         self.shape, self.dtype = tuple(map(int, array.shape)), np.dtype(array.dtype)
+        if getattr(array, "is_proxy", False):  # nibabel's states the stored type, and reads scaled values
+            self.dtype = array[(slice(0),) * len(self.shape)].dtype
         self.chunks = getattr(array, "chunksize", None) or getattr(array, "chunks", None)
         if self.chunks and not all(isinstance(length, int) for length in self.chunks):
             self.chunks = None

@@ -8,10 +8,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.channel_files import ChannelFiles, channel_sets, stacked
+from gpujobs.loaders.volumes.coordinates import with_coordinates
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.source import Header, Source, reading
@@ -168,8 +171,15 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
             return found
     source = array_source(given)
     header = with_attributes(Header(), getattr(given, "attrs", None), source.dtype)
-    # xarray unpacks the values, and keeps a valid range that counts packed ones.
-    return source, replace(header, valid=None) if library == "xarray" else header
+    if library == "xarray":  # it unpacks the values, and keeps a valid range that counts packed ones
+        coordinates = getattr(given, "coords", ())
+        scales = {axis: given[name] for axis, name in enumerate(given.dims) if name in coordinates}
+        return source, with_coordinates(replace(header, valid=None), len(source.shape), scales)
+    if library == "monai" and not np.array_equal(affine := np.array(given.affine.tolist()), np.eye(4)):
+        return source, replace(
+            header, affine=tuple(affine.ravel().tolist()) if affine.shape == (4, 4) else None
+        )
+    return source, header
 
 
 def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Header]:

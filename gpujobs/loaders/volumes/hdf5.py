@@ -14,7 +14,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
-from gpujobs.loaders.volumes.coordinates import with_coordinates
+from gpujobs.loaders.volumes.coordinates import with_coordinates, with_voxel_size
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
 from gpujobs.loaders.volumes.missing import NETCDF_FILL, with_attributes
 from gpujobs.loaders.volumes.raw import RawArray
@@ -100,7 +100,7 @@ def _describe(array: Any) -> tuple[Source, Header]:
     header = replace(own, axes=axes, style={"hdf5": array.name})
     if spacing := _spacing(array, axes or "CZYX"[-len(shape) :]):
         header = replace(header, spacing=spacing, unit="micrometer")
-    header = with_coordinates(header, len(shape), _scales(array))
+    header = with_voxel_size(with_coordinates(header, len(shape), _scales(array)), len(shape), array.attrs)
     has_fill = array.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
     unwritten = dtype.kind == "f" and has_fill and float(array.fillvalue) == NETCDF_FILL
     return source, with_attributes(header, array.attrs, dtype, [NETCDF_FILL] if unwritten else [])
@@ -177,7 +177,7 @@ class Hdf5Writer(FileWriter):
         with h5py.File(path, "w", locking=False, alignment_threshold=1, alignment_interval=64) as file:
             array = file.create_dataset(self.key, self.shape, self.dtype, dcpl=layout, track_times=False)
             if not self.table:
-                array.attrs["axes"] = self.axes
+                array.attrs.update(self.repeated, axes=self.axes)
             if self.spacing and self.unit in METRES:
                 sizes = [self.spacing[self.space.index(letter)] for letter in "ZYX" if letter in self.space]
                 array.attrs[_SPACING] = sizes

@@ -53,8 +53,17 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
         "nifti": 2 if isinstance(nifti, nibabel.Nifti2Header) else 1,
         "fields": {name: nifti[name].tolist() for name in (*_KEPT, *_QOFFSET, *_SROWS)},
     }
-    header = Header(axes, lengths(spacing), None, unit, scaling, _affine(nifti, unit), style)
+    header = Header(
+        axes, lengths(_zooms(nifti, axes, spacing)), None, unit, scaling, _affine(nifti, unit), style
+    )
     return source, replace(header, timing=_timing(nifti))
+
+
+def _zooms(nifti: Any, axes: str, stated: tuple[float, ...]) -> list[float]:
+    """The sform's where it disagrees with `pixdim`, which some programs leave at 1."""
+    sizes = dict(zip("XYZ", np.linalg.norm(nifti.get_sform()[:3, :3], axis=0).tolist(), strict=True))
+    pairs = zip((sizes.get(a) if nifti["sform_code"] else None for a in axes), stated, strict=True)
+    return [size if size and abs(size - own) > 1e-3 * size else own for size, own in pairs]
 
 
 def _timing(nifti: Any) -> Timing | None:

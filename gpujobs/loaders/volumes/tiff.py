@@ -19,7 +19,13 @@ from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source
-from gpujobs.loaders.volumes.tiff_geometry import Calibration, imagej_metadata, ome_metadata, read_geometry
+from gpujobs.loaders.volumes.tiff_geometry import (
+    Calibration,
+    imagej_metadata,
+    ome_metadata,
+    position_tags,
+    read_geometry,
+)
 from gpujobs.loaders.volumes.tiff_pages import TiffPages
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
@@ -165,6 +171,7 @@ class TiffWriter(FileWriter):
             )
         if self.resolution:
             resolution, unit = self.resolution[:2], self.resolution[2]
+        tags = self.map_tags or (position_tags(origin, unit) if self.resolution else [])
         bands = self.map_tags and self.kind == "plain" and axes.endswith("CYX") and self.shape[-3] > 1
         kind = {"bigtiff": self.big, "imagej": self.kind == "imagej", "ome": self.kind == "ome"}
         with tifffile.TiffWriter(path, **kind) as writer:
@@ -174,7 +181,7 @@ class TiffWriter(FileWriter):
                 photometric="minisblack",
                 planarconfig="separate" if bands else None,
                 metadata={"axes": axes, **metadata},
-                extratags=self.map_tags,
+                extratags=tags,
                 resolution=resolution,
                 resolutionunit=unit,
             )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 from xml.etree import ElementTree
 
@@ -20,8 +21,9 @@ from gpujobs.loaders.volumes.units import (
     Timing,
 )
 
-_MICROMETRES = {2: 25_400, 3: 10_000}
-"""In the inch and the centimetre of the tag ResolutionUnit."""
+_MICROMETRES = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
+"""In each value of the tag ResolutionUnit."""
+_POSITION = {"X": 286, "Y": 287}
 _SCREEN_DPI = (72, 96)
 
 
@@ -51,14 +53,19 @@ def read_geometry(file: Any, index: int, axes: str) -> Header:
     resolution = None
     if not found.sizes:
         pixel, unit = geotiff.pixel_size(map_tags)
+        origin = {}
         if (own := _pixel_size(tags)) and own != (1, 1):
             kind = int(tags.valueof("ResolutionUnit", 2))
             resolution = tags.valueof("XResolution", (1, 1)), tags.valueof("YResolution", (1, 1)), kind
             # Programs write a screen's resolution where they know of none.
             if not map_tags and kind in _MICROMETRES and not (kind == 2 and round(1 / own[0]) in _SCREEN_DPI):
                 pixel, unit = tuple(size * _MICROMETRES[kind] for size in own), "micrometer"
+                places = {letter: tags.valueof(code, (0, 1)) for letter, code in _POSITION.items()}
+                origin = {
+                    a: _MICROMETRES[kind] * p[0] / p[1] for a, p in places.items() if np.size(p) == 2 and p[1]
+                }
         if pixel:  # these tags have no depth, and cubes are what we assume of a volume that says nothing
-            found = Calibration(dict(zip("XYZ", (*pixel, pixel[0]), strict=True)), {}, unit, found.timing)
+            found = Calibration(dict(zip("XYZ", (*pixel, pixel[0]), strict=True)), origin, unit, found.timing)
     spacing = lengths([found.sizes.get(letter, 1) for letter in axes]) if found.sizes else None
     offset = tuple(found.origin.get(letter, 0.0) for letter in axes)
     placed = offset if spacing and any(offset) else None
@@ -160,3 +167,13 @@ def imagej_metadata(given: Calibration) -> tuple[dict[str, Any], tuple[float, fl
         metadata |= {"finterval": timing.step} | ({} if symbol == "s" else {"tunit": symbol})
         metadata |= {"tstart": timing.start} if timing.start else {}
     return metadata, resolution
+
+
+def position_tags(origin: Mapping[str, float], resolution_unit: Any) -> list[tuple[Any, ...]]:
+    """XPosition and YPosition as tifffile writes them, from micrometres."""
+    scale = _MICROMETRES.get(resolution_unit, math.inf)
+    places = {code: Fraction(origin.get(a, 0) / scale) for a, code in _POSITION.items()}
+    if not any(places.values()) or not all(0 <= each < 2**30 for each in places.values()):
+        return []
+    nearest = {code: each.limit_denominator(2**31 // math.ceil(each + 1)) for code, each in places.items()}
+    return [(code, "2I", 1, each.as_integer_ratio(), False) for code, each in nearest.items()]

@@ -14,6 +14,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.axes import arrange
 from gpujobs.loaders.volumes.boxes import Box, explicit, extent
+from gpujobs.loaders.volumes.coordinates import voxel_size_attributes
 from gpujobs.loaders.volumes.raw import RawArray, reserve
 from gpujobs.loaders.volumes.source import OWN_VERSION
 from gpujobs.loaders.volumes.units import METRES
@@ -51,6 +52,7 @@ class Writer(ABC):
         self.spacing, self.offset = _placement(like, spec)
         self.unit, self.affine = like.header.unit, _moved_affine(like, spec)
         self.timing = like.header.timing if "T" in self.axes else None
+        self.repeated = voxel_size_attributes(like.header, self.spacing, self.offset)
         self._special = _special_geometry(like.header.style)
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")

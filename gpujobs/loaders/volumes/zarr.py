@@ -13,7 +13,7 @@ import zarr
 
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
-from gpujobs.loaders.volumes.coordinates import with_coordinates
+from gpujobs.loaders.volumes.coordinates import with_coordinates, with_voxel_size
 from gpujobs.loaders.volumes.limits import DIRECT_CHUNK_BYTES, check_array, check_chunk
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.source import (
@@ -103,6 +103,7 @@ def _describe(path: Path, array: Any) -> tuple[Source, Header]:
         names = getattr(array.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS")
         header = replace(header, axes=letters_of(names or attributes.get("axes"), len(shape)), style=style)
         header = with_coordinates(header, len(shape), _coordinates(path, names or (), shape))
+        header = with_voxel_size(header, len(shape), attributes)
     # Zarr's fill value is an ordinary one. Only xarray, in format 2, keeps NetCDF's `_FillValue` there.
     fill = array.metadata.fill_value if version == 2 and "_ARRAY_DIMENSIONS" in attributes else None
     marked = fill is not None and (fill != 0 or "scale_factor" in attributes)

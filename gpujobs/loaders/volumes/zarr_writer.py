@@ -85,6 +85,7 @@ class ZarrWriter(Writer):
     def _options(self) -> dict[str, Any]:
         names = list(self.axes.lower()) or None
         attributes = {OWN_KEY: self.own_attribute()} if self.spacing or self.affine or self.timing else {}
+        attributes |= self.repeated
         if self.version == 3:
             codec = zarr.codecs.BloscCodec(**_BLOSC, shuffle="shuffle", typesize=self.dtype.itemsize)
             return {"compressors": codec, "dimension_names": names, "attributes": attributes}

@@ -9,7 +9,7 @@ import zarr
 
 from gpujobs.loaders.volumes import ResultSpec, open_volume
 from gpujobs.loaders.volumes.units import METRES, SECONDS
-from tests.loaders.volumes.samples import noise
+from tests.loaders.volumes.samples import everything, noise
 from tests.loaders.volumes.test_writers import OUTS, plan, store
 
 # Three frames, 250 ms apart. Voxels are 3, 0.5 and 0.25 micrometres along Z, Y and X, from 6, 10 and 20.
@@ -175,3 +175,51 @@ def test_even_coordinates_beside_a_zarr_array_are_its_spacing_and_origin():
     group.create_array("x", data=np.array([10, 30]), attributes={"units": "um"})
     volume = open_volume("v.zarr")
     assert (*volume.spacing, *volume.offset) == pytest.approx((500, 20, 1000, 10))
+
+
+def test_a_voxel_size_and_offset_are_repeated_under_their_own_names():
+    with h5py.File("v.h5", "w") as file:
+        file.create_dataset("raw", data=SERIES).attrs.update(resolution=[40, 4, 4], offset=[80, 8, 0])
+    store("o.h5", noise((1, 1, 2, 2, 2)), open_volume("v.h5"), origin=ROI)
+    with h5py.File("o.h5") as file:
+        assert [file["raw"].attrs[key].tolist() for key in ("resolution", "offset")] == [
+            [40, 4, 4],
+            [120, 16, 16],
+        ]
+    attributes = {"voxel_size": [40, 4, 4], "offset": [0, 0, 0], "units": ["nm"] * 3}
+    zarr.create_array("v.zarr", data=SERIES[0], attributes=attributes)
+    for out in ("o.zarr", "o.nii"):
+        store(out, noise((1, 1, 2, 2, 2)), open_volume("v.zarr"))
+    assert attributes.items() <= zarr.open_array("o.zarr").attrs.asdict().items()
+    assert nibabel.load("o.nii").header.get_zooms() == pytest.approx((4e-5, 4e-6, 4e-6))
+
+
+@pytest.mark.parametrize("value", ["high", 300, [1, 2], [0, 1, 1], {"x": 1, "y": 1, "z": 1}, None])
+def test_a_resolution_that_means_something_else_is_passed_over(value):
+    zarr.create_array("v.zarr", data=SERIES[0], attributes={"resolution": value})
+    assert open_volume("v.zarr").spacing is None
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+def test_plain_position_tags_move_with_a_roi(dtype):
+    tags = [(286, "2I", 1, (5, 1)), (287, "2I", 1, (7, 1))]
+    tifffile.imwrite("v.tif", noise((6, 8)), resolution=(100, 100), resolutionunit=3, extratags=tags)
+    store("o.tif", noise((1, 1, 2, 2), dtype), open_volume("v.tif"), origin=(2, 3))
+    with tifffile.TiffFile("o.tif") as file:
+        assert [file.pages.first.tags.valueof(code) for code in (286, 287)] == [(503, 100), (351, 50)]
+    assert open_volume("o.tif").offset == pytest.approx((70_200, 50_300))
+
+
+def test_the_sform_tells_the_voxel_size_and_a_proxy_is_scaled(tmp_path):
+    image = nibabel.Nifti1Image(np.ones((3, 3, 3), "i2"), np.diag([2, 3, 4, 1]))
+    image.header["pixdim"][1:4] = 1
+    image.header.set_slope_inter(0.25, 0)
+    image.to_filename("v.nii")
+    assert open_volume("v.nii").spacing == (2, 3, 4)
+    assert (everything(open_volume(nibabel.load("v.nii").dataobj).staged(tmp_path)) == 0.25).all()
+
+
+def test_a_monai_tensor_keeps_its_affine():
+    tensor = pytest.importorskip("monai.data").MetaTensor(np.ones((1, 2, 2, 2)), np.diag([-2, 3, 4, 1]))
+    store("o.nii", noise((1, 1, 2, 2, 2)), open_volume(tensor))
+    np.testing.assert_array_equal(nibabel.load("o.nii").affine, tensor.affine)

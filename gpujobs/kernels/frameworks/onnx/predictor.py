@@ -22,8 +22,8 @@ from gpujobs.kernels.frameworks.predictor import (
 _WHOLE = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _DTYPES = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64"}
 _DTYPES |= {f"tensor({name})": name for name in _WHOLE}
-_TRAINING_MODE = b"\x0a\x0dtraining_mode\x18\x01"
-"""BatchNormalization's attribute `training_mode=1` as it stands in a file. The runtime shows no graph."""
+_TRAINING_MODE = (b"\x0a\x0dtraining_mode\x18\x01", b"BatchNormalization_output_4")
+"""The runtime shows no graph. A file has `training_mode=1`, or before opset 14 PyTorch's fifth output."""
 _CUDA = "CUDAExecutionProvider"
 _ASSUMED_BYTES_PER_VOXEL = 512
 """The runtime doesn't tell what it needs; this is four tensors of 32 channels."""
@@ -37,7 +37,7 @@ class OnnxPredictor(Predictor):
         self._device = options.device
         self._session = _open(path, options)
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content.find(_TRAINING_MODE) >= 0:
+            if any(content.find(sign) >= 0 for sign in _TRAINING_MODE):
                 raise training_statistics()
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         if len(inputs) != 1 or inputs[0].type not in _DTYPES:

@@ -108,6 +108,15 @@ def test_batch_norm_in_training_mode_is_refused():
         Ensemble(resolve("net.onnx"), Device(), 1)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_so_is_one_that_pytorch_exported_to_an_old_opset():
+    torch = pytest.importorskip("torch")
+    options = {"dynamo": False, "opset_version": 11, "training": torch.onnx.TrainingMode.TRAINING}
+    torch.onnx.export(torch.nn.BatchNorm2d(1), (torch.ones(1, 1, 4, 4),), "net.onnx", **options)
+    with pytest.raises(InputError, match="training mode"):
+        Ensemble(resolve("net.onnx"), Device(), 1)
+
+
 def test_a_damaged_file_is_refused():
     Path("cut.onnx").write_bytes(b"\x08\x09junk")
     with pytest.raises(InputError, match=r"cut\.onnx can't be loaded"):
