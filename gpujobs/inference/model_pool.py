@@ -111,7 +111,10 @@ class ModelPool(ExitStack):
         normalize = self.model.options.normalize
         with advising(volume):
             profile = self._once(
-                volume, inspection, lambda: (_sample(volume, normalize), volume.depth_axis, tiling)
+                volume,
+                inspection,
+                lambda: (_sample(volume, normalize), volume.depth_axis, tiling),
+                size=tiling.size,
             )
         if text := time_series_note(volume, self.model):
             self.note_once("series", text)
@@ -141,8 +144,10 @@ class ModelPool(ExitStack):
                 self._noted.add(topic)
                 note(text)
 
-    def _once(self, volume: Volume, inspection: Inspection, args: Any, *more: Any) -> ModelProfile:
-        key = (inspection, volume.channels, len(volume.shape), volume.depth_axis, *more)
+    def _once(
+        self, volume: Volume, inspection: Inspection, args: Any, *more: Any, size: Any = None
+    ) -> ModelProfile:
+        key = (inspection, volume.channels, len(volume.shape), volume.depth_axis, size, *more)
         with self._lock:
             if key not in self._profiles:
                 future = self.submit(inspection, *args(), *more, self.threads)

@@ -214,6 +214,8 @@ def test_a_function_that_insists_on_one_size_is_asked_for_windows(raised, bad_in
             raise raised
         return x
 
+    if bad_input:
+        np.testing.assert_array_equal(infer(noise(64, 64), insisting, ["cpu"]), noise(64, 64))
     with pytest.raises(JobError, match="--window") as caught:
         infer(noise(70, 70), insisting, ["cpu"])
     assert isinstance(caught.value, InputError) == bad_input

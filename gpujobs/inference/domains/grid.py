@@ -1,13 +1,15 @@
 """A result for every voxel of a region, from windows or tiles."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains.base import Domain, check_rank, is_table
-from gpujobs.inference.model_pool import RANDOM, ModelPool
+from gpujobs.inference.model_pool import RANDOM, ModelPool, UnsuitedModelError
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.choose_layout import ModelProfile
@@ -25,6 +27,8 @@ from gpujobs.loaders.volumes.formats import open_array
 from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.log.stored import key_of
 from gpujobs.text import dimensions, note
+
+_MOST_TRIED_WHOLE = 128**3
 
 
 class GridDomain(Domain):
@@ -47,7 +51,7 @@ class GridDomain(Domain):
         return ResultSpec(self.volume.shape, "f4")
 
     def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, ModelProfile]:
-        shape, profile = self.volume.shape, pool.inspect(self.volume, inspect_grid.try_model, self._tiling)
+        shape, profile = self.volume.shape, self._first_profile(pool)
         if profile.note:
             pool.note_once("model", profile.note)
         if profile.thin:
@@ -57,6 +61,18 @@ class GridDomain(Domain):
             advice = "a larger --tile, or --window, is quicker"
             pool.note_once("halos", f"halos make {work:.0f} times the work; {advice}")
         return layout, profile
+
+    def _first_profile(self, pool: ModelPool) -> ModelProfile:
+        """A model that refuses the trial's strips may still take just this volume's size, in one pass."""
+        try:
+            return pool.inspect(self.volume, inspect_grid.try_model, self._tiling)
+        except UnsuitedModelError:
+            if self._tiling == Tiles() and math.prod(self.volume.shape) <= _MOST_TRIED_WHOLE:
+                with suppress(InputError, JobError):
+                    one_pass = Windows(self.volume.shape, blend="constant")
+                    if not any((profile := pool.inspect(self.volume, inspect_grid.try_model, one_pass)).crop):
+                        return profile
+            raise
 
     def _for_tiles(self, pool: ModelPool, trial: ModelProfile) -> ModelProfile:
         """Several tiles where they equal one pass, and else one if it fits."""

@@ -61,6 +61,10 @@ def _load(path: Path) -> Any:
         try:
             with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        except RuntimeError as error:
+            if "TorchScript" not in str(error):
+                raise
+            raise InputError(f"{path} is TorchScript, with its network in it; give it as the model") from None
         except pickle.UnpicklingError as error:
             text = str(error.__context__ or error)
         if unknown := _UNKNOWN.search(text):

@@ -100,6 +100,7 @@ def test_a_score_may_be_a_monai_tensor(monkeypatch):
     assert_is(run({"net": small_net(seed=1).state_dict(), "best": score}), small_net(seed=1))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_entry_that_is_in_the_way_is_named():
     state = small_net().state_dict()
     with pytest.raises(InputError, match=r"more than weights.*posix\.mkdir"):
@@ -108,6 +109,9 @@ def test_an_entry_that_is_in_the_way_is_named():
         run(state | {"0.bias": np.zeros(4, object)})
     with pytest.raises(InputError, match=r"pickle_protocol.*save it without"):
         run(state, pickle_protocol=5)
+    torch.jit.script(small_net()).save("script.pt")
+    with pytest.raises(InputError, match="give it as the model"):
+        read_weights(Path("script.pt"))
     assert not Path("ran").exists()
 
 
