@@ -18,7 +18,7 @@ import cloudpickle
 from gpujobs.scheduler.definitions import allow_module_proxies, reduce_outgoing, sparing_the_original
 from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large
 from gpujobs.scheduler.mapped_arguments import reduce_mapped, writes_to_file
-from gpujobs.scheduler.tensors import reduce_tensor
+from gpujobs.scheduler.tensors import reduce_to_send
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
 SHORT = 1024
@@ -68,7 +68,7 @@ class ResultPickler(cloudpickle.Pickler):
         if _is_array(value):
             as_it_is = type(value).__name__ == "ndarray" and value.flags.writeable and value.flags.forc
             return (value if as_it_is else sys.modules["numpy"].array(value)).__reduce_ex__(5)
-        reduction = reduce_tensor(value)
+        reduction = reduce_to_send(value)
         return super().reducer_override(value) if reduction is NotImplemented else reduction
 
 
@@ -89,7 +89,7 @@ class JobPickler(cloudpickle.Pickler):
             allow_module_proxies()
         if _is_array(value):
             return self._reduce_array(value)
-        reduction = reduce_tensor(value)
+        reduction = reduce_to_send(value)
         return super().reducer_override(value) if reduction is NotImplemented else reduction
 
     def _reduce_array(self, value: Any) -> Any:

@@ -31,6 +31,13 @@ def reduce_tensor(value: Any, wrap: Callable[[Any], Any] = lambda array: array) 
     return NotImplemented
 
 
+def reduce_to_send(value: Any) -> Any:
+    """As `reduce_tensor`. Chainer's record of a link's GPU is sent as an array too, to follow the others."""
+    if type(value).__name__ == "GpuDevice" and type(value).__module__ == "chainer.backends.cuda":
+        return sys.modules["chainer"].backend.get_device_from_array, (value.xp.empty(0),)
+    return reduce_tensor(value)
+
+
 def _is_dense(tensor: Any) -> bool:
     special = tensor.is_quantized or tensor.is_nested or vars(tensor)
     return tensor.layout is sys.modules["torch"].strided and (tensor.is_cpu or tensor.is_cuda) and not special

@@ -1,5 +1,6 @@
 """Training Chainer links."""
 
+import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,7 @@ from gpujobs.kernels.frameworks.chainer.loss_counts import CountingLoss, on_any_
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.losses import Loss
 from gpujobs.kernels.frameworks.trainable import Place, Settings
+from gpujobs.scheduler.tensors import reduce_to_send
 
 _BATCH_NORMS = (chainer.links.BatchNormalization, chainer.links.DecorrelatedBatchNormalization)
 _UPDATES = "t"
@@ -160,7 +162,9 @@ class ChainerLearner(Learner):
 
     @staticmethod
     def dumps(value: Any) -> bytes:
-        return cloudpickle.dumps(value, protocol=4)  # arrays from protocol 5 can come back read-only
+        file = io.BytesIO()
+        _Pickler(file, protocol=4).dump(value)  # arrays from protocol 5 can come back read-only
+        return file.getvalue()
 
     @staticmethod
     def loads(data: bytes, device: Device) -> Any:
@@ -297,3 +301,9 @@ class ChainerLearner(Learner):
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):
             chainer.backend.copyto(target, source.astype(target.dtype, copy=False))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        reduction = reduce_to_send(value)
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
