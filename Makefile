@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA_WHEELS ?= .venv-cuda
+TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-cupy lint bench soak
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,6 +13,15 @@ demo: .venv-demo/.ready
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# CUB's reductions call CUDA's runtime directly, past the stub driver, so CuPy is told not to use them.
+test-cupy: .venv/.ready
+	cmp -s requirements-cuda.txt $(CUDA_WHEELS)/requirements-cuda.txt || { \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target $(CUDA_WHEELS) --requirement requirements-cuda.txt \
+		&& cp requirements-cuda.txt $(CUDA_WHEELS); }
+	CUDA_PATH=$(TOOLKIT) LD_LIBRARY_PATH=$(TOOLKIT)/lib CUPY_CACHE_DIR=$(abspath $(CUDA_WHEELS))/kernels \
+		CUPY_ACCELERATORS= SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR)/tests/real_cupy/site \
+		$(BIN)/pytest tests/real_cupy $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

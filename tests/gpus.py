@@ -55,6 +55,8 @@ class Counts:
     """Those of the uploaded and downloaded bytes that were not in pinned memory."""
     waits_at: Counter = field(default_factory=Counter)
     """By the caller's `file:line`."""
+    kernels: Counter = field(default_factory=Counter)
+    """Launches by name, in `make test-cupy` only."""
 
 
 @pytest.fixture
@@ -67,13 +69,18 @@ def gpu_counts(tmp_path, monkeypatch):
         counts = Counts()
         for line in file:
             kind, amount, place = line.rstrip().split(" ", 2)
-            vars(counts)[kind] += int(amount)
+            assert kind != "faults", place.replace("\\n", "\n")
+            if kind == "kernels":
+                counts.kernels[place] += 1
+            else:
+                vars(counts)[kind] += int(amount)
             if kind == "waits":
                 counts.waits_at[place.removeprefix(f"{ROOT}/")] += 1
         return counts
 
     with path.open("w+") as file:
         yield take
+        take()  # for the faults that the stub driver could not raise
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
