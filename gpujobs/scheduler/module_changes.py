@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from gpujobs.scheduler.module_constants import is_data
 from gpujobs.scheduler.own_modules import OwnModule, is_own
 from gpujobs.scheduler.pickling import JobPickler
-from gpujobs.scheduler.written_names import written_names
+from gpujobs.scheduler.written_names import written_by_calls, written_names
 from gpujobs.text import note
 
 MOST_BYTES = 64 << 20
@@ -66,7 +66,7 @@ def changed_values(imported: frozenset[str], own: dict[str, OwnModule]) -> dict[
     global _last
     cells = vars(sys.modules["__main__"]).get("_ih", ())  # a notebook's
     if _last[0] != (now := (imported, len(cells), [each.source for each in own.values()])):
-        _last = now, sorted(_names(_script() + "\n".join(cells).encode(errors="replace"), own))
+        _last = now, sorted(_names(script_source() + "\n".join(cells).encode(errors="replace"), own))
     return {place: value for name, how in _last[1] for place, value in _found(name, how)}
 
 
@@ -93,7 +93,7 @@ class ChangeReader:
 
 
 @cache
-def _script() -> bytes:
+def script_source() -> bytes:
     with suppress(AttributeError, OSError, TypeError):
         path = sys.modules["__main__"].__file__
         return Path(path).read_bytes() + b"\n" if path and is_own(path) else b""
@@ -117,9 +117,9 @@ def _names(script: bytes, own: dict[str, OwnModule]) -> Iterator[tuple[str, str]
     names |= {
         (f"{module}.{name}", "record")
         for module, its in modules.items()
-        if b"global " not in own[module].source  # a flag in it may speak of state that stays behind
         for name in its.own & vars(sys.modules.get(module, sys)).keys()
     }
+    names.update(each for name in own for each in written_by_calls(script, name, own[name].source))
     for name, how in list(names):  # an object belongs to the module that made it, too
         parts = name.split(".")
         for count in range(2, len(parts) + (how != "assigned")):

@@ -12,6 +12,7 @@ from gpujobs.cli import main
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.command_inputs import candidates
 from gpujobs.scheduler.shell.commands import expand_grid
+from gpujobs.scheduler.shell.order import Order
 from gpujobs.scheduler.shell.shell_file import read_commands
 from tests.fake_nvml import FakeGpu, install
 from tests.support import GPUJOBS, command, eventually, gone, wait_until
@@ -322,8 +323,8 @@ def test_a_shell_script_does_what_it_does_under_bash(capsys):
     Path("env.sh").write_text("export ENV=torch")
     subprocess.run(["bash", jobs(SHELL_FILE)], check=True)
     expected = ran()
-    assert (run("jobs.txt", *CPUS, "-q"), ran(), len(logs())) == (0, expected, 4) and len(expected) == 5
-    assert capsys.readouterr().err.count("gpujobs: ") == 1
+    assert (run("jobs.txt", *CPUS, "-q"), ran(), len(logs())) == (0, expected, 5) and len(expected) == 5
+    assert not capsys.readouterr().err
     assert (run("jobs.txt", *CPUS), ran()) == (0, [])
     assert (run(jobs(SHELL_FILE.replace("0.2", "0.3")), *CPUS), ran()) == (0, ["2,0.3", "3", "4", "5,0.3"])
 
@@ -354,7 +355,7 @@ def test_a_job_waits_for_its_work_in_the_background_and_fails_with_it(capsys):
         "true & false &",
     ]
     assert (run(jobs(*lines), *CPUS), ran()) == (1, ["a", "b"])
-    assert "1 done, 2 failed" in capsys.readouterr().out
+    assert "2 done, 2 failed" in capsys.readouterr().out
 
 
 def test_no_job_runs_in_the_wrong_directory():
@@ -369,7 +370,11 @@ def test_no_job_runs_in_the_wrong_directory():
         ("true t.py", "t.py sets CUDA_VISIBLE_DEVICES"),
         ("true --device cuda:1", "'cuda:1'"),
         ("true --gpu_id=2", "'--gpu_id=2'"),
-        ("true &\nwait\ntrue", "line 2, is a wait"),
+        ("true gpu=1", "'gpu=1'"),
+        ("true --gpu_ids 0,1", "'--gpu_ids 0,1'"),
+        ("true main.py", "t.py sets CUDA_VISIBLE_DEVICES"),
+        ("true &\nwait\ntrue", ""),
+        ("for n in $(ls); do true & done\ntrue", "line 1, is a loop"),
         ("ls && cd .. && export A=1\ntrue", "line 1, both works"),
         ("#!/bin/sh\ncd . && true\ncd . && true", ""),
         ("OUT=$(date +%s)\ntrue", "line 1, runs before each job"),
@@ -378,6 +383,62 @@ def test_no_job_runs_in_the_wrong_directory():
 )
 def test_what_cannot_work_as_its_writer_meant_is_pointed_out(text, words, capsys):
     Path("t.py").write_text("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'")
+    Path("main.py").write_text("import t")
     assert run(jobs(text), "--devices", "cpu", "-q") == 0
     said = capsys.readouterr().err
     assert words in said and said.count("\n") == bool(words)
+
+
+@pytest.mark.parametrize(
+    ("text", "stages"),
+    [
+        ("a &\nb &\nwait\nc &\nd &\nwait", [0, 0, 1, 1]),
+        ("prepare\na &\nsleep 1\nb &\npid=$!\nwait $pid\nmerge\nplot", [0, 1, 1, 1, 2, 3]),
+        ("a\nb\nwait; c\nd", [0, 0, 1, 1]),
+        ("a --out x.npy\nb ./x.npy > y\nc -o z\nd --in=z/1\ne <y", [0, 1, 0, 1, 2]),
+        ("a --out all >> log\nb --out all >> log 2>&1\nc 1 > /dev/null\nd /dev/null", [0, 0, 0, 0]),
+        ("a --out all --log all/a\nb --out all --log all/b", [0, 0]),
+        ("a\nmkdir out\nb > out/x", [0, 0, 1]),
+        ("a > x\nuntil [ -e x ]; do sleep 1; done", [0, 0]),
+        ("for a in 1 2; do\nfor b in {1..2}; do t & done\nwait\ndone", [0, 0, 1, 1]),
+        ("for a in $(seq 3); do t & done; wait\nmerge", [0, 0, 0, 1]),
+        ("for a in 1 2; do t & done; for a in 1 2; do t & done", [0]),
+        ("for a in 1 2; do first; second & done", [0]),
+    ],
+)
+def test_jobs_wait_where_their_writer_meant_them_to(text, stages):
+    assert Order(read_commands(text.encode(), "f")).stages == stages
+
+
+def test_jobs_behind_a_wait_get_the_results_before_it_also_when_those_are_made_again():
+    for name, text in {"in.a": "1", "in.b c": "2", "merge.sh": "cat o*t.* >> ran"}.items():
+        Path(name).write_text(text + "\n")
+    jobs("for f in in.*; do", '(sleep 0.2; cp "$f" "out.${f#in.}") &', "done", "wait", "sh merge.sh")
+    assert [(run("jobs.txt", *CPUS), ran()) for _ in range(2)] == [(0, ["1", "2"]), (0, [])]
+    Path("in.a").write_text("3\n")
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["2", "3"])
+
+
+def test_a_wait_between_runs_of_one_program_makes_none_depend_on_another():
+    order = Order(read_commands(b"python t.py 1 &\nwait\npython t.py 2 &\nwait\npython sum.py", "f"))
+    assert order.with_dependents({0}) == {0, 2}
+
+
+def test_a_job_runs_again_for_a_lost_output_a_path_that_it_puts_together_or_an_upgrade(monkeypatch, capsys):
+    for path in map(Path, ("scans/a.npy", "scans/b.npy", "site-packages/instrument.py")):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    monkeypatch.syspath_prepend("site-packages")
+    Path("job.py").write_text('import instrument\nopen(f"scans/{name}.npy")')
+    jobs("true job.py a > a.out; echo a >> ran", "true job.py b; touch b.out; echo b >> ran")
+    for step, expected in [
+        (lambda: None, "ab"),
+        (lambda: os.remove("ran"), ""),
+        (lambda: os.remove("a.out"), "a"),
+        (lambda: os.remove("b.out"), "b"),
+        (lambda: Path("scans/a.npy").write_text("new"), "a"),
+        (lambda: os.mkdir("site-packages/instrument-2.dist-info"), "ab"),
+    ]:
+        step()
+        assert (run("jobs.txt", *CPUS), ran()) == (0, list(expected))
+    assert "after the loss of a.out" in capsys.readouterr().err

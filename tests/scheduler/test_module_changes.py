@@ -27,9 +27,13 @@ options, scaler, args = Options(), Scaler(), argparse.Namespace(n=1)
 state = types.SimpleNamespace(gain=1)
 loaded = json.loads('{"a": {"b": 1}}')
 LIMIT = int(os.getenv("NO_SUCH_LIMIT", 1))
-PID, MEAN, TABLE = os.getpid(), None, np.zeros(2)
+PID, MEAN, TABLE, KINDS = os.getpid(), None, np.zeros(2), {}
 
 def configure(gain): state.gain = gain
+def load():
+    global MEAN
+    MEAN = np.arange(2)
+def register(f): KINDS[f.__name__] = f
 def score(x): return x
 """,
     "work": """
@@ -43,7 +47,7 @@ def look():
     return repr([
         options, conf.Flags.DEPTH, conf.Flags.name(), vars(conf.scaler), conf.args, conf.state, loaded,
         LIMIT, conf.LIMIT, conf.MEAN, conf.TABLE, score(1), conf.score(1), np.ptp([1, 3]), np.sqrt(4),
-        statistics.median([1]), median([1]),
+        statistics.median([1]), median([1]), list(conf.KINDS),
     ])
 """,
     "fixes": """
@@ -70,8 +74,10 @@ CHANGES = [
     "for key in ['n']: setattr(conf.args, key, 2)",
     "conf.configure(3)",
     "conf.loaded['a']['b'] = 2",
-    "conf.LIMIT, conf.MEAN = 7, np.ones(2)",
-    "conf.TABLE[0] = 4",
+    "conf.load()",
+    "@conf.register\ndef kind(): pass",
+    "conf.LIMIT, conf.TABLE = 7, np.ones(2)",
+    "conf.MEAN[0] = 4",
     "old = conf.score; conf.score = functools.wraps(old)(lambda x: old(x) + 1)",
     "conf.score = functools.wraps(old)(lambda x: old(x) + 2)",
     "root = np.sqrt; np.sqrt = lambda x: -root(x)",
@@ -114,3 +120,37 @@ def test_a_kept_result_is_not_reused_after_a_change():
     for change in ("", "options.rate = 2", "np.ptp = lambda x: 5", "np.ptp = lambda x: 6"):
         check = "assert gpujobs.task_parallel(work.look, [()], ['cpu'], run_dir='run') == [work.look()]"
         assert ["reusing" in run(f"{START}{change}\n{check}") for _ in range(2)] == [False, True]
+
+
+def test_globals_that_setup_assigns_or_edits_reach_the_scripts_functions():
+    script = """
+import gpujobs, types
+GAIN, MODELS, state, OFFSET = 1, {}, types.SimpleNamespace(ready=False), 0
+def setup(device):
+    global GAIN, NEW
+    GAIN, NEW, MODELS["net"], state.ready = 2 + OFFSET, 3, 4, True
+def job(): return GAIN, NEW, MODELS, state.ready, OFFSET
+for seed in (None, 1):
+    OFFSET = 0
+    with gpujobs.DevicePool(["cpu"], setup=setup, seed=seed) as pool:
+        OFFSET = 5
+        assert pool.submit(job).result() == (2, 3, {"net": 4}, True, 5)
+"""
+    assert run(script) == ""
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("lambda _: rng.random(), [1, 2]", "copies of one random generator"),
+        ("lambda r: r.normal(), [rng, rng]", "copies of one random generator"),
+        ("lambda r: r.normal(), rng.spawn(2)", ""),
+        ("lambda _: np.random.rand(), [1]", "pass seed="),
+        ("lambda _: np.random.rand(), [1], seed=0", ""),
+        ("lambda n: np.random.default_rng(n).random(), [1]", ""),
+    ],
+)
+def test_draws_that_differ_from_a_loops_get_a_note(call, words):
+    start = "import gpujobs, numpy as np\nnp.random.seed(0)\nrng = np.random.default_rng(0)\n"
+    said = run(f"{start}gpujobs.task_parallel({call}, device_list=['cpu'])")
+    assert words in said and said.count("\n") == bool(words)

@@ -27,13 +27,13 @@ class EditCheck:
                 function.__globals__.get(name) for name in function.__code__.co_names if name[0] != "_"
             ]
         self._values = values[:_MOST]
-        self._before = list(map(_mark, self._values))
+        self._before = list(map(mark, self._values))
 
     def finds_edit(self) -> bool:
-        return self._before != list(map(_mark, self._values))
+        return self._before != list(map(mark, self._values))
 
 
-def _mark(value: Any) -> object:
+def mark(value: Any) -> object:
     """Something quick to get that an edit changes."""
     kind = type(value)
     if kind in (list, dict):

@@ -13,6 +13,7 @@ from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, open_engine
 from gpujobs.scheduler.jobs.file_use import Watched
 from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.random_draws import warn_of_draws
 from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes
 from gpujobs.scheduler.workers.preload import frameworks_in
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
@@ -49,6 +50,7 @@ def task_parallel(
     check_function("f", f)
     check_jobs(jobs)
     options, collect = JobOptions.checked(timeout, retries, seed), collects_errors(on_error)
+    warn_of_draws(f, options.seed, setup, jobs)
     total = len(jobs) if isinstance(jobs, Sized) else None
     results = _Results()
     with exit_on_sigterm(), ExitStack() as stack:

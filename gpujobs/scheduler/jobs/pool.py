@@ -14,6 +14,7 @@ from gpujobs.errors import check_function
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
+from gpujobs.scheduler.jobs.random_draws import warn_of_draws
 from gpujobs.scheduler.jobs.submission import JobOptions
 from gpujobs.scheduler.workers.preload import frameworks_in
 
@@ -52,19 +53,21 @@ class DevicePool(Executor):
             preload=frameworks_in(setup),
         )
         self._dispatcher = self._engine.dispatcher
+        self._setup = setup
+        self._checked: set[object] = set()
         _dispatchers.add(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close, wait=False).atexit = False
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` with the arguments as they are now."""
-        check_function("fn", fn)
+        self._check("fn", fn)
         return self._engine.submit(partial(fn, **kwargs) if kwargs else fn, args, self._options)
 
     def imap(
         self, f: Callable[..., Any], jobs: Iterable[Any], *, on_error: Literal["raise", "collect"] = "raise"
     ) -> Iterator[Any]:
         """The results of `f` in job order, reading at most 20,000 jobs ahead of the one asked for."""
-        check_function("f", f)
+        self._check("f", f, jobs)
         check_jobs(jobs)
         reader = JobReader(self._engine, f, enumerate(jobs), self._options, is_fixed(jobs))
         return self._while_alive(reader.in_order(collects_errors(on_error)))
@@ -77,12 +80,18 @@ class DevicePool(Executor):
         chunksize: int = 1,
     ) -> Iterator[T]:
         """As any executor's, but tiny jobs are batched by themselves, so `chunksize` is ignored."""
-        check_function("fn", fn)
+        self._check("fn", fn)
         jobs = enumerate(zip(*iterables, strict=False))
         reader = JobReader(self._engine, fn, jobs, self._options, all(map(is_fixed, iterables)))
         reader.deadline = None if timeout is None else time.monotonic() + timeout
         reader.read_all()
         return self._while_alive(reader.in_order(collect=False))
+
+    def _check(self, name: str, f: Any, jobs: Any = None) -> None:
+        check_function(name, f)
+        if (code := getattr(getattr(f, "func", f), "__code__", None)) not in self._checked:
+            self._checked.add(code)
+            warn_of_draws(f, self._options.seed, self._setup, jobs)
 
     def _while_alive(self, results: Iterator[Any]) -> Iterator[Any]:
         yield from results  # this frame holds the pool, which the caller may have let go of

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from types import FunctionType
 from typing import Any
 
 from gpujobs.devices import current_device
@@ -17,6 +18,7 @@ from gpujobs.scheduler import large_arguments
 from gpujobs.scheduler.jobs import file_use
 from gpujobs.scheduler.jobs.lost_edits import REMARK, EditCheck
 from gpujobs.scheduler.jobs.messages import JobResults, Left, Ready, Remark, RunJobs
+from gpujobs.scheduler.jobs.setup_globals import SetupGlobals
 from gpujobs.scheduler.pickling import NUMBERS, Packed, is_plain, pack_result
 from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.shared_memory import Segment
@@ -42,13 +44,16 @@ def serve(channel: Channel, progress: Segment, setup: Packed | None, limit: floa
     global _rank
     extras: dict[str, Any] = {"device": current_device()}
     try:
+        function: Any = setup and setup.unpack()
+        shared = SetupGlobals(function)
         if setup:
-            extras["state"] = setup.unpack()(current_device())
+            extras["state"] = function(current_device())
+            shared.setup_has_run()
     except BaseException as error:
         channel.send(Left(Failure.of(error, "setup raised")))
         return
     channel.send(Ready())
-    runner = _JobRunner(channel, progress, extras)
+    runner = _JobRunner(channel, progress, extras, shared)
     watched: SimpleQueue[_RunningBatch] = SimpleQueue()
     watcher = threading.Thread(target=_watch, args=(watched, limit), name="gpujobs-watcher", daemon=True)
     while True:
@@ -106,10 +111,12 @@ def _watch(batches: SimpleQueue[_RunningBatch], limit: float) -> None:
 
 
 class _JobRunner:
-    def __init__(self, channel: Channel, progress: Segment, extras: dict[str, Any]) -> None:
+    def __init__(
+        self, channel: Channel, progress: Segment, extras: dict[str, Any], shared: SetupGlobals
+    ) -> None:
         self._progress = memoryview(progress.memory).cast("d")
         self._channel, self._extras, self._pid = channel, extras, os.getpid()
-        self._seeder = Seeder()
+        self._seeder, self._shared = Seeder(), shared
         self._unchecked: Any = None
         self._checked: set[str] = set()
         """The functions, by name, whose first job has had an `EditCheck`."""
@@ -126,6 +133,7 @@ class _JobRunner:
                 if message.script:
                     follow(message.script)
                 self._call = _taking_a_job(function := message.function.unpack(), self._extras)
+                self._shared.give_to(function)
                 if (name := str(getattr(function, "__qualname__", ""))) not in self._checked:
                     self._checked.add(name)
                     self._unchecked = function
@@ -187,8 +195,11 @@ def _flush_output() -> None:
 def _taking_a_job(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
     """Wrap `function` to take one job. It gets the extras that it names, and `state` also by `**kwargs`."""
     parameters: dict[str, inspect.Parameter] = {}
-    with suppress(TypeError, ValueError):  # some built-ins have no signature
-        parameters = dict(inspect.signature(function).parameters)
+    code = function.__code__ if type(function) is FunctionType and not vars(function) else None
+    # A pool's `submit` sends the function each time, and asking for a signature takes longer than a tiny job.
+    if not code or code.co_flags & inspect.CO_VARKEYWORDS or extras.keys() & code.co_varnames:
+        with suppress(TypeError, ValueError):  # some built-ins have no signature
+            parameters = dict(inspect.signature(function).parameters)
     bound = function.keywords if isinstance(function, partial) else {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     takes = {*parameters, "state"} if takes_any else set(parameters)

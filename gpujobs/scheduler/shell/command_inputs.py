@@ -14,7 +14,16 @@ from itertools import pairwise
 from string import Template
 from typing import NamedTuple
 
-from gpujobs.scheduler.inputs import digest, module_files, stamp, variables_named, with_imports
+from gpujobs.scheduler.inputs import (
+    OUTPUT,
+    digest,
+    module_files,
+    package_version,
+    packages_imported,
+    stamp,
+    variables_named,
+    with_imports,
+)
 from gpujobs.scheduler.own_modules import is_own
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.statements import words_of
@@ -24,6 +33,8 @@ SMALL = 1 << 20
 SOURCES = (".py", ".sh", ".bash", ".r", ".jl", ".m", ".pl", ".lua", ".js", ".yaml", ".yml", ".toml", ".ini")
 MOST_NAMED = 2000
 _QUOTED = re.compile(r"""["']([\w.*~/@+=-]{2,})["']""")
+_TEMPLATE = re.compile(r"""["']([\w.~/@+=-]*(?:(?:\{[^{}"']*\}|%\w+?)[\w.~/@+=-]*)+)["']""")
+_FIELD = re.compile(r"\{[^{}]*\}|%\d*[sd]")
 _WORD = re.compile(r"[\w.*~/@+-]{2,}")
 _PROGRAM = re.compile(r"(?:^|[;&|]\s*|\benv\s+)(?:\w+=\S*\s+)*([\w.-]+)(?=\s|$)")
 
@@ -53,7 +64,9 @@ def file_state(path: str) -> FileState | None:
 
 
 def current_digest(name: str) -> str | None:
-    """Of a path, of a variable as `$NAME`, or of a program's place as `$(NAME)`."""
+    """Of a path, a variable as `$NAME`, a program's place as `$(NAME)`, or a package as `import NAME`."""
+    if name.startswith("import "):
+        return package_version(name.removeprefix("import ")) or ""
     if not name.startswith("$"):
         return (state := file_state(name)) and state.digest
     value = shutil.which(name[2:-1]) if name.startswith("$(") else os.getenv(name[1:])
@@ -61,7 +74,7 @@ def current_digest(name: str) -> str | None:
 
 
 def inputs_of(command: Command) -> tuple[dict[str, FileState], set[str]]:
-    """What it names, what its scripts import and name in turn, and the variables that any of them read."""
+    """What it names, what its scripts import and name in turn, and their variables and packages."""
     paths = list(dict.fromkeys(candidates(command.script)))
     folders = list(dict.fromkeys(["", *_folders(command.script)]))
     searched = [*folders, *filter(None, os.getenv("PYTHONPATH", "").split(":"))]
@@ -78,6 +91,7 @@ def inputs_of(command: Command) -> tuple[dict[str, FileState], set[str]]:
             variables.add("PYTHONPATH")
             searched += {os.path.dirname(path)}.difference(searched)
             more = [*with_imports([path], searched), *_QUOTED.findall(state.text)]
+            more += _filled(_TEMPLATE.findall(state.text), command)
         elif path.endswith((".sh", ".bash")):
             more = list(candidates(state.text))
         else:
@@ -87,9 +101,31 @@ def inputs_of(command: Command) -> tuple[dict[str, FileState], set[str]]:
             : max(0, named + MOST_NAMED - len(paths))
         ]
         seen.update(more)
-    return states, {f"${name}" for name in variables} | {
-        f"$({name})" for name in _PROGRAM.findall(command.text)
-    }
+    scripts = [path for path in states if path.endswith(".py")]
+    others = {f"import {name}" for name in packages_imported(scripts) if package_version(name)}
+    others.update(f"$({name})" for name in _PROGRAM.findall(command.text))
+    return states, others | {f"${name}" for name in variables}
+
+
+def _filled(templates: list[str], command: Command) -> Iterator[str]:
+    """The files that a text such as `scans/{name}.npy` means: for a word of the command, or else any."""
+    words = {word.rpartition("=")[2] for _, _, word in _expanded(command.script)} if templates else ()
+    for template in templates:
+        parts = _FIELD.split(template)
+        if re.search(r"\w/|\.\w", "".join(parts)):
+            named = [path for word in sorted(words) if word and os.path.exists(path := word.join(parts))]
+            yield from named or ["*".join(parts)] * bool(parts[0].strip("/"))
+
+
+def outputs_of(command: Command, inputs: dict[str, str]) -> dict[str, str]:
+    """What a finished command names and has made or changed. What it appends to may be a shared log."""
+    targets: dict[bool, set[str]] = {True: set(), False: set()}
+    for folder, previous, word in _expanded(command.script):
+        if previous in (">", "&>", "tee", ">>", "&>>", "-a"):
+            targets[">>" in previous or previous == "-a"].add(os.path.join(folder, word))
+    paths = targets[False].union(candidates(command.script)) - targets[True] - inputs.keys()
+    made = (path for path in sorted(paths) if os.path.exists(path) and stamp(path))
+    return {OUTPUT + path: "exists" for path in made}
 
 
 def _folders(command: str) -> Iterator[str]:

@@ -24,6 +24,8 @@ class Command:
     """If there are any, they are run as they are, and no shell sees them."""
     setup: str = ""
     """The lines that its shell runs first."""
+    waits: bool = False
+    """It starts, as do all later ones, only when those before it have ended."""
 
     @property
     def script(self) -> str:

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from gpujobs.errors import GpujobsError
-from gpujobs.scheduler.shell.command_inputs import file_state, inputs_of
+from gpujobs.scheduler.shell.command_inputs import file_state, inputs_of, outputs_of
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.statements import bash
 from gpujobs.scheduler.workers.process import Death
@@ -23,7 +23,7 @@ class CommandError(GpujobsError):
 
 
 def execute(command: Command, log: str) -> tuple[dict[str, str], set[str]]:
-    """Run it with its output appended to `log`. Return its inputs' first digests, and its variables."""
+    """Run it with its output appended to `log`. Return the states of its files, and its variables."""
     before, variables = inputs_of(command)
     words = command.words or (bash(), "-c", command.script)
     with open(log, "a+b", buffering=0) as file:
@@ -39,7 +39,7 @@ def execute(command: Command, log: str) -> tuple[dict[str, str], set[str]]:
     if code:
         raise CommandError(str(Death(code)), last_lines(log, start))
     files = {path: old.digest for path, old in before.items() if old.is_source or file_state(path) == old}
-    return files, variables
+    return files | outputs_of(command, files), variables
 
 
 def last_lines(log: str, start: int = 0) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
+from gpujobs.scheduler.inputs import with_imports
 from gpujobs.scheduler.shell.command_inputs import SMALL, SOURCES, candidates
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.text import note, printable
@@ -14,7 +15,10 @@ _MASK = re.compile(
     r"""(?!=|["']?\$\{?CUDA_VISIBLE_DEVICES|["']{2}|["']?-1|\s)|unset CUDA_VISIBLE_DEVICES)""",
     re.M,
 )
-_NUMBER = re.compile(r"(?:\bcuda:|(?<!\S)--?(?:gpu|device|cuda)(?:[-_](?:ids?|index|device))?[= ]+)(\d+)\b")
+_NUMBER = re.compile(
+    r"(?:\bcuda:|(?<!\S)(?:--?|(?=\w+=))(?:gpu|device|cuda)"
+    r"(?:[-_]?(?:ids?|idx|index|device))?[= ]+)(?:\d+,)*(\d+)\b"
+)
 MOST_SEARCHED = 200
 """Commands whose scripts are read too."""
 
@@ -37,7 +41,8 @@ def _in_commands(commands: Sequence[Command], gpus_per_job: int) -> str:
 
 def _in_scripts(commands: Sequence[Command]) -> str:
     named = (path for command in islice(commands, MOST_SEARCHED) for path in candidates(command.script))
-    for path in dict.fromkeys(path for path in named if path.endswith(SOURCES)):
+    sources = dict.fromkeys(path for path in named if path.endswith((*SOURCES, ".env")))
+    for path in [*sources, *with_imports((path for path in sources if path.endswith(".py")), [""])]:
         with suppress(OSError, ValueError), open(path, errors="replace") as file:
             if "CUDA_VISIBLE_DEVICES" in (text := file.read(SMALL)) and _MASK.search(text):
                 return _overrides(printable(path))

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from gpujobs.errors import JobError
 from gpujobs.log.rundir import RunDir, open_run, read_manifest
 from gpujobs.log.stored import append_lines, read_lines, read_record
 from gpujobs.log.tracker import Tracker
+from gpujobs.scheduler.inputs import describe_change, note_unchecked
 from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader
 from gpujobs.scheduler.jobs.parallel import track, track_outcomes
@@ -29,6 +31,7 @@ from gpujobs.scheduler.shell.command_inputs import current_digest
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
 from gpujobs.scheduler.shell.named_gpus import warn_of_named_gpus
+from gpujobs.scheduler.shell.order import Order
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import counted, duration, note, printable, table
 
@@ -47,7 +50,8 @@ class CommandRecord:
     seconds: float | None = None
     reason: str = ""
     files: dict[str, str] = field(default_factory=dict)
-    """The digests of its inputs: paths, variables as `$NAME`, and the places of programs as `$(NAME)`."""
+    """The digests of its inputs: paths, variables as `$NAME`, and the places of programs as `$(NAME)`.
+    Its outputs are here as `>PATH`."""
 
 
 def run_folder(log_dir: Path, name: str, origin: str, commands: Sequence[Command] = ()) -> Path:
@@ -78,7 +82,8 @@ def run_commands(
     """Run those that have not succeeded yet, and return what became of all."""
     with ExitStack() as stack:
         run = stack.enter_context(open_run(folder, "commands"))
-        entries = _plan(commands, run, {} if fresh else read_entries(run.path))
+        order = Order(commands)
+        entries = _plan(commands, order, run, {} if fresh else read_entries(run.path))
         todo = {i: (commands[i], entry.log) for i, entry in enumerate(entries) if entry.state == "waiting"}
         if reused := len(entries) - len(todo):
             note(f"reusing {reused:,} of {len(entries):,} jobs, which are done; --fresh runs them again")
@@ -91,9 +96,12 @@ def run_commands(
         engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
-        reader = JobReader(engine, execute, todo.items(), options, fixed=True)
-        reader.batched = False  # so that no command runs twice because its neighbour timed out
-        reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
+        for _, stage in groupby(sorted(todo, key=order.stages.__getitem__), order.stages.__getitem__):
+            reader = JobReader(
+                engine, execute, [(index, todo[index]) for index in stage], options, fixed=True
+            )
+            reader.batched = False  # so that no command runs twice because its neighbour timed out
+            reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
     return entries
 
 
@@ -114,27 +122,35 @@ def _append_entries(folder: Path, entries: list[CommandRecord]) -> None:
     append_lines(folder / COMMAND_LOG, (json.dumps(vars(entry)) for entry in entries))
 
 
-def _plan(commands: Sequence[Command], run: RunDir, earlier: dict[str, CommandRecord]) -> list[CommandRecord]:
+def _plan(
+    commands: Sequence[Command], order: Order, run: RunDir, earlier: dict[str, CommandRecord]
+) -> list[CommandRecord]:
     """An entry for each command: the earlier one if that still holds, else one that is waiting."""
     digest_now = cache(current_digest)
     changes: list[str] = []
     counts: Counter[str] = Counter()
-    entries = []
+    keys, stale = [], set()
     for index, command in enumerate(commands):
         counts[command.script] += 1  # equal lines are separate jobs
         key = _digest(command.script, str(counts[command.script]))[:32]
+        keys.append(key)
         entry = earlier.get(key)
         changed = entry and next((name for name, old in entry.files.items() if digest_now(name) != old), None)
         changes += [changed] if changed else []
         if not entry or entry.state != "done" or changed:
-            log = run.path / "logs" / f"{index:04}-{key[:8]}.log"
-            entry = CommandRecord(key, time.time(), "waiting", command.text, str(log))
-        entries.append(entry)
+            stale.add(index)
     if changes:
         others = " and more" if len(set(changes)) > 1 else ""
         count = counted(len(changes), "finished jobs")
-        note(f"running {count} again, after a change to {printable(changes[0])}{others}")
-    return entries
+        note(f"running {count} again, after {describe_change(changes[0])}{others}")
+    stale = order.with_dependents(stale)
+    note_unchecked(earlier[key].files for index, key in enumerate(keys) if index not in stale)
+
+    def waiting(index: int, key: str) -> CommandRecord:
+        log = run.path / "logs" / f"{index:04}-{key[:8]}.log"
+        return CommandRecord(key, time.time(), "waiting", commands[index].text, str(log))
+
+    return [waiting(index, key) if index in stale else earlier[key] for index, key in enumerate(keys)]
 
 
 def _begin(run: RunDir, label: str, waiting: list[CommandRecord]) -> None:

@@ -3,10 +3,12 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.commands import Command, check_count
+from gpujobs.scheduler.shell.loops import unrolled
+from gpujobs.scheduler.shell.order import is_trivial
 from gpujobs.scheduler.shell.statements import as_setup, is_setup, sets_up_for_others, skeleton, statements
 from gpujobs.text import note
 
@@ -16,7 +18,6 @@ LONGEST_COMMAND = 128 * 1024 - 1
 _VARYING = re.compile(r"(\$\(|`)\s*(date|mktemp|uuidgen|shuf)\b|\$\{?RANDOM\b|\$\$")
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
 _OWN_NAME = re.compile(r"\$\{BASH_SOURCE(\[0\])?\}|\$BASH_SOURCE\b")
-_WAIT = "is a wait, but later lines don't wait for earlier ones; if they must, make two runs"
 _VARIES = "runs before each job, and gives each another value; export the value before the run"
 _LOOP = "is a loop, which runs as one job on one device; to spread it, echo its commands into gpujobs run"
 _MIXED = "both works and sets up the shell, which then affects no other line; if it should, split the line"
@@ -36,7 +37,8 @@ def read_commands(data: bytes, source: str) -> list[Command]:
     notes: dict[str, int] = {}
     commands = []
     lines = re.split(r"\r\n|\r|\n", text.rstrip())
-    for number, setup, job in _jobs(statements(lines, source), text.startswith("#!"), notes):
+    found = list(unrolled(statements(lines, source)))
+    for number, setup, job, waits in _jobs(found, text.startswith("#!"), notes):
         if re.search(r"\$\{?0|BASH_SOURCE", re.sub(r"'[^'\n]*'", "", setup + job)):
             setup, job = (
                 f"BASH_ARGV0={shlex.quote(source)}\n{_OWN_NAME.sub('${0}', setup)}",
@@ -48,7 +50,7 @@ def read_commands(data: bytes, source: str) -> list[Command]:
                 f"{source}, line {number}, {what} over 128 kB, which Linux can't run; use a script"
             )
         # The same bytes in any locale.
-        commands.append(Command(os.fsdecode(job.encode()), setup=os.fsdecode(setup.encode())))
+        commands.append(Command(os.fsdecode(job.encode()), setup=os.fsdecode(setup.encode()), waits=waits))
     if not commands:
         raise InputError(f"{source} holds no commands; give one on each line")
     check_count(len(commands), source)
@@ -58,19 +60,25 @@ def read_commands(data: bytes, source: str) -> list[Command]:
 
 
 def _jobs(
-    found: Iterable[tuple[int, str]], in_script: bool, notes: dict[str, int]
-) -> Iterator[tuple[int, str, str]]:
-    """Each job's line, its set-up and its text. `notes` gets what may surprise, with the first such line."""
-    setup, begun = "", False
+    found: list[tuple[int, str]], in_script: bool, notes: dict[str, int]
+) -> Iterator[tuple[int, str, str, bool]]:
+    """Each job's line, set-up and text, and whether it waits. `notes` gets what may surprise, by its line."""
+    setup, begun, waits = "", False, False
+    outlines = [skeleton(text) for _, text in found]
+    # A writer who says what runs in the background means the other lines to run in turn.
+    in_background = sum(outline.endswith("&") for outline in outlines)
+    in_turn = in_background > 1 or (in_background and "wait" in outlines)
     pending: list[tuple[int, str]] = []
     if_followed: dict[str, int] = {}
-    for number, text in found:
-        outline = skeleton(text)
+    for (number, text), outline in zip(found, outlines, strict=True):
         if outline in ("exit", "exit 0"):
             break
-        if re.fullmatch(r"wait( [^;&|\n]*)?", outline):
-            if_followed.setdefault(_WAIT, number)
-        elif is_setup(text) or (
+        waits = waits or (begun and bool(re.match(r"wait($|[ ;])", outline)))
+        if re.fullmatch(r"wait( [^;&|\n]*)?", outline) or re.fullmatch(
+            r"[\w\[\]$]+\+?=\(?\"?\$!\"?\)?", text
+        ):
+            continue
+        if is_setup(text) or (
             not begun and re.fullmatch(r"((\[|test )[^;&|\n]*(\|\||&&) )?mkdir -p [^;&|\n]*", outline)
         ):
             pending.append((number, text))
@@ -84,13 +92,16 @@ def _jobs(
             else:
                 notes |= if_followed
             notes |= {remark: line for remark, line in if_followed.items() if remark != _MIXED}
-            if "\n" in text and re.match(r"(for|while|until)\b", outline):
+            is_much = "\n" in text or _BACKGROUND.search(outline) or len(found) == 1
+            if is_much and re.match(r"for\b|(while|until)\b(?!.*\bsleep\b)", outline):
                 notes.setdefault(_LOOP, number)
-            yield number, setup, _in_foreground(text, outline)
+            yield number, setup, _in_foreground(text, outline), waits
+            blocks = in_turn and not outline.endswith("&") and not is_trivial(outline)
+            waits = bool(blocks or re.search(r"&[\s;]*(done[\s;]*)+wait$", outline))
     # With no job to prepare, a line such as `source experiment.sh` is the work itself.
     for number, text in pending:
         if not begun or re.search(r"(^|[;&|])\s*(source|\.|mkdir) |\$\(|`", text):
-            yield number, setup, text
+            yield number, setup, text, waits
         if not re.match(r"(source|\.|mkdir) ", text):
             setup += f"{as_setup(text)}\n"
 
