@@ -1,17 +1,21 @@
-"""Prefetching, beside PyTorch's `DataLoader` with as many persistent workers."""
+"""Prefetching, beside PyTorch's `DataLoader` with as many persistent workers, and augmentation."""
 
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import Row, alternate, figures
-from gpujobs.loaders import ArrayLoader, FileLoader, Loader, prefetch
+from gpujobs.autotrain.segmentation import Segmentation
+from gpujobs.loaders import ArrayLoader, FileLoader, Loader, RandomMirror, prefetch
+from gpujobs.scheduler.workers.startup import keep_heap
 
 STEP = 0.020
+CROPS = 100
 
 
 def compute(seconds: float) -> None:
@@ -97,4 +101,70 @@ def large(rounds: int) -> Iterator[Row]:
         yield _throughput("64 stored images, cropped to 224² and mirrored", loader, rounds)
 
 
-BENCHMARKS = {"overlap": overlap, "small": small, "large": large}
+def _peer_augmentation() -> Any:
+    """batchgeneratorsv2's steps, with the chances and ranges of `gpujobs train`."""
+    from batchgeneratorsv2.transforms.intensity import brightness, gamma, gaussian_noise
+    from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
+    from batchgeneratorsv2.transforms.spatial import mirroring, spatial
+    from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+    from batchgeneratorsv2.transforms.utils.random import RandomTransform
+
+    turns = {"p_rotation": 1, "rotation": (-np.radians(20), np.radians(20))}
+    zooms = {"p_scaling": 1, "scaling": (1 / 1.2, 1.2), "p_synchronize_scaling_across_axes": 1}
+    affine = spatial.SpatialTransform(
+        (128,) * 3, 0, False, mode_seg="nearest", padding_mode_image="reflection", **turns, **zooms
+    )
+    return ComposeTransforms(
+        [
+            RandomTransform(affine, 0.7),
+            mirroring.MirrorTransform((0, 1, 2)),
+            RandomTransform(gamma.GammaTransform((1 / 1.5, 1.5), 0, False, 1, p_retain_stats=1), 0.5),
+            RandomTransform(GaussianBlurTransform((0.32, 0.8), True, True), 0.2),
+            brightness.MultiplicativeBrightnessTransform((0.75, 1.25), False),
+            brightness.BrightnessAdditiveTransform(0, 0.1),
+            gaussian_noise.GaussianNoiseTransform((0, 0.15)),
+        ]
+    )
+
+
+def augmentation(rounds: int) -> Iterator[Row]:
+    """CPU seconds on one thread, with the allocator set as in a loader process."""
+    import torch
+
+    image = np.random.default_rng(0).standard_normal((1, 128, 128, 128), np.float32)
+    labels = (image[0] > 1).astype(np.int16)
+
+    def ours(rng: np.random.Generator) -> Any:
+        sample = image.copy(), labels.copy()
+        for step in (Segmentation.affine, RandomMirror(), Segmentation.intensity):
+            sample = step(*sample, rng=rng)
+        return [np.ascontiguousarray(part) for part in sample]
+
+    def contender(augment: Callable[[np.random.Generator], Any]) -> Callable[[], float]:
+        rng = np.random.default_rng(0)
+
+        def run() -> float:
+            started = time.process_time()
+            for _ in range(CROPS):
+                augment(rng)
+            return (time.process_time() - started) / CROPS
+
+        return run
+
+    contenders = {"gpujobs": contender(ours)}
+    if find_spec("batchgeneratorsv2"):
+        peer = _peer_augmentation()
+        contenders["batchgeneratorsv2"] = contender(
+            lambda _: peer(image=torch.tensor(image), segmentation=torch.tensor(labels[None]))
+        )
+    keep_heap()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = alternate(contenders, rounds)
+    torch.set_num_threads(threads)
+    own, workload = seconds["gpujobs"], "default augmentation of a 128³ crop and its labels, CPU time"
+    met = own <= 0.060 and own == min(seconds.values())
+    yield Row(workload, figures(seconds), f"{own * 1000:.0f} ms", "60 ms, and the fastest", met)
+
+
+BENCHMARKS = {"overlap": overlap, "small": small, "large": large, "augmentation": augmentation}

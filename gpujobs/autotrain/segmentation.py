@@ -15,7 +15,7 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
-from gpujobs.loaders.base import Loader
+from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import LabelMap, label_axes, open_for_training, read_blocks
@@ -152,8 +152,9 @@ class _NumberedCrops(CropLoader):
         super().__init__(*arguments, **options)
         self._values = values
 
-    def batch(self, epoch: int, index: int) -> Any:
-        x, y = super().batch(epoch, index)
+    @draws_only_from_rng
+    def make(self, epoch: int, index: int, rng: np.random.Generator) -> Any:
+        x, y = super().make(epoch, index, rng)
         numbers = np.full(y.shape, IGNORED, np.int16)
         for number, value in enumerate(self._values):
             numbers[y == value] = number

@@ -2,18 +2,26 @@
 
 Each takes a sample `x` of shape `(C, *size)`. A target whose last axes have that size is a label map, and
 moves with the image; any other target stays as it is.
+
+Drawing is apart from applying, so that a sample can be changed in another process, on its device.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.nested import map_leaves
+from gpujobs.loaders import image_ops
+from gpujobs.loaders.image_ops import floats, library_of
+from gpujobs.nested import leaves, map_leaves
+
+Change = Callable[[Any, Any], tuple[Any, Any]]
+"""One draw of a step. It takes a sample's `x` and `y`, as arrays or tensors, and leaves them as they were."""
 
 
 class _Step(ABC):
@@ -23,8 +31,11 @@ class _Step(ABC):
         x, y = self.apply(np.asarray(x), y, rng)
         return x if y is None else (x, y)
 
+    def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
+        return self.draw(x.shape, rng)(x, y)
+
     @abstractmethod
-    def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]: ...
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Change: ...
 
 
 @dataclass(frozen=True)
@@ -33,9 +44,9 @@ class RandomMirror(_Step):
 
     axes: Sequence[int] | int | None = None
 
-    def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        chosen = tuple(axis - (x.ndim - 1) for axis in _spatial_axes(self.axes, x) if rng.random() < 0.5)
-        return np.flip(x, chosen), _moved(y, x, lambda labels: np.flip(labels, chosen))
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Change:
+        chosen = [axis for axis in _spatial_axes(self.axes, shape) if rng.random() < 0.5]
+        return partial(_mirror, tuple(axis - (len(shape) - 1) for axis in chosen))
 
 
 @dataclass(frozen=True)
@@ -53,12 +64,10 @@ class RandomAffine(_Step):
     def __post_init__(self) -> None:
         _check_fractions(zoom=self.zoom, p=self.p)
 
-    def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        x = _floats(x)
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Change:
         if rng.random() >= self.p:
-            return x, y
-        matrix = self._matrix(x.ndim - 1, _spatial_axes(self.axes, x), rng)
-        return _resampled(x, matrix), _moved(y, x, lambda labels: _resampled(labels, matrix))
+            return partial(_resample, None)
+        return partial(_resample, self._matrix(len(shape) - 1, _spatial_axes(self.axes, shape), rng))
 
     def _matrix(self, rank: int, axes: list[int], rng: np.random.Generator) -> np.ndarray:
         matrix = np.eye(rank)
@@ -89,32 +98,56 @@ class RandomIntensity(_Step):
     def __post_init__(self) -> None:
         _check_fractions(scale=self.scale, gamma=self.gamma)
 
-    def apply(self, x: np.ndarray, y: Any, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        x = _floats(x)
-        if self.gamma and rng.random() < 0.5:
-            x = np.stack([_curved(channel, (1 + self.gamma) ** rng.uniform(-1, 1)) for channel in x])
-        if self.blur and rng.random() < 0.2:
-            from scipy import ndimage
+    def draw(self, shape: tuple[int, ...], rng: np.random.Generator) -> Change:
+        curved = self.gamma and rng.random() < 0.5
+        exponents = ((1 + self.gamma) ** rng.uniform(-1, 1, shape[0])).tolist() if curved else []
+        sigma = float(self.blur * rng.uniform(0.4, 1)) if self.blur and rng.random() < 0.2 else 0.0
+        scales, shifts = rng.uniform(-1, 1, (2, shape[0])) * [[self.scale], [self.shift]]
+        noise = (float(self.noise * rng.random()), int(rng.integers(2**63))) if self.noise else None
+        return _Intensities(exponents, sigma, (1 + scales).tolist(), shifts.tolist(), noise)
 
-            x = ndimage.gaussian_filter(x, self.blur * rng.uniform(0.4, 1), axes=range(1, x.ndim))
-        draws = rng.uniform(-1, 1, (2, len(x), *[1] * (x.ndim - 1)))
-        x = x * np.float32(1 + self.scale * draws[0]) + np.float32(self.shift * draws[1])
+
+@dataclass(frozen=True)
+class _Intensities:
+    exponents: list[float]
+    sigma: float
+    scales: list[float]
+    shifts: list[float]
+    noise: tuple[float, int] | None
+    """Its standard deviation and its key."""
+
+    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+        x = image_ops.contiguous_copy(floats(x))
+        for channel, exponent in zip(x, self.exponents, strict=False):
+            image_ops.apply_gamma(channel, exponent)
+        if self.sigma:
+            x = image_ops.blurred(x, self.sigma)
+        for channel, scale, shift in zip(x, self.scales, self.shifts, strict=True):
+            channel *= scale
+            channel += shift
         if self.noise:
-            x += np.float32(self.noise * rng.random()) * rng.standard_normal(x.shape, np.float32)
+            image_ops.add_noise(x, *self.noise)
         return x, y
 
 
-def _curved(values: np.ndarray, exponent: float) -> np.ndarray:
-    """A gamma curve over the values' own range, which keeps their mean and spread."""
-    low, high = values.min(), values.max()
-    if low == high:
-        return values
-    curved = ((values - low) / (high - low)) ** float(exponent)
-    return (curved - curved.mean()) * (values.std() / curved.std()) + values.mean()
+def _mirror(axes: tuple[int, ...], x: Any, y: Any) -> tuple[Any, Any]:
+    return _moved(x, y, lambda arrays: [library_of(x).flip(array, axes) for array in arrays])
 
 
-def _floats(x: np.ndarray) -> np.ndarray:
-    return x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+def _resample(matrix: np.ndarray | None, x: Any, y: Any) -> tuple[Any, Any]:
+    if matrix is None:
+        return floats(x), y
+    return _moved(floats(x), y, partial(image_ops.resampled, matrix=matrix))
+
+
+def _moved(x: Any, y: Any, move: Callable[[list[Any]], list[Any]]) -> tuple[Any, Any]:
+    """Move the image and its label maps in one call, which finds the coordinates once for all."""
+
+    def is_map(part: Any) -> bool:
+        return tuple(getattr(part, "shape", ())[1 - x.ndim :]) == tuple(x.shape[1:])
+
+    moved = iter(move([x, *(library_of(x).asarray(part) for part in leaves(y) if is_map(part))]))
+    return next(moved), map_leaves(lambda part: next(moved) if is_map(part) else part, y)
 
 
 def _check_fractions(**values: float) -> None:
@@ -123,30 +156,9 @@ def _check_fractions(**values: float) -> None:
             raise InputError(f"{name} must be between 0 and 1, not {value!r}")
 
 
-def _spatial_axes(axes: Sequence[int] | int | None, x: np.ndarray) -> list[int]:
-    rank = x.ndim - 1
+def _spatial_axes(axes: Sequence[int] | int | None, shape: tuple[int, ...]) -> list[int]:
+    rank = len(shape) - 1
     listed = range(rank) if axes is None else np.atleast_1d(axes).tolist()
     if not all(-rank <= axis < rank for axis in listed):
-        raise InputError(f"axes {axes} don't fit a sample of shape {x.shape}, with {rank} after its channels")
+        raise InputError(f"axes {axes} don't fit a sample of shape {shape}, with {rank} after its channels")
     return sorted({axis % rank for axis in listed})
-
-
-def _moved(y: Any, x: np.ndarray, move: Callable[[np.ndarray], np.ndarray]) -> Any:
-    def is_map(part: Any) -> bool:
-        return isinstance(part, np.ndarray) and part.shape[1 - x.ndim :] == x.shape[1:]
-
-    return map_leaves(lambda part: move(part) if is_map(part) else part, y)
-
-
-def _resampled(array: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Apply a matrix about the centre of the last axes."""
-    from scipy import ndimage
-
-    size = array.shape[-len(matrix) :]
-    centre = (np.array(size) - 1) / 2
-    order = int(array.dtype.kind == "f")
-    planes = [
-        ndimage.affine_transform(plane, matrix, centre - matrix @ centre, order=order, mode="mirror")
-        for plane in array.reshape(-1, *size)
-    ]
-    return np.stack(planes).reshape(array.shape)

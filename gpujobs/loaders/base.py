@@ -10,6 +10,7 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.randomness import RandomStream, generator
+from gpujobs.loaders.unfinished import unfinished
 from gpujobs.scheduler.seeding import with_seeded_globals
 
 Augment = Callable[..., Any]
@@ -51,13 +52,25 @@ class Loader(ABC):
 
     def batch(self, epoch: int, index: int) -> Any:
         """One batch, the same whichever process asks and whatever it made before."""
+        return self._build_batch(epoch, index, finished=True)
+
+    def _unfinished_batch(self, epoch: int, index: int) -> Any:
+        """The same, or an `Unfinished` that gives it. A subclass's own `batch` must see the finished one."""
+        if getattr(self.batch, "__func__", None) is not Loader.batch:
+            return self.batch(epoch, index)
+        return self._build_batch(epoch, index, finished=False)
+
+    def _build_batch(self, epoch: int, index: int, finished: bool) -> Any:
         if not 0 <= index < len(self):
             raise IndexError(f"an epoch has {len(self)} batches, so there is no batch {index}")
 
         def build() -> Any:
             rng = generator(self.seed, RandomStream.BATCH, epoch, index)
             batch = self.make(epoch, index, rng)
-            return self._augmented(batch, rng) if self._augments else batch
+            if not self._augments:
+                return batch
+            left = None if finished else unfinished(batch, [step for step, _ in self._augments], rng)
+            return left or self._augmented(batch, rng)
 
         # Seeding takes longer than a small batch does, and only users' code draws from the globals.
         needs_seeding = self._augments or not hasattr(self.make, "draws_only_from_rng")

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.base import Epoch, Loader, epoch_range
 from gpujobs.loaders.foreign import END, InOrder, SeedKey
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
-from gpujobs.loaders.prefetch_pool.pool import Key, PrefetchPool
+from gpujobs.loaders.prefetch_pool.pool import PrefetchPool
 
 
 def prefetch(
@@ -98,16 +98,22 @@ class Prefetcher:
             return self._served.epoch(epoch, start)
         return takewhile(lambda batch: batch is not END, (self._take(epoch, i) for i in count(start)))
 
-    def _take(self, epoch: int, index: int) -> Any:
+    def _unfinished_batch(self, epoch: int, index: int) -> Any:
+        if not self._workers:
+            return self._loader._unfinished_batch(epoch, index)
+        return self._take(epoch, index, finished=self._device is not None)
+
+    def _take(self, epoch: int, index: int, finished: bool = True) -> Any:
         with self._lock:
             try:
                 self._pool = self._pool or self._start_pool()
-                return self._pool.take((epoch, index), self._following(epoch, index))
+                following = [(*each, finished) for each in self._following(epoch, index)]
+                return self._pool.take((epoch, index, finished), following)
             except BaseException:
                 self.close()  # a message may be half read; the next use starts afresh
                 raise
 
-    def _following(self, epoch: int, index: int) -> list[Key]:
+    def _following(self, epoch: int, index: int) -> list[tuple[int, int]]:
         ahead = range(index + 1, index + 1 + self._depth)
         if not isinstance(self._loader, Loader):  # it may have a state, which an epoch not asked for changes
             return [(epoch, number) for number in ahead]
@@ -124,3 +130,21 @@ class Prefetcher:
         ipc = self._ipc and gpu is not None
         placements = [replace(target if ipc else host, rank=rank) for rank in range(self._workers)]
         return PrefetchPool(self._served, placements, gpu, ipc)
+
+
+def leaving_augmentation(loader: Any) -> Any:
+    """The loader for a reader that can finish an `Unfinished` batch. One that isn't ours stays as it is."""
+    ours = loader._loader if isinstance(loader, Prefetcher) else loader
+    own_get = getattr(getattr(loader, "get", None), "__func__", None) in (Loader.get, Prefetcher.get)
+    return _LeavingAugmentation(loader) if isinstance(ours, Loader) and own_get else loader
+
+
+@dataclass
+class _LeavingAugmentation:
+    loader: Loader | Prefetcher
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def get(self, epoch: int = 0, start: int = 0) -> Epoch:
+        return Epoch(self.loader._unfinished_batch, *epoch_range(epoch, start, len(self)))

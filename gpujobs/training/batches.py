@@ -11,6 +11,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
+from gpujobs.loaders.unfinished import Changes, Unfinished
 from gpujobs.nested import leaves, map_leaves
 
 _WEIGHT_KEYS = ("weight", "weights", "sample_weight", "sample_weights")
@@ -30,6 +31,7 @@ class Piece:
     extra: Any = None
     keep_outputs: bool = False
     """Whether the caller wants the model's outputs, for the metrics that it computes itself."""
+    changes: Changes = ()
 
     @property
     def share(self) -> float:
@@ -49,6 +51,8 @@ class Batch:
     """The loss's third argument, such as the samples' weights."""
     dropped: str = ""
     """Names what was left out of the batch, though it seems meant for the loss."""
+    changes: Changes = ()
+    """The augmentation that is left for the replicas to apply."""
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
         """One for each device, or else of `microbatch` samples each. If possible, none has under `least`."""
@@ -67,7 +71,7 @@ class Batch:
         y = x if self.y is self.x else map_leaves(cut, self.y)  # one object travels once
         labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
         extra = None if self.extra is None else map_leaves(cut, self.extra)
-        return Piece(index, x, y, len(group), self.samples, labels, extra)
+        return Piece(index, x, y, len(group), self.samples, labels, extra, changes=cut(self.changes))
 
 
 def joined(nests: Sequence[Any]) -> Any:
@@ -79,7 +83,8 @@ def joined(nests: Sequence[Any]) -> Any:
 def as_one(pieces: Sequence[Piece]) -> Piece:
     x, y = joined([(piece.x, piece.y) for piece in pieces])
     extra = None if pieces[0].extra is None else joined([piece.extra for piece in pieces])
-    return replace(pieces[0], x=x, y=y, extra=extra, samples=sum(piece.samples for piece in pieces))
+    samples, changes = sum(p.samples for p in pieces), [own for p in pieces for own in p.changes]
+    return replace(pieces[0], x=x, y=y, extra=extra, samples=samples, changes=changes)
 
 
 def takes_extra(function: Any) -> bool:
@@ -92,6 +97,8 @@ def takes_extra(function: Any) -> bool:
 
 def parse(batch: Any, to_host: Callable[[Any], Any], with_extra: bool = False) -> Batch:
     """Check one of a loader's batches. `to_host` turns the framework's arrays into something that pickles."""
+    if isinstance(batch, Unfinished):
+        return replace(parse(batch.batch, to_host, with_extra), changes=batch.changes)
     x, y = _inputs_and_targets(batch)
     own_target = y is x
     x = _arrays(x, to_host)

@@ -10,6 +10,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.arrays import ArrayLoader
 from gpujobs.loaders.prefetching import Prefetcher
+from gpujobs.loaders.unfinished import finish
 from gpujobs.nested import leaves
 from gpujobs.training.batches import Batch
 
@@ -19,6 +20,8 @@ MOST_ROWS, MOST_BYTES = 10_000, 32 << 20
 
 def record_of(loader: Any, first: Batch, parse: Callable[[Any], Batch]) -> dict[str, Any]:
     """A digest of the `first` batch and, if they lie ready in arrays, of the `samples` in any order."""
+    # Finished as on the host, so that the record doesn't depend on the devices.
+    first = Batch(*finish(first.x, first.y, first.changes), first.samples)
     record: dict[str, Any] = {"first": sum(_digests(first))}
     row_bytes = sum(array.nbytes for array in leaves((first.x, first.y))) // first.samples
     most = max(1, min(MOST_ROWS, MOST_BYTES // max(1, row_bytes)))

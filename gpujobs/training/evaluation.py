@@ -9,6 +9,7 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.losses import Mean
+from gpujobs.loaders.unfinished import finish
 from gpujobs.nested import leaves, map_leaves
 from gpujobs.scheduler.seeding import seed_host
 from gpujobs.training.batches import Piece, joined, takes_extra
@@ -55,13 +56,13 @@ class Evaluator:
 
     def evaluate(self, piece: Piece, key: int | str, others: Others | None = None) -> Evaluated:
         """With `others`, the loss is the whole batch's. `key` decides the random numbers."""
-        targets = () if self._spec.on_batch else map_leaves(self._learner.to_device, _targets(piece))
+        x, targets = self._on_device(piece)
         if others is None:
             self.seed(key, piece.index)
-            x = map_leaves(self._learner.to_device, piece.x)
             loss, output = self._loss(partial(self._forward, x), x, *self._targets_of("loss", targets))
             return Evaluated(loss, output, targets, self._loss.by_sample)
-        pieces = others(output := self.output(piece, key))
+        self.seed(key, piece.index)
+        pieces = others(output := self._forward(x))
         whole = self._among(pieces, piece, output)
         batch = map_leaves(self._learner.to_device, joined([rows.targets for rows in pieces.values()]))
         self.seed(key, "loss")  # each piece must find the same loss
@@ -72,13 +73,23 @@ class Evaluator:
 
     def output(self, piece: Piece, key: int | str) -> Any:
         self.seed(key, piece.index)
-        return self._forward(map_leaves(self._learner.to_device, piece.x))
+        return self._forward(self._on_device(piece)[0])
+
+    def _on_device(self, piece: Piece) -> tuple[Any, tuple[Any, ...]]:
+        """The input and the targets, with any augmentation that the loader has left to do."""
+        x = map_leaves(self._learner.to_device, piece.x)
+        if self._spec.on_batch:
+            return x, ()
+        y, *extra = map_leaves(self._learner.to_device, _targets(piece))
+        x, y = finish(x, y, piece.changes)
+        return x, (y, *extra)
 
     def rows(self, piece: Piece, output: Any) -> Rows:
         def has_rows(leaf: Any) -> bool:
             return self._learner.is_array(leaf) and leaf.shape[:1] == (piece.samples,)
 
-        return Rows([self._to_host(a) if has_rows(a) else None for a in leaves(output)], _targets(piece))
+        targets = map_leaves(self._to_host, self._on_device(piece)[1]) if piece.changes else _targets(piece)
+        return Rows([self._to_host(a) if has_rows(a) else None for a in leaves(output)], targets)
 
     def _among(self, pieces: dict[int, Rows], piece: Piece, output: Any) -> Any:
         """The whole batch's output, in which only this piece's rows have a gradient.

@@ -105,7 +105,7 @@ class _Trial:
 
 
 def _as_batch(piece: Piece) -> Batch:
-    return Batch(piece.x, piece.y, piece.samples, extra=piece.extra)
+    return Batch(piece.x, piece.y, piece.samples, extra=piece.extra, changes=piece.changes)
 
 
 def _close(first: np.ndarray | None, second: np.ndarray | None, tolerance: float) -> bool:

@@ -13,6 +13,7 @@ from gpujobs.devices import DeviceList, place, thread_share
 from gpujobs.errors import GpujobsError, InputError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.kernels.frameworks.schedule import Schedule
+from gpujobs.loaders.prefetching import leaving_augmentation
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.seeding import generators_restored, seed_host
@@ -165,7 +166,9 @@ class TrainingCall:
     def run(self, launcher: Launcher) -> tuple[History, State]:
         """The history, and the replicas' state at the end."""
         launcher.prepare(self.spec)
-        reader, validation, held_out = self._reader(self.loader, "loader"), None, None
+        on_gpus = self.spec.learner.AUGMENTS and all(each.device.is_gpu for each in launcher.placements)
+        loader = leaving_augmentation(self.loader) if on_gpus else self.loader
+        reader, validation, held_out = self._reader(loader, "loader"), None, None
         if self.validate is not None:
             held_out = (validation := self._reader(self.validate, "validate")).first()
         with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:

@@ -11,6 +11,8 @@ from gpujobs.autotrain import configure, file_pairs
 from gpujobs.autotrain.classification import Classification
 from gpujobs.autotrain.dataset import BatchChoices, epoch_batches
 from gpujobs.autotrain.segmentation import Segmentation
+from gpujobs.loaders.prefetching import leaving_augmentation
+from gpujobs.loaders.unfinished import finish
 from tests.autotrain.scans import save_scans, scan, train_options
 
 
@@ -252,3 +254,10 @@ def test_labels_that_are_marked_as_missing_must_be_ignored():
     with pytest.raises(InputError, match="--ignore-label 255"):
         Segmentation(train_options(**given))
     assert Segmentation(train_options(**given, ignore_label=255)).values == [0, 1]
+
+
+def test_a_segmentation_s_large_crops_can_be_augmented_on_a_gpu():
+    save_scans(2, shape=(10, 16, 16))
+    _, _, (training, _) = planned(patch=[512, 512])
+    left = next(iter(leaving_augmentation(training).get()))
+    assert all(map(np.array_equal, finish(*left.batch, left.changes), training.batch(0, 0)))

@@ -19,6 +19,8 @@ class Learner(Trainable):
     """The original wraps the caller's objects, and each device gets a copy."""
 
     PRECISIONS: ClassVar[tuple[str, ...]] = ("fp32",)
+    AUGMENTS: ClassVar[bool] = False
+    """Whether the loaders' ready-made augmentation can be applied to what `to_device` gives."""
 
     def size_lazy_parts(self, x: Any) -> None:
         """Give lazy parameters their shapes by a forward pass, so that all replicas start alike."""

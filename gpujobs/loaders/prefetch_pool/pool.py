@@ -27,8 +27,8 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import GRACE, Death, Worker, receive_all, stop
 
-Key = tuple[int, int]
-"""An epoch, and a batch's number in it."""
+Key = tuple[int, int, bool]
+"""An epoch, a batch's number in it, and whether its augmentation must be finished."""
 MOST_IN_USE = 3
 """While the caller holds views of this many slots, further batches are copied, so that slots stay few."""
 

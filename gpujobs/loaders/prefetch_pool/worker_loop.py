@@ -20,6 +20,7 @@ from gpujobs.scheduler.workers.startup import keep_heap
 class BatchRequest(NamedTuple):
     epoch: int
     batch: int
+    finished: bool
     slot: int
 
 
@@ -43,7 +44,8 @@ def serve(channel: Channel, packed: SlotValue, ipc: bool) -> None:
         return packed.open(attach(packed.address, packed.size, private=True).array(packed.size, np.uint8))
 
     def fill(request: BatchRequest) -> Filled | None:
-        if (batch := loader().batch(request.epoch, request.batch)) is END:
+        make = loader().batch if request.finished else loader()._unfinished_batch
+        if (batch := make(request.epoch, request.batch)) is END:
             return None
         slot = slots[request.slot]
         value = slot.put(batch, ResultPickler)

@@ -20,6 +20,7 @@ from gpujobs.nested import map_leaves
 
 class TorchLearner(TorchTrainable, Learner):
     PRECISIONS = ("fp32", *common.HALF_TYPES)
+    AUGMENTS = True
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         super().__init__(model, optimizer)
