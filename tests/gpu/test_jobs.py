@@ -75,12 +75,14 @@ def test_so_do_tensors_and_modules(simulated_gpus, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-simulated-1,GPU-simulated-2")
     script = """
-import gpujobs, torch
+import gc, gpujobs, torch
 def job(device):
     return torch.ones(2, device=device), torch.nn.Linear(1, 1).to(device), torch.eye(2).to_sparse()
 for devices, folder in (([1], None), ([0], "run"), ([1], "run")):
     ((tensor, layer, sparse),) = gpujobs.task_parallel(job, [()], devices, run_dir=folder)
     assert tensor.is_cuda == layer.weight.is_cuda == (devices == [0]) and sparse.to_dense().sum() == 2
+    del tensor, layer  # a caller that has memory on a GPU would get its results there
+    gc.collect(), torch.cuda.empty_cache()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
