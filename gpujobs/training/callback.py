@@ -93,7 +93,9 @@ class Callback:
         if not values:
             return []
         with self._learner.layers_as_trained():
-            missed = changes.restore(values, self._roots(self._own_variables()), self._learner)
+            missed = changes.restore(
+                values, self._spec.roots | self._roots(self._own_variables()), self._learner
+            )
         self._learner.take_stock(self._spec.functions)
         self._spec.changes.update(values)
         return missed

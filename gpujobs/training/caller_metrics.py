@@ -16,7 +16,7 @@ from gpujobs.training.batches import takes_extra
 from gpujobs.training.metrics import OUTPUTS, Scores, is_whole_set
 
 CHECKED_BATCHES = 4
-"""On so many batches of training and of validation, each function is checked to be a mean over samples."""
+"""A function is taken for a mean after so many batches on which its pieces differ and their mean is right."""
 
 
 def for_workers(given: Mapping[str, Any], learner: Learner) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class CallerMetrics:
         self._given, self._learner = given, learner
         self.names = [name for name, metric in for_workers(given, learner).items() if metric is None]
         self._by_batch: set[str] = set()
-        self._phases = 0
+        self._unproven = {name: CHECKED_BATCHES for name in given if name not in self.names}
 
     def begin(self) -> None:
         """Before an epoch's training, and before its validation."""
@@ -48,14 +48,13 @@ class CallerMetrics:
             metric.reset()
             getattr(metric, "cpu", lambda: None)()
         self._kept: list[tuple[Any, int]] = []
-        self._phases += 1
         self._sent = self._checked = self._batches = 0
 
     def want_outputs(self, pieces: int) -> bool:
         """Whether the next batch's outputs are needed. Steps are sent ahead of the checks, so two more."""
         self._sent += pieces > 1
-        checking = pieces > 1 and self._phases <= 2 and self._sent <= CHECKED_BATCHES + 2
-        return bool(self.names or self._by_batch or (self._given and checking))
+        checking = pieces > 1 and bool(self._unproven) and self._sent <= CHECKED_BATCHES + 2
+        return bool(self.names or self._by_batch or checking)
 
     def take(self, pieces: list[Scores]) -> list[Scores]:
         """A batch's scores, with the outputs taken out of them."""
@@ -64,9 +63,9 @@ class CallerMetrics:
             return pieces
         self._batches += 1
         samples = sum(count for _, count in outputs)
-        if len(pieces) > 1 and self._phases <= 2 and self._checked < CHECKED_BATCHES:
+        if len(pieces) > 1 and self._checked < CHECKED_BATCHES:
             self._checked += 1
-            self._by_batch |= {n for n in self._given if n in pieces[0] and self._differs(n, outputs, pieces)}
+            self._check(outputs, pieces)
         if not (self.names or self._by_batch):
             return pieces
         batch = _joined(outputs)
@@ -78,6 +77,16 @@ class CallerMetrics:
         return [{name: score for name, score in scores.items() if name not in whole} for scores in pieces] + [
             whole
         ]
+
+    def _check(self, outputs: list[tuple[Any, int]], pieces: list[Scores]) -> None:
+        """Equal pieces prove nothing: an F1 score may be 0 everywhere until the model has learnt."""
+        for name in list(self._unproven):
+            if self._differs(name, outputs, pieces):
+                self._by_batch.add(name)
+            first, *others = (metrics.means({name: scores[name]})[name] for scores in pieces)
+            self._unproven[name] -= not all(np.allclose(first, other, equal_nan=True) for other in others)
+            if name in self._by_batch or not self._unproven[name]:
+                del self._unproven[name]
 
     def values(self, prefix: str = "") -> dict[str, Any]:
         """Those over the whole set since `begin`. Each entry of a dict gets a name of its own."""

@@ -9,7 +9,7 @@ import pickle
 import sys
 import sysconfig
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -198,6 +198,8 @@ def _set(holder: Any, key: Any, value: Any, learner: Learner) -> None:
 
 def _places(item: Any, learner: Learner) -> dict[Any, tuple[Any, Any]]:
     """Where an object's parts lie, by their labels in a path."""
+    if isinstance(item, OrderedDict) and all(type(key) is int for key in item):
+        return {index: (item, key) for index, key in enumerate(item)}  # hooks, whose keys differ by run
     if isinstance(item, dict):
         return {key: (item, key) for key in list(item) if type(key) in (str, int)}
     if isinstance(item, list | tuple):
@@ -218,10 +220,16 @@ def _places(item: Any, learner: Learner) -> dict[Any, tuple[Any, Any]]:
             name: (_Attributes(item), name)
             for name in (learner.switches(item) if learner.is_array(item) else parts)
         }
-    held = getattr(item, "__dict__", None)
-    if isinstance(item, ModuleType) or type(held) is not dict or type(item).__module__ == "logging":
+    if is_opaque(item):
         return {}
+    held = vars(item)
     return {name: (held, name) for name in list(held)} | {_CLASS: (_Attributes(item), _CLASS)}
+
+
+def is_opaque(item: Any) -> bool:
+    """Whether it has no attributes that are part of a model's state."""
+    held = getattr(item, "__dict__", None)
+    return isinstance(item, ModuleType) or type(held) is not dict or type(item).__module__ == "logging"
 
 
 def _is_stable(kind: type, name: str) -> bool:

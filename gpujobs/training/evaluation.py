@@ -35,6 +35,7 @@ class Evaluated(NamedTuple):
     targets: tuple[Any, ...]
     """The target, with any extra item."""
     by_sample: bool = False
+    operations: int = 0
 
 
 class Evaluator:
@@ -60,7 +61,7 @@ class Evaluator:
         if others is None:
             self.seed(key, piece.index)
             loss, output = self._loss(partial(self._forward, x), x, *self._targets_of("loss", targets))
-            return Evaluated(loss, output, targets, self._loss.by_sample)
+            return Evaluated(loss, output, targets, self._loss.by_sample, self._loss.operations)
         self.seed(key, piece.index)
         pieces = others(output := self._forward(x))
         whole = self._among(pieces, piece, output)
@@ -128,7 +129,7 @@ class Evaluator:
         return targets if name in self._take_extra else targets[:1]
 
     def scores(self, piece: Piece, evaluated: Evaluated) -> Scores:
-        (loss, output, targets, _), metrics = evaluated, self._spec.metrics
+        (loss, output, targets, *_), metrics = evaluated, self._spec.metrics
         amount, count = self._sum_and_count(loss, piece)
         scores: Scores = {"loss": (np.asarray(amount).item(), np.asarray(count).item())}
         results = []

@@ -23,6 +23,10 @@ from gpujobs.training.metrics import Scores
 from gpujobs.training.run_options import RunOptions
 from gpujobs.training.run_state import RunState
 
+BATCH_NORM_NOTE = (
+    "with BatchNorm, the result depends on the number of devices; set microbatch to prevent that"
+)
+
 
 @dataclass
 class TrainingLoop:
@@ -83,7 +87,14 @@ class TrainingLoop:
         return History(self.progress.records, self._best.best_epoch, ending)
 
     def _start_replicas(self) -> None:
-        self.spec.learner.check()
+        (learner := self.spec.learner).check()
+        if (
+            self.launcher.pieces_per_step > 1
+            and self.spec.microbatch is None
+            and self.spec.strategy == "sync"
+        ):
+            with learner.layers_as_trained():
+                self._note(BATCH_NORM_NOTE if learner.has_batch_norm() else "")
         self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
 
     def _note(self, text: str) -> None:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from gpujobs.training.batches import Piece, as_one
+from gpujobs.training.changes import spelt
 from gpujobs.training.evaluation import Others
 from gpujobs.training.loss_trial import ONE_PIECE, OUTPUTS_GATHERED, PIECES, find_rule
 from gpujobs.training.passes import Passes
 from gpujobs.training.piece_results import Gather, Results, all_finite, cannot_be_weighted
 
-TRIALS = (1, 100, 10_000)
-"""At which of a replica's steps the loss is tried, since it may show only later how it uses the batch."""
+MOST_FORMS = 8
+"""For so many different numbers of operations, a loss is tried at once."""
+_KEEPS = "{} carries data from one forward pass to the next, so {}; make it a buffer"
 _NOTE = (
     "the model mixes a batch's samples, or has a loss that is no mean over them, so {}; have it return a row "
     "for each sample and leave the rest to loss=, or pass loss_on='pieces' to accept a loss for each piece"
@@ -21,6 +23,7 @@ class LossRule:
 
     def __init__(self, passes: Passes) -> None:
         self._passes, self._unproven_steps = passes, 0
+        self._forms: set[int] = set()
         self.rule, self.note = passes.spec.loss_on, ""
 
     def changes_after(self, pieces: Sequence[Piece], results: Results, gather: Gather) -> bool:
@@ -30,7 +33,10 @@ class LossRule:
         first, second, *_ = results
         own = {piece.index: piece for piece in pieces if piece.index in (first, second)}
         tried, fail = list(gather(own, large=True).values()), cannot_be_weighted(results.values())
-        rule = gather({first: find_rule(self._passes, tried, fail)} if first in own else {})[first]
+        kept = results[first].effects.kept
+        rule, carried = gather(
+            {first: find_rule(self._passes, tried, fail, bool(kept))} if first in own else {}
+        )[first]
         if rule == PIECES:
             return False
         # With microbatch, a whole batch may not fit on a device.
@@ -40,13 +46,20 @@ class LossRule:
             outcome = (
                 "each batch runs whole on one device" if may_join else "the result depends on microbatch"
             )
-            self.note = _NOTE.format(outcome)
+            self.note = _KEEPS.format(spelt(kept), outcome) if carried else _NOTE.format(outcome)
         return self.rule != PIECES
 
     def _trial_due(self, results: Results) -> bool:
-        unproven = not all(result.by_sample for result in results.values())
-        self._unproven_steps += unproven
-        return (unproven and self._unproven_steps in TRIALS) or cannot_be_weighted(results.values())
+        """A loss may show only later how it uses the batch, above all if it counts its steps."""
+        if cannot_be_weighted(results.values()):
+            return True
+        if all(result.by_sample and result.effects.kept[:1] != ("model",) for result in results.values()):
+            return False
+        steps = self._unproven_steps = self._unproven_steps + 1
+        first = next(iter(results.values()))
+        is_new = first.operations not in self._forms and len(self._forms) < MOST_FORMS
+        self._forms |= {first.operations} if is_new else set()
+        return is_new or steps in (100, 10_000) or (bool(first.effects.numbers) and steps.bit_count() == 1)
 
     def share_out(
         self, pieces: Sequence[Piece], key: int | str, gather: Gather

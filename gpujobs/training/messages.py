@@ -39,7 +39,7 @@ class ReplicaSpec:
     loss_on: str | None = None
     has_callback: bool = False
     changes: dict[tuple[Any, ...], Any] = field(default_factory=dict)
-    """The values that have changed during the run, by their paths from `parts`."""
+    """The values that have changed during the run, by their paths from `roots`."""
 
     @property
     def functions(self) -> list[Any]:
@@ -53,6 +53,11 @@ class ReplicaSpec:
             "penalty": self.penalty,
             "metrics": self.metrics,
         }
+
+    @property
+    def roots(self) -> dict[str, Any]:
+        """Where the paths in `changes` begin."""
+        return self.parts | {"optimizer": self.learner.optimizer_attributes()}
 
     @property
     def with_extra(self) -> bool:

@@ -84,5 +84,6 @@ class Passes:
             None if mean.count is None else mean.count / piece.samples,
             tuple(count / piece.samples for count in mean.parts),
             evaluated.by_sample,
+            evaluated.operations,
         )
         return result, evaluated

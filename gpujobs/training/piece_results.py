@@ -43,6 +43,7 @@ class PieceResult:
     """Likewise for each of the means that it mixes."""
     by_sample: bool
     """Whether the model and the loss were seen to keep the samples apart, so that they need no trial."""
+    operations: int
 
 
 Results = dict[int, PieceResult]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from gpujobs.comm import sum_order
@@ -15,6 +16,7 @@ from gpujobs.training.flat_buffer import Allocate, FlatBuffer, as_changes
 from gpujobs.training.loss_rule import LossRule
 from gpujobs.training.messages import PackedSpec, ReplicaSpec, Reply, State, Step, Work
 from gpujobs.training.metrics import Scores
+from gpujobs.training.optimizer_parts import OptimizerParts
 from gpujobs.training.passes import Passes
 from gpujobs.training.piece_results import (
     Gather,
@@ -41,6 +43,7 @@ class Replica:
         self._by_count = False
         """Whether the last batch's pieces differed in density, which is the guess for the next."""
         self._values = changed_values.survey(spec.parts, self.learner) if spec.has_callback else None
+        self._optimizer_parts = OptimizerParts(spec)
         self._requested = self._applied = self.learner.settings()
         self._parameter_count = self.passes.parameter_count
         self.sums: list[FlatBuffer] = []
@@ -62,9 +65,12 @@ class Replica:
         """Leave the sum for `nodes[i]` in `self.sum(i)`. The pieces are the nodes' terms, in order."""
 
         def compute(by_count: bool) -> Results:
+            if start and next(attempts):
+                start.restore()
             return gather(self._add_up(step, pieces, nodes, gather, by_count))
 
         self.passes.begin()
+        start, attempts = self.passes.effects.start, count()
         results, self._by_count = rightly_weighted(compute, self._by_count)
         return compute(False) if self._loss.changes_after(pieces, results, gather) else results
 
@@ -127,6 +133,7 @@ class Replica:
         self.learner.set_gradients([None if i in unused else view for i, view in enumerate(views)])
         self.passes.evaluator.seed(step.index, "update")
         penalty = self._penalise()
+        self.learner.run_gradient_hooks()
         if self.spec.clip_norm is not None:
             self.learner.clip(self.spec.clip_norm)
         self._apply_settings(step.settings, step.rate_factor)
@@ -162,7 +169,7 @@ class Replica:
         # Some optimizers keep part of their state among their settings.
         drift = _changes(self._applied, self.learner.settings())
         state = self.learner.state() | {"drift": drift, "loss_scale": self.scale.state()}
-        numbers = self.passes.effects.numbers()
+        numbers = self.passes.effects.numbers() | self._optimizer_parts.changed()
         if self._values is not None:
             now = changed_values.survey(self.spec.parts, self.learner)
             numbers |= changed_values.changed_numbers(self._values, now)
@@ -173,7 +180,7 @@ class Replica:
         self.scale.load(state.get("loss_scale"))
         self._loss.rule = state.get("loss_rule", self._loss.rule)
         numbers = {path: value for path, value in state.get("numbers", {}).items() if value is not None}
-        changed_values.restore(numbers, self.spec.parts, self.learner)
+        changed_values.restore(numbers, self.spec.roots, self.learner)
 
     def _penalise(self) -> Scores:
         if self.spec.penalty is None:
@@ -200,7 +207,7 @@ def on_device(packed: PackedSpec, device: Device) -> Iterator[ReplicaSpec]:
     keep_heap()
     spec = packed.unpack(device)
     del packed
-    changed_values.restore(changed_values.outside_pickles(spec.changes), spec.parts, spec.learner)
+    changed_values.restore(changed_values.outside_pickles(spec.changes), spec.roots, spec.learner)
     with spec.learner.set_up_on(device, spec.precision, deterministic=spec.microbatch is not None):
         yield spec
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gpujobs.training import changes
 from gpujobs.training.changes import Path
 from gpujobs.training.messages import ReplicaSpec
+from gpujobs.training.snapshot import Snapshot
 
 
 class Effects(NamedTuple):
@@ -14,6 +15,8 @@ class Effects(NamedTuple):
     """Python numbers, such as a count of steps, before and after the piece."""
     edits: Any
     """What `Learner.take_edits` gave."""
+    kept: Path
+    """Leads to something else that the replica's first piece left: in the model if any, else in the loss."""
 
 
 class SideEffects:
@@ -21,8 +24,9 @@ class SideEffects:
 
     def __init__(self, spec: ReplicaSpec) -> None:
         self._learner, self._roots = spec.learner, {"model": spec.learner.model, "loss": spec.loss}
-        self._start: dict[Path, changes.Found] | None = None
-        self._surveyed = False
+        self.start: Snapshot | None = None
+        """During the replica's first step: how it began."""
+        self._surveyed, self._kept = False, Path()
         self._paths: set[Path] = set()
         self._count_samples: set[Path] = set()
         self._before: dict[Path, Any] = {}
@@ -39,25 +43,31 @@ class SideEffects:
         self._paths |= numbers.keys()
         changes.restore(numbers, self._roots, self._learner)
 
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._roots, self._learner)
+
     def begin(self, training: bool) -> None:
         """Before a batch's pieces."""
-        if training and not self._surveyed:
-            self._start = changes.survey(self._roots, self._learner)
+        self.start = self.snapshot() if training and not self._surveyed else None
         self._before = self.numbers()
         self._learner.watch_edits()
 
     def take(self, samples: int) -> Effects:
         """What a piece has changed, which is then put back."""
-        if self._start is not None:
-            found = changes.changed_numbers(self._start, changes.survey(self._roots, self._learner))
-            old = {path: self._start[path].value for path in found if path in self._start}
+        if self.start and not self._surveyed:
+            start = self.start.found
+            found = changes.changed_numbers(start, changes.survey(self._roots, self._learner))
+            old = {path: start[path].value for path in found if path in start}
             # A flag may mark work that is done once, and can't be undone.
             self._before |= {p: v for p, v in old.items() if _is_number(v) and _is_number(found[p])}
             self._paths |= self._before.keys()
-            self._start, self._surveyed = None, True
+            self._surveyed, self._kept = (
+                True,
+                max(self.start.changed(), key=lambda path: path[0] == "model", default=()),
+            )
         numbers = {path: (self._before[path], now) for path, now in self.numbers().items()}
         self.set_numbers(self._before)
-        return Effects(samples, numbers, self._learner.take_edits())
+        return Effects(samples, numbers, self._learner.take_edits(), self._kept)
 
     def apply(self, pieces: Sequence[Effects]) -> None:
         for piece in pieces:

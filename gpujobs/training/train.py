@@ -241,10 +241,6 @@ class TrainingCall:
                 f"the scheduler steps after each update, {length:,} times an epoch, but seems to count "
                 "epochs; if so, leave schedule out and pass on_epoch=lambda record: scheduler.step()"
             )
-        if learner.has_batch_norm() and self.spec.microbatch is None and self.spec.strategy == "sync":
-            note(
-                "with BatchNorm, the result depends on the number of devices; set microbatch to prevent that"
-            )
         return state
 
     def _tracker(self, launcher: Launcher, state: RunState, reader: EpochReader) -> Tracker:

@@ -1,5 +1,7 @@
 """Losses and models that look across a batch, or change themselves, give a plain loop's result."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -237,3 +239,103 @@ def test_a_random_chainer_set_up_equals_its_plain_loop(seed):
             kit.step(plain, optimizer, x, y, loss)
         on_epoch({"epoch": epoch}, plain)
     assert_close(kit.weights(model), kit.weights(plain), 1e-8)
+
+
+class Bank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.centre = [], torch.zeros(3).double()
+
+    def forward(self, x):
+        output = x - self.centre + sum(old.amax(0) for old in self.seen) / 5
+        self.seen.append(x.detach())
+        self.centre.lerp_(x.detach().mean(0), 0.1)
+        return output
+
+
+def test_data_that_a_pass_leaves_for_the_next_is_that_of_the_whole_batch(capfd):
+    assert_as_plain_loop(lambda: Script(kit.net().append(Bank())), DATA)
+    assert capfd.readouterr().err.count("carries data from one forward pass") == 1
+
+
+def test_a_trial_leaves_a_counting_tensor_as_it_was(capfd):
+    def build():
+        steps = torch.zeros(()).double()
+        return Script(kit.net(), loss=lambda o, y: (o - y[:, None]).square().mean() / steps.add_(1).item())
+
+    assert_as_plain_loop(build, DATA)
+    assert not capfd.readouterr().err
+
+
+class Ramp(nn.Module):
+    def __init__(self, term):
+        super().__init__()
+        self.steps, self.term = 0, term
+
+    def forward(self, output, labels):
+        self.steps += 1
+        return (output - labels[:, None]).square().mean() + self.term(self.steps, output)
+
+
+@pytest.mark.parametrize("term", [lambda n, o: (n - 1) * o.std() / 9, lambda n, o: o.std() if n > 4 else 0])
+def test_a_term_over_the_whole_batch_may_come_later(term):
+    assert_as_plain_loop(lambda: Script(kit.net(), loss=Ramp(term)), DATA)
+
+
+def test_gradient_hooks_see_the_whole_batchs_gradient():
+    def halve(parameter):
+        parameter.grad /= 2
+
+    def build():
+        (model := kit.net())[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        model[2].bias.register_post_accumulate_grad_hook(halve)
+        return Script(model)
+
+    assert_as_plain_loop(build, DATA)
+
+
+class Lookahead(torch.optim.SGD):
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1)
+        self.steps, self.slow = 0, [p.detach().clone() for p in model.parameters()]
+
+    def step(self):
+        self.steps += 1
+        for p, slow in zip(self.param_groups[0]["params"], self.slow, strict=True):
+            p.data -= 0.1 * p.grad
+            if self.steps % 2 == 0:
+                p.data.copy_(slow.lerp_(p.data, 0.5))
+
+
+def test_an_optimizers_own_attributes_and_what_its_hooks_change_come_back_and_are_saved():
+    averages = []
+
+    def build():
+        averages.append(average := copy.deepcopy(model := kit.net()))
+        (optimizer := Lookahead(model)).register_step_post_hook(
+            lambda *_: average[0].weight.data.lerp_(model[0].weight.data, 0.1)
+        )
+        return Script(model, optimizer, on_epoch=lambda record: model[0].bias.data.mul_(0.9))
+
+    assert_as_plain_loop(build, DATA, stop_after=1)
+    assert_close(*map(kit.weights, averages[1:]))
+
+
+@pytest.mark.parametrize(("devices", "frozen"), [(1, False), (2, True)])
+def test_batch_norm_that_gives_the_plain_result_gets_no_note(devices, frozen, capfd):
+    def build():
+        (model := kit.net(batch_norm=True))[1].train(not frozen)
+        return Script(model)
+
+    assert_as_plain_loop(build, DATA, devices, 1)
+    assert not capfd.readouterr().err
+
+
+def test_a_metric_that_is_zero_at_first_is_still_found_to_be_no_mean():
+    def excess(output, labels):
+        return output.max().clamp(min=0)
+
+    (model := kit.net())[2].bias.data.fill_(-9)
+    script = Script(model, kit.sgd(model, 0.0), on_epoch=lambda record: model[2].bias.data.fill_(0))
+    history = script.train(DATA, 2, 2, metrics={"excess": excess}, validate=DATA[:1])
+    assert history["val_excess"] == pytest.approx([0, kit.predict(model, DATA[0][0]).max()])

@@ -108,6 +108,9 @@ class Learner(Trainable):
     def backward(self, value: Any, factor: float) -> None:
         """Add the gradient of `value * factor` to the parameters'."""
 
+    def run_gradient_hooks(self) -> None:
+        """Run those of the parameters, which are to see the whole batch's gradient."""
+
     @abstractmethod
     def clip(self, norm: float) -> None:
         """Scale the gradients down so that their joint norm is at most `norm`."""

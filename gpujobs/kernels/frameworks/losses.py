@@ -17,6 +17,9 @@ class CountingLoss(Protocol):
     by_sample: bool
     """Whether the last call showed that no sample has a part in another's term. Often that can't be seen."""
 
+    operations: int
+    """How many the loss made in the last call. Another number may mean that it has a new term."""
+
     def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]: ...
 
 

@@ -95,6 +95,10 @@ class Trainable(ABC):
         """Within this, a model that was left in evaluation mode has the modes that it is trained in."""
         return nullcontext()
 
+    def optimizer_attributes(self) -> dict[str, Any]:
+        """The optimizer's `__dict__`, if that may hold more of its state than `optimizer_state` gives."""
+        return {}
+
     def has_optimizer_modes(self) -> bool:
         """Whether the optimizer has `train()` and `eval()`, which swaps in the weights to keep."""
         return False
@@ -123,7 +127,8 @@ class Trainable(ABC):
         """The names of the lazy parameters, whose shapes the first batch decides."""
 
     @abstractmethod
-    def has_batch_norm(self) -> bool: ...
+    def has_batch_norm(self) -> bool:
+        """Whether a layer normalises by the statistics of its batch, in the mode that it has now."""
 
     def least_piece(self) -> int:
         """The fewest samples that the model can train on at once."""

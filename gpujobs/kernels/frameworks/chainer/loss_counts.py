@@ -32,9 +32,10 @@ class _LossRecorder(chainer.FunctionHook):
     def __init__(self) -> None:
         self.labels: dict[Any, Any] = {}
         self.last_inputs: Any = ()
+        self.operations = 0
 
     def forward_postprocess(self, function: Any, in_data: Any) -> None:
-        self.last_inputs = in_data
+        self.last_inputs, self.operations = in_data, self.operations + 1
         if isinstance(function, _CROSS_ENTROPIES) and function.reduce == "mean":
             self.labels[function] = in_data[-1]
 
@@ -43,7 +44,7 @@ class CountingLoss:
     """Chainer divides by the number of labels that aren't ignored, whatever their class weights."""
 
     def __init__(self, loss: Loss) -> None:
-        self._loss, self.by_sample = loss, False
+        self._loss, self.by_sample, self.operations = loss, False, 0
         self._model_by_sample: bool | None = None
         self._watch_model = True
         """Watching costs time, so it ends with a first pass that shows no loss in the model."""
@@ -63,6 +64,7 @@ class CountingLoss:
             result = self._loss(output, *targets)
         if self._model_by_sample is None and chainer.config.train:
             self._model_by_sample = _keeps_rows(output, len(leaves((x, targets))[0]))
+        self.operations = recorder.operations
         declared = isinstance(result, tuple) or getattr(self._loss, "func", None) is on_any_labels
         direct = declared or _is_direct(result, recorder.last_inputs, output, targets)
         self.by_sample = bool(self._model_by_sample) and direct

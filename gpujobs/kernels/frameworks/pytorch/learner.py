@@ -50,9 +50,6 @@ class TorchLearner(TorchTrainable, Learner):
         torch.backends.mkldnn.enabled = self._onednn
         if self._onednn and not device.is_gpu and cpu_linear.pays_here():
             cpu_linear.reroute(self.model)
-        for parameter, hook in self._hooks:
-            if parameter.requires_grad:
-                parameter.register_hook(hook)
         optimizers.fuse(self.optimizer)
         self.load_optimizer_state(self.optimizer_state())  # puts each tensor where this optimizer wants it
         with _kernel_choice(deterministic and device.is_gpu, self._cudnn_benchmark):
@@ -140,6 +137,16 @@ class TorchLearner(TorchTrainable, Learner):
             raise InputError(f"a loss or penalty must give a tensor, not a {type(value).__name__}")
         if value.requires_grad:  # a piece may have nothing to learn from
             (value * factor).backward()
+
+    @torch.no_grad()
+    def run_gradient_hooks(self) -> None:
+        for parameter, on_gradient, on_parameter in self._hooks:
+            if parameter.grad is not None:
+                for hook in on_gradient:
+                    if (gradient := hook(parameter.grad)) is not None:
+                        parameter.grad.copy_(gradient)
+                for hook in on_parameter:
+                    hook(parameter)
 
     def clip(self, norm: float) -> None:
         torch.nn.utils.clip_grad_norm_(self._trained.values(), norm)

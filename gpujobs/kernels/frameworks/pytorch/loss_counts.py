@@ -29,7 +29,7 @@ class CountingLoss:
     def __init__(self, loss: Loss, model: Any) -> None:
         self._loss = loss
         self._compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
-        self._model, self.by_sample = model, False
+        self._model, self.by_sample, self.operations = model, False, 0
         self._model_by_sample = True if self._compiled else None  # a trial would compile it for more shapes
         self._of_library = getattr(loss, "__module__", "").startswith("torch.nn")
         # Watching costs time at each operation, so it ends with a first pass that shows no loss in the model.
@@ -54,6 +54,7 @@ class CountingLoss:
         recorder.begin_loss([part for part in tensors if part.shape[:1] == batch[0].shape[:1]])
         with recorder:
             result = self._loss(output, *targets)
+        self.operations = recorder.operations
         declared = isinstance(result, tuple) or self._of_library
         self.by_sample = bool(self._model_by_sample) and (declared or recorder.is_direct(result))
         return self._counted(result, recorder), output
@@ -98,7 +99,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         self.reductions: dict[int, _Reduction] = {}
         self.counts: list[Any] = []
         """Of all the means that were over something else than samples."""
-        self._in_model = True
+        self._in_model, self.operations = True, 0
         self._direct: tuple[Any, int] = None, 0
         self._given = {id(part): (part, part._version) for part in batch}
         """The outputs and the targets, in any type and shape."""
@@ -132,6 +133,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         name = "" if torch.compiler.is_compiling() else getattr(function, "__name__", "").strip("_")
         if not name or name == "get" or not args:
             return function(*args, **options)
+        self.operations += 1
         by_old_names = options.get("size_average") is not None or options.get("reduce") is not None
         if options.get("reduction") in ("mean", "sum") and not by_old_names:
             result = self._reduced(function, args, options)

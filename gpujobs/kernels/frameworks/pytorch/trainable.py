@@ -40,7 +40,11 @@ class TorchTrainable(Trainable):
         others = [p for group in self.optimizer.param_groups for p in group["params"] if p not in parameters]
         self._loss_parameters = {f"loss/{number}": p for number, p in enumerate(others)}
         # A parameter's own pickle drops its hooks, such as one that masks its gradient.
-        self._hooks = [(p, hook) for p in self._named.values() for hook in (p._backward_hooks or {}).values()]
+        self._hooks = [
+            (p, [*(p._backward_hooks or {}).values()], [*(p._post_accumulate_grad_hooks or {}).values()])
+            for p in self._named.values()
+            if p._backward_hooks or p._post_accumulate_grad_hooks
+        ]
 
     def check(self, functions: Sequence[Any] | None = None) -> None:
         others = set(map(id, self._loss_parameters.values()))
@@ -159,6 +163,9 @@ class TorchTrainable(Trainable):
         finally:
             set_modes(before)
 
+    def optimizer_attributes(self) -> dict[str, Any]:
+        return vars(self.optimizer)
+
     def has_optimizer_modes(self) -> bool:
         return all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
 
@@ -211,8 +218,8 @@ class TorchTrainable(Trainable):
         return [name for name, tensor in tensors if torch.nn.parameter.is_lazy(tensor)]
 
     def has_batch_norm(self) -> bool:
-        modules = [*self.model.modules(), *(module for module in self._loss_modules if module.training)]
-        return any(isinstance(module, _BatchNorm) for module in modules)
+        norms = (m for m in (*self.model.modules(), *self._loss_modules) if isinstance(m, _BatchNorm))
+        return any(norm.training or norm.running_mean is None for norm in norms)
 
     def least_piece(self) -> int:
         return 2 if any(isinstance(module, torch.nn.BatchNorm1d) for module in self.model.modules()) else 1
