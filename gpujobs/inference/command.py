@@ -16,6 +16,7 @@ from gpujobs.inference.options import InferOptions
 from gpujobs.inference.output_paths import OutputPaths
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.volume_run import dry_run, run_volume
+from gpujobs.inference.worker_shares import MOST_AT_ONCE
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources.resolve import ResolvedModel, resolve
 from gpujobs.loaders.positions import read_table
@@ -24,9 +25,6 @@ from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import note
-
-MOST_AT_ONCE = 16
-"""The most volumes in progress. Small ones have too few blocks to keep every device busy alone."""
 
 
 def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:

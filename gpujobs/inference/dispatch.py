@@ -1,86 +1,135 @@
-"""Hands a plan's blocks and joins to the workers."""
+"""Hands a plan's blocks to the workers, and carries word of the shards that they send each other."""
 
-import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import replace
-from functools import lru_cache
+from contextlib import suppress
 
 from gpujobs.inference.model_pool import outcome
-from gpujobs.inference.planning.next_work import Assignment, BlockQueue
-from gpujobs.inference.planning.plan import Unit
+from gpujobs.inference.planning.next_work import Assignment, BlockQueue, Part
 from gpujobs.inference.stages.base import VolumeRun
-from gpujobs.inference.worker.jobs import BlockJob, run_job
+from gpujobs.inference.worker.jobs import BlockJob, JobReport
+from gpujobs.inference.worker.shards import Outbox, Parcel
+from gpujobs.inference.worker.state import close_volume, run_job
 from gpujobs.loaders.volumes.normalize import Scaling
+from gpujobs.scheduler.jobs.dispatcher import PoolClosedError
 from gpujobs.scheduler.jobs.engine import Done
 
-JOBS_AHEAD = 6
-"""For each worker: how far computing may run ahead of joining, which is what bounds the shards."""
-UNITS_IN_A_GPU_JOB = 4
-"""Several, so that copying one overlaps computing another."""
+UNITS_AHEAD = 6
+"""For each worker: how far it may run ahead of a slow one, beyond the layer that they share."""
+WORTH_SHARING = 10.0
+"""Seconds. One of many volumes gets the workers that are left over only if it needs longer than this."""
 
 
 class BlockDispatcher:
-    """An earlier attempt has made the first `joined` joins, and left the shards in `kept`."""
+    """An earlier attempt has made the joins before `joined` and those in `beyond`."""
 
-    def __init__(self, run: VolumeRun, joined: int, kept: set[str]) -> None:
-        plan = self._plan = run.plan
-        self._run, self._pool, self._first_join = run, run.pool, joined
-        first = max(0, joined - plan.lag)
-        last = max((int(name.partition("-")[0]) for name in kept), default=joined - 1)
-        present = {
-            index
-            for index in range(first, min(last + 1, plan.count))
-            if kept.issuperset(run.shards.names(self._unit(index).shards))
+    def __init__(self, run: VolumeRun, joined: int, beyond: Sequence[int], *, trust_files: bool) -> None:
+        self._run, self._pool, self._plan = run, run.pool, run.plan
+        self._parcels: dict[Part, list[Parcel]] = {}
+        self._outboxes: dict[Part, Outbox] = {}
+        files = run.shards.names_by_target() if trust_files else {}
+        for target in files.keys() - set(beyond):
+            for shard in run.plan.join(target).shards if joined <= target < run.plan.count else ():
+                self._parcels.setdefault(Part(target, shard.source), []).append(Parcel(shard))
+        self._parcels = {
+            part: parcels
+            for part, parcels in self._parcels.items()
+            if files[part.target].issuperset(self._files(parcels))
         }
-        self._queue = BlockQueue(plan.count, joined, first, present.__contains__)
-        self.reused = self._handed_out = first + len(present)
-        """The units that need not be computed again."""
-        self._join = lru_cache(maxsize=4096)(plan.join)
+        self.queue = BlockQueue(run.plan, joined, beyond, self._parcels.keys())
         self._running: dict[Future[Done], Assignment] = {}
+        self._used: set[int] = set()
+        self._computed, self._began = 0, time.monotonic()
 
-    @property
-    def joined(self) -> int:
-        return self._queue.joined
+    def remove_other_files(self) -> None:
+        """Those of shards that aren't needed, or can't be believed."""
+        self._run.shards.keep_only(name for each in self._parcels.values() for name in self._files(each))
 
-    def run(self, scalings: Sequence[Scaling]) -> Iterator[int]:
-        """Finish the plan. Yields `joined` when it grows, before any job removes those joins' shards."""
-        # Shards that wait for their join may take half of the free disk.
-        most_ahead = shutil.disk_usage(self._run.run_dir.path).free // 2 // max(1, self._plan.shard_bytes)
-        while (before := self.joined) < self._plan.count:
-            self._hand_out(scalings, most_ahead)
-            for future in wait(self._running, return_when=FIRST_COMPLETED).done:
-                assignment = self._running.pop(future)
-                index = (*assignment.units, assignment.joins.start)[0]
-                done = outcome(future, f"block {index} of {self._run.domain.volume.name}", index)
-                self._run.reporter.blocks(done, len(assignment.units))
-                self._queue.finish(assignment)
-            if self.joined != before:
-                yield self.joined
+    def run(self, scalings: Sequence[Scaling]) -> Generator[None, None, None]:
+        """Finish the plan. Yields whenever more joins are done."""
+        with self._pool.shares.admitted(self._plan.seam_bytes / self._seam_budget()) as workers:
+            self._began = time.monotonic()
+            while self.queue.joined < self._plan.count:
+                self._hand_out(workers, scalings)
+                assert self._running or self.queue.joined == self._plan.count
+                ended = wait(self._running, return_when=FIRST_COMPLETED).done
+                if sum(len(self._take_in(future).written) for future in ended):
+                    yield
+        self._close()
 
     def halt(self) -> None:
-        self._pool.halt(list(self._running))
+        """Return once no worker can write anything more. Other volumes' workers are spared."""
+        if self._pool.overall is None:
+            self._pool.engine.dispatcher.close(kill=True)
+        wait([future for future in self._running if not future.cancel()])
+        wait(self._close())
 
-    def _hand_out(self, scalings: Sequence[Scaling], most_ahead: int) -> None:
-        workers = max(1, len(self._pool.engine.workers))
-        most_units = UNITS_IN_A_GPU_JOB if self._run.manifest.layout.on_gpu else 1
-        ahead = max(workers + 1, min(JOBS_AHEAD * workers * most_units, most_ahead))
-        while len(self._running) <= workers + workers // 4:
-            # Smaller jobs towards the end, so that all workers finish together.
-            units = max(1, min(most_units, (self._plan.count - self._handed_out) // (2 * workers)))
-            if (assignment := self._queue.take(units, ahead)) is None:
-                return
-            self._handed_out += len(assignment.units)
-            self._running[self._pool.submit(run_job, self._job(assignment, scalings))] = assignment
+    def _close(self) -> list[Future[Done]]:
+        with suppress(PoolClosedError):
+            return [self._pool.submit(close_volume, self._run.context.token, rank=n) for n in self._used]
+        return []
+
+    def _hand_out(self, workers: Callable[[bool], list[int]], scalings: Sequence[Scaling]) -> None:
+        left = self._plan.count - self.queue.reused - self._computed
+        is_long = (
+            self._computed > 0 and (time.monotonic() - self._began) / self._computed * left > WORTH_SHARING
+        )
+        while not (ranks := workers(is_long)):
+            self._pool.load_model()  # which waits for a worker, or says why there will be none
+        self.queue.use(ranks)
+        ahead = self._ahead(len(ranks))
+        for rank in ranks:
+            if assignment := self.queue.take(rank, ahead):
+                self._used.add(rank)
+                self._running[self._pool.submit(run_job, self._job(assignment, scalings), rank=rank)] = (
+                    assignment
+                )
+
+    def _seam_budget(self) -> int:
+        """That of all devices together."""
+        devices = {(each.host, each.gpu) for each in self._pool.engine.workers}
+        return max(1, len(devices)) * max(1, self._run.manifest.layout.seam_budget, self._plan.seam_bytes)
+
+    def _ahead(self, workers: int) -> int:
+        """Units that run ahead keep their shards waiting. Short of memory, more are sent in their place."""
+        layout, plan = self._run.manifest.layout, self._plan
+        wanted = plan.cycle(workers) + UNITS_AHEAD * workers
+        spare = self._seam_budget() - plan.seam_bytes - (0 if layout.on_gpu else workers * layout.unit_bytes)
+        return max(2 * workers + 1, min(wanted, spare // plan.shard_bytes)) if plan.lag else wanted
 
     def _job(self, assignment: Assignment, scalings: Sequence[Scaling]) -> BlockJob:
-        units = [self._unit(index) for index in assignment.units]
-        needed = {time: scalings[time] for unit in units for time in unit.times}
-        used_up = (shard for index in assignment.acknowledged for shard in self._join(index).shards)
-        joins = [self._join(index) for index in assignment.joins]
-        return BlockJob(self._run.context, units, needed, joins, self._run.shards.names(used_up))
+        units = {n: self._plan.unit(n) for n in (assignment.unit, assignment.upcoming) if n is not None}
+        needed = {time: scalings[time] for unit in units.values() for time in unit.times}
+        joins = {target: self._plan.join(target) for target in assignment.opened}
+        parcels = [parcel for part in assignment.delivered for parcel in self._parcels[part]]
+        outbox = None
+        if assignment.unit is not None and assignment.sent and self._pool.engine.local:
+            outbox = Outbox(
+                self._plan.shard_bytes, len(self._run.shards.names(units[assignment.unit].shards))
+            )
+            self._outboxes |= {Part(n, assignment.unit): outbox for n in assignment.sent | assignment.kept}
+        return BlockJob(assignment, self._run.context, units, needed, joins, parcels, outbox)
 
-    def _unit(self, index: int) -> Unit:
-        """A unit without the shards for joins that an earlier attempt has made."""
-        unit = self._plan.unit(index)
-        return replace(unit, shards=tuple(shard for shard in unit.shards if shard.target >= self._first_join))
+    def _take_in(self, future: Future[Done]) -> JobReport:
+        assignment = self._running.pop(future)
+        index = self.queue.joined if assignment.unit is None else assignment.unit
+        done = outcome(future, f"block {index} of {self._run.domain.volume.name}", index)
+        report: JobReport = done.value
+        for part in assignment.delivered:
+            self._run.shards.remove(self._files(self._parcels.pop(part)))
+            self._outboxes.pop(part, None)
+        for target in () if report.lost else assignment.kept:
+            self._outboxes.pop(Part(target, index), None)
+        sent: dict[Part, list[Parcel]] = {}
+        for parcel in report.sent:
+            sent.setdefault(Part(parcel.shard.target, parcel.shard.source), []).append(parcel)
+        self._parcels |= sent
+        self.queue.finish(assignment.worker, sent, report.written, lost=report.lost)
+        count = int(assignment.unit is not None and not assignment.is_repeat)
+        self._computed += count
+        self._run.reporter.blocks(done, count)
+        return report
+
+    def _files(self, parcels: list[Parcel]) -> list[str]:
+        return self._run.shards.names(parcel.shard for parcel in parcels if parcel.shared is None)

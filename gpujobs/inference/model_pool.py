@@ -3,8 +3,8 @@
 import errno
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from gpujobs.devices import DeviceList
+from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.channel_advice import advising, rounding_note, time_series_note
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
-from gpujobs.inference.worker.jobs import WorkerState, load_model
 from gpujobs.inference.worker.reference import Reference, still_holds
+from gpujobs.inference.worker.state import WorkerState, load_model
+from gpujobs.inference.worker_shares import WorkerShares
 from gpujobs.kernels.batch_runner import ModelFailure
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import Volume
@@ -51,6 +53,9 @@ class ModelPool(ExitStack):
         self.model, self.cluster = model, cluster
         self.overall: Tracker | None = None
         """Follows all volumes, where there are several."""
+        self.free_memory = usable_memory()
+        """Of this host, before any volume took some."""
+        self.shares = WorkerShares(lambda: [each.rank for each in self.engine.workers], self._volumes)
         self._devices, self._threads = devices, threads
         self._lock = threading.RLock()
         self._profiles: dict[tuple[Any, ...], ModelProfile] = {}
@@ -79,8 +84,8 @@ class ModelPool(ExitStack):
     def worker_labels(self) -> list[str]:
         return [worker.label for worker in self.engine.workers]
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Done]:
-        return self.engine.submit_unit(function, *args)
+    def submit(self, function: Callable[..., Any], *args: Any, rank: int | None = None) -> Future[Done]:
+        return self.engine.submit_unit(function, *args, rank=rank)
 
     def in_order(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> Iterator[Done]:
         waiting: deque[Future[Done]] = deque()
@@ -89,12 +94,6 @@ class ModelPool(ExitStack):
             if len(waiting) > 2 * len(self.engine.workers):
                 yield outcome(waiting.popleft())
         yield from map(outcome, waiting)
-
-    def halt(self, futures: Sequence[Future[Done]]) -> None:
-        """Return once none of these jobs can write anything more. Other volumes' workers are spared."""
-        if self.overall is None:
-            self.engine.dispatcher.close(kill=True)
-        wait([future for future in futures if not future.cancel()])
 
     def digest(self) -> str:
         """A hash of the networks that the model's factories build, which only a worker can know."""
@@ -155,6 +154,10 @@ class ModelPool(ExitStack):
                     self._start_loading(len(self.engine.workers) - 1)
                 self._profiles[key] = outcome(future).value
             return self._profiles[key]
+
+    def _volumes(self) -> tuple[int, int]:
+        total = self.overall and self.overall.total
+        return (total, total - self.overall.done) if self.overall and total else (1, 1)
 
     def _start_loading(self, workers: int) -> list[Future[Done]]:
         return [self.submit(load_model, self.threads) for _ in range(workers)]

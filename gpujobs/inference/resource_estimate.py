@@ -17,6 +17,8 @@ class ResourceEstimate:
         self.memory = {
             # A GPU's worker holds only blocks in transit; a cluster's is on another host.
             "the workers": busy * (3 * plan.shard_bytes if layout.on_gpu else layout.unit_bytes) * local,
+            # Among many volumes, each waits until the others have left room for its seams.
+            "the seams": 0 if layout.on_gpu or run.pool.overall else plan.seam_bytes * local,
             "a copy of the input": sum(each.source.nbytes for each in inputs if each.in_memory) * local,
             "the result": sum(writer.nbytes for writer in results.writers) * results.in_memory,
         }
@@ -25,8 +27,8 @@ class ResourceEstimate:
         for writer in results.writers:
             for folder, nbytes in writer.disk_needs():
                 self._add(folder, "the result", nbytes)
-        least_shards = min(plan.count * plan.shard_bytes, plan.seam_bytes + (busy + 1) * plan.shard_bytes)
-        self._add(run.run_dir.path, "scratch", least_shards)
+        if not local and plan.lag:  # a cluster's workers pass shards in files
+            self._add(run.run_dir.path, "scratch", min(plan.count, 2 * busy + 1) * plan.shard_bytes)
         if not any(run.scratch.glob("volume-*.npy")):  # as an earlier attempt would have left
             copies = sum(each.staging_bytes(local=local) for each in inputs)
             self._add(run.run_dir.path, "the unpacked input", copies)

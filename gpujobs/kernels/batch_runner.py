@@ -48,13 +48,18 @@ class ItemSource(Generic[Item]):
     name: Callable[[Item], str]
     halves: Callable[[Item], list[Item]] = lambda _: []
     """Gives smaller items with the same result, if there are any."""
+    needed: Callable[[Item], bool] = lambda _: True
+    """A batch without such an item is left out. The others stay as they are, and so do their last bits."""
 
 
 class BatchRunner:
-    def __init__(self, ensemble: Ensemble) -> None:
-        self.ensemble = ensemble
+    def __init__(self, ensemble: Ensemble, spill: Callable[[], bool] = lambda: False) -> None:
+        """`spill` moves what else the worker keeps on the device to the host, and says if there was any."""
+        self.ensemble, self._spill = ensemble, spill
         self.notes = list(ensemble.notes)
         self._most_voxels: int | None = None
+        self._largest = (1, 1)
+        """The largest batch since the last retreat, and the voxels of each of its items."""
 
     def run(
         self, spec: BatchSpec, source: ItemSource[Item], items: Sequence[Item], voxels: int
@@ -64,37 +69,66 @@ class BatchRunner:
         while start < len(items):
             count = spec.size if self._most_voxels is None else max(1, self._most_voxels // voxels)
             batch = items[start : start + min(count, spec.size)]
+            if not any(map(source.needed, batch)):
+                start += len(batch)
+                continue
+            self._largest = max(self._largest, (len(batch), voxels))
             outputs = self._attempt(spec, source, batch)
-            if outputs is not None:
+            if not isinstance(outputs, Failure):
                 yield batch, outputs
                 del outputs
-            elif len(batch) > 1:
-                self._most_voxels = len(batch) // 2 * voxels
-                self._back_off(f"the batch size is now {len(batch) // 2}")
+            elif self._halve(len(batch), voxels) or self._make_room():
                 continue
-            else:
+            elif halves := source.halves(batch[0]):
                 self._back_off("tiles are being split")
-                for half in source.halves(batch[0]):
+                for half in halves:
                     yield from self.run(spec, source, [half], voxels)
+            else:
+                raise ModelFailure(outputs)
             start += len(batch)
+
+    def retrying(self, step: Callable[[], Item]) -> Item:
+        """Back off likewise for a step around the model's calls. It must be safe to repeat."""
+        while True:
+            try:
+                return step()
+            except Exception as error:
+                if isinstance(error, GpujobsError) or not is_out_of_memory(error):
+                    raise
+                failure = Failure.of(error, "memory ran out for a block's values, even with a batch of one")
+            if not (self._make_room() or self._halve(*self._largest)):
+                raise ModelFailure(failure)
+
+    def _halve(self, count: int, voxels: int) -> bool:
+        if count > 1:
+            self._most_voxels, self._largest = count // 2 * voxels, (count // 2, voxels)
+            self._back_off(f"the batch size is now {count // 2}")
+        return count > 1
+
+    def _make_room(self) -> bool:
+        if spilled := self._spill():
+            self.ensemble.release()
+            self.notes.append("a GPU's memory ran out, so its sums now wait on the host, which is slower")
+        return spilled
 
     def _back_off(self, remedy: str) -> None:
         self.ensemble.release()
         self.notes.append(f"memory ran out, so {remedy}; the result's last bits may differ between runs")
 
-    def _attempt(self, spec: BatchSpec, source: ItemSource[Item], batch: Sequence[Item]) -> list[Any] | None:
-        """None if memory ran out and something smaller can be tried."""
+    def _attempt(
+        self, spec: BatchSpec, source: ItemSource[Item], batch: Sequence[Item]
+    ) -> list[Any] | Failure:
+        """A failure is returned only if memory ran out. Unlike the exception, it holds no array."""
         try:
             return self._call(spec, source.gather(batch))
         except InputError as error:
             raise InputError(f"{error} (at {source.name(batch[0])})") from None
         except Exception as error:
-            exhausted = is_out_of_memory(error)
-            if exhausted and (len(batch) > 1 or source.halves(batch[0])):
-                return None
+            if is_out_of_memory(error):
+                place = source.name(batch[0])
+                return Failure.of(error, f"the model ran out of memory, even with a batch of one, on {place}")
             place = source.name(batch[0]) if len(batch) == 1 else self._failing_item(spec, source, batch)
-            what = "ran out of memory, even with a batch of one," if exhausted else "failed"
-            raise ModelFailure(Failure.of(error, f"the model {what} on {place}")) from None
+            raise ModelFailure(Failure.of(error, f"the model failed on {place}")) from None
 
     def _failing_item(self, spec: BatchSpec, source: ItemSource[Item], batch: Sequence[Item]) -> str:
         for item in batch:
@@ -138,7 +172,7 @@ def _as_map(ensemble: Ensemble, value: Any, ndim: int, sliced: int | None) -> An
         )
     value = value if value.ndim == ndim else value[:, None]
     for axis in range(2, ndim) if ensemble.options.downscale > 1 else ():
-        value = value.repeat(ensemble.options.downscale, axis)
+        value = ensemble.arrays.xp.repeat(value, ensemble.options.downscale, axis)
     return value if sliced is None else ensemble.arrays.xp.expand_dims(value, 2 + sliced)
 
 
@@ -152,14 +186,15 @@ def check_finite(
     ensemble: Ensemble, values: Any, inputs: Any, name: Callable[[tuple[int, ...]], str]
 ) -> None:
     """Refuse NaN, and an overflow in half precision or before softmax, unless the input had such values."""
-    xp, half = ensemble.arrays.xp, ensemble.options.precision != "fp32"
+    arrays, half = ensemble.arrays, ensemble.options.precision != "fp32"
     largest = float(values.max())  # NaN if any is
-    overflow = largest == xp.inf and (half or ensemble.options.activation == "softmax")
-    if largest == largest and not overflow and not (half and float(values.min()) == -xp.inf):
+    overflow = largest == np.inf and (half or ensemble.options.activation == "softmax")
+    if largest == largest and not overflow and not (half and float(values.min()) == -np.inf):
         return
-    if bool(xp.isfinite(inputs).all()):
-        bad = ~xp.isfinite(values) if half else values == xp.inf if overflow else xp.isnan(values)
-        place = name(tuple(int(index[0]) for index in xp.nonzero(bad)))
+    if bool(arrays.xp.isfinite(inputs).all()):
+        values = arrays.download(values)
+        bad = ~np.isfinite(values) if half else values == np.inf if overflow else np.isnan(values)
+        place = name(tuple(map(int, np.unravel_index(bad.argmax(), bad.shape))))
         advice = f" or infinity; {ensemble.options.precision} may be too narrow for it" if half else ""
         what = "infinity, whose softmax is NaN" if overflow and not half else f"NaN{advice}"
         raise ModelFailure(Failure(f"at {place} the model turned finite input into {what}"))

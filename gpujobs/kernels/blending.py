@@ -16,10 +16,14 @@ _CACHED_BYTES = 2 << 20
 def window_weights(xp: Any, size: tuple[int, ...], blend: str) -> Any:
     """How much each voxel of a window counts."""
     if blend == "constant":
-        return xp.ones(size, np.float32)
+        return xp.asarray(np.ones(size, np.float32))
     lines = [np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in size]
     weights = reduce(np.multiply.outer, lines)
     return xp.asarray(np.maximum(weights, max(weights.min(), FLOOR)), dtype=np.float32)
+
+
+def add_to(target: Any, values: Any) -> None:
+    target += values
 
 
 class Sums:

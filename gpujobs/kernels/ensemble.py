@@ -10,7 +10,6 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.kernels.device_arrays import GpuArrays, HostArrays
 from gpujobs.kernels.frameworks.channels_last import with_channels_first
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
 from gpujobs.kernels.sources.resolve import ResolvedModel
@@ -42,15 +41,21 @@ class Ensemble:
             device, threads, model.precision, model.on_device, weights_key=model.weights_key
         )
         loaded = [member.load(options) for member in resolved.members]
-        self._members = [with_channels_first(predictor, model.channels_last) for predictor, _ in loaded]
+        kinds = [predictor.arrays(device) for predictor, _ in loaded]
+        self._members = [
+            with_channels_first(predictor, model.channels_last, arrays.xp)
+            for (predictor, _), arrays in zip(loaded, kinds, strict=True)
+        ]
+        self._arrays_of = dict(zip(self._members, kinds, strict=True))
         self.notes = [text for member in self._members for text in member.notes]
         self.digest = "".join(digest for _, digest in loaded)
         """A digest of the networks that factories built, which the caller's fingerprint can't cover."""
         self.signature = _common([member.signature for member in self._members])
         self.input_errors = tuple(error for member in self._members for error in member.input_errors)
-        on_gpu = device.is_gpu and any(member.takes_device_arrays for member in self._members)
-        self.arrays = GpuArrays(device) if on_gpu else HostArrays()
-        self.tolerance = 2e-2 if model.precision != "fp32" else 2e-3 if on_gpu else 2e-5
+        self.arrays = max(kinds, key=lambda arrays: arrays.is_gpu)
+        self.doubts: list[tuple[Any, str]] = []
+        """Errors whose condition is still on the GPU, where looking at it would mean waiting."""
+        self.tolerance = 2e-2 if model.precision != "fp32" else 2e-3 if self.arrays.is_gpu else 2e-5
         """How much of its range an output may move by rounding alone. GPUs convolve in TF32."""
 
     def __call__(self, batch: Any) -> dict[Key, Any]:
@@ -61,15 +66,20 @@ class Ensemble:
         xp = self.arrays.xp
         total: dict[Key, Any] = {}
         for number, (member, axes) in enumerate(passes):
-            outputs = self._run(member, xp.flip(batch, axes).copy() if axes else batch.copy())
+            outputs = self._run(member, xp.copy(xp.flip(batch, axes) if axes else batch, "C"))
             if number and _shapes(outputs) != _shapes(total):
                 raise InputError(f"the ensemble's outputs differ: {_shapes(total)} and {_shapes(outputs)}")
             for key, value in outputs.items():
                 value = xp.flip(value, axes) if axes and value.ndim == batch.ndim else value
-                value = value.astype(np.float32) if value.dtype.kind == "b" else value  # masks vote
-                total[key] = _added(total[key], value) if number else value.copy()
-        count = np.float32(len(passes))
-        return {key: value / count if value.dtype.kind == "f" else value for key, value in total.items()}
+                value = xp.asarray(value, np.float32) if self.kind(value) == "b" else value  # masks vote
+                total[key] = self._added(total[key], value) if number else xp.copy(value, "C")
+        return {
+            key: value / len(passes) if self.kind(value) == "f" else value for key, value in total.items()
+        }
+
+    def kind(self, array: Any) -> str:
+        """NumPy's letter for the kind of its numbers."""
+        return self.arrays.xp.result_type(array).kind
 
     def _mirrors(self, rank: int) -> list[tuple[int, ...]]:
         """The batch's axes to flip for each pass."""
@@ -85,33 +95,36 @@ class Ensemble:
         spatial = [2 + axis for axis in chosen]
         return [axes for n in range(len(spatial) + 1) for axes in itertools.combinations(spatial, n)]
 
-    def working_bytes(self, batch: Any) -> int:
-        return max(member.working_bytes(self._input_for(member, batch.copy())) for member in self._members)
+    def working_memory(self, batch: Any) -> tuple[int, int]:
+        """The bytes that a call takes, and at most the elements of its largest tensor."""
+        batches = (self._input_for(member, self.arrays.xp.copy(batch, "C")) for member in self._members)
+        taken = {member: member.working_bytes(next(batches)) for member in self._members}
+        return max(taken.values()), max(n // member.bytes_per_element for member, n in taken.items())
 
     def release(self) -> None:
         """Hand cached memory back, after running out of it."""
-        for member in self._members:
-            member.release()
-        self.arrays.release()
+        for arrays in self._arrays_of.values():
+            arrays.release()
 
     def _run(self, member: Predictor, batch: Any) -> dict[Key, Any]:
-        fixed, count = member.signature.batch or len(batch), len(batch)
+        xp, fixed, count = self.arrays.xp, member.signature.batch or len(batch), len(batch)
         if fixed == count:
-            return self._outputs(member(self._input_for(member, batch)), count)
+            return self._outputs(member, batch, count)
         parts = []
         for start in range(0, count, fixed):
-            outputs = self._outputs(member(self._input_for(member, batch[start : start + fixed])), fixed)
-            parts.append({key: value.copy() for key, value in outputs.items()})
-        return {key: self.arrays.xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
+            outputs = self._outputs(member, batch[start : start + fixed], fixed)
+            parts.append({key: xp.copy(value, "C") for key, value in outputs.items()})
+        return {key: xp.concatenate([part[key] for part in parts])[:count] for key in parts[0]}
 
     def _input_for(self, member: Predictor, batch: Any) -> Any:
-        """The batch as the member takes it: on the host or the GPU, and filled up to a fixed batch size."""
-        missing = (member.signature.batch or 0) - len(batch)
+        """The batch as the member takes it: in its arrays, and filled up to a fixed batch size."""
+        missing, arrays = (member.signature.batch or 0) - len(batch), self._arrays_of[member]
         if missing > 0:
             batch = self.arrays.xp.concatenate([batch, *[batch[-1:]] * missing])
-        return batch.get() if self.arrays.is_gpu and not member.takes_device_arrays else batch
+        return arrays.adopt(batch) if arrays.is_gpu else self.arrays.download(batch)
 
-    def _outputs(self, output: Any, count: int) -> dict[Key, Any]:
+    def _outputs(self, member: Predictor, batch: Any, count: int) -> dict[Key, Any]:
+        output = member(self._input_for(member, batch))
         output = output._asdict() if hasattr(output, "_asdict") else output
         output = dict(enumerate(output)) if isinstance(output, tuple | list) else output
         found: dict[Key, Any] = dict(output) if isinstance(output, Mapping) else {None: output}
@@ -119,33 +132,40 @@ class Ensemble:
             found = {None: _chosen(found, self.options.output)}
         if not found:
             raise InputError("the model returned no output")
-        return {key: self._checked(value, key, count) for key, value in found.items()}
+        return {key: self._checked(member, value, key, count) for key, value in found.items()}
 
-    def _checked(self, value: Any, key: Key, count: int) -> Any:
+    def _checked(self, member: Predictor, value: Any, key: Key, count: int) -> Any:
         what = "the model's output" + ("" if key is None else f" {key!r}")
         advice = "" if key is None else "; choose one output (--output-key, or Model(output=...))"
-        if not hasattr(value, "shape") or getattr(getattr(value, "dtype", None), "kind", "O") not in "buif":
+        is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+        dtype = self._arrays_of[member].xp.result_type(value) if is_array else np.dtype(object)
+        if dtype.kind not in "buif":
             raise InputError(f"{what} is a {type(value).__name__}, not an array of real numbers{advice}")
         if tuple(value.shape[:1]) != (count,):
-            raise InputError(f"{what} has the shape {value.shape} for a batch of {count}{advice}")
-        if not self.arrays.is_gpu and hasattr(value, "__cuda_array_interface__"):
-            value = value.get()
-        if value.dtype.kind == "f" or self.options.activation:
-            return self.arrays.xp.asarray(value, dtype=np.float32)
-        if value.dtype.itemsize == 8 and value.size and max(int(value.max()), -int(value.min())) > 2**53:
-            raise InputError(f"{what} has whole numbers beyond 2**53, which can't be kept exact")
-        return self.arrays.xp.asarray(value)
+            raise InputError(f"{what} has the shape {tuple(value.shape)} for a batch of {count}{advice}")
+        value = self.arrays.adopt(value)
+        if dtype.kind == "f" or self.options.activation:
+            return self.arrays.xp.asarray(value, np.float32)
+        if dtype.itemsize == 8 and all(value.shape):
+            beyond = (value.max() > 2**53) | (dtype.kind == "i" and value.min() < -(2**53))
+            self._refuse_if(beyond, f"{what} has whole numbers beyond 2**53, which can't be kept exact")
+        return value
 
-
-def _added(total: Any, value: Any) -> Any:
-    if total.dtype.kind == value.dtype.kind == "f":
-        return total + value
-    if not bool((total == value).all()):
-        raise InputError(
+    def _added(self, total: Any, value: Any) -> Any:
+        if self.kind(total) == self.kind(value) == "f":
+            return total + value
+        self._refuse_if(
+            (total != value).any(),
             "the model gives whole numbers, such as labels, that differ between an ensemble's members or "
-            "mirror images, and their mean is no label; return scores, and choose the activation argmax"
+            "mirror images, and their mean is no label; return scores, and choose the activation argmax",
         )
-    return total
+        return total
+
+    def _refuse_if(self, condition: Any, reason: str) -> None:
+        if self.arrays.is_gpu:
+            self.doubts.append((condition, reason))
+        elif condition:
+            raise InputError(reason)
 
 
 def _chosen(found: dict[Key, Any], wanted: str | int) -> Any:

@@ -47,11 +47,11 @@ class Postprocess(Keyed):
         if self.activation == "argmax":  # dividing by the weight wouldn't change the order
             classes = _argmax(xp, scores)
             labels = xp.asarray(self.labels)[classes] if self.labels else classes
-            return labels.astype(dtype, copy=False)[None]
+            return xp.asarray(labels, dtype)[None]
         with np.errstate(all="ignore"):
             values = scores if weight is None else scores / weight
             if self.activation == "softmax":
-                values = xp.exp(values - values.max(axis=0))
+                values = xp.exp(values - xp.max(values, axis=0))
                 values /= sum(values[1:], values[0])  # in one order, whatever the array's shape
             elif self.activation == "sigmoid":
                 values = 1 / (1 + xp.exp(-values))
@@ -77,6 +77,6 @@ def _cast(xp: Any, values: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "ui":
         limits = np.iinfo(dtype)
         top = float(limits.max) if dtype.itemsize < 8 else float(np.nextafter(float(limits.max), 0))
-        values = values if dtype.itemsize < 4 else values.astype(np.float64)
+        values = values if dtype.itemsize < 4 else xp.asarray(values, np.float64)
         values = xp.clip(xp.rint(xp.where(xp.isnan(values), 0, values)), float(limits.min), top)
-    return values.astype(dtype, copy=False)
+    return xp.asarray(values, dtype)

@@ -47,7 +47,7 @@ class Tracker:
     ) -> None:
         self._run = None if run is None or run.temporary else run
         self._label, self._unit, self._show = label, unit, bool(show)
-        self.done, self.failed = int(done), 0
+        self.total, self.done, self.failed = total, int(done), 0
         self._detail, self._started = "", time.time()
         self._opened = min(self._started, run.opened) if run else self._started
         self._counts = Counter(dict.fromkeys(workers, 0))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpujobs import Device, JobError, Model, Points, Tiles, Windows, infer
+from gpujobs import Device, InputError, JobError, Model, Points, Tiles, Windows, infer
 from gpujobs.kernels.device_arrays import GpuArrays
 from tests.gpus import need_gpus
 
@@ -73,13 +73,94 @@ def test_the_bytes_do_not_depend_on_the_gpus(cupy):
     assert one.tobytes() == three.tobytes()
 
 
-def test_a_pytorch_module_shares_the_gpu_s_memory_with_cupy(cupy):
+def _module(function):
+    import torch
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    return Module()
+
+
+def _three_tensor_classes(x):
+    import torch
+
+    return torch.cat([x, 1 - x, 0.75 * x.roll(1, -1)], 1)
+
+
+TORCH_CASES = {
+    "softmax": ({"normalize": "zscore", "activation": "softmax"}, {"tiling": Windows(16)}),
+    "labels": ({"normalize": (100, 900), "activation": "argmax"}, {"tiling": Windows(16), "mask": MASK}),
+    "mirrored slices": ({"tta": True}, {"tiling": Windows((48, 24)), "dtype": "uint16"}),
+    "sigmoid": ({"normalize": "minmax", "activation": "sigmoid"}, {"tiling": Windows(24), "dtype": "f2"}),
+    "dense points": ({}, {"tiling": Points(POSITIONS, 5), "dtype": "int32"}),
+    "sparse points": ({"activation": "argmax"}, {"tiling": Points(POSITIONS[:40], 5)}),
+}
+
+
+def test_pytorch_needs_no_cupy(without_cupy, gpu_counts):
     torch = pytest.importorskip("torch")
+    for name, (model, options) in TORCH_CASES.items():
+        net = Model(_module(_three_tensor_classes), **model)
+        found, expected = (infer(VOLUME, net, [device], **options) for device in (0, "cpu"))
+        rounding = {None: 1e-5, "f2": 1e-3}.get(options.get("dtype"), 1)
+        assert_allclose(found, expected, atol=rounding, strict=True, err_msg=name)
+        assert gpu_counts().uploaded >= VOLUME.nbytes // 4
+    labels = _module(lambda x: {"a": x.long() // 7, "b": x > 500})
+    found = infer(VOLUME, Model(labels, channels_last=True), [0, 1], tiling=Windows(16))
+    assert_array_equal(found["a"], VOLUME // 7), assert_array_equal(found["b"], VOLUME > 500)
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Conv3d(1, 2, 3, padding=1), torch.nn.BatchNorm3d(2)).eval()
     expected = net(torch.tensor(VOLUME.astype("f4"))[None, None])[0].detach().numpy()
-    found = infer(VOLUME, net, [0], tiling=Tiles(halo=1, size=16))
-    assert_allclose(found, expected, atol=1e-2 * np.abs(expected).max())
+    assert_allclose(infer(VOLUME, net, [0], tiling=Tiles(size=16)), expected, atol=1e-4 * abs(expected).max())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_ensemble_may_mix_tensors_cupy_and_the_host(cupy, order):
+    pytest.importorskip("torch")
+    members = [_module(lambda x: x * 2), "blobs", lambda x: np.asarray(x) + 1][::order]
+    found, expected = (infer(VOLUME, members, [device], tiling=Windows(24)) for device in (0, "cpu"))
+    assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_only_labels_and_shared_seams_leave_a_gpu_and_no_batch_waits(simulated_gpus, gpu_counts, library):
+    pytest.importorskip(library)
+    source = _three_classes if library == "cupy" else _module(_three_tensor_classes)
+    model, volume = _on_device(source, activation="argmax"), np.tile(VOLUME, (2, 2, 1))
+
+    def counts(devices, batch):
+        infer(volume, model, devices, tiling=Windows(8), batch_size=batch)
+        return gpu_counts()
+
+    few, many, shared = counts([0], 256), counts([0], 8), counts([0, 1], 256)
+    assert many.waits < 1.2 * few.waits and few.unpinned < few.uploaded / 50
+    assert volume.size <= few.downloaded < 1.5 * volume.size
+    assert few.downloaded < shared.downloaded < 0.5 * (4 * 4 * volume.size)
+
+
+def test_whole_numbers_that_a_gpu_cannot_keep_are_refused_though_nothing_waits_for_them(cupy):
+    volume = np.ones((8, 600), "f4")
+    volume[0, -1] = 2**60
+    with pytest.raises(InputError, match=r"beyond 2\*\*53"):
+        infer(volume, _on_device(lambda x: x.astype("i8")), [0], tiling=Windows(8))
+
+
+def test_sums_that_do_not_fit_beside_a_colleague_s_wait_on_the_host(simulated_gpus, monkeypatch, capsys):
+    def crowded(batch, colleague=[]):  # noqa: B006
+        import cupy
+
+        if batch.max() > 1000 and not colleague:  # which spares the trial's sample
+            colleague.append(cupy.empty(cupy.cuda.runtime.memGetInfo()[0] - 900_000, "u1"))
+        return _three_classes(batch)
+
+    volume, options = np.tile(VOLUME, (1, 3, 3)), {"tiling": Windows(16), "batch_size": 1}
+    volume[0, 0, 0] = 2000
+    monkeypatch.setenv("SIMULATED_GPU_BYTES", str(8 << 20))
+    expected = infer(volume, _on_device(), [0], **options)
+    assert infer(volume, _on_device(crowded), [0], **options).tobytes() == expected.tobytes()
+    assert "sums now wait on the host" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_a_missing_wait_in_the_package_would_be_found(xp):
     def sabotage(batch):
         from gpujobs.kernels.device_arrays import GpuArrays
 
-        GpuArrays.wait = lambda _: None
+        GpuArrays.wait = lambda *_: None
         return batch
 
     with pytest.raises(gpujobs.JobError, match="may still be"):

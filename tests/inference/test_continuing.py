@@ -18,6 +18,8 @@ from tests.inference.models import CPUS, by_place, logged, noise, take_calls
 from tests.support import GPUJOBS, ROOT, command, gone, wait_until
 
 SHAPE, WINDOWS = (44, 40, 36), 10 * 9 * 8
+SEAMS = 2 * 9 * 8
+"""A run that stops loses at most so many windows: a layer, and the blocks that are in progress."""
 OPTIONS = {"tiling": Windows(8), "run_dir": "run", "out": "result.npy"}
 
 
@@ -64,7 +66,7 @@ def test_a_stopped_command_continues_on_other_devices_to_the_same_bytes(number, 
     take_calls()
     again = command(*words, "--devices", 1, 2, 3)
     assert again.returncode == 0 and "blocks are reused; --fresh" in again.stderr
-    assert take_calls() <= WINDOWS * 0.7
+    assert take_calls() <= WINDOWS * 0.6 + SEAMS + 1
     assert np.load("out.npy").tobytes() == expected.tobytes()
     assert sorted(os.listdir()) == ["log", "out.npy", "victim", "volume.npy"]
 
@@ -96,25 +98,21 @@ def test_a_full_disk_says_so_and_the_run_continues(expected):
     Path("full").touch()
     Path("calls").touch()
     with pytest.raises(JobError, match="free some space, and run it again") as caught:
-        infer("volume.npy", filling, ["cpu"], **OPTIONS)
-    assert caught.value.__cause__.errno == errno.EFBIG and not os.path.exists("result.npy")
+        infer("volume.npy", filling, ["cpu"], **OPTIONS | {"out": "result.zarr"})
+    assert caught.value.__cause__.errno == errno.EFBIG and not os.path.exists("result.zarr")
     Path("full").unlink()
     take_calls()
-    assert np.array_equal(infer("volume.npy", filling, CPUS, **OPTIONS), expected)
-    assert take_calls() <= WINDOWS * 0.6
+    assert np.array_equal(infer("volume.npy", filling, CPUS, **OPTIONS | {"out": "result.zarr"}), expected)
+    assert take_calls() <= WINDOWS * 0.5 + SEAMS + 1
 
 
-@pytest.mark.parametrize("loss", ["shards", "power", "pending"])
+@pytest.mark.parametrize("loss", ["power", "pending"])
 def test_whatever_is_lost_of_an_attempt_is_made_again(loss, expected):
     fail_midway()
-    if loss == "shards":
-        for shard in sorted(Path("run").glob("*/shards/*"))[::3]:
-            shard.unlink()
-    elif loss == "power":  # what was not synced has turned to zeros, under its name
+    if loss == "power":  # what was not synced has turned to zeros, under its name
         manifest = json.loads(Path("run/manifest.json").read_text())
-        Path("run/manifest.json").write_text(json.dumps(manifest | {"at_rest": False, "synced": 5}))
-        for path in [Path("run/progress.json"), *Path("run").glob("*/shards/*")]:
-            path.write_bytes(bytes(path.stat().st_size))
+        Path("run/manifest.json").write_text(json.dumps(manifest | {"synced": 5, "synced_beyond": [7]}))
+        Path("run/progress.json").write_bytes(bytes(Path("run/progress.json").stat().st_size))
     else:
         next(Path().glob(".result*")).unlink()
     assert np.array_equal(infer("volume.npy", logged, CPUS, **OPTIONS), expected)
@@ -140,7 +138,7 @@ def test_a_continued_run_keeps_its_automatic_choices(expected):
     fail_midway(threads=3, batch_size=5)
     infer("volume.npy", logged, CPUS, **OPTIONS)
     layout = json.loads(Path("run/manifest.json").read_text())["layout"]
-    assert (layout["threads"], layout["batch"]) == (3, 5) and take_calls() <= WINDOWS * 0.6
+    assert (layout["threads"], layout["batch"]) == (3, 5) and take_calls() <= WINDOWS * 0.5 + SEAMS + 1
 
 
 @pytest.mark.parametrize("out", ["result.npy", None])
@@ -182,7 +180,7 @@ def test_a_cluster_continues_a_local_run_and_survives_a_killed_worker(expected, 
             dask_cluster.add_worker()
             dask_cluster.kill_worker(name)
         assert running.result().tobytes() == expected.tobytes()
-    assert take_calls() < WINDOWS
+    assert take_calls() <= WINDOWS * 2 / 3 + 2 * SEAMS + 1
     in_memory = infer(np.load("volume.npy"), by_place, tiling=Windows(8), cluster=dask_cluster.address)
     assert in_memory.tobytes() == expected.tobytes()
 
@@ -200,7 +198,7 @@ def test_bad_input_in_mid_run_loses_no_finished_work(expected):
     Path("away").unlink()
     take_calls()
     assert np.array_equal(infer("volume.npy", unlucky, CPUS, **OPTIONS), expected)
-    assert take_calls() <= WINDOWS * 0.6
+    assert take_calls() <= WINDOWS * 0.5 + SEAMS + 1
 
 
 def gained(x):

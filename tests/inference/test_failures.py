@@ -1,13 +1,13 @@
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpujobs import InputError, JobError, Model, Points, Windows, infer
-from gpujobs.inference import dispatch
-from tests.inference.models import CPUS, by_place, identity, noise
+from tests.inference.models import CPUS, by_place, identity, logged, noise, take_calls
 
 
 def marked():
@@ -97,18 +97,32 @@ def test_running_out_of_memory_halves_the_batch_and_says_so(capfd):
     assert "memory ran out, so the batch size is now 2; the result's last bits" in capfd.readouterr().err
 
 
-def test_shards_stay_bounded_with_an_instant_model():
-    def counting(x):
-        with open("counts", "a") as counts:
-            waiting = {
-                name.split("-")[0] for folder in Path("run").glob("*/shards") for name in os.listdir(folder)
-            }
-            print(len(waiting), file=counts)
-        return x
+@pytest.mark.parametrize("devices", [["cpu"], ["cpu"] * 3])
+def test_no_seam_goes_through_a_file_and_no_window_is_computed_twice(devices):
+    def watching(x):
+        assert not list(Path("run").glob("*/shards/*"))
+        return logged(x)
 
-    infer(noise(400, 8), counting, ["cpu"], tiling=Windows(8, 0), run_dir="run")
-    assert 0 < max(map(int, Path("counts").read_text().split())) <= 2 * dispatch.JOBS_AHEAD
-    assert not list(Path("run").glob("scratch*"))
+    infer(noise(44, 40, 36), watching, devices, tiling=Windows(8), run_dir="run", batch_size=1)
+    with_trials = take_calls()
+    infer(noise(8, 8, 8), watching, ["cpu"], tiling=Windows(8))
+    assert with_trials - take_calls() == 10 * 9 * 8 - 1 and not list(Path("run").glob("scratch*"))
+
+
+@pytest.mark.parametrize("devices", [["cpu"], ["cpu"] * 3])
+def test_sums_that_die_with_their_worker_are_made_again(devices):
+    def dying(x):
+        with suppress(FileNotFoundError):
+            os.unlink(f"death-{min(os.path.getsize('calls') // 200, 3)}")
+            os.kill(os.getpid(), 9)
+        return logged(x)
+
+    for name in ("death-1", "death-2", "death-3"):
+        Path(name).touch()
+    volume = noise(44, 40, 36)
+    result = infer(volume, dying, devices, tiling=Windows(8))
+    assert result.tobytes() == infer(volume, by_place, ["cpu"], tiling=Windows(8)).tobytes()
+    assert not list(Path().glob("death-*"))
 
 
 def test_a_result_too_large_for_the_disk_or_the_memory_is_refused_with_the_figures(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpujobs import InputError, Model, Windows, infer
-from gpujobs.inference.planning import choose_layout
+from gpujobs.inference import model_pool
 from tests.inference.models import CPUS, by_place, identity, logged, noise, take_calls, unique
 
 
@@ -67,12 +67,12 @@ def test_the_device_list_does_not_change_a_bit():
     assert one.tobytes() == three.tobytes()
 
 
-def test_panels_give_the_same_bytes_as_one_sweep(monkeypatch):
+def test_panels_give_the_same_bytes_as_one_sweep(monkeypatch, capfd):
     volume, tiling = noise(60, 64), Windows(8)
     expected = infer(volume, by_place, CPUS, tiling=tiling)
-    monkeypatch.setattr(choose_layout, "SEAM_BYTES", 1)
-    monkeypatch.setattr(choose_layout, "LEAST_PANEL", 2)
+    monkeypatch.setattr(model_pool, "usable_memory", lambda: 3000)
     assert np.array_equal(infer(volume, by_place, CPUS, tiling=tiling), expected)
+    assert "more windows are computed twice" in capfd.readouterr().err
 
 
 def test_a_roi_or_mask_skips_work_and_keeps_the_values_inside():

@@ -60,6 +60,18 @@ class GridDomain(Domain):
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
             advice = "a larger --tile, or --window, is quicker"
             pool.note_once("halos", f"halos make {work:.0f} times the work; {advice}")
+        if (
+            pool.engine.local
+            and not layout.on_gpu
+            and (free := pool.free_memory * 2 // 3) < layout.seam_budget
+        ):
+            planned, layout = layout.panel, choose_layout.with_panels(layout, shape, free)
+            if layout.panel != planned:
+                pool.note_once(
+                    "panels",
+                    "little memory is free, so more windows are computed twice; the result's last bits may "
+                    "differ between runs",
+                )
         return layout, profile
 
     def _first_profile(self, pool: ModelPool) -> ModelProfile:

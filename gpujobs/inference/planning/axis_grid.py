@@ -32,9 +32,13 @@ class WindowAxis:
         return max(0, ceil_div(self.length - self.width, self.step)) + 1
 
     @property
-    def seam(self) -> int:
-        """How far neighbours overlap."""
+    def overlap(self) -> int:
         return self.width - self.step if self.count > 1 else 0
+
+    @property
+    def seam(self) -> int:
+        """The widest overlap, which is that of the last window, since it may have moved back."""
+        return self.width - (self.length - self.width - 1) % self.step - 1 if self.count > 1 else 0
 
     def covered(self, cuts: int) -> int:
         """The length of so many in a row."""
@@ -67,6 +71,7 @@ class TileAxis:
     """The model has one input size, so the tiles at the ends move inwards rather than shrink."""
     size_step: int = 0
     """The volume is padded to a multiple of this: `align`, unless the model takes other sizes too."""
+    overlap: ClassVar[int] = 0
     seam: ClassVar[int] = 0
 
     @property

@@ -4,6 +4,7 @@ They follow from the model, the volume's shape and the kind of device, and never
 """
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +21,12 @@ TILES_WANTED, TILE_OVERHEAD, LEAST_TILE = 16, 1.55, 1 << 18
 """Tiles that fit in memory are split further for more devices, while halos add no more work than this."""
 WASTEFUL = 8
 """From this overhead on, tiles are more work than windows that overlap by half in 3-D."""
-SEAM_BYTES = 4 << 30
-LEAST_PANEL = 4
-"""Blocks along a panel's side. Panels compute their border windows twice, which this keeps cheap."""
+LAYERS = 12
+"""The fewest layers of blocks where windows overlap. A run that stops loses the sums of the last one."""
+SMALL_SEAMS, FEW_REPEATS = 2 << 30, 1.05
+"""Seams beyond this size are cut into panels even within their budget, while that adds so little work."""
+MOST_ELEMENTS = 2**31 - 1
+"""Of one tensor on a GPU, where many kernels count in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ class ModelProfile:
     budget: int
     """The memory that a worker may use on its device."""
     on_gpu: bool
+    seam_budget: int = SMALL_SEAMS
+    voxel_elements: int = 1
+    """At most the elements of the model's largest tensor, for each voxel of its input."""
     batch: int | None = None
     """The batch size, if the model fixes it; 1 if its output depends on the rest of the batch."""
     fixed: bool = False
@@ -91,7 +98,7 @@ def for_points(profile: ModelProfile, positions: int, batch: int | None, threads
     item_bytes = voxels * (profile.voxel_bytes + 4 * profile.channels)
     row_bytes = 8 * (profile.channels * voxels + layout.channels)
     rows = max(1, min(_block_limit(profile) // row_bytes, ceil_div(positions, targets.units)))
-    batch = batch or _batch_size(profile, targets.patch_voxels // voxels, item_bytes, rows)
+    batch = batch or _batch_size(profile, targets.patch_voxels, voxels, item_bytes, rows)
     unit_bytes = rows * row_bytes + min(batch, rows) * item_bytes
     whole_batches = rows // batch * batch or rows
     return replace(layout, size=size, blocks=(whole_batches,), batch=batch, unit_bytes=unit_bytes)
@@ -105,9 +112,9 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
     cuts = _cuts_in_a_block(axes, _block_limit(profile) // stored, targets.units)
     blocks = tuple(ceil_div(axis.count, n) for axis, n in zip(axes, cuts, strict=True))
-    layout = _with_panels(replace(layout, blocks=blocks), shape)
+    layout = with_panels(replace(layout, blocks=blocks), shape, profile.seam_budget)
     voxels, items = _input_voxels(axes, layout.crop), math.prod(cuts)
-    batch = batch or _batch_size(profile, targets.batch_voxels // voxels, voxels * working, items)
+    batch = batch or _batch_size(profile, targets.batch_voxels, voxels, voxels * working, items)
     unit_bytes = math.prod(layout.block_shape(shape)) * stored + min(batch, items) * voxels * working
     return replace(layout, batch=batch, unit_bytes=unit_bytes)
 
@@ -146,10 +153,19 @@ def _voxel_bytes(profile: ModelProfile) -> tuple[int, int]:
 
 
 def _most_tile_voxels(profile: ModelProfile) -> int:
-    return profile.budget // sum(_voxel_bytes(profile))
+    return min(profile.budget // sum(_voxel_bytes(profile)), _indexable_voxels(profile))
 
 
-def _batch_size(profile: ModelProfile, wanted: int, item_bytes: int, in_a_block: int) -> int:
+def _indexable_voxels(profile: ModelProfile) -> int:
+    outputs = sum(math.prod(shape) for _, shape in profile.heads if len(shape) == 1)
+    widest = max(profile.voxel_elements, profile.channels, outputs + 1)
+    return MOST_ELEMENTS // widest if profile.on_gpu else sys.maxsize
+
+
+def _batch_size(
+    profile: ModelProfile, wanted_voxels: int, voxels: int, item_bytes: int, in_a_block: int
+) -> int:
+    wanted = min(wanted_voxels, _indexable_voxels(profile)) // voxels
     room = min((GPU if profile.on_gpu else CPU).batch_bytes, profile.budget // 2) // item_bytes
     fitting = max(1, min(wanted, room, MOST_ITEMS))
     return profile.batch or min(1 << (fitting.bit_length() - 1), in_a_block)
@@ -222,29 +238,40 @@ def _input_voxels(axes: list[Axis], crop: tuple[int, ...]) -> int:
 
 def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int]:
     each = [axis.count for axis in axes]
+    # The first axis that is long enough, as slabs across it are the quickest to read and write.
+    deep = next(axis for axis, count in enumerate(each) if 2 * count >= min(max(each), 2 * LAYERS))
+    if axes[deep].overlap:
+        each[deep] = max(1, each[deep] // LAYERS)
     while True:
         too_large = math.prod(axis.covered(n) for axis, n in zip(axes, each, strict=True)) > most_voxels
         too_few = math.prod(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True)) < units
-        # A block thinner than its seam would mostly write sums for others, which only memory is worth.
+        # A block thinner than its seam would mostly make sums for others, which only memory is worth.
         thick = [
             i
             for i, axis in enumerate(axes)
-            if each[i] > 1 and (too_large or axis.covered(each[i] - 1) >= 2 * axis.seam)
+            if each[i] > 1 and (too_large or axis.covered(each[i] - 1) >= 2 * axis.overlap)
         ]
         if not thick or not (too_large or too_few):
             return each
         # Where windows don't overlap, a cut makes no seam.
-        place = max(thick, key=lambda i: (not axes[i].seam, axes[i].covered(each[i]) if axes[i].seam else -i))
+        seamless = [i for i in thick if not axes[i].overlap]
+        place = seamless[0] if seamless else max(thick, key=lambda i: axes[i].covered(each[i]))
         count = axes[place].count
         each[place] = ceil_div(count, ceil_div(count, min(each[place] - 1, each[place] * 9 // 10)))
 
 
-def _with_panels(layout: GridLayout, shape: tuple[int, ...]) -> GridLayout:
+def with_panels(layout: GridLayout, shape: tuple[int, ...], budget: int) -> GridLayout:
     """One panel, which is halved across the slowest axis until the seams that wait are small enough."""
-    panel, slowest = list(layout.blocks), layout.blocks.index(max(layout.blocks))
-    while (layout := replace(layout, panel=tuple(panel))).seam_bytes(shape) > SEAM_BYTES:
-        widest = max((axis for axis in range(len(shape)) if axis != slowest), key=panel.__getitem__)
-        if panel[widest] <= LEAST_PANEL:
+    layout = replace(layout, panel=layout.blocks, seam_budget=budget)
+    slowest, block = layout.blocks.index(max(layout.blocks)), layout.block_shape(shape)
+    while (needed := layout.seam_bytes(shape)) > min(budget, SMALL_SEAMS):
+        panel = list(layout.panel)
+        if not (wide := [axis for axis, blocks in enumerate(panel) if axis != slowest and blocks > 1]):
             break
-        panel[widest] = max(LEAST_PANEL, ceil_div(panel[widest], 2))
+        widest = max(wide, key=lambda axis: panel[axis] * block[axis])
+        panel[widest] = ceil_div(panel[widest], 2)
+        halved = replace(layout, panel=tuple(panel))
+        if needed <= budget and halved.repeats(shape) > FEW_REPEATS:
+            break
+        layout = halved
     return layout

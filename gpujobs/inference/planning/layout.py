@@ -26,6 +26,8 @@ class Layout(ABC):
     threads: int = 1
     unit_bytes: int = 0
     """About the memory that a unit takes on its device."""
+    seam_budget: int = 0
+    """The bytes of sums that may wait on one device."""
     on_gpu: bool = False
     whole: tuple[str | None, ...] = ()
     """If any output has whole numbers: each one's dtype, or None for floats."""
@@ -80,7 +82,7 @@ class GridLayout(Layout):
     spread: float | None = None
     """The range of the model's outputs, if its halo was probed and not given."""
     panel: tuple[int, ...] = ()
-    """Blocks in a panel. Panels share no sums, which bounds the seams that wait on the disk."""
+    """Blocks in a panel. Panels share no sums, which bounds the seams that wait."""
 
     def batch_spec(self) -> BatchSpec:
         return BatchSpec(self.batch, self.heads, self.sliced, self.crop)
@@ -102,11 +104,27 @@ class GridLayout(Layout):
         pairs = zip(self.axes(shape), self.blocks, strict=True)
         return [axis.covered(ceil_div(axis.count, blocks)) for axis, blocks in pairs]
 
-    def seam_bytes(self, shape: tuple[int, ...]) -> int:
-        """About the sums that wait on the disk for the next layer of blocks."""
-        slowest, block = self.blocks.index(max(self.blocks)), self.block_shape(shape)
-        section = math.prod(block[axis] * self.panel[axis] for axis in range(len(shape)) if axis != slowest)
-        return 4 * (self.channels + 1) * section * self.axes(shape)[slowest].seam
+    def seam_bytes(self, shape: tuple[int, ...], region: tuple[int, ...] = ()) -> int:
+        """About the sums that wait for later blocks: for the next layer, the next row and the next block."""
+        axes, block, voxels = self.axes(shape), self.block_shape(shape), 0
+        cuts = (ceil_div(axis.count, n) * p for axis, n, p in zip(axes, self.blocks, self.panel, strict=True))
+        lengths = [
+            min(axis.covered(n), most) for axis, n, most in zip(axes, cuts, region or shape, strict=True)
+        ]
+        for axis in sorted(range(len(shape)), key=lambda axis: -self.blocks[axis]):
+            if self.blocks[axis] > 1:
+                voxels += axes[axis].seam * math.prod(lengths) // lengths[axis]
+            lengths[axis] = min(block[axis], lengths[axis])
+        return (8 if self.whole else 4) * (self.channels + 1) * voxels
+
+    def repeats(self, shape: tuple[int, ...]) -> float:
+        """About how often panels compute each window."""
+        return math.prod(
+            1 + (ceil_div(blocks, panel) - 1) * (ceil_div(size, step) - 1) / axis.count
+            for axis, blocks, panel, size, step in zip(
+                self.axes(shape), self.blocks, self.panel, self.size, self.step, strict=True
+            )
+        )
 
     def describe(self) -> str:
         if self.method == "windows":

@@ -1,70 +1,180 @@
-"""What to hand out next. Pure: it knows nothing of workers or files."""
+"""Which worker does what next. Pure: it knows nothing of processes, arrays or files.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Each join has a home: the worker on whose device its sums are added up. A unit leaves a part for each join
+that it adds to. The worker that computes it keeps the parts whose home it is, and sends the others.
+Units go to their own join's home where they can, so that few parts travel.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+MOST_DELIVERED = 64
+"""The parts that one job takes in. A worker for which more are waiting gets no unit until it catches up."""
+
+
+class Part(NamedTuple):
+    """All shards that unit `source` gives to the join of `target`."""
+
+    target: int
+    source: int
+
+
+class Numbering(Protocol):
+    count: int
+    lag: int
+
+    def targets(self, index: int) -> set[int]: ...
+
+    def lane(self, index: int, lanes: int) -> int: ...
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One job: units to compute, joins to make, and finished joins whose shards can be removed."""
+    """One job for one worker."""
 
-    units: tuple[int, ...]
-    joins: range
-    acknowledged: range
+    worker: int
+    serial: int
+    """The number of jobs before it whose sums the worker must still have."""
+    unit: int | None
+    is_repeat: bool
+    kept: frozenset[int]
+    sent: frozenset[int]
+    """These two are the joins for which the unit's parts are wanted."""
+    delivered: tuple[Part, ...]
+    opened: frozenset[int]
+    """The joins that the worker hears of for the first time."""
+    upcoming: int | None
+    """The unit that it will probably get next. With one, it may report what it sends and writes later."""
 
 
-class _FirstMissing:
-    """The first number that has not been added."""
-
-    def __init__(self, start: int) -> None:
-        self.value = start
-        self._beyond: set[int] = set()
-
-    def add(self, number: int) -> None:
-        self._beyond.add(number)
-        while self.value in self._beyond:
-            self._beyond.remove(self.value)
-            self.value += 1
+@dataclass
+class _Worker:
+    serial: int = 0
+    held: dict[int, set[int]] = field(default_factory=dict)
+    """By join, the units whose parts are lost with this worker: those it has, and those it is to send."""
+    joins: set[int] = field(default_factory=set)
+    """Those that it has been told of."""
+    upcoming: int | None = None
+    busy: bool = False
 
 
 class BlockQueue:
-    """Joins go out in plan order, each once all units up to its own are computed.
+    """The joins before `joined` and those in `beyond` are done. `stored` parts were left by an attempt."""
 
-    `joined` joins are done already, and those after them may need units from `first` on. `present` tells
-    which of those an earlier attempt has left.
-    """
+    def __init__(
+        self, plan: Numbering, joined: int = 0, beyond: Iterable[int] = (), stored: Collection[Part] = ()
+    ) -> None:
+        self._plan, self._stored = plan, set(stored)
+        self.joined, self.beyond = joined, set(beyond)
+        self._advance()
+        self._workers: dict[int, _Worker] = {}
+        self._ranks: list[int] = []
+        self._homes: dict[int, int] = {}
+        self._lanes: dict[int, int] = {}
+        self._arrived = dict.fromkeys(sorted(stored, key=lambda part: part.source))
+        """The parts that wait to be delivered, oldest first."""
+        self._wanted: dict[int, set[int]] = {}
+        """The units to hand out, with the joins that lack their parts."""
+        self._repeats: set[int] = set()
+        self._admitted = max(0, self.joined - plan.lag)
+        self._admit(1 + max([self.joined - 1, *self.beyond, *(part.source for part in stored)]) - self.joined)
+        self.reused = self._admitted - len(self._wanted)
+        """The units that need not be computed again."""
 
-    def __init__(self, count: int, joined: int, first: int, present: Callable[[int], bool]) -> None:
-        self._count, self._present = count, present
-        self._computed, self._joined = _FirstMissing(first), _FirstMissing(joined)
-        self._next_unit, self._next_join, self._acknowledged = first, joined, joined
+    def use(self, ranks: Sequence[int]) -> None:
+        """Say which workers there are."""
+        for rank in [rank for rank, each in self._workers.items() if rank not in ranks and not each.busy]:
+            self._lose(rank)
+            del self._workers[rank]
+        if ranks != self._ranks:
+            self._ranks, self._lanes = list(ranks), {}
+            self._workers = {rank: _Worker() for rank in ranks} | self._workers
 
-    @property
-    def joined(self) -> int:
-        """All joins before this one are done."""
-        return self._joined.value
-
-    def take(self, most_units: int, ahead: int) -> Assignment | None:
-        """Units that are less than `ahead` past the joins, and ready joins. None if all must wait."""
-        units: list[int] = []
-        while len(units) < most_units and self._next_unit < min(self._count, self.joined + ahead):
-            if self._present(self._next_unit):
-                self._computed.add(self._next_unit)
-            else:
-                units.append(self._next_unit)
-            self._next_unit += 1
-        # Joins get the larger share, so that they catch up. Alone they spread over the idle workers.
-        ready = max(0, self._computed.value - self._next_join)
-        joins = range(self._next_join, self._next_join + min(ready, 2 * len(units) or 1))
-        if not units and not joins:
+    def take(self, rank: int, ahead: int) -> Assignment | None:
+        """A job for this worker, unless it has one or must wait. Units stay within `ahead` of the joins."""
+        worker = self._workers[rank]
+        if worker.busy:
             return None
-        # Shards stay until their join is acknowledged, since a join whose worker dies is made again.
-        acknowledged = range(self._acknowledged, self.joined)
-        self._next_join, self._acknowledged = joins.stop, acknowledged.stop
-        return Assignment(tuple(units), joins, acknowledged)
+        self._admit(ahead)
+        waiting = [part for part in self._arrived if self._settle(part.target) == rank]
+        unit = self._choose(rank) if len(waiting) <= MOST_DELIVERED else None
+        if unit is None and not waiting and worker.upcoming is None:
+            return None
+        delivered, own = tuple(waiting[:MOST_DELIVERED]), []
+        if unit is not None:
+            own = [Part(target, unit) for target in self._wanted.pop(unit)]
+            if Part(unit, unit) in own:
+                self._homes.setdefault(unit, rank)
+        kept = frozenset(part.target for part in own if self._settle(part.target) == rank)
+        sent = frozenset(part.target for part in own) - kept
+        opened = kept.union(part.target for part in delivered) - worker.joins
+        for part in (*delivered, *own):
+            self._arrived.pop(part, None)
+            worker.held.setdefault(part.target, set()).add(part.source)
+        serial, is_repeat = worker.serial, unit in self._repeats
+        self._repeats -= {unit}
+        worker.joins |= opened
+        worker.serial, worker.busy = serial + 1, True
+        worker.upcoming = None if unit is None else self._choose(rank)
+        return Assignment(rank, serial, unit, is_repeat, kept, sent, delivered, opened, worker.upcoming)
 
-    def finish(self, assignment: Assignment) -> None:
-        for unit in assignment.units:
-            self._computed.add(unit)
-        for join in assignment.joins:
-            self._joined.add(join)
+    def finish(self, rank: int, sent: Iterable[Part], written: Iterable[int], *, lost: bool = False) -> None:
+        """A job has ended. If it found that the worker's sums were `lost`, it has sent all its own parts."""
+        worker = self._workers[rank]
+        worker.busy = False
+        for part in sent:
+            self._arrived[part] = None
+            worker.held[part.target].remove(part.source)
+            if not worker.held[part.target]:
+                del worker.held[part.target]
+        for target in written:
+            del worker.held[target], self._homes[target]
+            worker.joins.remove(target)
+            self._lanes.pop(target, None)
+            self.beyond.add(target)
+        self._advance()
+        if lost:
+            self._lose(rank)
+
+    def _advance(self) -> None:
+        while self.joined in self.beyond:
+            self.beyond.remove(self.joined)
+            self.joined += 1
+
+    def _admit(self, ahead: int) -> None:
+        while (unit := self._admitted) < min(self.joined + ahead, self._plan.count):
+            targets = self._plan.targets(unit)
+            if unit not in targets and unit >= self.joined:  # it lies outside the region, and only adds to it
+                self.beyond.add(unit)
+                self._advance()
+            missing = (n for n in targets if n >= self.joined and n not in self.beyond)
+            if wanted := {n for n in missing if Part(n, unit) not in self._stored}:
+                self._wanted[unit] = wanted
+            self._admitted += 1
+
+    def _choose(self, rank: int) -> int | None:
+        """What it has read ahead, or else its first own unit, or else one that nobody has read."""
+        readers = {worker.upcoming: other for other, worker in self._workers.items()}
+        return min(
+            self._wanted,
+            key=lambda n: (readers.get(n) != rank, n in readers, self._home(n) != rank, n),
+            default=None,
+        )
+
+    def _home(self, target: int) -> int:
+        if target not in self._lanes:
+            self._lanes[target] = self._ranks[self._plan.lane(target, len(self._ranks))]
+        return self._homes.get(target, self._lanes[target])
+
+    def _settle(self, target: int) -> int:
+        return self._homes.setdefault(target, self._home(target))
+
+    def _lose(self, rank: int) -> None:
+        for target, sources in self._workers[rank].held.items():
+            for source in sources:
+                if source not in self._wanted:
+                    self._repeats.add(source)
+                self._wanted.setdefault(source, set()).add(target)
+        self._homes = {target: home for target, home in self._homes.items() if home != rank}
+        self._workers[rank] = _Worker()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import AxisBlocks, Cut, Span
+from gpujobs.inference.planning.axis_grid import AxisBlocks, Cut, Span, round_up
 from gpujobs.inference.planning.layout import GridLayout, PointLayout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
 
@@ -98,15 +98,16 @@ class GridPlan:
         self.count = self._firsts[-1] * times
         self.items = times * sum(math.prod(len(each.cuts) for each in p.axes) for p in self._panels)
         """The number of windows or tiles."""
-        self.lag = max(map(_lag, self._panels)) if layout.blend else 0
+        self.lag = max(map(_lag, self._panels)) if any(each.axis.seam for each in whole) else 0
         """No unit leaves a shard for one further ahead than this."""
         self.shard_bytes = (
             math.prod(layout.block_shape(shape))
             * (8 if layout.whole else 4)
             * (layout.channels + bool(layout.blend))
         )
-        """The most that one unit leaves on the disk."""
-        self.seam_bytes = layout.seam_bytes(shape)
+        """The most that one unit's sums take."""
+        self.seam_bytes = layout.seam_bytes(shape, extent(region))
+        self._layers_overlap = bool(whole[order[0]].axis.seam)
 
     def unit(self, index: int) -> Block:
         time, first, panel = self._find(index)
@@ -128,6 +129,23 @@ class GridPlan:
             for blocks in itertools.product(*(each.touching(span.start, span.stop) for each, span in pairs)):
                 shards += _sums(index, seams, first + panel.number(blocks), _reach(panel.spans(blocks)))
         return Join(time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
+
+    def targets(self, index: int) -> set[int]:
+        return {shard.target for shard in self.unit(index).shards}
+
+    def cycle(self, lanes: int) -> int:
+        """At most so many units in a row are spread over all lanes."""
+        return max(self._cycle(panel, lanes) for panel in self._panels[:1] + self._panels[-1:])
+
+    def lane(self, index: int, lanes: int) -> int:
+        """Each layer is cut into as many runs as there are lanes, so most neighbours have the same one."""
+        _, first, panel = self._find(index)
+        cycle = self._cycle(panel, lanes)
+        return (index - first if self.lag else index) % cycle * lanes // cycle
+
+    def _cycle(self, panel: _Panel, lanes: int) -> int:
+        layer = max(panel.strides) if self.lag else 1
+        return round_up(lanes, layer) if self._layers_overlap else lanes * layer
 
     def _find(self, index: int) -> tuple[int, int, _Panel]:
         """A unit's time point, the number of its panel's first unit, and that panel."""
@@ -200,6 +218,15 @@ class PointPlan:
     def join(self, index: int) -> Join:
         rows = self._order[index * self._each : (index + 1) * self._each]
         return Join(0, rows, {}, (Shard(index, FINISHED, index, ()),))
+
+    def targets(self, index: int) -> set[int]:
+        return {index}
+
+    def cycle(self, lanes: int) -> int:
+        return lanes
+
+    def lane(self, index: int, lanes: int) -> int:
+        return index % lanes
 
 
 Plan = GridPlan | PointPlan

@@ -115,6 +115,7 @@ class VolumeRun:
         staged = [each.staged(self.scratch, local=self.pool.engine.local) for each in self.domain.volumes]
         return self.domain.job_context(
             staged,
+            token=self.manifest.token,
             volume=staged[0],
             layout=self.manifest.layout,
             postprocess=self.domain.postprocess,

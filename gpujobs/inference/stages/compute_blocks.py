@@ -7,8 +7,9 @@ after every join without waiting for the disk, and is believed only if the host 
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from gpujobs.inference.dispatch import BlockDispatcher
@@ -27,9 +28,11 @@ _BOOT = Path("/proc/sys/kernel/random/boot_id")
 @dataclass
 class ComputeBlocks(Stage):
     synced: int = 0
-    """The joins that are on the disk."""
+    """All joins before this one are on the disk."""
+    synced_beyond: list[int] = field(default_factory=list)
+    """So are these later ones."""
     at_rest: bool = False
-    """The run stopped in good order, with its shards on the disk too."""
+    """The run stopped in good order, with any files of shards on the disk too."""
     left: list[str] | None = None
     """With `at_rest`, the stamps of the partial results that are folders."""
 
@@ -37,68 +40,68 @@ class ComputeBlocks(Stage):
         """A chunk that was removed, as by a scratch disk's purge, would read as zeros."""
         return not self.at_rest or self.left is None or self.left == _folder_stamps(run)
 
-    def progress(self, run: VolumeRun) -> tuple[int, bool]:
-        """The joins that are done, and whether the shards can be believed."""
+    def progress(self, run: VolumeRun) -> tuple[int, list[int], bool]:
+        """The joins that are done, as in the fields, and whether files of shards can be believed."""
         with suppress(ValueError, KeyError, TypeError):
             stored = read_json(run.run_dir.path / PROGRESS)
-            if (stored["token"], stored["boot"]) == (run.manifest.token, _BOOT.read_text()):
-                return max(self.synced, stored["joined"]), True
-        return self.synced, self.at_rest
+            is_current = (stored["token"], stored["boot"]) == (run.manifest.token, _BOOT.read_text())
+            if is_current and stored["joined"] >= self.synced:
+                return stored["joined"], stored.get("beyond", []), True
+        return self.synced, list(self.synced_beyond), self.at_rest
 
     def prepare(self, run: VolumeRun) -> int:
         ResourceEstimate(run).check()
-        joined, shards_are_sound = self.progress(run)
-        self._kept_shards = run.shards.names_from(joined) if shards_are_sound else set()
-        self._dispatcher = BlockDispatcher(run, joined, self._kept_shards)
-        return run.plan.count - self._dispatcher.reused
+        joined, beyond, trust_files = self.progress(run)
+        self._dispatcher = BlockDispatcher(run, joined, beyond, trust_files=trust_files)
+        return run.plan.count - self._dispatcher.queue.reused
 
     def run(self, run: VolumeRun) -> None:
-        dispatcher, scalings = self._dispatcher, run.stage(GatherStatistics).scalings or []
-        run.shards.keep_only(self._kept_shards)
-        self._note_progress(run, dispatcher.joined)
+        self._dispatcher.remove_other_files()
+        self._note_progress(run)
         self.at_rest = False
         run.save()
         with ThreadPoolExecutor(1, "gpujobs-sync") as background:
             try:
-                self._record(run, dispatcher.run(scalings), background)
+                with closing(self._dispatcher.run(run.stage(GatherStatistics).scalings or [])) as joins:
+                    self._record(run, joins, background)
             except BaseException:
-                dispatcher.halt()
+                self._dispatcher.halt()
                 background.shutdown()
                 with suppress(OSError):  # the disk may be why we stop
-                    self._stop_in_order(run, dispatcher.joined)
+                    self._stop_in_order(run)
                 raise
 
-    def _record(self, run: VolumeRun, joins: Iterator[int], background: ThreadPoolExecutor) -> None:
+    def _record(self, run: VolumeRun, joins: Iterator[None], background: ThreadPoolExecutor) -> None:
         syncing: Future[None] | None = None
         due = time.monotonic() + SYNC_INTERVAL
-        for joined in joins:
-            self._note_progress(run, joined)
+        for _ in joins:
+            done = self._note_progress(run)
             if time.monotonic() > due and not run.run_dir.temporary and (syncing is None or syncing.done()):
                 if syncing:
                     syncing.result()
-                syncing, due = background.submit(self._sync, run, joined), time.monotonic() + SYNC_INTERVAL
+                syncing, due = background.submit(self._sync, run, *done), time.monotonic() + SYNC_INTERVAL
 
-    def _note_progress(self, run: VolumeRun, joined: int) -> None:
+    def _note_progress(self, run: VolumeRun) -> tuple[int, list[int]]:
+        joined, beyond = self._dispatcher.queue.joined, sorted(self._dispatcher.queue.beyond)
         if not run.run_dir.temporary:
-            progress = {"token": run.manifest.token, "boot": _BOOT.read_text(), "joined": joined}
-            write_json(run.run_dir.path / PROGRESS, progress)
+            attempt = {"token": run.manifest.token, "boot": _BOOT.read_text()}
+            write_json(run.run_dir.path / PROGRESS, attempt | {"joined": joined, "beyond": beyond})
+        return joined, beyond
 
-    def _sync(self, run: VolumeRun, joined: int, *, at_rest: bool = False) -> None:
+    def _sync(self, run: VolumeRun, joined: int, beyond: list[int], *, at_rest: bool = False) -> None:
         for writer in run.results.writers:
             writer.sync()
-        self.synced, self.at_rest = joined, at_rest
+        self.synced, self.synced_beyond, self.at_rest = joined, beyond, at_rest
         # What other hosts wrote last may not show here yet.
         self.left = _folder_stamps(run) if at_rest and run.pool.engine.local else None
         run.save()
 
-    def _stop_in_order(self, run: VolumeRun, joined: int) -> None:
+    def _stop_in_order(self, run: VolumeRun) -> None:
         """Leave the run so that another host can continue it, as after Slurm's SIGTERM."""
         if not run.run_dir.temporary:
-            self._note_progress(run, joined)
-            run.shards.keep_only(names := run.shards.names_from(joined))
-            for name in names:
+            for name in chain(*run.shards.names_by_target().values()):
                 sync(run.shards.path / name)
-            self._sync(run, joined, at_rest=True)
+            self._sync(run, *self._note_progress(run), at_rest=True)
 
 
 def _folder_stamps(run: VolumeRun) -> list[str]:

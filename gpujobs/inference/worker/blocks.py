@@ -1,9 +1,10 @@
-"""One block of windows or tiles, from its voxels to its shards to the results, on a CPU or a GPU alike."""
+"""Windows or tiles: from a block's voxels to its shards, and from a join's sums to the results."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +12,11 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.inference.planning.axis_grid import Cut, TileAxis, WindowAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout
-from gpujobs.inference.planning.plan import FINISHED, Block, Join
+from gpujobs.inference.planning.plan import FINISHED, Block, Join, Shard
 from gpujobs.inference.worker.inspect_grid import ASK_FOR_WINDOWS
-from gpujobs.inference.worker.jobs import JobContext
+from gpujobs.inference.worker.jobs import Computed, JobContext
 from gpujobs.inference.worker.probing import agree, spread_of
 from gpujobs.inference.worker.seams import pieces_to_check
-from gpujobs.inference.worker.shards import NOTHING
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_finite, has_missing
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
@@ -36,26 +36,16 @@ class GridContext(JobContext):
     def load(self, volumes: list[NormalizedVolume], unit: Block, arrays: HostArrays) -> "BlockWork":
         return BlockWork(self, volumes[0], unit, arrays)
 
-    def join(self, join: Join) -> None:
-        parts = [(shard.box, self.shards.load(shard)) for shard in join.shards if shard.part == FINISHED]
-        parts += [(seam, self._seam(join, part, seam)) for part, seam in join.seams.items()]
-        parts = [(box, heads) for box, heads in parts if heads]
+    def write(self, join: Join, parts: dict[int, list[np.ndarray]]) -> None:
         place = cast(Box, join.place)
+        boxes = join.seams | {shard.part: shard.box for shard in join.shards if shard.part == FINISHED}
+        allowed = self.allowed(place, join.time) if parts else None
         for head, writer in enumerate(self.writers if parts else ()):
-            values = _assembled(place, [(box, heads[head]) for box, heads in parts])
+            values = _assembled(place, [(boxes[part], heads[head]) for part, heads in parts.items()])
+            values = values if allowed is None else np.where(allowed, values, values.dtype.type(0))
             if values.dtype != writer.dtype and (values.astype(writer.dtype) != values).any():
                 raise InputError(f"{writer.out.name} can't hold the model's large numbers; write .npy, say")
             writer.write(within(place, self.region), values, join.time)
-
-    def _seam(self, join: Join, part: int, seam: Box) -> list[np.ndarray]:
-        sums = None
-        for shard in join.shards:  # always in this order, whichever was computed first
-            for values in self.shards.load(shard) if shard.part == part else ():
-                if sums is None:
-                    sums = np.zeros((len(values), *extent(seam)), values.dtype)
-                target = sums[:, *within(shard.box, seam)]
-                target += values
-        return [] if sums is None else self.finished(np, sums, self.allowed(seam, join.time))
 
     def allowed(self, box: Box, time: int) -> np.ndarray | None:
         """Where the mask is set. None without a mask."""
@@ -67,14 +57,12 @@ class GridContext(JobContext):
             inside &= ~np.isnan(values)
         return inside.any(axis=0)
 
-    def finished(self, xp: Any, sums: Any, allowed: Any) -> list[Any]:
-        """Each head's stored values, from a block's sums."""
+    def finished(self, xp: Any, sums: Any) -> list[Any]:
         weight = sums[-1] if self.layout.blend else None
         values, first = [], 0
         for (_, (channels,)), whole in zip(self.layout.heads, self.layout.whole_dtypes, strict=True):
             postprocess = self.postprocess.for_output(whole)
-            done = postprocess(xp, sums[first : first + channels], None if whole else weight)
-            values.append(done if allowed is None else xp.where(allowed, done, done.dtype.type(0)))
+            values.append(postprocess(xp, sums[first : first + channels], None if whole else weight))
             first += channels
         return values
 
@@ -93,34 +81,47 @@ class BlockWork:
                 slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in columns
             )
             self._stored = arrays.upload(volume.read(self._box))
-            self._mask = None if self._allowed is None else arrays.upload(self._allowed)
 
-    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
-        sums = self._sums(runner) if self._windows else None
-        shards: list[tuple[str, Any]] = []
-        for shard in self._unit.shards:
-            names, part = self._context.shards.names([shard]), within(shard.box, self._unit.reach)
-            if sums is None or not self._wanted(shard.box):
-                values = [NOTHING] * len(names)
-            elif shard.part == FINISHED:
-                mask = None if self._mask is None else self._mask[part]
-                values = self._context.finished(self._arrays.xp, sums[:, *part], mask)
-            else:
-                values = [sums[:, *part]]
-            shards += zip(names, values, strict=True)
-        return shards
-
-    def _sums(self, runner: BatchRunner) -> Any:
-        xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
+    def compute(self, runner: BatchRunner, shards: Sequence[Shard]) -> Computed:
+        if not self._windows:
+            return Computed([[] for _ in shards], list)
+        xp, layout, shape = self._arrays.xp, self._context.layout, self._volume.volume.shape
         values = self._volume.prepare(xp, self._stored, self._box)
+        sums = self._sums(runner, values, shards)
+        tiles = self._windows if layout.checked else ()
+        pieces = [piece for tile in tiles for piece in pieces_to_check(layout, shape, tile)]
+        alone = [self._alone(runner, piece, values) for piece in pieces]
+
+        def arrays(shard: Shard) -> list[Any]:
+            part = sums[:, *within(shard.box, self._unit.reach)]
+            return self._context.finished(xp, part) if shard.part == FINISHED else [part]
+
+        def check() -> list[str]:
+            check_finite(runner.ensemble, sums, values, self._name_voxel)
+            is_whole = len(shards) == len(self._unit.shards)  # or else it has been looked at before
+            notes = [self._context.missing_note] if is_whole and self._spreads_missing(values, sums) else []
+            for piece, output in zip(pieces, alone, strict=True):
+                if output is not None and not has_missing(xp, values[:, *self._input_within(piece)]):
+                    notes += self._check_seam(
+                        runner, sums[:, *within(self._used(piece), self._unit.reach)], output
+                    )
+            return notes
+
+        return Computed([arrays(shard) if self._wanted(shard.box) else [] for shard in shards], check)
+
+    def _gather(self, values: Any, windows: Sequence[Window]) -> Any:
+        return self._arrays.xp.stack([values[:, *self._input_within(window)] for window in windows])
+
+    def _sums(self, runner: BatchRunner, values: Any, shards: Sequence[Shard]) -> Any:
+        xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
         sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype)
         whole = [bool(dtype) for dtype in layout.whole_dtypes]
 
-        def gather(windows: Sequence[Window]) -> Any:
-            return xp.stack([values[:, *within(self._input(window), self._box)] for window in windows])
+        def needed(window: Window) -> bool:
+            return any(all(extent(overlap(self._used(window), shard.box))) for shard in shards)
 
-        source = ItemSource(gather, self._name, self._halves)
+        source = ItemSource(partial(self._gather, values), self._name, self._halves, needed)
         for size, alike in itertools.groupby(sorted(self._windows, key=self._size), self._size):
             for windows, outputs in runner.run(layout.batch_spec(), source, list(alike), math.prod(size)):
                 for row, window in enumerate(windows):
@@ -129,12 +130,6 @@ class BlockWork:
                         parts = within(used, output), within(used, reach), self._own(window, used)
                         sums.add([head[row] for head in outputs], whole, *parts)
                 del outputs  # before the next batch needs the memory
-        check_finite(runner.ensemble, sums.array, values, self._name_voxel)
-        if self._spreads_missing(values, sums.array):
-            runner.notes.append(self._context.missing_note)
-        for tile in self._windows if layout.checked else ():
-            for piece in pieces_to_check(layout, self._volume.volume.shape, tile):
-                self._check_seam(runner, piece, gather([piece]), sums.array)
         return sums.array
 
     def _own(self, window: Window, used: Box) -> Box:
@@ -156,19 +151,21 @@ class BlockWork:
         missing = ~xp.isfinite(values[:, *within(reach, self._box)]).all(axis=0)
         return bool((missing != ~xp.isfinite(sums).all(axis=0)).any())
 
-    def _check_seam(self, runner: BatchRunner, piece: Window, batch: Any, sums: Any) -> None:
-        layout, ensemble, used = self._context.layout, runner.ensemble, self._used(piece)
-        if not all(extent(used)) or has_missing(self._arrays.xp, batch):
-            return
+    def _alone(self, runner: BatchRunner, piece: Window, values: Any) -> Any:
+        """The model's outputs for a piece of a tile, where they are used."""
+        if not all(extent(used := self._used(piece))):
+            return None
         try:
-            outputs = call(ensemble, batch, layout.sliced)
+            outputs = call(runner.ensemble, self._gather(values, [piece]), self._context.layout.sliced)
         except Exception:  # a model may refuse so small an input
-            return
+            return None
         taken = within(used, tuple(slice(cut.start, cut.stop) for cut in piece))
-        alone = np.concatenate([self._arrays.to_host(value[0, :, *taken]) for value in outputs.values()])
-        tiled = self._arrays.to_host(sums[:, *within(used, self._unit.reach)])
-        if agree(tiled, alone, 5 * ensemble.tolerance * max(layout.spread or 0, spread_of(tiled))):
-            return
+        return self._arrays.xp.concatenate([value[0, :, *taken] for value in outputs.values()])
+
+    def _check_seam(self, runner: BatchRunner, tiled: Any, alone: Any) -> list[str]:
+        layout, (tiled, alone) = self._context.layout, map(self._arrays.download, (tiled, alone))
+        if agree(tiled, alone, 5 * runner.ensemble.tolerance * max(layout.spread or 0, spread_of(tiled))):
+            return []
         halo = max(map(sum, zip(layout.halo, layout.crop, strict=True)))
         problem = f"tiles with the halo {halo} disagree at a seam of {self._volume.volume.name}"
         if layout.spread is not None:
@@ -176,9 +173,7 @@ class BlockWork:
                 f"{problem}: the model looks further than probing showed. Give a larger --halo, or a "
                 f"--tile as large as the volume, or {ASK_FOR_WINDOWS}"
             )
-        runner.notes.append(
-            f"{problem}, so the result differs from one pass; leave out the halo to have it found"
-        )
+        return [f"{problem}, so the result differs from one pass; leave out the halo to have it found"]
 
     def _wanted(self, box: Box) -> bool:
         return self._allowed is None or bool(self._allowed[within(box, self._unit.reach)].any())
@@ -189,6 +184,9 @@ class BlockWork:
     def _input(self, window: Window) -> Box:
         pairs = zip(window, self._context.layout.crop, strict=True)
         return tuple(slice(cut.start - crop, cut.stop + crop) for cut, crop in pairs)
+
+    def _input_within(self, window: Window) -> Box:
+        return within(self._input(window), self._box)
 
     def _size(self, window: Window) -> tuple[int, ...]:
         return extent(self._input(window))

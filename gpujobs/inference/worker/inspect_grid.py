@@ -13,8 +13,8 @@ from gpujobs.inference.planning.axis_grid import round_up
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker.inspect_model import Trial, per_axis
-from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import Probe, strip_size
+from gpujobs.inference.worker.state import WorkerState
 from gpujobs.kernels.batch_runner import ModelFailure, call
 from gpujobs.kernels.ensemble import Ensemble, Key
 
@@ -154,6 +154,6 @@ def _completed(profile: ModelProfile, halo: Any, align: Any) -> ModelProfile:
 def _maps_of(ensemble: Ensemble, sliced: int | None, values: np.ndarray) -> np.ndarray:
     """All of a model's maps for one input, on the host."""
     xp = ensemble.arrays.xp
-    outputs = call(ensemble, xp.array(values[None], order="C"), sliced)
-    maps = ensemble.arrays.to_host(xp.concatenate([value[0] for value in outputs.values()]))
+    outputs = call(ensemble, xp.asarray(np.array(values[None], order="C")), sliced)
+    maps = ensemble.arrays.download(xp.concatenate([value[0] for value in outputs.values()]))
     return maps if maps.dtype.kind == "f" else maps.astype(np.float64)

@@ -11,11 +11,12 @@ import numpy as np
 
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.inference.planning.choose_layout import CPU, GPU, ModelProfile
 from gpujobs.inference.tiling import Points, Tiling, Windows, stated_sizes
-from gpujobs.inference.worker.jobs import WorkerState
 from gpujobs.inference.worker.probing import fill
 from gpujobs.inference.worker.reference import Reference, same_outputs, summary
+from gpujobs.inference.worker.state import WorkerState
 from gpujobs.kernels.batch_runner import ModelFailure, call
 from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
@@ -64,28 +65,34 @@ class Trial:
         self._check_size(size)
         batch, outputs = self._first_call(size)
         heads, crop = self._heads_and_crop(size, {key: tuple(v.shape[1:]) for key, v in outputs.items()})
-        whole = tuple(_WHOLE.get(value.dtype.kind, value.dtype.name) for value in outputs.values())
+        dtypes = map(ensemble.arrays.xp.result_type, outputs.values())
+        whole = tuple(_WHOLE.get(dtype.kind, dtype.name) for dtype in dtypes)
         integral = [self._is_integral(value) for value in outputs.values()]
         first = tuple(summary(ensemble, value) for value in outputs.values())
         del outputs
         is_random, alone = self._what_changes(first, batch)
         low, high = float(self.sample.min()), float(self.sample.max())
         reference = Reference(
-            batch.shape[1:], self.sliced, low, high if high > low else low + (abs(low) or 1)
+            tuple(batch.shape[1:]), self.sliced, low, high if high > low else low + (abs(low) or 1)
         )
         if isinstance(tiling, Windows) and any(integral) and not ensemble.options.activation:
             labels = zip(whole, integral, self._labels_in(reference, len(whole)), strict=True)
             whole = tuple(dtype or ("float32" if real and noisy else None) for dtype, real, noisy in labels)
-        working = ensemble.working_bytes(batch if self.sliced is None else batch.squeeze(2 + self.sliced))
+        working, elements = ensemble.working_memory(
+            batch if self.sliced is None else batch.squeeze(2 + self.sliced)
+        )
+        voxels = math.prod(size) * (ensemble.signature.batch or 1)
         return ModelProfile(
             tiling,
             len(self.sample),
             self.sliced,
             heads,
             crop,
-            voxel_bytes=working // (math.prod(size) * (ensemble.signature.batch or 1)),
+            voxel_bytes=working // voxels,
             budget=ensemble.arrays.budget(),
             on_gpu=ensemble.arrays.is_gpu,
+            seam_budget=ensemble.arrays.seam_budget(),
+            voxel_elements=ceil_div(elements, voxels),
             batch=1 if alone else ensemble.signature.batch,
             whole=whole if any(whole) else (),
             is_random=is_random,
@@ -95,7 +102,7 @@ class Trial:
     def _is_integral(self, output: Any) -> bool:
         """From 128 on, half precision has little else."""
         most = 2**22 if self.ensemble.options.precision == "fp32" else 128
-        floats = output.dtype.kind == "f"
+        floats = self.ensemble.kind(output) == "f"
         return floats and bool(
             (self.ensemble.arrays.xp.rint(output) == output).all() & (abs(output) < most).all()
         )
@@ -119,7 +126,7 @@ class Trial:
             return tuple(summary(ensemble, value[:1]) for value in outputs.values())
 
         paired, most = None, (GPU if ensemble.arrays.is_gpu else CPU).batch_voxels
-        if ensemble.signature.batch != 1 and 2 * batch[0, 0].size <= most:
+        if ensemble.signature.batch != 1 and 2 * math.prod(batch.shape[2:]) <= most:
             with suppress(Exception):  # a model may refuse such values
                 paired = beside(batch + 4 * (batch - batch.mean()) + (batch.std() or 1))
         if paired and same_outputs(first, paired):
@@ -153,7 +160,7 @@ class Trial:
             sample = np.full_like(self.sample, np.median(self.sample)) if constant else self.sample
             batch = xp.asarray(fill(sample, size)[None])
             try:
-                outputs = call(self.ensemble, batch.copy(), self.sliced, maps=self.gives_maps)
+                outputs = call(self.ensemble, xp.copy(batch, "C"), self.sliced, maps=self.gives_maps)
             except InputError:
                 raise
             except Exception as error:

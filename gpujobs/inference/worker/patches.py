@@ -1,13 +1,14 @@
 """The patches of one unit of positions, from their voxels to their rows of the result."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpujobs.inference.planning.plan import Join, Patches
-from gpujobs.inference.worker.jobs import JobContext
+from gpujobs.inference.planning.plan import FINISHED, Join, Patches, Shard
+from gpujobs.inference.worker.jobs import Computed, JobContext, Work
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite, has_missing
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
@@ -18,18 +19,18 @@ _DENSE = 2
 
 
 class PointContext(JobContext):
-    def load(self, volumes: list[NormalizedVolume], unit: Patches, arrays: HostArrays) -> Any:
-        works = (PatchWork(self, volume, unit, arrays) for volume in volumes)
-        return PatchSeries(works, arrays) if self.volume.times else next(works)
+    def load(self, volumes: list[NormalizedVolume], unit: Patches, arrays: HostArrays) -> Work:
+        load = partial(PatchWork, self, unit, arrays)
+        return PatchSeries(load, volumes) if self.volume.times else load(volumes[0])
 
-    def join(self, join: Join) -> None:
-        for writer, rows in zip(self.writers, self.shards.load(join.shards[0]), strict=True):
+    def write(self, join: Join, parts: dict[int, list[np.ndarray]]) -> None:
+        for writer, rows in zip(self.writers, parts[FINISHED], strict=True):
             writer.write(join.place, rows)
 
 
 class PatchWork:
     def __init__(
-        self, context: JobContext, volume: NormalizedVolume, unit: Patches, arrays: HostArrays
+        self, context: JobContext, unit: Patches, arrays: HostArrays, volume: NormalizedVolume
     ) -> None:
         self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
         self._size = size = context.layout.size
@@ -44,32 +45,31 @@ class PatchWork:
             self._volume.prepare(np, self._volume.read(box), box, patch)
         return patches
 
-    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
+    def compute(self, runner: BatchRunner, shards: Sequence[Shard]) -> Computed:
         xp, layout, count = self._arrays.xp, self._context.layout, len(self._unit.corners)
         values, source = self._source()
         tables = [xp.empty((count, *shape), layout.sum_dtype) for _, shape in layout.heads]
         for rows, outputs in runner.run(layout.batch_spec(), source, range(count), math.prod(self._size)):
             for table, output in zip(tables, outputs, strict=True):
                 table[rows[0] : rows[-1] + 1] = output
-        for table in tables:
-            check_finite(runner.ensemble, table, values, lambda index: self._name(index[0]))
-        suspect = self._volume.volume.dtype.kind == "f" and has_missing(xp, values)
-        if suspect and any(has_missing(xp, source.gather([row])) for row in range(count)):
-            runner.notes.append(self._context.missing_note)
-        names = self._context.shards.names(self._unit.shards)
-        return list(zip(names, map(self._finished, tables, layout.whole_dtypes), strict=True))
+
+        def check() -> list[str]:
+            for table in tables:
+                check_finite(runner.ensemble, table, values, lambda index: self._name(index[0]))
+            suspect = self._volume.volume.dtype.kind == "f" and has_missing(xp, values)
+            spreads = suspect and any(has_missing(xp, source.gather([row])) for row in range(count))
+            return [self._context.missing_note] if spreads else []
+
+        return Computed([list(map(self._finished, tables, layout.whole_dtypes))], check)
 
     def _source(self) -> tuple[Any, ItemSource[int]]:
         xp = self._arrays.xp
         if not self._dense:
             return self._stored, ItemSource(
-                lambda rows: self._stored[rows[0] : rows[-1] + 1].copy(), self._name
+                lambda rows: xp.copy(self._stored[rows[0] : rows[-1] + 1], "C"), self._name
             )
         values = self._volume.prepare(xp, self._stored, self._box)
-        # Every patch of the box as a view, so that one indexing gathers a batch.
-        places = [length - size + 1 for length, size in zip(values.shape[1:], self._size, strict=True)]
-        shape, strides = (*places, len(values), *self._size), values.strides[1:] + values.strides
-        every = xp.lib.stride_tricks.as_strided(values, shape, strides)
+        every = self._arrays.patches(values, self._size)  # so that one indexing gathers a batch
         corners = xp.asarray((self._unit.corners - [part.start for part in self._box]).T)
 
         def gather(rows: Sequence[int]) -> Any:
@@ -92,16 +92,19 @@ class PatchWork:
 class PatchSeries:
     """The same patches at one time point after another. Each row gets an axis of time."""
 
-    def __init__(self, works: Iterator[PatchWork], arrays: HostArrays) -> None:
-        self._works, self._arrays = works, arrays  # each is read only when its turn comes
+    def __init__(
+        self, load: Callable[[NormalizedVolume], PatchWork], volumes: list[NormalizedVolume]
+    ) -> None:
+        self._load, self._volumes = load, volumes  # each is read only when its turn comes
 
-    def compute(self, runner: BatchRunner) -> list[tuple[str, Any]]:
-        series: dict[str, list[Any]] = {}
-        for work in self._works:
-            for name, table in work.compute(runner):
-                series.setdefault(name, []).append(table)
-            self._arrays.wait()  # before the next upload can get this one's memory
-        return [(name, self._arrays.xp.stack(tables, axis=1)) for name, tables in series.items()]
+    def compute(self, runner: BatchRunner, shards: Sequence[Shard]) -> Computed:
+        series, notes = [], []
+        for volume in self._volumes:
+            (tables,), check = self._load(volume).compute(runner, shards)
+            series.append(tables)
+            notes += check()  # which also waits, before the next upload can get this one's memory
+        stack = runner.ensemble.arrays.xp.stack
+        return Computed([[stack(tables, axis=1) for tables in zip(*series, strict=True)]], lambda: notes)
 
 
 def _box(corner: np.ndarray, size: Any) -> Box:

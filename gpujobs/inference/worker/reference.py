@@ -3,12 +3,13 @@
 No fingerprint sees every way in which a model can change: imports, closures, side files, settings.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from gpujobs.inference.worker.jobs import WorkerState
+from gpujobs.inference.worker.state import WorkerState
 from gpujobs.kernels.batch_runner import call
 from gpujobs.kernels.ensemble import Ensemble
 
@@ -48,8 +49,8 @@ class Reference:
 
 def summary(ensemble: Ensemble, output: np.ndarray) -> tuple[float, ...]:
     """A margin for rounding, and sums with random signs: a change shows in them, and rounding hardly."""
-    step = output.size // _MOST_VALUES | 1  # odd, so that it doesn't keep to a few columns
-    values = ensemble.arrays.to_host(output.ravel()[::step].copy())
+    step = math.prod(output.shape) // _MOST_VALUES | 1  # odd, so that it doesn't keep to a few columns
+    values = ensemble.arrays.download(output.ravel()[::step])
     values = np.nan_to_num(values.astype(np.float64), posinf=1, neginf=-1)
     signed = np.where(np.random.default_rng(0).integers(0, 2, values.size, bool), values, -values)
     sums = [float(part.sum() / np.sqrt(part.size)) for part in np.array_split(signed, _SUMS) if part.size]

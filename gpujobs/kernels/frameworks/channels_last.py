@@ -10,7 +10,7 @@ _FEW = 4
 """So short an axis is taken for channels."""
 
 
-def with_channels_first(predictor: Predictor, channels_last: bool | None) -> Predictor:
+def with_channels_first(predictor: Predictor, channels_last: bool | None, xp: Any) -> Predictor:
     """`channels_last` is what the user says of the input. Without it, the shapes that a file states tell."""
     stated = predictor.signature
     shape = (stated.channels, *stated.size) if stated.size else ()
@@ -24,7 +24,7 @@ def with_channels_first(predictor: Predictor, channels_last: bool | None) -> Pre
     size = shape[:-1] if channels_last else shape[1:]
     outputs = {key: _output_is_last(each, size, channels_last) for key, each in maps.items()}
     return (
-        _Transposed(predictor, channels_last, outputs)
+        _Transposed(predictor, channels_last, outputs, xp)
         if channels_last or any(outputs.values())
         else predictor
     )
@@ -50,9 +50,9 @@ def _output_is_last(shape: Shape, size: Shape, like_input: bool) -> bool:
 
 
 class _Transposed(Predictor):
-    def __init__(self, inner: Predictor, input_last: bool, outputs_last: Mapping[Any, bool]) -> None:
+    def __init__(self, inner: Predictor, input_last: bool, outputs_last: Mapping[Any, bool], xp: Any) -> None:
         self._inner, self._input_last, self._outputs_last = inner, input_last, outputs_last
-        self.takes_device_arrays, self.input_errors = inner.takes_device_arrays, inner.input_errors
+        self._xp, self.input_errors = xp, inner.input_errors
         self.notes, self.signature = inner.notes, inner.signature
         inner.channel_axis = -1 if input_last else 1
         if input_last and (size := inner.signature.size):
@@ -62,7 +62,7 @@ class _Transposed(Predictor):
     def __call__(self, batch: Any) -> Any:
         def restored(value: Any, key: Any) -> Any:
             last = getattr(value, "ndim", 0) == batch.ndim and self._outputs_last.get(key, self._input_last)
-            return value.transpose(0, -1, *range(1, batch.ndim - 1)).copy() if last else value
+            return _channels_moved(value) if last else value
 
         output = self._inner(self._moved(batch))
         output = output._asdict() if hasattr(output, "_asdict") else output
@@ -73,10 +73,16 @@ class _Transposed(Predictor):
         return restored(output, None)
 
     def _moved(self, batch: Any) -> Any:
-        return batch.transpose(0, *range(2, batch.ndim), 1).copy() if self._input_last else batch
+        return self._xp.copy(self._xp.moveaxis(batch, 1, -1), "C") if self._input_last else batch
 
     def working_bytes(self, batch: Any) -> int:
-        return self._inner.working_bytes(self._moved(batch))
+        working = self._inner.working_bytes(self._moved(batch))
+        self.bytes_per_element = self._inner.bytes_per_element
+        return working
 
-    def release(self) -> None:
-        self._inner.release()
+
+def _channels_moved(value: Any) -> Any:
+    """From last to first, by a method that every library's arrays have."""
+    for axis in range(value.ndim - 1, 1, -1):
+        value = value.swapaxes(axis, axis - 1)
+    return value

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.device_arrays import GpuArrays, HostArrays
 from gpujobs.kernels.frameworks import FRAMEWORKS, FUNCTIONS, TRAINABLE, Framework, is_instance
 
 Shape = tuple[int | None, ...]
@@ -66,8 +67,8 @@ class Predictor:
     """What the user should know about how the model is run."""
     channel_axis = 1
     """Of the batches that it gets."""
-    takes_device_arrays = True
-    """False for a model that is fed NumPy arrays even on a GPU worker."""
+    bytes_per_element = 2
+    """At least so many of `working_bytes` stand for each element of the largest tensor."""
     input_errors: tuple[type[Exception], ...] = (ValueError, IndexError, AssertionError)
     """What a call raises for an input of the wrong size, rank or number of channels."""
 
@@ -79,6 +80,10 @@ class Predictor:
     def identity(model: Any) -> list[Any]:
         """What a model object's fingerprint covers. List each layer, so that its class's code counts."""
         return [model]
+
+    def arrays(self, device: Device) -> HostArrays:
+        """The kind of arrays that it takes."""
+        return GpuArrays(device) if device.is_gpu else HostArrays()
 
     def __call__(self, batch: Any) -> Any:
         """Map a float32 array to an array, or to a dict or sequence of them. It may overwrite `batch`.
@@ -111,9 +116,6 @@ class Predictor:
             if not tracing:
                 tracemalloc.stop()
 
-    def release(self) -> None:
-        """Hand cached device memory back, after running out of it."""
-
 
 def inference_framework(model: Any) -> Framework:
     if isinstance(model, type):
@@ -141,12 +143,12 @@ def training_statistics() -> InputError:
     )
 
 
-def as_input(batch: Any, dtype: Any) -> Any:
-    """The batch in a model's own dtype. Only a probe's made-up values need rounding: see `check_whole`."""
-    if np.dtype(dtype).kind != "f":
-        batch[batch != batch] = 0
-        batch = batch.round().clip(*_whole_range(dtype))
-    return batch.astype(dtype, order="C", copy=False)
+def rounded_for(batch: Any, whole: str | None) -> Any:
+    """For a model of whole numbers. Only a probe's made-up values need this: see `check_whole`."""
+    if whole is None:
+        return batch
+    batch[batch != batch] = 0
+    return batch.round().clip(*_whole_range(whole))
 
 
 def check_whole(batch: Any, dtype: str) -> None:

@@ -92,10 +92,10 @@ class Scaling:
             out[...] = values
             return
         # Rounding wide values to float32 first would lose what a large shift is about to uncover.
-        wide = values.dtype.itemsize > 2 and values.dtype.str[1:] != "f4"
+        wide = values.dtype.itemsize > 2 and xp.result_type(values) != np.float32
         for source, target, (shift, scale) in zip(values, out, self.channels, strict=True):
             if wide:
-                target[...] = (source.astype(np.float64) - shift) / scale
+                target[...] = (xp.asarray(source, np.float64) - shift) / scale
             else:
                 target[...] = source
                 target -= np.float32(shift)

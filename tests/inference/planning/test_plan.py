@@ -1,8 +1,10 @@
-"""Geometry and scheduling, without processes."""
+"""Geometry and sizes, without processes."""
 
 import itertools
+import math
 import random
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,10 +13,9 @@ from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.axis_grid import TileAxis, WindowAxis
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import GridLayout
-from gpujobs.inference.planning.next_work import BlockQueue
 from gpujobs.inference.planning.plan import FINISHED, GridPlan
 from gpujobs.inference.tiling import Tiles, Windows
-from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.boxes import extent, whole
 
 
 def random_plan(seed):
@@ -85,9 +86,9 @@ def test_tiles_are_aligned_have_their_halo_and_pad_only_the_far_end():
             assert cut.stop - cut.start == axis.size + 2 * axis.halo if fixed else cut.stop < length + align
 
 
-def layout_for(tiling, shape, classes=4):
+def layout_for(tiling, shape, classes=4, **more):
     profile = ModelProfile(tiling, 1, None, ((None, (classes,)),), (0, 0, 0), 64, 1 << 30, False)
-    return choose_layout.for_grid(profile, shape, batch=None, threads=1)
+    return choose_layout.for_grid(replace(profile, **more), shape, batch=None, threads=1)
 
 
 @pytest.mark.parametrize("tiling", [Windows((64,) * 3), Tiles((24,) * 3, None, (4,) * 3)])
@@ -101,7 +102,7 @@ def test_a_plan_for_1e14_voxels_is_lazy_and_its_seams_are_bounded(tiling):
     tracemalloc.stop()
     assert peak < 20e6 and plan.count > 1e7 and plan.lag < 10_000
     assert [part.stop for part in last.place] == list(shape)
-    assert plan.seam_bytes <= choose_layout.SEAM_BYTES
+    assert plan.seam_bytes <= choose_layout.SMALL_SEAMS
 
 
 @pytest.mark.parametrize("classes", [1, 32])
@@ -110,24 +111,30 @@ def test_a_units_memory_does_not_follow_the_volume(classes):
     assert max(layout.unit_bytes for layout in layouts) < 400e6
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_joins_follow_their_units_and_a_slow_disk_holds_computing_back(seed):
-    draw = random.Random(seed)
-    count, ahead, run = draw.randint(0, 60), draw.randint(1, 9), draw.randint(1, 4)
-    joined = draw.randint(0, count)
-    first = draw.randint(0, joined)
-    present = {n for n in range(first, count) if draw.random() < 0.2}
-    queue = BlockQueue(count, joined, first, present.__contains__)
-    computed, joins, running = set(present), [], []
-    while queue.joined < count:
-        while assignment := queue.take(run, ahead):
-            assert all(unit < queue.joined + ahead and unit not in computed for unit in assignment.units)
-            assert all(computed >= set(range(first, join + 1)) for join in assignment.joins)
-            assert assignment.acknowledged.stop <= queue.joined
-            joins += assignment.joins
-            running.append(assignment)
-        # Jobs that write to the result are the last to return.
-        running.sort(key=lambda assignment: (bool(assignment.joins), draw.random()))
-        queue.finish(assignment := running.pop(0))
-        computed.update(assignment.units)
-    assert joins == list(range(joined, count))
+@pytest.mark.parametrize("budget", [1e9, 4e9, 40e9])
+def test_seams_take_the_memory_that_there_is_and_no_more(budget):
+    shape = (512, 512, 512)
+    layout = layout_for(Windows((128,) * 3), shape, 105, seam_budget=int(budget))
+    assert layout.seam_bytes(shape) <= max(budget, 2 * 128**3 * 4 * 106)
+    assert (GridPlan(layout, shape, whole(shape)).items == 7**3) == (budget > 10e9)
+
+
+def test_the_estimate_covers_the_sums_that_wait_in_one_worker():
+    for seed in range(60):
+        plan, layout, *_ = random_plan(seed)
+        waiting, most = {}, 0
+        for index in range(plan.count):
+            for shard in plan.unit(index).shards:
+                if shard.part != FINISHED:
+                    waiting[shard[:2]] = math.prod(extent(plan.join(shard.target).seams[shard.part]))
+            waiting = {key: voxels for key, voxels in waiting.items() if key[0] > index}
+            most = max(most, 4 * (layout.channels + 1) * sum(waiting.values()))
+        assert most <= plan.seam_bytes + plan.shard_bytes, seed
+
+
+@pytest.mark.parametrize("tiling", [Tiles((8,) * 3, None, (8,) * 3), Windows((256,) * 3)])
+def test_no_tensor_on_a_large_gpu_has_more_elements_than_kernels_can_count(tiling):
+    shape, half_precision = (4096,) * 3, {"voxel_bytes": 4 * 2 * 96, "voxel_elements": 96}
+    layout = layout_for(tiling, shape, on_gpu=True, budget=140 << 30, **half_precision)
+    voxels = math.prod(cut.stop - cut.start for cut in (axis.cut(1) for axis in layout.axes(shape)))
+    assert 2**28 < layout.batch * voxels * 96 < 2**31

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpujobs.devices import Device
+from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.frameworks import FRAMEWORKS, is_instance
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, refuse_options
 from gpujobs.nested import map_leaves
@@ -12,7 +14,10 @@ class FunctionPredictor(Predictor):
     def __init__(self, function: Callable[[Any], Any], options: PredictorOptions) -> None:
         refuse_options(options, "a plain function")
         self._function = function
-        self.takes_device_arrays = options.on_device
+        self._on_device = options.on_device
+
+    def arrays(self, device: Device) -> HostArrays:
+        return super().arrays(device) if self._on_device else HostArrays()
 
     def __call__(self, batch: Any) -> Any:
         return map_leaves(_to_array, self._function(batch))

@@ -1,6 +1,7 @@
 """Inference with ONNX files, on ONNX Runtime."""
 
 import mmap
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,16 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
+from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
+from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.frameworks.predictor import (
     Predictor,
     PredictorOptions,
     Shape,
     Signature,
-    as_input,
     refuse_options,
+    rounded_for,
     training_statistics,
 )
 
@@ -31,6 +34,7 @@ _ASSUMED_BYTES_PER_VOXEL = 512
 
 class OnnxPredictor(Predictor):
     input_errors = (InvalidArgument, Fail, RuntimeException)
+    bytes_per_element = 16
 
     def __init__(self, path: Path, options: PredictorOptions) -> None:
         refuse_options(options, "an ONNX file")
@@ -50,11 +54,14 @@ class OnnxPredictor(Predictor):
         shape = _shape(inputs[0])
         self.signature = Signature.of_shape(shape, whole) if shape else Signature(whole=whole)
 
+    def arrays(self, device: Device) -> HostArrays:
+        """Without CuPy, the runtime moves each batch itself."""
+        return super().arrays(device) if find_spec("cupy") else HostArrays()
+
     def __call__(self, batch: Any) -> Any:
-        batch = as_input(batch, self._dtype)
-        outputs = (
-            self._run_on_gpu(batch) if self._device.is_gpu else self._session.run(None, {self._input: batch})
-        )
+        batch = rounded_for(batch, self.signature.whole).astype(self._dtype, order="C", copy=False)
+        on_host = isinstance(batch, np.ndarray)
+        outputs = self._session.run(None, {self._input: batch}) if on_host else self._run_on_gpu(batch)
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
     def _run_on_gpu(self, batch: Any) -> list[Any]:

@@ -14,9 +14,12 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpujobs.devices import Device
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, as_input
+from gpujobs.kernels.device_arrays import HostArrays
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, rounded_for
 from gpujobs.kernels.frameworks.pytorch import common
+from gpujobs.kernels.frameworks.pytorch.arrays import TorchArrays
 from gpujobs.kernels.frameworks.pytorch.checkpoints import load_weights
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
 from gpujobs.kernels.frameworks.pytorch.modes import Evaluation
@@ -107,21 +110,23 @@ class TorchPredictor(Predictor):
             return [model.graph_module.code, _values(model.state_dict), _values(model.constants)]
         return list(model.modules())
 
+    def arrays(self, device: Device) -> HostArrays:
+        return TorchArrays() if device.is_gpu else HostArrays()
+
     def __call__(self, batch: Any) -> Any:
         if self._tuning is None:
             return self._forward(batch)
         self._tuning.finite = self._device.is_gpu or bool(np.isfinite(batch).all())
         try:
-            return self._forward(batch.copy())  # the net may overwrite it, and then fail
+            # The net may overwrite the batch, and then fail.
+            return self._forward(batch.clone() if self._device.is_gpu else batch.copy())
         except RuntimeError as error:
             if not (self._tuning.give_up_layout(error) or self._return_to_own_type(error)):
                 raise
         return self(batch)
 
     def _forward(self, batch: Any) -> Any:
-        batch = as_input(batch, self.signature.whole) if self.signature.whole else batch
-        # CuPy and PyTorch both work on the default stream here, so DLPack shares memory without a wait.
-        tensor = torch.from_dlpack(batch) if self._device.is_gpu else torch.from_numpy(batch)
+        tensor = rounded_for(torch.as_tensor(batch), self.signature.whole)
         with torch.no_grad(), torch.jit.optimized_execution(False), self._precision():
             return map_leaves(self._output, self._net(tensor.to(self._dtype)))
 
@@ -132,7 +137,7 @@ class TorchPredictor(Predictor):
         tensor = value.detach().as_subclass(torch.Tensor)
         dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
         tensor = tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
-        return self._device.xp.from_dlpack(tensor) if tensor.is_cuda else tensor.numpy()
+        return tensor if tensor.is_cuda else tensor.numpy()
 
     def weights(self) -> Any:
         return _values(self._net.state_dict())
@@ -142,15 +147,12 @@ class TorchPredictor(Predictor):
         eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
         with eager, _LargestTensor() as largest:
             self(batch)
+        self.bytes_per_element = _LIVE_ACTIVATIONS * largest.nbytes // largest.elements
         return _LIVE_ACTIVATIONS * largest.nbytes
-
-    def release(self) -> None:
-        if self._device.is_gpu:
-            torch.cuda.empty_cache()
 
 
 class _LargestTensor(TorchDispatchMode):
-    nbytes = 0
+    nbytes = elements = 1
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -161,6 +163,7 @@ class _LargestTensor(TorchDispatchMode):
         # Views and casts of weights don't grow with the input.
         if isinstance(result, torch.Tensor) and not (args and isinstance(args[0], torch.nn.Parameter)):
             self.nbytes = max(self.nbytes, result.numel() * result.element_size())
+            self.elements = max(self.elements, result.numel())
         return result
 
 
