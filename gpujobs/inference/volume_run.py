@@ -25,6 +25,7 @@ from gpujobs.inference.stages.result_files import (
 )
 from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.inference.tiling import Points
+from gpujobs.inference.worker.seams import SeamError
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.stored import folder_stamp
@@ -139,9 +140,10 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
                             f"{path} changed while it was being read: run again when it is complete"
                         )
                 run.save()
-        except InputError:
+        except InputError as error:
             # Finished blocks stay, since the cause may pass: a file server that was away, say.
-            if stages is run.stages and not run.stage(ComputeBlocks).progress(run)[0]:
+            is_empty = stages is run.stages and not any(run.stage(ComputeBlocks).progress(run)[:2])
+            if is_empty or isinstance(error, SeamError):
                 remove_attempt(run.run_dir, run.manifest)
             raise
         except JobError as error:

@@ -121,7 +121,7 @@ def test_the_volume_and_the_result_go_through_pinned_memory(gpu_counts):
     result = infer(volume, _on_device(), [0], **WINDOWS)
     counts = gpu_counts()
     assert counts.uploaded >= volume.nbytes and counts.downloaded >= result.nbytes
-    assert counts.unpinned < volume.nbytes / 2, counts  # the trial of the model is let off
+    assert counts.unpinned < volume.nbytes / 10, counts  # the trial of the model is let off
 
 
 def test_cupy_s_own_error_for_a_full_gpu_makes_the_batch_smaller(capsys):

@@ -16,7 +16,7 @@ from gpujobs.inference.planning.plan import FINISHED, Block, Join, Shard
 from gpujobs.inference.worker.inspect_grid import ASK_FOR_WINDOWS
 from gpujobs.inference.worker.jobs import Computed, JobContext
 from gpujobs.inference.worker.probing import agree, spread_of
-from gpujobs.inference.worker.seams import pieces_to_check
+from gpujobs.inference.worker.seams import SeamError, pieces_to_check
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_finite, has_missing
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
@@ -169,7 +169,7 @@ class BlockWork:
         halo = max(map(sum, zip(layout.halo, layout.crop, strict=True)))
         problem = f"tiles with the halo {halo} disagree at a seam of {self._volume.volume.name}"
         if layout.spread is not None:
-            raise InputError(
+            raise SeamError(
                 f"{problem}: the model looks further than probing showed. Give a larger --halo, or a "
                 f"--tile as large as the volume, or {ASK_FOR_WINDOWS}"
             )

@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from gpujobs.errors import InputError
 from gpujobs.inference.planning.axis_grid import Cut, TileAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout
 
@@ -17,6 +18,10 @@ _SHARE, _SMALL_SHARE, _MORE_VOXELS = 0.01, 0.12, 1 << 19
 """The checks compute the first share of a volume, and the second too while that is at most so many voxels."""
 _THICKNESS, _LEAST_THICKNESS = 16, 4
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class SeamError(InputError):
+    """The tiles that are done can't be trusted either."""
 
 
 def pieces_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[Cut]) -> list[tuple[Cut, ...]]:
