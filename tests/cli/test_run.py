@@ -398,6 +398,9 @@ def test_what_cannot_work_as_its_writer_meant_is_pointed_out(text, words, capsys
         ("a --out x.npy\nb ./x.npy > y\nc -o z\nd --in=z/1\ne <y", [0, 1, 0, 1, 2]),
         ("a --out all >> log\nb --out all >> log 2>&1\nc 1 > /dev/null\nd /dev/null", [0, 0, 0, 0]),
         ("a --out all --log all/a\nb --out all --log all/b", [0, 0]),
+        ("a > best\nB=$(cat best)\nb $B", [0, 1]),
+        ('a &\nall+=($!)\nfor p in "${all[@]}"; do wait $p; done\nb', [0, 1]),
+        ("for a in $A; do\nt &\nwait\ndone\nmerge", [0, 1]),
         ("a\nmkdir out\nb > out/x", [0, 0, 1]),
         ("a > x\nuntil [ -e x ]; do sleep 1; done", [0, 0]),
         ("for a in 1 2; do\nfor b in {1..2}; do t & done\nwait\ndone", [0, 0, 1, 1]),
@@ -442,3 +445,15 @@ def test_a_job_runs_again_for_a_lost_output_a_path_that_it_puts_together_or_an_u
         step()
         assert (run("jobs.txt", *CPUS), ran()) == (0, list(expected))
     assert "after the loss of a.out" in capsys.readouterr().err
+
+
+def test_lines_that_read_or_count_set_up_the_shell():
+    jobs(
+        "n=1",
+        "((n++))",
+        "let n+=1",
+        "IFS=, read -r a b <<< x,y",
+        "mapfile -t L < jobs.txt",
+        "echo $n$b${L[0]} >> ran",
+    )
+    assert (run("jobs.txt", *CPUS), ran()) == (0, ["3yn=1"])

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from gpujobs.scheduler.shell.commands import Command
 
@@ -64,7 +65,7 @@ def _writers(commands: Sequence[Command]) -> Iterator[list[int]]:
         found: list[int] = []
         # One that polls may be meant to run beside the writer, and so are the jobs of a grid.
         if (files or folders) and not command.words and not _POLLS.search(text):
-            for path in set(map(os.path.normpath, re.findall(_PATH, text))):
+            for path in set(map(os.path.normpath, re.findall(_PATH, f"{_reading(command.setup)} {text}"))):
                 for place in _with_parents(path):
                     found += [folders[place]] if place in folders else []
                     found += files.get(place, ()) if written.isdisjoint((path, place)) else ()
@@ -75,6 +76,12 @@ def _writers(commands: Sequence[Command]) -> Iterator[list[int]]:
             folders |= {
                 os.path.normpath(path): index for path in re.findall(_PATH, text)[1:] if path[0] != "-"
             }
+
+
+@lru_cache(maxsize=1)
+def _reading(setup: str) -> str:
+    """The set-up lines that may read a file, as `BEST=$(cat best.txt)` does."""
+    return " ".join(line for line in setup.splitlines() if re.search(r"\$\(|[`<]|^(source|\.) ", line))
 
 
 def _with_parents(path: str) -> Iterator[str]:

@@ -18,6 +18,8 @@ LONGEST_COMMAND = 128 * 1024 - 1
 _VARYING = re.compile(r"(\$\(|`)\s*(date|mktemp|uuidgen|shuf)\b|\$\{?RANDOM\b|\$\$")
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
 _OWN_NAME = re.compile(r"\$\{BASH_SOURCE(\[0\])?\}|\$BASH_SOURCE\b")
+_WAIT = re.compile(r"wait( [^;&|\n]*)?|for [^;\n]*[;\s]+do\s+wait\b[^;\n]*[;\s]+done")
+_KEEPS_PID = re.compile(r'[\w\[\]$]+\+?=\(?"?\$!"?\)?')
 _VARIES = "runs before each job, and gives each another value; export the value before the run"
 _LOOP = "is a loop, which runs as one job on one device; to spread it, echo its commands into gpujobs run"
 _MIXED = "both works and sets up the shell, which then affects no other line; if it should, split the line"
@@ -67,16 +69,15 @@ def _jobs(
     outlines = [skeleton(text) for _, text in found]
     # A writer who says what runs in the background means the other lines to run in turn.
     in_background = sum(outline.endswith("&") for outline in outlines)
-    in_turn = in_background > 1 or (in_background and "wait" in outlines)
+    in_turn = in_background > 1 or (in_background and any(map(_WAIT.fullmatch, outlines)))
     pending: list[tuple[int, str]] = []
     if_followed: dict[str, int] = {}
     for (number, text), outline in zip(found, outlines, strict=True):
         if outline in ("exit", "exit 0"):
             break
-        waits = waits or (begun and bool(re.match(r"wait($|[ ;])", outline)))
-        if re.fullmatch(r"wait( [^;&|\n]*)?", outline) or re.fullmatch(
-            r"[\w\[\]$]+\+?=\(?\"?\$!\"?\)?", text
-        ):
+        is_wait = _WAIT.fullmatch(outline)
+        waits = waits or (begun and bool(is_wait or re.match(r"wait[ ;]", outline)))
+        if is_wait or _KEEPS_PID.fullmatch(text):
             continue
         if is_setup(text) or (
             not begun and re.fullmatch(r"((\[|test )[^;&|\n]*(\|\||&&) )?mkdir -p [^;&|\n]*", outline)
@@ -97,7 +98,7 @@ def _jobs(
                 notes.setdefault(_LOOP, number)
             yield number, setup, _in_foreground(text, outline), waits
             blocks = in_turn and not outline.endswith("&") and not is_trivial(outline)
-            waits = bool(blocks or re.search(r"&[\s;]*(done[\s;]*)+wait$", outline))
+            waits = bool(blocks or re.match(r"(for|while)\b.*&.*\bwait\b", outline, re.S))
     # With no job to prepare, a line such as `source experiment.sh` is the work itself.
     for number, text in pending:
         if not begun or re.search(r"(^|[;&|])\s*(source|\.|mkdir) |\$\(|`", text):

@@ -15,6 +15,7 @@ _SETUP = re.compile(
     r"(cd|pushd|popd|source|\.|export|unset|set|shopt|alias|unalias|ulimit|umask|declare|typeset"
     r"|readonly|trap|module|ml|deactivate|workon"
     r"|(conda|mamba|micromamba|pyenv|spack)( env)? (de)?(activate|load|shell))( .*)?"
+    r"|(IFS=\S* )?(read|mapfile|readarray) .*<.*|let .*|\(\(.*\)\)"
     r"|eval .*(hook|init|shellenv|activate).*|exec \d*[<>&].*|([A-Za-z_]\w*\+?=\S*( |$))+"
 )
 _HARMLESS = re.compile(r"(\[\[?|test|exit|return|true|:|mkdir -p|command -v|fi|case|esac|for|done)( .*)?")
