@@ -457,3 +457,8 @@ def test_lines_that_read_or_count_set_up_the_shell():
         "echo $n$b${L[0]} >> ran",
     )
     assert (run("jobs.txt", *CPUS), ran()) == (0, ["3yn=1"])
+
+
+def test_a_loop_over_a_name_that_is_not_utf_8_stays_one_job():
+    Path(os.fsdecode(b"\xff.dat")).write_text("a")
+    assert (run(jobs("for f in *.dat; do cat $f >> ran & done"), *CPUS), ran()) == (0, ["a"])

@@ -1,6 +1,5 @@
 """A `for` loop that starts its commands in the background, written out so that each is a job."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -40,7 +39,9 @@ def _turns(text: str, sees_files: bool) -> list[str] | None:
             body.append(part)
         else:
             return None
-    words = subprocess.run([bash(), "-c", f"printf '%s\\0' {loop[2]}"], capture_output=True).stdout
-    values = [os.fsdecode(word) for word in words.split(b"\0")[:-1]]
+    words = subprocess.run([bash()], input=f"printf '%s\\0' . {loop[2]}".encode(), capture_output=True).stdout
+    values = words.decode(errors="replace").split("\0")[1:-1]
+    if not values or "\ufffd" in "".join(values):  # bash may know what to do with them
+        return None
     turns = [part for value in values for part in (f"{loop[1]}={shlex.quote(value)}", *body)]
     return turns + ["wait"] * bool(loop[4]) if sum(map(len, turns)) < MOST_BYTES else None
