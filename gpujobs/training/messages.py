@@ -1,12 +1,14 @@
 """What travels between the training loop and the replicas."""
 
 import pickle
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError, check_function, check_positive, whole_number
+from gpujobs.kernels.frameworks.late import Late
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.losses import Loss
 from gpujobs.kernels.frameworks.trainable import Settings
@@ -158,13 +160,32 @@ class Reply:
     state: State | None = None
     note: str = ""
     work: list[Work] = field(default_factory=list)
+    late: list[tuple[int, Late[Scores]]] = field(default_factory=list)
+    """Scores that may still be on their way from a GPU, each with its piece's index."""
+
+    def ready(self) -> bool:
+        """Whether `fetch` would return at once. Until then a replica does better to begin its next step."""
+        return all(scores.ready() for _, scores in self.late)
+
+    def fetch(self) -> "Reply":
+        """Wait for the late scores, and add them to the others. Pickling does this too."""
+        began = time.time()
+        for index, scores in self.late:
+            self.scores[index] = self.scores.get(index, {}) | scores.get()
+        if self.late and self.work:  # the device was computing meanwhile
+            self.work[0] = self.work[0]._replace(compute=self.work[0].compute + time.time() - began)
+        self.late = []
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.fetch())
 
     @property
     def samples(self) -> int:
         return sum(self.piece_samples.values())
 
     def merge(self, other: "Reply") -> "Reply":
-        self.scores |= other.scores
+        self.fetch().scores |= other.fetch().scores
         self.piece_samples |= other.piece_samples
         self.step = other.step if self.step is None else self.step
         self.state = self.state or other.state
@@ -173,4 +194,4 @@ class Reply:
         return self
 
     def in_order(self) -> list[Scores]:
-        return [self.scores[index] for index in sorted(self.scores)]
+        return [scores for _, scores in sorted(self.fetch().scores.items())]
