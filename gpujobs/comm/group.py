@@ -44,7 +44,8 @@ class World:
     def close(self) -> None:
         """For ranks that outlive the call: all must end NCCL together, and not at garbage collection."""
         for members in sorted(self._groups):
-            if transport := self._groups.pop(members).nccl_transport:
+            group = self._groups.pop(members)
+            for transport in filter(None, (group.nccl_transport, group.torch_transport)):
                 transport.close()
 
 
@@ -56,6 +57,7 @@ class Group:
         self.rank, self.size = members.index(world.mailbox.rank), len(members)
         self.has_nccl = on_separate_gpus([world.gpus[member] for member in members])
         self.nccl_transport: NcclTransport | None = None
+        self.torch_transport: Any = None
         self._host: Transport | None = None
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._suffix = "" if members == tuple(range(world.mailbox.size)) else f" in group {list(members)}"
@@ -69,6 +71,13 @@ class Group:
             return self.nccl_transport
         self._host = self._host or self.world.host_transport(self)
         return self._host
+
+    def tensor_transport(self) -> Transport:
+        """Likewise, for PyTorch's tensors on separate GPUs. It needs no CuPy."""
+        from gpujobs.comm.torch_nccl import TorchNcclTransport
+
+        self.torch_transport = self.torch_transport or TorchNcclTransport(self.rank, self.size, self.exchange)
+        return self.torch_transport
 
     def exchange(self, call: str, value: Any) -> list[Any]:
         """Every rank's small, plainly picklable value. It is also a barrier."""

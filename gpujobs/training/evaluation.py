@@ -8,6 +8,7 @@ import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.late import Late
 from gpujobs.kernels.frameworks.losses import Mean
 from gpujobs.loaders.unfinished import finish
 from gpujobs.nested import leaves, map_leaves
@@ -128,42 +129,60 @@ class Evaluator:
     def _targets_of(self, name: str, targets: tuple[Any, ...]) -> tuple[Any, ...]:
         return targets if name in self._take_extra else targets[:1]
 
-    def scores(self, piece: Piece, evaluated: Evaluated) -> Scores:
-        (loss, output, targets, *_), metrics = evaluated, self._spec.metrics
-        amount, count = self._sum_and_count(loss, piece)
-        scores: Scores = {"loss": (np.asarray(amount).item(), np.asarray(count).item())}
-        results = []
+    def loss_score(self, piece: Piece, evaluated: Evaluated) -> Late[Scores]:
+        return self._score("loss", evaluated.loss, piece, lambda array: float(array.item()))
+
+    def metric_scores(self, piece: Piece, evaluated: Evaluated) -> list[Late[Scores]]:
+        (_, output, targets, *_), metrics = evaluated, self._spec.metrics
+        if not (metrics or piece.keep_outputs):
+            return []
+        scores, results = [], []
         with self._learner.without_graph():
-            output = map_leaves(self._learner.detach, output) if metrics or piece.keep_outputs else None
+            output = map_leaves(self._learner.detach, output)
             for name, metric in metrics.items():
                 if metric is not None:
                     results.append(metric(output, *self._targets_of(name, targets)))
-                    scores[name] = self._sum_and_count(results[-1], piece)
+                    scores.append(self._score(name, results[-1], piece, _numbers))
         counted = len(results) == len(metrics) and all(isinstance(each, tuple) for each in results)
         if piece.keep_outputs and not counted:
-            scores[OUTPUTS] = map_leaves(self._to_host, (output, *targets)), piece.samples
+            scores.append(self._outputs((output, *targets), piece.samples))
         return scores
+
+    def _outputs(self, nest: Any, samples: int) -> Late[Scores]:
+        is_array = self._learner.is_array
+        form = map_leaves(lambda leaf: ... if is_array(leaf) else self._to_host(leaf), nest)
+
+        def filled(*arrays: np.ndarray) -> Scores:
+            waiting = iter(arrays)
+            return {OUTPUTS: (map_leaves(lambda leaf: next(waiting) if leaf is ... else leaf, form), samples)}
+
+        return self._learner.read_later(list(filter(is_array, leaves(nest))), filled)
 
     def _to_host(self, value: Any) -> Any:
         if self._learner.is_array(value):
             return np.array(self._learner.to_host(value))
         return None if value is None else type(value).__name__
 
-    def _sum_and_count(self, result: Any, piece: Piece) -> tuple[Any, Any]:
+    def _score(
+        self, name: str, result: Any, piece: Piece, plain: Callable[[np.ndarray], Any]
+    ) -> Late[Scores]:
+        """A loss's or metric's result as a sum and a count."""
         if isinstance(result, Mean):
             count = piece.samples if result.count is None else result.count
-            return self._numbers(result.value) * result.total_per_value(piece.samples), count
-        if not isinstance(result, tuple):
-            return self._numbers(result) * piece.samples, piece.samples
-        if len(result) != 2:
+            value, factor = result.value, result.total_per_value(piece.samples)
+        elif not isinstance(result, tuple):
+            value, factor, count = result, piece.samples, piece.samples
+        elif len(result) == 2:
+            value, factor, count = result[0], 1, piece.share if result[1] is None else result[1]
+        else:
             raise InputError(
                 "a loss or metric must give a mean or (sum, count); add up a loss's several terms"
             )
-        return self._numbers(result[0]), piece.share if result[1] is None else self._numbers(result[1])
+        return self._learner.read_later((value, count), lambda v, c: {name: (plain(v) * factor, plain(c))})
 
-    def _numbers(self, value: Any) -> Any:
-        array = self._learner.to_host(value).astype(np.float64)
-        return array if array.ndim else float(array)
+
+def _numbers(array: np.ndarray) -> Any:
+    return array.astype(np.float64) if array.ndim else float(array)
 
 
 def _targets(piece: Piece) -> tuple[Any, ...]:

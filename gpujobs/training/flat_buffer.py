@@ -9,13 +9,17 @@ import numpy as np
 from gpujobs.kernels.frameworks.learner import Learner
 
 Allocate = Callable[[int, str], Any]
-"""Makes a zeroed flat NumPy or CuPy array of a length and dtype."""
+"""Makes a zeroed flat array of a length and dtype: NumPy's, CuPy's, or a tensor on a GPU."""
 _ALIGNMENT = 16
 
 
 def float_type(learner: Learner, arrays: Sequence[Any]) -> str:
     """The type that holds all these arrays exactly."""
     return "float64" if any(learner.flat_size(array)[1] for array in arrays) else "float32"
+
+
+def zeros_of(xp: Any) -> Allocate:
+    return lambda count, dtype: xp.zeros((count,), dtype)
 
 
 def as_changes(values: Any, before: Any, xp: Any) -> None:
@@ -41,13 +45,18 @@ class FlatBuffer:
         """The part of the buffer with the first `arrays` arrays, and the rest."""
         return self.buffer[: self._starts[arrays]], self.buffer[self._starts[arrays] :]
 
-    def store(self, arrays: Sequence[Any]) -> None:
-        """Copy the arrays in. None stands for zeros."""
-        for i, array in enumerate(arrays):
+    def part(self, arrays: range) -> Any:
+        return self.buffer[self._starts[arrays.start] : self._starts[arrays.stop]]
+
+    def store(self, arrays: Sequence[Any], first: int = 0) -> None:
+        """Copy the arrays in, from the place `first` on. None stands for zeros."""
+        present = {}
+        for i, array in enumerate(arrays, first):
             if array is None:
-                self.buffer[self._starts[i] : self._starts[i + 1]] = 0
-        present = [i for i, array in enumerate(arrays) if array is not None]
-        self.learner.assign([self.views[i] for i in present], [arrays[i] for i in present])
+                self.part(range(i, i + 1))[...] = 0
+            else:
+                present[i] = array
+        self.learner.assign([self.views[i] for i in present], list(present.values()))
 
     def load_into(self, arrays: Sequence[Any]) -> None:
         """Copy the last `len(arrays)` arrays out."""

@@ -42,7 +42,7 @@ class LossRule:
         # With microbatch, a whole batch may not fit on a device.
         may_join = self._passes.spec.microbatch is None
         self.rule = rule if rule != ONE_PIECE or may_join else PIECES
-        if rule == ONE_PIECE and all_finite(results.values()):
+        if rule == ONE_PIECE and all_finite([result for result in results.values() if result.scores]):
             outcome = (
                 "each batch runs whole on one device" if may_join else "the result depends on microbatch"
             )

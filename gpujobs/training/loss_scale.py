@@ -10,16 +10,17 @@ class LossScale:
     """Keeps small gradients from vanishing in float16. It is a power of two, so taking it off is exact."""
 
     def __init__(self, enabled: bool) -> None:
-        self._enabled, self._good_steps = enabled, 0
-        self.value = INITIAL_SCALE if enabled else 1.0
+        self.enabled = enabled
+        self._good_steps: Any = 0
+        self.value: Any = INITIAL_SCALE if enabled else 1.0
 
     def remove_from(self, gradients: Any) -> None:
-        if self._enabled:
+        if self.enabled:
             gradients /= self.value
 
     def accepts(self, gradients: Any, xp: Any) -> bool:
         """Whether to make this update. After an overflow it is skipped, and the scale is halved."""
-        if not self._enabled:
+        if not self.enabled:
             return True
         finite = bool(xp.isfinite(gradients).all())
         self._good_steps = self._good_steps + 1 if finite else 0
@@ -29,9 +30,17 @@ class LossScale:
             self.value *= 2
         return finite
 
+    def accepts_on_gpu(self, gradients: Any, xp: Any) -> Any:
+        """The same, but the answer stays on the GPU, and so from now on does the scale."""
+        finite = xp.isfinite(gradients).all()
+        self._good_steps = (self._good_steps + 1) * finite
+        grows = self._good_steps % GROWTH_INTERVAL == 0
+        self.value = self.value * xp.where(finite, grows.float() + 1, 0.5)
+        return finite
+
     def state(self) -> tuple[float, int] | None:
-        return (self.value, self._good_steps) if self._enabled else None
+        return (float(self.value), int(self._good_steps)) if self.enabled else None
 
     def load(self, state: tuple[float, int] | None) -> None:
-        if self._enabled and state:
+        if self.enabled and state:
             self.value, self._good_steps = state

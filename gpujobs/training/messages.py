@@ -165,7 +165,7 @@ class Reply:
 
     def ready(self) -> bool:
         """Whether `fetch` would return at once. Until then a replica does better to begin its next step."""
-        return all(scores.ready() for _, scores in self.late)
+        return all(scores.ready() for _, scores in reversed(self.late))
 
     def fetch(self) -> "Reply":
         """Wait for the late scores, and add them to the others. Pickling does this too."""

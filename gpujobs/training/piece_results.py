@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.late import Late
 from gpujobs.kernels.frameworks.losses import Mean
 from gpujobs.training.batches import Piece
 from gpujobs.training.metrics import Scores
@@ -27,19 +28,23 @@ def alone(own: dict[int, Any], large: bool = False) -> dict[int, Any]:
 class PieceResult:
     """What the update must know of a piece, besides its gradient."""
 
-    scores: Scores
+    scores: list[Late[Scores]]
+    """The loss, and then the metrics."""
     samples: int
     share: float
     """The piece's fraction of the batch's samples."""
-    weight: float
-    """The piece's gradient is that of its mean loss times this. A batch's weights usually add up to 1."""
+    weight: Any
+    """The piece's gradient is that of its mean loss times this number, which may be on the GPU.
+
+    A batch's weights usually add up to 1.
+    """
     unused: list[int]
     """The parameters that got no gradient."""
     counters: list[Any]
     effects: Effects
     density: float | None
     """If the loss is a `Mean` with a count: that count for each sample."""
-    parts: tuple[float, ...]
+    parts: Late[tuple[float, ...]] | None
     """Likewise for each of the means that it mixes."""
     by_sample: bool
     """Whether the model and the loss were seen to keep the samples apart, so that they need no trial."""
@@ -50,7 +55,9 @@ Results = dict[int, PieceResult]
 """By the piece's index."""
 
 
-def weighting(loss: Any, piece: Piece, by_count: bool) -> tuple[Any, float, float]:
+def weighting(
+    loss: Any, piece: Piece, by_count: bool, number: Callable[[Any], Any]
+) -> tuple[Any, float, Any]:
     """The value to differentiate, its factor, and the piece's weight.
 
     The batch's true count is known only after the ranks' exchange, so the update divides by the weights' sum.
@@ -60,7 +67,7 @@ def weighting(loss: Any, piece: Piece, by_count: bool) -> tuple[Any, float, floa
             raise InputError("a loss must give a mean or (sum, count); add up its several terms")
         if loss[1] is None:
             return loss[0], 1, piece.share
-        return loss[0], 1 / piece.batch_labels, float(loss[1]) / piece.batch_labels
+        return loss[0], 1 / piece.batch_labels, number(loss[1]) / number(piece.batch_labels)
     mean = loss if isinstance(loss, Mean) else Mean(loss, None)
     if mean.count is not None and by_count:
         labels = piece.batch_labels
@@ -79,10 +86,11 @@ def rightly_weighted(compute: Callable[[bool], Results], by_count: bool) -> tupl
 
 
 def all_finite(results: Collection[PieceResult]) -> bool:
-    return all(math.isfinite(result.scores["loss"][0]) for result in results)
+    return all(math.isfinite(result.scores[0].get()["loss"][0]) for result in results)
 
 
 def cannot_be_weighted(results: Collection[PieceResult]) -> bool:
     """Whether the loss mixes a mean over some labels with other terms, or a piece is too small for it."""
-    mixed = any(result.parts for result in results) and len({(r.density, r.parts) for r in results}) > 1
-    return mixed or not (all_finite(results) or all(result.by_sample for result in results))
+    kinds = {(result.density, result.parts and result.parts.get()) for result in results}
+    mixed = any(result.parts for result in results) and len(kinds) > 1
+    return mixed or not all_finite([result for result in results if not result.by_sample])

@@ -3,15 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpujobs.comm import sum_order
 from gpujobs.comm.group import Group
+from gpujobs.comm.transport import Transport
+from gpujobs.training.buckets import Buckets
 from gpujobs.training.buffers import inspect_buffers
-from gpujobs.training.flat_buffer import FlatBuffer, as_changes
+from gpujobs.training.flat_buffer import FlatBuffer, as_changes, zeros_of
 from gpujobs.training.messages import Inspect, Message, PackedSpec, ReplicaSpec, Reply, Score, State, Step
+from gpujobs.training.piece_results import PieceResult, Results
 from gpujobs.training.replica import Replica, on_device
 from gpujobs.training.step_timer import StepTimer
 
@@ -26,9 +30,13 @@ class Strategy(ABC):
 
     def __init__(self, spec: ReplicaSpec, group: Group) -> None:
         self.group = group
-        self.transport = group.transport(on_gpu=group.has_nccl) if group.size > 1 else None
-        self.xp = self.transport.xp if self.transport else group.device.xp
-        self.allocate = self.transport.buffer if self.transport else self.xp.zeros
+        self.transport: Transport | None = None
+        if group.has_nccl and spec.learner.gpu:
+            self.transport = group.tensor_transport()
+        elif group.size > 1:
+            self.transport = group.transport(on_gpu=group.has_nccl)
+        self.xp = np if self.transport and not group.has_nccl else _library(spec, group)
+        self.allocate = self.transport.buffer if self.transport else zeros_of(self.xp)
         self.replica, self.timer = self.make_replica(spec), StepTimer(group.rank)
 
     def make_replica(self, spec: ReplicaSpec) -> Replica:
@@ -42,7 +50,9 @@ class Strategy(ABC):
             return Reply(state=inspect_buffers(self.replica, message) if message.pieces else None)
         self.synchronize()
         if isinstance(message, Score):
-            return Reply(self.replica.score(message.pieces, self.gather), work=[self.timer.stop(message)])
+            return Reply(
+                late=self.replica.score(message.pieces, self.gather), work=[self.timer.stop(message)]
+            )
         note = DRIFT_NOTE if self._have_drifted() else ""
         return Reply(state=self.replica.state() if self.group.rank == 0 else None, note=note)
 
@@ -92,10 +102,66 @@ class Sync(Strategy):
         buffers = [self.replica.sum(slot).buffer for slot in range(max(1, len(nodes)))]
         if self.group.has_nccl and self.replica.spec.microbatch is None:
             if not nodes:
-                buffers[0].fill(0)
+                buffers[0][...] = 0
             self.transport.sum_in_any_order(buffers[0])
         else:
             self.transport.reduce_in_place(buffers, layout)
+
+
+class SyncOnGpus(Sync):
+    """Between separate GPUs, for a learner with a `GpuQueue`. The host sees no number that a GPU computes."""
+
+    def __init__(self, spec: ReplicaSpec, group: Group) -> None:
+        super().__init__(spec, group)
+        if spec.microbatch is None:  # or else the order of the sums is fixed
+            self.replica.buckets = Buckets(self.replica.sum(0), self.replica.scale, self.transport)
+
+    def step(self, step: Step) -> Reply:
+        replica, layout = self.replica, sum_order.share_out(step.piece_count, self.group.size)
+        results = replica.accumulate(
+            step.index, step.pieces, layout[self.group.rank], self.gather, self._share
+        )
+        if not replica.buckets:
+            self._sum(layout)
+        penalty = replica.apply(step, replica.sum(0), self._completed(results), replica.statistics.buffer)
+        return replica.reply(step.index, self._own, penalty, self.timer.stop(step))
+
+    def _share(self, own: Results) -> Results:
+        """All the results, without what is on a GPU. A loss is sent only if it may call for a trial."""
+        replica, buckets, self._own = self.replica, self.replica.buckets, own
+        if buckets:
+            if not own:
+                replica.learner.set_gradients([None] * replica.passes.parameter_count)
+                replica.sum(0).buffer[...] = 0
+            buckets.finish()
+        sent, undecided = {}, not replica.loss.rule
+        for index, result in own.items():
+            scores = result.scores[:1] if undecided and not result.by_sample else []
+            parts, counters = result.parts if undecided else None, result.counters[1:]
+            sent[index] = replace(result, scores=scores, weight=None, counters=counters, parts=parts)
+        with self.timer.exchanging():
+            theirs = self.group.exchange("a step", (sent, bool(buckets and buckets.outdated)))
+        if buckets and any(outdated for _, outdated in theirs):
+            buckets.sum_again()
+        return dict(sorted(item for results, _ in theirs for item in results.items()))
+
+    def _completed(self, results: Results) -> list[PieceResult]:
+        """With every piece's weight and the first one's counters, whose bits are summed with zeros."""
+        assert self.transport
+        own, gpu, pieces = self._own, self.replica.passes.gpu, len(results)
+        counted = len(self.replica.passes.counters[0])
+        bits = self.transport.buffer(pieces + counted, "int64")
+        weights = bits[:pieces].view(self.transport.xp.float64)
+        for place, index in enumerate(results):
+            if index in own:
+                weights[place : place + 1].copy_(gpu.number(own[index].weight))
+        if counted and min(results) in own:
+            bits[pieces:] = own[min(results)].counters[0]
+        self.transport.sum_in_any_order(bits)
+        return [
+            replace(result, weight=weight, counters=[bits[pieces:] if counted else [], *result.counters])
+            for result, weight in zip(results.values(), weights.unbind(), strict=True)
+        ]
 
 
 class Average(Strategy):
@@ -105,15 +171,15 @@ class Average(Strategy):
         super().__init__(spec, group)
         self._weight, self._diverged = 0.0, False
         self._flat: FlatBuffer | None = None
-        self._last_mean = FlatBuffer(spec.learner, spec.learner.arrays(), self.xp.zeros)
+        self._last_mean = FlatBuffer(spec.learner, spec.learner.arrays(), zeros_of(self.xp))
         """The model as it was after the last averaging."""
 
     def make_replica(self, spec: ReplicaSpec) -> Replica:
-        device = self.group.device
-        return Replica(spec, device, device.xp.zeros, device.xp)  # its gradients never leave the device
+        xp = _library(spec, self.group)  # its gradients never leave the device
+        return Replica(spec, self.group.device, zeros_of(xp), xp)
 
     def step(self, step: Step) -> Reply:
-        replica, results, penalty = self.replica, {}, {}
+        replica, results, penalty = self.replica, {}, None
         if self.transport and not self._diverged:
             self._last_mean.store(replica.learner.arrays())
         if step.pieces:
@@ -129,7 +195,7 @@ class Average(Strategy):
     def synchronize(self) -> None:
         if not self._diverged or self.transport is None:
             return
-        learner = self.replica.learner
+        learner, self._weight = self.replica.learner, float(self._weight)
         updates = {name: count for name, (count, _) in learner.moments().items()}
         gathered = self.group.exchange("averaging", (self._weight, updates, learner.counters()))
         weights, updates_by_rank, counters = zip(*gathered, strict=True)
@@ -166,11 +232,17 @@ class Average(Strategy):
         self._flat.load_into(arrays)
 
 
+def _library(spec: ReplicaSpec, group: Group) -> Any:
+    """That of the flat buffers on this rank's device."""
+    return (spec.learner.gpu or group.device).xp
+
+
 @contextmanager
 def open_strategy(group: Group, packed: PackedSpec, state: State) -> Iterator[Strategy]:
     """This rank's strategy, with its replica on its device and in the given state."""
     with on_device(packed, group.device) as spec:
-        strategy = Average(spec, group) if spec.strategy == "average" else Sync(spec, group)
+        sync = SyncOnGpus if group.has_nccl and spec.learner.gpu else Sync
+        strategy = Average(spec, group) if spec.strategy == "average" else sync(spec, group)
         strategy.replica.load(state)
         del packed, state  # which would stay in memory for the whole run
         yield strategy

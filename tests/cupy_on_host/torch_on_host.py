@@ -9,7 +9,7 @@ Streams, events and pinned memory follow the rules in `cupy/__init__.py`. It is 
 one storage in no order (even in different parts), if a tensor is freed under another stream without
 `record_stream`, or if pinned memory changes during its upload. A `non_blocking` download holds garbage until
 it is waited for. Past SIMULATED_GPU_BYTES comes `torch.cuda.OutOfMemoryError`. `torch_cuda_on_host` has the
-rest of `torch.cuda`.
+rest of `torch.cuda`, and `torch_nccl_on_host` PyTorch's NCCL.
 
 A tensor is on the GPU if its storage carries a simulated allocation. The kernels are the CPU's. What PyTorch
 computes without returning to Python is not seen: TorchScript's results come back on the host, and a backward
@@ -21,6 +21,7 @@ import weakref
 
 import torch
 import torch_cuda_on_host
+import torch_nccl_on_host
 from cuda_on_host import _memory, _streams
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -220,6 +221,13 @@ def _from_dlpack(array, original=torch.from_dlpack):
     return tensor
 
 
+def _grouped(lists, with_indices=False, original=torch._C._group_tensors_by_device_and_dtype):
+    """Optimizers and clipping move their scalars to the devices that this names."""
+    return {
+        (group[0][0][0].device, dtype): group for (_, dtype), group in original(lists, with_indices).items()
+    }
+
+
 def _on_card(function):
     """The mode holds for one thread only, and not inside the calls that it handles."""
 
@@ -232,6 +240,8 @@ def _on_card(function):
 
 def install():
     torch_cuda_on_host.install()
+    torch_nccl_on_host.install()
+    torch._C._group_tensors_by_device_and_dtype = _grouped
     torch.from_dlpack, torch.Tensor.record_stream = _from_dlpack, _record_stream
     torch.serialization.register_package(
         0, lambda _: None, lambda storage, place: _claim(storage) if place.startswith("cuda") else None

@@ -7,10 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpujobs import train_multi
+from gpujobs import JobError, train_multi
 from tests.gpus import need_gpus
 
 torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpus(request):
+    """The simulated ones come without CuPy."""
+    if request.param == "simulated":
+        request.getfixturevalue("without_cupy")
 
 
 def _batches():
@@ -42,39 +49,42 @@ def _in_one_process(net):
 
 
 @pytest.mark.parametrize("devices", [[0], [0, 0], [0, 1, 2], [0, "cpu"]], ids=str)
-def test_sync_equals_one_process(cupy, devices):
+def test_sync_equals_one_process(gpus, devices):
     need_gpus(len(set(devices) - {"cpu"}))
     np.testing.assert_allclose(_train(devices, _net())[:-2], _in_one_process(_net()), atol=1e-8)
 
 
-def test_microbatches_give_the_same_bits_on_one_gpu_a_shared_gpu_and_nccl(cupy):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_microbatches_give_the_same_bits_on_one_gpu_a_shared_gpu_and_nccl(gpus, dtype):
     need_gpus(2)
     results = [
-        _train(devices, _net(torch.nn.BatchNorm1d(8), torch.nn.Dropout(), dtype=torch.float32), microbatch=2)
+        _train(devices, _net(torch.nn.BatchNorm1d(8), torch.nn.Dropout(), dtype=dtype), microbatch=2)
         for devices in ([0], [0, 0], [0, 1])
     ]
     assert len({result.tobytes() for result in results}) == 1
 
 
-def test_averaging_over_nccl_equals_averaging_over_shared_memory(cupy):
+def test_averaging_over_nccl_equals_averaging_over_shared_memory(gpus):
     need_gpus(2)
     shared, nccl = (_train(devices, _net(), strategy="average", sync_every=2) for devices in ([0, 0], [0, 1]))
     np.testing.assert_allclose(nccl, shared, atol=1e-8)
 
 
-def test_async_on_one_gpu_equals_one_process(cupy):
+def test_async_on_one_gpu_equals_one_process(gpus):
+    need_gpus(1)
     result = _train([0], _net(), strategy="async", max_staleness=0)
     np.testing.assert_allclose(result[:-2], _in_one_process(_net()), atol=1e-8)
 
 
-def test_loss_scaling_and_clipping_run_on_the_gpu(cupy):
+def test_loss_scaling_and_clipping_run_on_the_gpu(gpus):
+    need_gpus(1)
     half, full = (
         _train([0], _net(dtype=torch.float32), precision=p, clip_norm=0.5) for p in ("fp16", "fp32")
     )
     np.testing.assert_allclose(half, full, atol=0.02)
 
 
-def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(cupy):
+def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(gpus):
     need_gpus(2)
 
     def die_once(model):
@@ -88,3 +98,50 @@ def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(cupy):
     result = _train([0, 1], _net(), penalty=die_once, run_dir="run")
     assert Path("died").exists()
     np.testing.assert_allclose(result[:-2], _in_one_process(_net()), atol=1e-8)
+
+
+@pytest.mark.parametrize("devices", [[0], [0, 1]], ids=str)
+def test_a_loss_that_is_not_finite_stops_the_run_and_spoils_no_checkpoint(gpus, devices):
+    need_gpus(len(devices))
+    data, net = _batches() * 2, _net()
+    data[3] = data[3][0] * np.nan, data[3][1]
+    with pytest.raises(JobError, match="the loss is nan at step 3"):
+        train_multi(data, devices, 1, model=net, run_dir="run", checkpoint_every=2, progress=False)
+    with np.load("run/last.npz") as saved:
+        assert all(np.isfinite(saved[name]).all() for name in saved if saved[name].dtype.kind == "f")
+    assert all(p.isfinite().all() for p in net.parameters())
+
+
+def test_an_overflow_is_skipped_on_the_gpu_as_on_the_host(gpus):
+    need_gpus(2)
+
+    def overflowing(output, target):
+        output.register_hook(lambda gradient: torch.where(gradient.abs().max() > 2000, torch.inf, gradient))
+        return torch.nn.functional.cross_entropy(output, target)
+
+    options = {"loss": overflowing, "precision": "fp16", "validate": None, "loss_on": "pieces"}
+    shared, nccl = (_train(devices, _net(dtype=torch.float32), **options) for devices in ([0, 0], [0, 1]))
+    np.testing.assert_allclose(nccl, shared, atol=1e-6)
+    assert not np.allclose(nccl, _train([0, 1], _net(dtype=torch.float32), **options | {"precision": "fp32"}))
+
+
+@pytest.mark.parametrize(
+    ("devices", "options"),
+    [
+        ([0], {"precision": "fp16", "clip_norm": 1.0}),
+        ([0, 1], {"penalty": lambda model: model[0].weight.abs().sum()}),
+        ([0, 1], {"microbatch": 2, "precision": "fp16"}),
+    ],
+    ids=["one", "buckets", "microbatch"],
+)
+def test_a_step_does_not_wait_for_the_gpu(without_cupy, gpu_counts, devices, options):
+    def counts(steps):
+        net = _net(torch.nn.BatchNorm1d(8), dtype=torch.float32)
+        metrics = {"accuracy": lambda output, target: (output.argmax(1) == target).float().mean()}
+        data = _batches()[:1] * steps
+        train_multi(data, devices, 1, model=net, metrics=metrics, validate=data, progress=False, **options)
+        return gpu_counts()
+
+    few, many = counts(3), counts(15)
+    assert many.uploaded > few.uploaded and many.unpinned == few.unpinned
+    assert not [place for place in many.waits_at - few.waits_at if "frameworks/late.py" not in place]

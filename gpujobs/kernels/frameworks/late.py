@@ -10,9 +10,11 @@ class Late(Generic[T]):
     """`make()` gives the value once `event` has passed, or at once without one. Pickling waits for it."""
 
     def __init__(self, make: Callable[[], T], event: Any = None) -> None:
-        self._make, self._event = make, event
+        self._event = event
         if event is None:
             self._value = make()
+        else:
+            self._make = make
 
     def ready(self) -> bool:
         return self._event is None or bool(self._event.query())

@@ -10,6 +10,7 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import FRAMEWORKS, TRAINABLE, Framework, is_instance
+from gpujobs.kernels.frameworks.late import Late, T
 from gpujobs.kernels.frameworks.losses import CountingLoss, Loss
 from gpujobs.kernels.frameworks.trainable import Trainable
 from gpujobs.nested import map_leaves
@@ -21,6 +22,8 @@ class Learner(Trainable):
     PRECISIONS: ClassVar[tuple[str, ...]] = ("fp32",)
     AUGMENTS: ClassVar[bool] = False
     """Whether the loaders' ready-made augmentation can be applied to what `to_device` gives."""
+    gpu: Any = None
+    """On a GPU, a framework that needs no CuPy has a `GpuQueue` here, and its steps then wait for nothing."""
 
     def size_lazy_parts(self, x: Any) -> None:
         """Give lazy parameters their shapes by a forward pass, so that all replicas start alike."""
@@ -91,6 +94,10 @@ class Learner(Trainable):
     def to_device(self, array: np.ndarray) -> Any:
         """A copy on the device. Floats take the model's type."""
 
+    def read_later(self, values: Sequence[Any], use: Callable[..., T]) -> Late[T]:
+        """What `use` makes of the values as they are now, which it gets as NumPy arrays of its own."""
+        return Late(lambda: use(*(np.array(self.to_host(value)) for value in values)))
+
     def mixed_precision(self) -> AbstractContextManager[None]:
         """Within this, the model computes in the run's precision."""
         return nullcontext()
@@ -108,6 +115,9 @@ class Learner(Trainable):
     def backward(self, value: Any, factor: float) -> None:
         """Add the gradient of `value * factor` to the parameters'."""
 
+    def watch_gradients(self, arrived: Callable[[int], None]) -> None:
+        """With `gpu`: have backward passes tell of each addition to a gradient, by the parameter's index."""
+
     def run_gradient_hooks(self) -> None:
         """Run those of the parameters, which are to see the whole batch's gradient."""
 
@@ -118,6 +128,14 @@ class Learner(Trainable):
     @abstractmethod
     def update(self) -> None:
         """One optimizer step."""
+
+    def can_skip_updates(self) -> bool:
+        """Whether `update_if` works, and nothing else runs for an update."""
+        return False
+
+    def update_if(self, flag: Any) -> None:
+        """One optimizer step, unless a flag on the GPU is false."""
+        raise NotImplementedError
 
     # Arrays on the device
 
@@ -130,8 +148,8 @@ class Learner(Trainable):
         """The arrays of the parameters that are trained."""
 
     @abstractmethod
-    def gradients(self) -> list[Any]:
-        """The gradient of each of `parameters`, or None for one that was unused."""
+    def gradients(self, part: slice = slice(None)) -> list[Any]:
+        """The gradient of each of `parameters[part]`, or None for one that was unused."""
 
     @abstractmethod
     def unused(self) -> list[int]:
@@ -145,8 +163,11 @@ class Learner(Trainable):
         """The floating-point arrays that a forward pass may change, such as BatchNorm's running means."""
 
     @abstractmethod
-    def counters(self) -> list[Any]:
-        """The single numbers that a forward pass may change, and the buffers that can't be averaged."""
+    def counters(self, on_gpu: bool = False) -> list[Any]:
+        """The single numbers that a forward pass may change, and the buffers that can't be averaged.
+
+        With `on_gpu`, which needs `gpu`, the first item is an int64 array there, of all those numbers.
+        """
 
     @abstractmethod
     def set_counters(self, values: Sequence[Any]) -> None: ...
@@ -164,7 +185,7 @@ class Learner(Trainable):
 
     @abstractmethod
     def view(self, flat: Any, like: Any) -> Any:
-        """A flat NumPy or CuPy array, seen as one of the framework's with the shape of `like`."""
+        """A part of a flat buffer, seen as one of the framework's with the shape of `like`."""
 
     @abstractmethod
     def assign(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:

@@ -29,7 +29,7 @@ class Mean:
 
     value: Any
     count: float | None
-    parts: tuple[float, ...] = ()
+    parts: tuple[Any, ...] = ()
     divisor: float | None = None
     """What the sum was divided by, where that isn't the count, as when it is kept from zero."""
 

@@ -259,8 +259,8 @@ class ChainerLearner(Learner):
     def parameters(self) -> list[Any]:
         return [p.array for p in self._trained.values()]
 
-    def gradients(self) -> list[Any]:
-        return [p.grad for p in self._trained.values()]
+    def gradients(self, part: slice = slice(None)) -> list[Any]:
+        return [p.grad for p in self._trained.values()][part]
 
     def unused(self) -> list[int]:
         return [i for i, gradient in enumerate(self.gradients()) if gradient is None]
@@ -277,7 +277,7 @@ class ChainerLearner(Learner):
         averaged, copied = self._buffer_places
         return [(holder, key) for holder, key in averaged if np.isscalar(holder[key])] + copied
 
-    def counters(self) -> list[Any]:
+    def counters(self, on_gpu: bool = False) -> list[Any]:
         return [np.array(self.to_host(holder[key])) for holder, key in self._counters()]
 
     def set_counters(self, values: Sequence[Any]) -> None:

@@ -11,9 +11,11 @@ import torch
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.late import Late, T
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.losses import Loss
 from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers
+from gpujobs.kernels.frameworks.pytorch.gpu_queue import GpuQueue
 from gpujobs.kernels.frameworks.pytorch.trainable import TorchTrainable, set_modes
 from gpujobs.nested import map_leaves
 
@@ -45,6 +47,7 @@ class TorchLearner(TorchTrainable, Learner):
     @contextmanager
     def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
         self._device, self._half = torch.device(str(device)), common.HALF_TYPES.get(precision)
+        self.gpu = GpuQueue() if device.is_gpu else None
         torch.set_default_dtype(self._default_dtype)
         self._train_layers()
         torch.backends.mkldnn.enabled = self._onednn
@@ -113,7 +116,15 @@ class TorchLearner(TorchTrainable, Learner):
         # Always a new, aligned tensor: the bits of a matrix product can depend on where its input lies.
         native = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
         dtype = self._float if array.dtype.kind == "f" else None
-        return torch.from_numpy(native).to(self._device, dtype, copy=True)
+        tensor = torch.from_numpy(native)
+        return self.gpu.upload(tensor, dtype) if self.gpu else tensor.to(self._device, dtype, copy=True)
+
+    def read_later(self, values: Sequence[Any], use: Callable[..., T]) -> Late[T]:
+        if not self.gpu or not any(map(torch.is_tensor, values)):
+            return super().read_later(values, use)
+        given = [v if torch.is_tensor(v) else torch.tensor(self.to_host(v)) for v in values]
+        copies, event = self.gpu.download(given)
+        return Late(lambda: use(*(common.to_array(each, copy=True) for each in copies)), event)
 
     def mixed_precision(self) -> AbstractContextManager[None]:
         return torch.autocast(self._device.type, self._half, bool(self._half))
@@ -138,6 +149,10 @@ class TorchLearner(TorchTrainable, Learner):
         if value.requires_grad:  # a piece may have nothing to learn from
             (value * factor).backward()
 
+    def watch_gradients(self, arrived: Callable[[int], None]) -> None:
+        for index, parameter in enumerate(self._trained.values()):
+            parameter.register_post_accumulate_grad_hook(lambda _, index=index: arrived(index))
+
     @torch.no_grad()
     def run_gradient_hooks(self) -> None:
         for parameter, on_gradient, on_parameter in self._hooks:
@@ -154,11 +169,19 @@ class TorchLearner(TorchTrainable, Learner):
     def update(self) -> None:
         self.optimizer.step()
 
+    def can_skip_updates(self) -> bool:
+        return not self._hooks and optimizers.is_fused_adam(self.optimizer)
+
+    def update_if(self, flag: Any) -> None:
+        self.optimizer.found_inf = (~flag).float()  # as `GradScaler` tells a fused optimizer
+        self.update()
+        del self.optimizer.found_inf
+
     def parameters(self) -> list[Any]:
         return [p.detach() for p in self._trained.values()]
 
-    def gradients(self) -> list[Any]:
-        return [None if p.grad is None else p.grad.to_dense() for p in self._trained.values()]
+    def gradients(self, part: slice = slice(None)) -> list[Any]:
+        return [None if p.grad is None else p.grad.to_dense() for p in [*self._trained.values()][part]]
 
     def unused(self) -> list[int]:
         return [i for i, p in enumerate(self._trained.values()) if p.grad is None]
@@ -175,16 +198,21 @@ class TorchLearner(TorchTrainable, Learner):
             b for b in self._buffers() if b.numel() == 1 and not (b.is_floating_point() or b.is_complex())
         ]
 
-    def counters(self) -> list[Any]:
-        counters = self._counters()
-        numbers = torch.stack([c.reshape(()) for c in counters]).tolist() if counters else []
-        return numbers + [common.to_array(holder[key], copy=True) for holder, key in self._buffer_places[1]]
+    def counters(self, on_gpu: bool = False) -> list[Any]:
+        numbers: Any = []
+        if counters := self._counters():
+            stacked = torch.stack([c.reshape(()) if c.ndim else c for c in counters])
+            numbers = stacked.long() if on_gpu else stacked.tolist()
+        return [numbers, *(common.to_array(holder[key], copy=True) for holder, key in self._buffer_places[1])]
 
     def set_counters(self, values: Sequence[Any]) -> None:
-        counters = self._counters()
-        for counter, value in zip(counters, values, strict=False):
-            counter.fill_(value)
-        for place, value in zip(self._buffer_places[1], values[len(counters) :], strict=True):
+        numbers, *arrays = values
+        if torch.is_tensor(numbers):
+            self.assign(self._counters(), numbers.unbind())
+        else:
+            for counter, number in zip(self._counters(), numbers, strict=True):
+                counter.fill_(number)
+        for place, value in zip(self._buffer_places[1], arrays, strict=True):
             self.put(*place, value)
 
     def moments(self) -> dict[str, tuple[float, list[Any]]]:
@@ -199,7 +227,7 @@ class TorchLearner(TorchTrainable, Learner):
         return array.numel() * (1 + array.is_complex()), array.dtype in (torch.float64, torch.complex128)
 
     def view(self, flat: Any, like: Any) -> Any:
-        tensor = torch.from_numpy(flat) if isinstance(flat, np.ndarray) else torch.from_dlpack(flat)
+        tensor = torch.from_numpy(flat) if isinstance(flat, np.ndarray) else flat
         tensor = torch.view_as_complex(tensor.view(-1, 2)) if like.is_complex() else tensor
         # Fused optimizers take it for granted that a gradient is laid out like its parameter.
         return tensor.as_strided(like.shape, torch.empty_like(like, device="meta").stride())

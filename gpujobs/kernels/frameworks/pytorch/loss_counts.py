@@ -71,7 +71,7 @@ class CountingLoss:
             return result * reduction.count if reduction.total is None else reduction.total, reduction.count
         if getattr(self._loss, "reduction", None) == "sum":
             return result, None
-        return Mean(result, None, tuple(map(float, recorder.counts))) if recorder.counts else result
+        return Mean(result, None, tuple(recorder.counts)) if recorder.counts else result
 
 
 class _Reduction(NamedTuple):

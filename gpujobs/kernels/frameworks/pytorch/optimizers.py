@@ -66,6 +66,13 @@ def fuse(optimizer: Any) -> None:
                 group["fused"] = True
 
 
+def is_fused_adam(optimizer: Any) -> bool:
+    """And has no hooks."""
+    plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return plain and not hooked and all(group["fused"] for group in optimizer.param_groups)
+
+
 def settings(optimizer: Any) -> Settings:
     return [
         {name: plain for name, value in group.items() if name not in _NOT_SETTINGS for plain in _plain(value)}
