@@ -8,16 +8,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import gpujobs
 from benchmarks import volume_models
-from benchmarks.harness import Row, alternate, figures, speedup, timed
+from benchmarks.harness import Row, alternate, figures, speedup, timed, usage_of
 from gpujobs.devices.gpus import gpu_states, visible_gpus
 from gpujobs.text import size
 
@@ -131,24 +130,6 @@ def points(rounds: int) -> Iterator[Row]:
     yield speedup("100,000 patches of 61²", seconds, "loop", 1.4)
 
 
-def peak_memory(command: list[str]) -> tuple[int, float]:
-    """Anonymous and shared memory over all of a command's processes, and its seconds."""
-    peak, start = 0, time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error, OSError):
-                root = psutil.Process(process.pid)
-                peak = max(peak, sum(map(_private_and_shared, [root, *root.children(recursive=True)])))
-            time.sleep(0.05)
-    assert process.returncode == 0
-    return peak, time.perf_counter() - start
-
-
-def _private_and_shared(process: psutil.Process) -> int:
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
-
-
 def memory(rounds: int) -> Iterator[Row]:
     options = [
         "--model",
@@ -164,8 +145,8 @@ def memory(rounds: int) -> Iterator[Row]:
     for depth in (128, 1280):
         with volume_of(depth, 256, 256) as volume:
             command = our_command(volume, "labels", [*options, *CPUS])
-            measured.append(np.median([peak_memory(command) for _ in range(rounds)], axis=0))
-    (small, small_time), (large, large_time) = measured
+            measured.append(np.median([usage_of(command) for _ in range(rounds)], axis=0))
+    (small_time, small, _), (large_time, large, _) = measured
     yield Row(
         "32 classes to labels, 1280×256×256",
         f"{size(large)} in {large_time:.3g} s; at a tenth the depth {size(small)} in {small_time:.3g} s",

@@ -1,9 +1,16 @@
 """Alternating measurements, and the table that they end in."""
 
+import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -51,3 +58,36 @@ def speedup(workload: str, seconds: dict[str, float], peer: str, target: float, 
     """The row for "at least `target` times as fast as `peer`"."""
     ratio = seconds[peer] / seconds[ours]
     return Row(workload, figures(seconds), f"{ratio:.2f}× {peer}", f"{target:g}×", ratio >= target)
+
+
+class Usage(NamedTuple):
+    seconds: float
+    memory: int
+    """The peak of anonymous and shared memory over all processes."""
+    written: int
+    """The bytes that they sent to a disk."""
+
+
+def usage_of(command: list[str], environment: dict[str, str] | None = None) -> Usage:
+    peak, written, start = 0, {}, time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+                peak = max(peak, sum(map(_anonymous, family)) + _shared(family))
+                written |= {each.pid: each.io_counters().write_bytes for each in family}
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return Usage(time.perf_counter() - start, peak, sum(written.values()))
+
+
+def _anonymous(process: psutil.Process) -> int:
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("RssAnon"))
+
+
+def _shared(family: list[psutil.Process]) -> int:
+    """Also what nobody has mapped just now."""
+    links = [link for each in family for link in Path(f"/proc/{each.pid}/fd").iterdir()]
+    segments = [link.stat() for link in links if os.readlink(link).startswith("/memfd:")]
+    return sum({each.st_ino: 512 * each.st_blocks for each in segments}.values())

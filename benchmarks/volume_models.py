@@ -1,13 +1,16 @@
 """The models of the volume benchmarks, and the peers' whole commands.
 
-`python -m benchmarks.volume_models monai|dask IN OUT` goes from one .npy file to another. `loop OUT` prints
+`python -m benchmarks.volume_models PEER IN OUT` goes from one .npy file to another. `loop OUT` prints
 the seconds that its loop took.
 """
 
+import os
 import sys
 import time
 
 import numpy as np
+
+WAIT = 0.02
 
 
 def unet():
@@ -30,6 +33,29 @@ def patch_classifier():
 def many_classes():
     factors = np.linspace(-1, 1, 32, dtype=np.float32).reshape(32, 1, 1, 1)
     return lambda x: x * factors
+
+
+def waiting():
+    """Stands for a fast GPU. Its scores are zeros, since MONAI multiplies them by its weights in place."""
+    scores = np.full((1, int(os.environ["CLASSES"]), 128, 128, 128), 0, np.float32)
+
+    def model(batch):
+        time.sleep(WAIT * len(batch))
+        return np.broadcast_to(scores, (len(batch), *scores.shape[1:])) if len(batch) > 1 else scores
+
+    return model
+
+
+def monai_waiting(volume):
+    import torch
+    from monai.inferers import sliding_window_inference
+
+    model, values = waiting(), torch.from_numpy(volume)[None, None]
+    with torch.inference_mode():
+        scores = sliding_window_inference(
+            values, 128, 1, lambda x: torch.from_numpy(model(x)), 0.5, "gaussian"
+        )
+        return scores[0].max(0).indices.to(torch.uint8).numpy()  # several times quicker than argmax
 
 
 def monai(volume):
@@ -73,4 +99,4 @@ def loop():
 
 if __name__ == "__main__":
     peer, *sources, out = sys.argv[1:]
-    np.save(out, {"monai": monai, "dask": dask, "loop": loop}[peer](*map(np.load, sources)))
+    np.save(out, globals()[peer](*map(np.load, sources)))
