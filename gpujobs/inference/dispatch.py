@@ -16,7 +16,7 @@ from gpujobs.scheduler.jobs.dispatcher import PoolClosedError
 from gpujobs.scheduler.jobs.engine import Done
 
 UNITS_AHEAD = 6
-"""For each worker: how far it may run ahead of a slow one, beyond the layer that they share."""
+"""For each worker: how far it may run ahead of a slow one, beyond the layer or row that they divide."""
 WORTH_SHARING = 10.0
 """Seconds. One of many volumes gets the workers that are left over only if it needs longer than this."""
 
@@ -94,9 +94,8 @@ class BlockDispatcher:
     def _ahead(self, workers: int) -> int:
         """Units that run ahead keep their shards waiting. Short of memory, more are sent in their place."""
         layout, plan = self._run.manifest.layout, self._plan
-        wanted = plan.cycle(workers) + UNITS_AHEAD * workers
         spare = self._seam_budget() - plan.seam_bytes - (0 if layout.on_gpu else workers * layout.unit_bytes)
-        return max(2 * workers + 1, min(wanted, spare // plan.shard_bytes)) if plan.lag else wanted
+        return UNITS_AHEAD * workers + min(plan.cycle(workers), max(0, spare) // max(1, plan.shard_bytes))
 
     def _job(self, assignment: Assignment, scalings: Sequence[Scaling]) -> BlockJob:
         units = {n: self._plan.unit(n) for n in (assignment.unit, assignment.upcoming) if n is not None}

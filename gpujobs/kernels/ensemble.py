@@ -37,6 +37,7 @@ class Ensemble:
 
     def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = resolved.options
+        self.threads = threads
         options = PredictorOptions(
             device, threads, model.precision, model.on_device, weights_key=model.weights_key
         )

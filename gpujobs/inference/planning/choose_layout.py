@@ -23,6 +23,8 @@ WASTEFUL = 8
 """From this overhead on, tiles are more work than windows that overlap by half in 3-D."""
 LAYERS = 12
 """The fewest layers of blocks where windows overlap. A run that stops loses the sums of the last one."""
+_WINDOWS_IN_A_BLOCK = 4
+"""A block may have the voxels of so many large windows. Adding within it is cheaper than across seams."""
 SMALL_SEAMS, FEW_REPEATS = 2 << 30, 1.05
 """Seams beyond this size are cut into panels even within their budget, while that adds so little work."""
 MOST_ELEMENTS = 2**31 - 1
@@ -110,7 +112,10 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     layout = GridLayout(**_common(profile), method=method, crop=profile.crop, threads=threads)
     layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
-    cuts = _cuts_in_a_block(axes, _block_limit(profile) // stored, targets.units)
+    several = (
+        min(_WINDOWS_IN_A_BLOCK * math.prod(layout.size) * stored, profile.budget // 2) if windows else 0
+    )
+    cuts = _cuts_in_a_block(axes, max(_block_limit(profile), several) // stored, targets.units)
     blocks = tuple(ceil_div(axis.count, n) for axis, n in zip(axes, cuts, strict=True))
     layout = with_panels(replace(layout, blocks=blocks), shape, profile.seam_budget)
     voxels, items = _input_voxels(axes, layout.crop), math.prod(cuts)

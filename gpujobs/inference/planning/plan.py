@@ -19,6 +19,8 @@ from gpujobs.inference.planning.layout import GridLayout, PointLayout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
 
 FINISHED = -1
+_RUN = 3
+"""The fewest blocks that a lane gets of a row, if rows are divided."""
 _CELL = {2: 256, 3: 64}
 """Positions are taken cell by cell, so that those of a unit lie close together."""
 
@@ -138,14 +140,16 @@ class GridPlan:
         return max(self._cycle(panel, lanes) for panel in self._panels[:1] + self._panels[-1:])
 
     def lane(self, index: int, lanes: int) -> int:
-        """Each layer is cut into as many runs as there are lanes, so most neighbours have the same one."""
+        """Each layer or row is cut into a run for each lane, so that most neighbours have the same one."""
         _, first, panel = self._find(index)
         cycle = self._cycle(panel, lanes)
         return (index - first if self.lag else index) % cycle * lanes // cycle
 
     def _cycle(self, panel: _Panel, lanes: int) -> int:
+        """A row if it is long enough, since sums wait while the units between neighbours are computed."""
         layer = max(panel.strides) if self.lag else 1
-        return round_up(lanes, layer) if self._layers_overlap else lanes * layer
+        row = min((stride for stride in panel.strides if stride >= _RUN * lanes), default=layer)
+        return round_up(lanes, row) if self._layers_overlap else lanes * layer
 
     def _find(self, index: int) -> tuple[int, int, _Panel]:
         """A unit's time point, the number of its panel's first unit, and that panel."""

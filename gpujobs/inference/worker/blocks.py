@@ -115,7 +115,7 @@ class BlockWork:
     def _sums(self, runner: BatchRunner, values: Any, shards: Sequence[Shard]) -> Any:
         xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
-        sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype)
+        sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype, layout.threads)
         whole = [bool(dtype) for dtype in layout.whole_dtypes]
 
         def needed(window: Window) -> bool:

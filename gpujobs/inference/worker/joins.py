@@ -63,7 +63,8 @@ class OpenJoin:
             shape, dtype = (len(values), *extent(seam)), self._arrays.xp.result_type(values)
             self._totals[shard.part] = [self._runner.retrying(lambda: self._xp().zeros(shape, dtype))]
         (total,) = self._totals[shard.part]
-        add_to(total[:, *within(shard.box, seam)], self._on_host(values) if self._spilled else values)
+        values = self._on_host(values) if self._spilled else values
+        add_to(total[:, *within(shard.box, seam)], values, threads=self._runner.ensemble.threads)
 
     def _kept(self, values: Any) -> Any:
         """A copy, since a view would hold on to its whole block."""

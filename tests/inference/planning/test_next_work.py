@@ -77,7 +77,7 @@ def test_neighbouring_blocks_go_to_one_worker_and_are_read_ahead(workers):
     ahead = plan.cycle(workers) + 6 * workers
     jobs, _ = simulate(plan, BlockQueue(plan), list(range(workers)), ahead, None)
     sent, kept = (sum(len(getattr(job, name)) for job in jobs) for name in ("sent", "kept"))
-    assert sent <= 0.05 * (workers - 1) * (sent + kept)
+    assert sent <= (workers - 1) / 14 * (sent + kept)  # a cut between two of 15 rows of windows
     units = Counter(job.worker for job in jobs if job.unit is not None)
     assert max(units.values()) <= min(units.values()) + 2
     announced = {(job.worker, job.upcoming) for job in jobs}
