@@ -104,6 +104,10 @@ class Epoch:
         return (self.batch(self.number, index) for index in self.indices)
 
 
+def make_numbered(batch: Callable[[int, int], Any], numbers: tuple[int, int]) -> Any:
+    return batch(*numbers)
+
+
 def epoch_range(epoch: int, start: int, length: int) -> tuple[int, range]:
     """`get`'s arguments, checked: the epoch, and the numbers of the batches to make."""
     return whole_number("epoch", epoch, least=0), range(whole_number("start", start, least=0), length)

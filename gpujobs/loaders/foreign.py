@@ -26,25 +26,32 @@ def open_epoch(loader: Any, key: SeedKey, epoch: int, start: int) -> tuple[int, 
     if has_get(loader) and inspect.signature(loader.get).parameters:
         return 0, loader.get(epoch)
     if key[1] == "loader":
-        _set_epoch(loader, epoch, set())
+        for part in parts_of(loader):
+            _set_epoch(part, epoch)
     return 0, loader.get() if has_get(loader) else loader
 
 
-def _set_epoch(part: Any, epoch: int, seen: set[int]) -> None:
-    """Tell a loader, its samplers and its data sets the epoch, unless the script tells them itself."""
+def parts_of(part: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """A loader, its samplers and its data sets."""
+    seen = set() if seen is None else seen
     if part is None or id(part) in seen:
         return
     seen.add(id(part))
+    yield part
+    held = getattr(part, "__dict__", {})
+    several = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
+    for inner in (*(held.get(name) for name in ("sampler", "batch_sampler", "dataset")), *several):
+        yield from parts_of(inner, seen)
+
+
+def _set_epoch(part: Any, epoch: int) -> None:
+    """Tell it the epoch, unless the script does so itself."""
     if callable(getattr(part, "set_epoch", None)):
         current = _epoch_of(part)
         if current is None or current == getattr(part, "_gpujobs_epoch", 0):
             part.set_epoch(epoch)
             with suppress(AttributeError):
                 part._gpujobs_epoch = _epoch_of(part)
-    held = getattr(part, "__dict__", {})
-    several = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
-    for inner in (*(held.get(name) for name in ("sampler", "batch_sampler", "dataset")), *several):
-        _set_epoch(inner, epoch, seen)
 
 
 def _epoch_of(part: Any) -> int | None:

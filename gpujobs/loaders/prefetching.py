@@ -1,7 +1,7 @@
 """`prefetch`: any loader, run ahead of its reader in processes of its own."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Any, Self
@@ -12,6 +12,8 @@ from gpujobs.loaders.base import Epoch, Loader, epoch_range
 from gpujobs.loaders.foreign import END, InOrder, SeedKey
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
 from gpujobs.loaders.prefetch_pool.pool import PrefetchPool
+from gpujobs.loaders.prefetch_pool.worker_loop import Key
+from gpujobs.scheduler.batch_slots import Region
 
 
 def prefetch(
@@ -58,6 +60,7 @@ class Prefetcher:
         self._pool: PrefetchPool | None = None
         self._served = loader if isinstance(loader, Loader) else InOrder(loader, (0, "loader"))
         self._lock = threading.RLock()
+        self._lending = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._loader, self._workers, self._depth, self._device, self._ipc)
@@ -88,6 +91,15 @@ class Prefetcher:
                 self.close()
                 self._served = InOrder(self._loader, key)
 
+    def _lend(self, batches: Iterator[Any]) -> tuple[Any, Sequence[Region]]:
+        """For training: the next of an epoch's batches or `END`, and the shared memory that it lies in."""
+        with self._lock:
+            self._lending = self._device is None
+            try:
+                return next(batches, END), self._pool.lent if self._pool else ()
+            finally:
+                self._lending = False
+
     def get(self, epoch: int = 0, start: int = 0) -> Iterable[Any]:
         """The batches of an epoch, from number `start` on."""
         if not isinstance(self._served, InOrder):
@@ -107,8 +119,8 @@ class Prefetcher:
         with self._lock:
             try:
                 self._pool = self._pool or self._start_pool()
-                following = [(*each, finished) for each in self._following(epoch, index)]
-                return self._pool.take((epoch, index, finished), following)
+                following = [Key(*each, finished) for each in self._following(epoch, index)]
+                return self._pool.take(Key(epoch, index, finished), following, self._lending)
             except BaseException:
                 self.close()  # a message may be half read; the next use starts afresh
                 raise
@@ -132,11 +144,16 @@ class Prefetcher:
         return PrefetchPool(self._served, placements, gpu, ipc)
 
 
-def leaving_augmentation(loader: Any) -> Any:
-    """The loader for a reader that can finish an `Unfinished` batch. One that isn't ours stays as it is."""
+def is_numbered(loader: Any) -> bool:
+    """Whether it is a `Loader`, with or without `prefetch`, whose epochs are just its batches by number."""
     ours = loader._loader if isinstance(loader, Prefetcher) else loader
     own_get = getattr(getattr(loader, "get", None), "__func__", None) in (Loader.get, Prefetcher.get)
-    return _LeavingAugmentation(loader) if isinstance(ours, Loader) and own_get else loader
+    return isinstance(ours, Loader) and own_get
+
+
+def leaving_augmentation(loader: Any) -> Any:
+    """The loader for a reader that can finish an `Unfinished` batch. One that isn't ours stays as it is."""
+    return _LeavingAugmentation(loader) if is_numbered(loader) else loader
 
 
 @dataclass

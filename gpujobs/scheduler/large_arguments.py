@@ -43,8 +43,7 @@ class SharedCopy:
         # While the source lives, its address can't have been given to another array.
         if self.checked is moment and self._source() is not None:
             return True
-        content, ours = _bytes_of(array), self._segment.array(array.nbytes, "u1")
-        return not _memcmp(content.ctypes.data, ours.ctypes.data, array.nbytes)
+        return same_bytes(_bytes_of(array), self._segment.array(array.nbytes, "u1"))
 
     def reduction(self, writable: bool) -> tuple[Any, ...]:
         return _open, (self._segment.address, self._segment.size, self._layout, writable)
@@ -76,6 +75,11 @@ class SharedCopies:
         self._recent[key] = (copy, on_release)
         for old in list(self._recent)[:-RECENT]:
             self._recent.pop(old, None)
+
+
+def same_bytes(first: Any, second: Any) -> bool:
+    """Of two contiguous arrays."""
+    return first.nbytes == second.nbytes and not _memcmp(first.ctypes.data, second.ctypes.data, first.nbytes)
 
 
 def is_large(array: Any) -> bool:

@@ -13,6 +13,7 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
 from gpujobs.loaders.unfinished import Changes, Unfinished
 from gpujobs.nested import leaves, map_leaves
+from gpujobs.scheduler.batch_slots import Region
 
 _WEIGHT_KEYS = ("weight", "weights", "sample_weight", "sample_weights")
 
@@ -53,6 +54,8 @@ class Batch:
     """Names what was left out of the batch, though it seems meant for the loss."""
     changes: Changes = ()
     """The augmentation that is left for the replicas to apply."""
+    regions: Sequence[Region] = ()
+    """The shared memory that it lies in, and that nothing changes for as long as its arrays are kept."""
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
         """One for each device, or else of `microbatch` samples each. If possible, none has under `least`."""

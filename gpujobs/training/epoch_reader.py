@@ -2,25 +2,46 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from gpujobs.errors import InputError
-from gpujobs.loaders import foreign
-from gpujobs.loaders.prefetching import Prefetcher
+from gpujobs.loaders import data_loaders, foreign
+from gpujobs.loaders.base import make_numbered
+from gpujobs.loaders.prefetching import Prefetcher, is_numbered, leaving_augmentation
 from gpujobs.training.batches import Batch
+from gpujobs.training.readers import LEAST_BATCHES, Readers
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a run's loaders have in common."""
+
+    seed: int
+    parse: Callable[[Any], Batch]
+    once: bool
+    """Whether the run has a single epoch, for which an iterator will do."""
+    readers: int
+    """How many processes may make a loader's batches, if it has no workers."""
+    has_callback: bool
 
 
 class EpochReader:
-    def __init__(self, loader: Any, name: str, seed: int, parse: Callable[[Any], Batch], once: bool) -> None:
-        """`once` says that the run has a single epoch, for which an iterator will do."""
+    def __init__(self, loader: Any, name: str, reading: Reading, unfinished: bool = False) -> None:
+        """With `unfinished`, our own loaders may leave their augmentation to the replicas."""
         if isinstance(loader, Mapping) or not foreign.has_get(loader):
-            _check_iterable(loader, name, once)
-        self._loader, self._name, self._seed, self._parse = loader, name, seed, parse
+            _check_iterable(loader, name, reading.once)
+        self._loader, self._name, self._reading, self._parse = loader, name, reading, reading.parse
+        self._epochs = leaving_augmentation(loader) if unfinished else loader
+        self._readers = Readers(reading.readers, name, reading.parse)
         self._opened: Iterator[Batch] | None = None
         self.length: int | None = None
         """The number of batches in the epoch that was last opened, if the loader tells."""
+
+    def close(self) -> None:
+        self._readers.close()
 
     def likely_length(self) -> int | None:
         """Where an epoch doesn't tell its length, the loader's own, which might count samples instead."""
@@ -41,23 +62,46 @@ class EpochReader:
         # A stream can't be opened twice, so what `first` opened is used, unless skipping is quicker.
         if opened and epoch == 0 and not (start and foreign.can_skip(self._loader)):
             return (batch for batch in opened if batch.number >= start)
-        key = (self._seed, self._name)
+        key = (self._reading.seed, self._name)
         if isinstance(self._loader, Prefetcher):
             self._loader._seed_as(key)
-        first, source = foreign.open_epoch(self._loader, key, epoch, start)
+        first, source = foreign.open_epoch(self._epochs, key, epoch, start)
         if not _is_iterable(source) or _is_pair_of_arrays(source):
             kind = type(source).__name__
             raise InputError(f"{self._name}.get() must return an epoch's batches, not a {kind}")
         self.length = None
         with suppress(TypeError):  # a DataLoader over a stream has a __len__ that raises
             self.length = first + len(source)
-        batches = foreign.read_seeded(iter(source), key, epoch, first)
-        return self._parsed(islice(batches, start - first, None), epoch, start)
+        batches = self._batches(source, partial(foreign.read_seeded, key=key, epoch=epoch, first=first))
+        return self._numbered(islice(batches, start - first, None), epoch, start)
 
-    def _parsed(self, batches: Iterator[Any], epoch: int, start: int) -> Iterator[Batch]:
+    def _batches(self, source: Any, seeded: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Batch]:
+        loader, edited = self._loader, self._reading.has_callback
+        shared = self._reading.readers > 0 and (self.length or 0) >= LEAST_BATCHES
+        if isinstance(loader, Prefetcher):
+            return self._lent(loader, seeded(iter(source)))
+        if shared and is_numbered(loader):
+            orders = seeded((source.number, index) for index in source.indices)
+            return self._readers.batches(orders, partial(make_numbered, source.batch), edited, watched=False)
+        if not data_loaders.is_data_loader(loader):
+            return map(self._parse, seeded(iter(source)))
+        raw = data_loaders.unpinned(loader)
+        if loader.num_workers:
+            return (replace(self._parse(each), regions=data_loaders.regions_of(each)) for each in seeded(raw))
+        if shared and (parts := data_loaders.divided(loader, raw)):
+            watched = data_loaders.has_own_sampler(loader)
+            edited = edited or watched or data_loaders.follows_epochs(loader.dataset)
+            return self._readers.batches(seeded(parts[0]), parts[1], edited, watched)
+        return map(self._parse, seeded(raw))
+
+    def _lent(self, loader: Prefetcher, source: Iterator[Any]) -> Iterator[Batch]:
+        while (taken := loader._lend(source))[0] is not foreign.END:
+            yield replace(self._parse(taken[0]), regions=taken[1])
+
+    def _numbered(self, batches: Iterator[Batch], epoch: int, start: int) -> Iterator[Batch]:
         empty = start == 0
-        for number, raw in enumerate(batches, start):
-            if (batch := self._parse(raw)).samples:
+        for number, batch in enumerate(batches, start):
+            if batch.samples:
                 empty = False
                 yield replace(batch, number=number)
         if empty:

@@ -123,7 +123,7 @@ class TrainingLoop:
                 self._inspect(batch, least)
             pieces = self._pieces(batch, least)
             factor = self.state.schedule.factor(self.options.position(progress, self.state.seconds))
-            self._send(Step(progress.step, pieces, len(pieces), learner.settings(), factor, loading))
+            self._send(Step(progress.step, pieces, len(pieces), learner.settings(), factor, loading), batch)
             self.state.schedule.after_step()
             progress.step, progress.batch, progress.rate_factor = progress.step + 1, batch.number + 1, factor
             if self.options.out_of_time(self.state.seconds):
@@ -211,7 +211,7 @@ class TrainingLoop:
         self._validation_scores = {}
         self._metrics.begin()
         for batch, loading in self._read(self.validation, 0, 0) if self.validation else ():
-            self._send(Score(self._pieces(batch), loading))
+            self._send(Score(self._pieces(batch), loading), batch)
         self._drain()
         return metrics.means(self._validation_scores, "val_") | self._metrics.values("val_")
 
@@ -255,9 +255,9 @@ class TrainingLoop:
             self.state.set_replica(replica)
             self._fetched_step = self.progress.step
 
-    def _send(self, message: Message) -> None:
+    def _send(self, message: Message, batch: Batch) -> None:
         self._drain(leaving=self.launcher.depth - 1)
-        self.launcher.send(message)
+        self.launcher.send(message, batch.regions)
         self._unanswered += 1
 
     def _drain(self, leaving: int = 0) -> None:

@@ -3,17 +3,17 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList, place, thread_share
+from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import GpujobsError, InputError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.kernels.frameworks.schedule import Schedule
-from gpujobs.loaders.prefetching import leaving_augmentation
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.seeding import generators_restored, seed_host
@@ -25,7 +25,7 @@ from gpujobs.training.batches import Batch, parse
 from gpujobs.training.callback import Callback
 from gpujobs.training.caller_metrics import for_workers
 from gpujobs.training.data_record import differences, record_of
-from gpujobs.training.epoch_reader import EpochReader
+from gpujobs.training.epoch_reader import EpochReader, Reading
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher
 from gpujobs.training.launchers.local import LocalLauncher
@@ -167,11 +167,16 @@ class TrainingCall:
         """The history, and the replicas' state at the end."""
         launcher.prepare(self.spec)
         on_gpus = self.spec.learner.AUGMENTS and all(each.device.is_gpu for each in launcher.placements)
-        loader = leaving_augmentation(self.loader) if on_gpus else self.loader
-        reader, validation, held_out = self._reader(loader, "loader"), None, None
-        if self.validate is not None:
-            held_out = (validation := self._reader(self.validate, "validate")).first()
-        with nullcontext() if self.run_dir is None else open_run(self.run_dir, "training") as run:
+        ranks, once = len(launcher.placements), self.options.num_epoch == 1
+        readers = min(ranks, usable_cores()) if ranks > 1 else 0  # for one rank, the caller is the reader
+        reading = Reading(self.spec.seed, self._parser(), once, readers, self.spec.has_callback)
+        with ExitStack() as stack:
+            reader = stack.enter_context(closing(EpochReader(self.loader, "loader", reading, on_gpus)))
+            validation, held_out = None, None
+            if self.validate is not None:
+                validation = stack.enter_context(closing(EpochReader(self.validate, "validate", reading)))
+                held_out = validation.first()
+            run = None if self.run_dir is None else stack.enter_context(open_run(self.run_dir, "training"))
             state = self._initial_state(RunFiles(run), reader, held_out)
             interrupts = Interrupts(SECONDS_TO_SAVE if run else GRACE)
             with (
@@ -192,10 +197,6 @@ class TrainingCall:
                     self.metrics,
                 )
                 return loop.run(), state.replica
-
-    def _reader(self, loader: Any, name: str) -> EpochReader:
-        once = self.options.num_epoch == 1
-        return EpochReader(loader, name, self.spec.seed, self._parser(), once)
 
     def _parser(self) -> Callable[[Any], Batch]:
         return partial(parse, to_host=self.spec.learner.to_host, with_extra=self.spec.with_extra)

@@ -6,10 +6,13 @@ import pickle
 import sys
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 from mpi4py import MPI
 
 from gpujobs import GpujobsError
+from gpujobs.training import readers
+from gpujobs.training.launchers import mpi
 from tests.training.cases import Interrupted, cpus, noisy_run, shuffled
 
 sys.modules["cupy"] = None  # no rank has a GPU, and Chainer would spend over a second importing it
@@ -34,7 +37,19 @@ def attempt(devices=None, **options):
         return error
 
 
+def with_readers():
+    with patch.object(readers, "LEAST_BYTES", 0):
+        return attempt()
+
+
+def as_on_separate_machines():
+    with patch.object(mpi, "attach", side_effect=FileNotFoundError):
+        return with_readers()
+
+
 outcomes = {
+    "readers": with_readers(),
+    "apart": as_on_separate_machines(),
     "whole": attempt(seed=RANK, run_dir="whole"),  # only rank 0's initial weights count
     "continued": attempt(seed=7, run_dir="begun locally"),
     "stopped": attempt(loader=Interrupted(shuffled(), 1, 2, stop), run_dir="begun under mpi"),

@@ -3,7 +3,7 @@
 A batch is handed out as views of its slot, which is used again only once they are all gone.
 """
 
-import sys
+import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -13,22 +13,18 @@ from typing import Any
 import numpy as np
 
 from gpujobs.devices import Placement
-from gpujobs.errors import InputError, JobError
+from gpujobs.errors import JobError
 from gpujobs.loaders.foreign import END
 from gpujobs.loaders.prefetch_pool import worker_loop
 from gpujobs.loaders.prefetch_pool.gpu_upload import GpuUploader
-from gpujobs.loaders.prefetch_pool.worker_loop import BatchRequest, Filled
-from gpujobs.loaders.volumes.arrays import array_source
-from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.scheduler.batch_slots import Slot
-from gpujobs.scheduler.pickling import ResultPickler
+from gpujobs.loaders.prefetch_pool.loader_copy import LoaderCopy
+from gpujobs.loaders.prefetch_pool.worker_loop import Filled, Key
+from gpujobs.scheduler.batch_slots import Region
 from gpujobs.scheduler.shared_memory import attach
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.preload import frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import GRACE, Death, Worker, receive_all, stop
 
-Key = tuple[int, int, bool]
-"""An epoch, a batch's number in it, and whether its augmentation must be finished."""
 MOST_IN_USE = 3
 """While the caller holds views of this many slots, further batches are copied, so that slots stay few."""
 
@@ -38,6 +34,7 @@ class _SlotState:
     worker: Worker
     number: int
     segment: Any = None
+    region: Any = None
     source: Any = None
     """What the GPU reads it from."""
     pending: "_PendingBatch | None" = None
@@ -60,15 +57,17 @@ class _PendingBatch:
 
 class PrefetchPool:
     def __init__(
-        self, loader: Any, placements: Sequence[Placement], gpu: GpuUploader | None, ipc: bool
+        self,
+        loader: Any,
+        placements: Sequence[Placement],
+        gpu: GpuUploader | None = None,
+        ipc: bool = False,
+        most_bytes: float = math.inf,
     ) -> None:
-        self._loader_slot = Slot()
-        try:
-            packed = self._loader_slot.put(loader, _LoaderPickler)
-        except Exception as error:
-            raise InputError(
-                f"the loader can't be sent to a worker ({error}); open files and locks where they are used"
-            ) from error
+        copy = LoaderCopy(loader, len(placements), most_bytes)
+        packed, self.holds = copy.packed, copy.holds
+        self.lent: list[Region] = []
+        """Where the last batch lies, if it was lent."""
         self._gpu = gpu
         self._slots: list[_SlotState] = []
         self._wanted: dict[Key, _PendingBatch] = {}
@@ -78,8 +77,11 @@ class PrefetchPool:
         for placement in placements:
             self._queues[Worker(placement, worker_loop.serve, (packed, ipc), preload=preload)] = deque()
 
-    def take(self, key: Key, following: Sequence[Key]) -> Any:
-        """A batch, or `END` past the epoch's end. Meanwhile the `following` ones are made."""
+    def take(self, key: Key, following: Sequence[Key], lend: bool = False) -> Any:
+        """A batch, or `END` past the epoch's end. Meanwhile the `following` ones are made.
+
+        With `lend` it is never copied. That is for a reader which holds only a few batches at a time.
+        """
         self._wanted = {k: pending for k, pending in self._wanted.items() if k == key or k in following}
         self._receive(0)
         for each in (key, *following):
@@ -90,7 +92,7 @@ class PrefetchPool:
         pending = self._wanted.pop(key)
         if isinstance(pending.reply, Failure):
             raise _error(pending.reply, key, pending.slot.worker)
-        return END if pending.reply is None else self._hand_out(pending, pending.reply)
+        return END if pending.reply is None else self._hand_out(pending, pending.reply, lend)
 
     def _request(self, key: Key) -> _PendingBatch:
         worker = min(self._queues, key=lambda worker: len(self._queues[worker]))
@@ -101,7 +103,7 @@ class PrefetchPool:
             slot.pending.upload.done.synchronize()
         slot.pending = _PendingBatch(key, slot)
         self._queues[worker].append(slot.pending)
-        worker.send(BatchRequest(*key, slot.number))
+        worker.send((key, slot.number))
         return slot.pending
 
     def _is_free(self, slot: _SlotState) -> bool:
@@ -126,14 +128,16 @@ class PrefetchPool:
         slot = pending.slot
         if slot.segment is None or slot.segment.address != reply.batch.address:  # new, or has grown
             slot.segment = attach(reply.batch.address, reply.batch.size)
+            slot.region = Region.of_slot(slot.segment)
             slot.source = self._gpu and self._gpu.open(slot.segment, reply.handle)
         if self._gpu and self._wanted.get(pending.key) is pending:
             pending.upload = self._gpu.upload(slot.source, reply.batch.nbytes)
 
-    def _hand_out(self, pending: _PendingBatch, reply: Filled) -> Any:
+    def _hand_out(self, pending: _PendingBatch, reply: Filled, lend: bool) -> Any:
         slot = pending.slot
         memory = slot.segment.array(reply.batch.nbytes, np.uint8)
-        if not self._gpu and sum(other.in_use for other in self._slots) >= MOST_IN_USE:
+        self.lent = [slot.region] if lend else []
+        if not (self._gpu or lend) and sum(other.in_use for other in self._slots) >= MOST_IN_USE:
             memory = memory.copy()
         else:
             slot.view = weakref.ref(memory)
@@ -152,26 +156,6 @@ def _close(workers: dict[Worker, Any], slots: list[_SlotState], gpu: GpuUploader
         if gpu:
             gpu.synchronize()
         for slot in slots:  # handles are closed before their memory's owner ends
-            slot.source = slot.segment = slot.pending = None
+            slot.source = slot.segment = slot.region = slot.pending = None
     finally:
         stop(workers, grace=0)  # nobody wants the batches that they are making
-
-
-class _LoaderPickler(ResultPickler):
-    """Sends an array that lies in a file as that file's name, for the worker to open."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.memmap) and value.size and isinstance(raw := array_source(value), RawArray):
-            return raw.map, ("c",)
-        if (h5py := sys.modules.get("h5py")) and isinstance(value, h5py.Dataset):
-            value.file.flush()
-            return _hdf5_dataset, (value.file.filename, value.name)
-        if type(value) is np.ndarray and value.flags.forc:  # or a read-only array would be copied twice
-            return value.__reduce_ex__(5)
-        return super().reducer_override(value)
-
-
-def _hdf5_dataset(path: str, name: str) -> Any:
-    import h5py
-
-    return h5py.File(path, "r", locking=False)[name]

@@ -1,12 +1,13 @@
 """The caller's side: it hands each batch to a free gradient worker, and replaces those that die."""
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from gpujobs.devices import Device, Placement
 from gpujobs.errors import whole_number
-from gpujobs.scheduler.batch_slots import Slot, SlotValue
+from gpujobs.scheduler.batch_slots import Region, Slot, SlotValue
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.process import Death, Worker, receive_all, stop
@@ -54,13 +55,13 @@ class AsyncLauncher(Launcher):
         while self._starting:
             self.listen(TICK)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
         if isinstance(message, Export):
             self._server.send(message)
             return
         self.remember_step(message)
         rank = self._free.popleft()
-        self._assigned[rank] = message, self._slots[rank].put(message)
+        self._assigned[rank] = message, self._slots[rank].put(message, regions=regions)
         self._send_assigned(rank)
 
     def receive(self) -> Reply:

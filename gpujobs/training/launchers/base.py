@@ -4,13 +4,14 @@ import math
 import signal
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from gpujobs.devices import Placement
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.grouping import groupby
+from gpujobs.scheduler.batch_slots import Region
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.forkserver import warm_up
@@ -57,8 +58,8 @@ class Launcher(ABC):
         """Make the replicas, afresh if there were some, from the caller's objects and then `state`."""
 
     @abstractmethod
-    def send(self, message: Message) -> None:
-        """The caller may reuse the message's arrays once this returns."""
+    def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
+        """The caller may reuse the message's arrays once this returns, except those in `regions`."""
 
     @abstractmethod
     def receive(self) -> Reply:

@@ -1,6 +1,7 @@
 """Replicas in workers on this machine. When one dies, the others' state carries the run on."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -9,7 +10,7 @@ from gpujobs.comm.group import World, on_separate_gpus
 from gpujobs.comm.local_ranks import LocalRanks
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import Placement
-from gpujobs.scheduler.batch_slots import Slot, SlotReader, SlotValue
+from gpujobs.scheduler.batch_slots import Region, Slot, SlotReader, SlotValue
 from gpujobs.scheduler.workers.channel import Channel
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.process import GRACE, Death, Worker, receive
@@ -45,10 +46,11 @@ class LocalLauncher(Launcher):
         self._answered.clear()
         self._start_workers(state)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
         self.remember_step(message)
         self._slots.rotate()
-        values = [slot.put(own) for slot, own in zip(self._slots[0], self.split(message), strict=True)]
+        shares = zip(self._slots[0], self.split(message), strict=True)
+        values = [slot.put(own, regions=regions) for slot, own in shares]
         self._pending.append((message, values))
         self._send_each(values)
 

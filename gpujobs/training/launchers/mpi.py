@@ -1,9 +1,10 @@
 """Replicas in the ranks of an MPI job. Rank 0 also runs the training loop."""
 
 import math
+import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.trainable import Settings
+from gpujobs.scheduler.batch_slots import Region, Slot, SlotReader, SlotValue
+from gpujobs.scheduler.shared_memory import Segment, attach
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History
@@ -59,6 +62,18 @@ def train_on_mpi(
     return history
 
 
+def _neighbours(group: Group) -> list[int]:
+    """On rank 0: the ranks that can map its memory, itself included. A host's name wouldn't prove that."""
+    own, token = Segment(16), os.urandom(16)
+    own.memory[:] = token
+    address, token = group.exchange("finding neighbours", (own.address, token))[0]
+    near = False
+    with suppress(OSError):
+        near = attach(address, len(token)).memory[:] == token
+    answers = group.exchange("finding neighbours", near)
+    return [rank for rank, answer in enumerate(answers) if answer and group.rank == 0]
+
+
 class MpiLauncher(Launcher):
     """Rank 0 uses it as any launcher, and the other ranks call `follow`."""
 
@@ -68,6 +83,8 @@ class MpiLauncher(Launcher):
         super().__init__(placements)
         self._group, self._stack = group, ExitStack()
         self._answers: deque[Reply] = deque()
+        self._slots = {rank: Slot() for rank in _neighbours(group)}
+        self._slot_reader = SlotReader()
 
     def prepare(self, spec: ReplicaSpec) -> None:
         """The ranks are running already."""
@@ -75,8 +92,11 @@ class MpiLauncher(Launcher):
     def start(self, spec: ReplicaSpec, state: State) -> None:
         self._start(self.scatter([_Start(spec.pack(), state)] * self._group.size))
 
-    def send(self, message: Message) -> None:
-        self._answers.append(self._handle(self.scatter(self.split(message))))
+    def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
+        shares: list[Any] = self.split(message)
+        for rank, slot in self._slots.items():
+            shares[rank] = slot.put(shares[rank], regions=regions)
+        self._answers.append(self._handle(self.scatter(shares)))
 
     def receive(self) -> Reply:
         return self._answers.popleft()
@@ -104,8 +124,9 @@ class MpiLauncher(Launcher):
         with self._as_local_failure(None):
             self._strategy = self._stack.enter_context(open_strategy(self._group, *start))
 
-    def _handle(self, message: Message) -> Reply:
+    def _handle(self, sent: Message | SlotValue) -> Reply:
         """This rank's reply; on rank 0, that of all ranks."""
+        message = self._slot_reader.take(sent) if isinstance(sent, SlotValue) else sent
         with self._as_local_failure(message):
             reply = self._strategy.handle(message)
         others = self._group.deliver("replies", {0: reply} if self._group.rank else {})

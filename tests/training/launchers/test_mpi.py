@@ -32,7 +32,7 @@ def test_ranks_give_the_local_bits_continue_both_ways_and_fail_together(kit):
     average = noisy_run(kit, cpus(ranks), strategy="average", sync_every=2)
     for rank in range(ranks):
         outcomes = pickle.loads(Path(f"rank{rank}").read_bytes())
-        assert outcomes["whole"] == outcomes["continued"] == local
+        assert outcomes["whole"] == outcomes["continued"] == outcomes["readers"] == outcomes["apart"] == local
         assert outcomes["average"] == average
         assert isinstance(outcomes["stopped"], KeyboardInterrupt)
         assert isinstance(failure := outcomes["failure"], JobError)
@@ -41,5 +41,6 @@ def test_ranks_give_the_local_bits_continue_both_ways_and_fail_together(kit):
         for name, message in ("empty", "is empty"), ("devices", "has 4 entries"), ("async", "one machine"):
             assert isinstance(outcomes[name], InputError) and message in str(outcomes[name])
     assert job.stderr.count("continuing the run in begun locally after 5 steps") == 1
+    assert "this process makes" not in job.stderr
     assert len(Path("whole/metrics.jsonl").read_text().splitlines()) == 3
     assert noisy_run(kit, cpus(2), seed=9, run_dir="begun under mpi") == local
