@@ -50,6 +50,11 @@ class CallerMetrics:
         self._kept: list[tuple[Any, int]] = []
         self._sent = self._checked = self._batches = 0
 
+    @property
+    def checking(self) -> bool:
+        """Whether the replies to come may change `want_outputs`. Then at most two steps may be unanswered."""
+        return bool(self._unproven) and 0 < self._sent <= CHECKED_BATCHES + 2
+
     def want_outputs(self, pieces: int) -> bool:
         """Whether the next batch's outputs are needed. Steps are sent ahead of the checks, so two more."""
         self._sent += pieces > 1

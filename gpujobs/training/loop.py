@@ -256,7 +256,8 @@ class TrainingLoop:
             self._fetched_step = self.progress.step
 
     def _send(self, message: Message, batch: Batch) -> None:
-        self._drain(leaving=self.launcher.depth - 1)
+        careful = self._metrics.checking and self.spec.strategy != "async"
+        self._drain(leaving=1 if careful else self.launcher.depth - 1)
         self.launcher.send(message, batch.regions)
         self._unanswered += 1
 

@@ -1,5 +1,6 @@
 """Replicas in workers on this machine. When one dies, the others' state carries the run on."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ from gpujobs.training.messages import Message, ReplicaSpec, Reply, State
 from gpujobs.training.strategies import open_strategy
 
 _SEND_STATE = "send state"
+MOST_QUEUED = 6
+"""A socket holds this many of the largest packets, so sending never waits for a rank that is stuck."""
+QUEUED_SECONDS = 0.02
+"""The work to keep queued beyond the next steps: longer than a busy machine leaves the caller waiting."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,8 @@ class LocalLauncher(Launcher):
     def __init__(self, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._ranks: LocalRanks | None = None
-        self._pending: deque[tuple[Message, list[SlotValue]]] = deque()
-        self._slots = deque([Slot() for _ in placements] for _ in range(self.depth))
+        self._pending: deque[tuple[Message, list[SlotValue], list[Slot]]] = deque()
+        self._free: list[list[Slot]] = []
         self._answered: deque[Reply] = deque()
         """Steps that were finished before the workers were replaced."""
         self._replies: list[deque[Reply | _Aborted]] = []
@@ -48,10 +53,12 @@ class LocalLauncher(Launcher):
 
     def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
         self.remember_step(message)
-        self._slots.rotate()
-        shares = zip(self._slots[0], self.split(message), strict=True)
+        if not self._pending:  # the next steps may be of another kind, and slower
+            self.depth = Launcher.depth
+        slots = self._free.pop() if self._free else [Slot() for _ in self.placements]
+        shares = zip(slots, self.split(message), strict=True)
         values = [slot.put(own, regions=regions) for slot, own in shares]
-        self._pending.append((message, values))
+        self._pending.append((message, values, slots))
         self._send_each(values)
 
     def receive(self) -> Reply:
@@ -63,8 +70,9 @@ class LocalLauncher(Launcher):
             for worker, reply in zip(self._workers, replies, strict=True):
                 if isinstance(reply, _Aborted):
                     raise failure_of(reply.failure, self._message_of(worker), worker.placement.label)
-            self._pending.popleft()
-            return _merged(replies)
+            self._free.append(self._pending.popleft()[2])
+            self.depth = _depth_after(merged := _merged(replies))
+            return merged
         return self._answered.popleft()
 
     def close(self, grace: float) -> None:
@@ -108,7 +116,7 @@ class LocalLauncher(Launcher):
             raise ReplicasLost(f"{dead.placement.label} {dead.death}")
         self.note(f"{dead.placement.label} {dead.death}; carrying on with a new one")
         self._start_workers(state)
-        for _, values in self._pending:
+        for _, values, _ in self._pending:
             self._send_each(values)
 
     def _latest_state(self, survivors: list[Worker]) -> State | None:
@@ -135,18 +143,34 @@ class LocalLauncher(Launcher):
         return sum(isinstance(reply, Reply) and reply.step is not None for reply in replies)
 
 
+def _depth_after(reply: Reply) -> int:
+    """A GPU has one step running, one being launched and one waiting. But a stop must wait for them all."""
+    seconds = max((work.compute + work.exchange for work in reply.work), default=math.inf)
+    return min(MOST_QUEUED, Launcher.depth + (seconds < 1) + int(QUEUED_SECONDS / max(seconds, 1e-6)))
+
+
 def _merged(replies: list[Reply | _Aborted]) -> Reply:
     return reduce(Reply.merge, (reply for reply in replies if isinstance(reply, Reply)))
 
 
 def _serve(channel: Channel, world: World) -> None:
     aborted, slots = None, SlotReader()
+    unsent: deque[Reply] = deque()
     with reporting_failure(channel), open_strategy(world.group(), *channel.recv()) as strategy:
         while True:
+            # A reply that the GPU hasn't finished waits for as long as there is a next step to launch.
+            while unsent and (unsent[0].ready() or len(unsent) > 1 or channel.stays_quiet(0)):
+                channel.send(unsent.popleft())
             if (message := channel.recv()) == _SEND_STATE:
-                channel.send(Reply(state=strategy.replica.state()))
-                continue
-            try:
-                channel.send(aborted or strategy.handle(slots.take(message)))
-            except RankGone as error:
-                channel.send(aborted := _Aborted(Failure.of(error)))
+                unsent.append(Reply(state=strategy.replica.state()))
+            elif aborted:
+                channel.send(aborted)
+            else:
+                try:
+                    unsent.append(strategy.handle(slots.take(message)))
+                except (Exception, SystemExit) as error:
+                    while unsent:  # or the caller would blame an earlier step
+                        channel.send(unsent.popleft())
+                    if not isinstance(error, RankGone):
+                        raise
+                    channel.send(aborted := _Aborted(Failure.of(error)))

@@ -1,5 +1,6 @@
 """Replicas in the ranks of an MPI job. Rank 0 also runs the training loop."""
 
+import copy
 import math
 import os
 from collections import deque
@@ -75,16 +76,18 @@ def _neighbours(group: Group) -> list[int]:
 
 
 class MpiLauncher(Launcher):
-    """Rank 0 uses it as any launcher, and the other ranks call `follow`."""
+    """Rank 0 uses it as any launcher, and the other ranks call `follow`.
 
-    depth = 1
+    A reply is gathered after the next message has been handled, so that the GPUs have work meanwhile.
+    """
 
     def __init__(self, group: Group, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._group, self._stack = group, ExitStack()
         self._answers: deque[Reply] = deque()
-        self._slots = {rank: Slot() for rank in _neighbours(group)}
-        self._slot_reader = SlotReader()
+        self._held: Reply | None = None
+        neighbours, self._slot_reader = _neighbours(group), SlotReader()
+        self._slots = deque({rank: Slot() for rank in neighbours} for _ in range(self.depth))
 
     def prepare(self, spec: ReplicaSpec) -> None:
         """The ranks are running already."""
@@ -94,11 +97,14 @@ class MpiLauncher(Launcher):
 
     def send(self, message: Message, regions: Sequence[Region] = ()) -> None:
         shares: list[Any] = self.split(message)
-        for rank, slot in self._slots.items():
+        self._slots.rotate()
+        for rank, slot in self._slots[0].items():
             shares[rank] = slot.put(shares[rank], regions=regions)
-        self._answers.append(self._handle(self.scatter(shares)))
+        self._handle(self.scatter(shares))
 
     def receive(self) -> Reply:
+        if not self._answers:
+            self._handle(self.scatter([None] * self._group.size))
         return self._answers.popleft()
 
     def follow(self) -> _Finish:
@@ -124,13 +130,17 @@ class MpiLauncher(Launcher):
         with self._as_local_failure(None):
             self._strategy = self._stack.enter_context(open_strategy(self._group, *start))
 
-    def _handle(self, sent: Message | SlotValue) -> Reply:
-        """This rank's reply; on rank 0, that of all ranks."""
+    def _handle(self, sent: Message | SlotValue | None) -> None:
+        """None asks only for the reply that is held back."""
         message = self._slot_reader.take(sent) if isinstance(sent, SlotValue) else sent
         with self._as_local_failure(message):
-            reply = self._strategy.handle(message)
-        others = self._group.deliver("replies", {0: reply} if self._group.rank else {})
-        return reduce(Reply.merge, others.values(), reply)
+            due, self._held = self._held, self._strategy.handle(message) if message else None
+            due = due and due.fetch()
+        if due and self._group.rank:
+            self._group.deliver("replies", {0: due})
+        elif due:
+            own = due if due.state else copy.deepcopy(due)  # its scores may hold views of a slot
+            self._answers.append(reduce(Reply.merge, self._group.deliver("replies", {}).values(), own))
 
     @contextmanager
     def _as_local_failure(self, message: Message | None) -> Iterator[None]:
