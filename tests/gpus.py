@@ -23,7 +23,7 @@ def _take_modules():
 def simulated_gpus(own_folder_and_devices, monkeypatch):
     """Four simulated GPUs, here and in every process started from here. Gives the stand-in for `cupy`.
 
-    PyTorch sees them only in those other processes, and Chainer and ONNX Runtime never do.
+    PyTorch and ONNX Runtime see them only in those other processes, and Chainer never does.
     """
     monkeypatch.setenv("SIMULATED_GPUS", "4")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -56,7 +56,7 @@ class Counts:
     waits_at: Counter = field(default_factory=Counter)
     """By the caller's `file:line`."""
     kernels: Counter = field(default_factory=Counter)
-    """Launches by name, in `make test-cupy` only."""
+    """Launches by name, in `make test-cupy`. Otherwise only replays count, as "graph"."""
 
 
 @pytest.fixture

@@ -39,6 +39,8 @@ def _add_model(group: Any) -> None:
     options.add_normalize(group)
     group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")
     group.add_argument("--precision", type=str.lower, default="fp32", metavar="X", help="fp32, bf16 or fp16")
+    group.add_argument("--compile", action="store_true", help="torch.compile, for windows and patches")
+    group.add_argument("--cuda-graphs", action="store_true", help="CUDA graphs, for windows and patches")
     group.add_argument("--tta", action=argparse.BooleanOptionalAction, help="average over mirror images")
     group.add_argument("--mirror-axes", nargs="+", type=int, metavar="N", help="the model's axes for --tta")
     group.add_argument(
@@ -100,6 +102,8 @@ def _model(args: argparse.Namespace) -> Any:
         weights_key=args.weights_key,
         mirror_axes=args.mirror_axes,
         channels_last=args.channels_last,
+        compile=args.compile,
+        cuda_graphs=args.cuda_graphs,
     )
 
 

@@ -7,13 +7,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from gpujobs.errors import GpujobsError, InputError
-from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
-from gpujobs.kernels.frameworks.predictor import check_whole
+from gpujobs.kernels.ensemble import Ensemble, Key
+from gpujobs.kernels.frameworks.predictor import check_whole, is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
 
 Item = TypeVar("Item")
 Head = tuple[Key, tuple[int, ...]]
 """One output: its key, and `(K,)` for a map or else the shape of a row."""
+_NEARLY_FULL = 0.75
+"""From this share on a batch is filled up, to have the one shape that is compiled or captured."""
+_TILES_DIFFER = "tiles differ in size, so they run without torch.compile and CUDA graphs; those need --window"
 
 
 class ModelFailure(GpujobsError):
@@ -37,6 +40,8 @@ class BatchSpec:
     """The axis of length one that a 2-D model doesn't get."""
     crop: tuple[int, ...] | None
     """What maps lack of their input at each side. None if the outputs are rows."""
+    uniform: bool = True
+    """All items have one size."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class BatchRunner:
         """`spill` moves what else the worker keeps on the device to the host, and says if there was any."""
         self.ensemble, self._spill = ensemble, spill
         self.notes = list(ensemble.notes)
+        self._fixes_shapes = ensemble.options.compile or ensemble.options.cuda_graphs
         self._most_voxels: int | None = None
         self._largest = (1, 1)
         """The largest batch since the last retreat, and the voxels of each of its items."""
@@ -65,6 +71,8 @@ class BatchRunner:
         self, spec: BatchSpec, source: ItemSource[Item], items: Sequence[Item], voxels: int
     ) -> Iterator[tuple[Sequence[Item], list[Any]]]:
         """Batches of items that have `voxels` each, and every head's output for them."""
+        if self._fixes_shapes and not spec.uniform:
+            self.notes.append(_TILES_DIFFER)
         start = 0
         while start < len(items):
             count = spec.size if self._most_voxels is None else max(1, self._most_voxels // voxels)
@@ -142,7 +150,7 @@ class BatchRunner:
         if self.ensemble.signature.whole:
             check_whole(batch, self.ensemble.signature.whole)
         tail = tuple(batch.shape[2 + axis] - 2 * crop for axis, crop in enumerate(spec.crop or ()))
-        outputs = call(self.ensemble, batch, spec.sliced, maps=bool(tail))
+        outputs = self._outputs(spec, batch, maps=bool(tail))
         found = {key: tuple(value.shape[1:]) for key, value in outputs.items()}
         expected = {key: shape + tail for key, shape in spec.heads}
         if found != expected:
@@ -152,6 +160,15 @@ class BatchRunner:
                 "give a size, or an --align, that suits its strides"
             )
         return [outputs[key] for key in expected]
+
+    def _outputs(self, spec: BatchSpec, batch: Any, *, maps: bool) -> dict[Key, Any]:
+        count, may_fill = len(batch), self._fixes_shapes and self._most_voxels is None
+        recurs = may_fill and spec.uniform and count >= _NEARLY_FULL * spec.size
+        if recurs and count < spec.size:
+            batch = self.ensemble.arrays.xp.concatenate([batch, batch[: spec.size - count]])
+        with self.ensemble.recurring(recurs):
+            outputs = call(self.ensemble, batch, spec.sliced, maps=maps)
+        return {key: value[:count] for key, value in outputs.items()}
 
 
 def call(ensemble: Ensemble, batch: Any, sliced: int | None, *, maps: bool = True) -> dict[Key, Any]:

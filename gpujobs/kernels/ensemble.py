@@ -1,8 +1,8 @@
 """A model's networks, loaded on one device and called as one."""
 
 import itertools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
@@ -11,22 +11,11 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.channels_last import with_channels_first
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, with_keys
 from gpujobs.kernels.sources.resolve import ResolvedModel
 
 Key = str | int | None
 """Names one of a model's outputs. None is that of a model with only one."""
-
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|(can't|cannot|failed to) allocate|ALLOC_FAILED"
-    r"|unable to find (an engine|a valid cuDNN algorithm)",  # cuDNN, when none has room for its workspace
-    re.IGNORECASE,
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The frameworks raise no common type for it."""
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 class Ensemble:
@@ -39,13 +28,20 @@ class Ensemble:
         self.options = model = resolved.options
         self.threads = threads
         options = PredictorOptions(
-            device, threads, model.precision, model.on_device, weights_key=model.weights_key
+            device,
+            threads,
+            model.precision,
+            model.on_device,
+            weights_key=model.weights_key,
+            compile=model.compile,
+            cuda_graphs=model.cuda_graphs,
         )
         loaded = [member.load(options) for member in resolved.members]
-        kinds = [predictor.arrays(device) for predictor, _ in loaded]
+        self._predictors = [predictor for predictor, _ in loaded]
+        kinds = [predictor.arrays(device) for predictor in self._predictors]
         self._members = [
             with_channels_first(predictor, model.channels_last, arrays.xp)
-            for (predictor, _), arrays in zip(loaded, kinds, strict=True)
+            for predictor, arrays in zip(self._predictors, kinds, strict=True)
         ]
         self._arrays_of = dict(zip(self._members, kinds, strict=True))
         self.notes = [text for member in self._members for text in member.notes]
@@ -78,6 +74,17 @@ class Ensemble:
             key: value / len(passes) if self.kind(value) == "f" else value for key, value in total.items()
         }
 
+    @contextmanager
+    def recurring(self, recurs: bool) -> Iterator[None]:
+        """Say whether the calls within have the shape that a run repeats."""
+        for predictor in self._predictors:
+            predictor.recurring = recurs
+        try:
+            yield
+        finally:
+            for predictor in self._predictors:
+                predictor.recurring = False
+
     def kind(self, array: Any) -> str:
         """NumPy's letter for the kind of its numbers."""
         return self.arrays.xp.result_type(array).kind
@@ -104,6 +111,8 @@ class Ensemble:
 
     def release(self) -> None:
         """Hand cached memory back, after running out of it."""
+        for predictor in self._predictors:
+            predictor.release()
         for arrays in self._arrays_of.values():
             arrays.release()
 
@@ -125,8 +134,7 @@ class Ensemble:
         return arrays.adopt(batch) if arrays.is_gpu else self.arrays.download(batch)
 
     def _outputs(self, member: Predictor, batch: Any, count: int) -> dict[Key, Any]:
-        output = member(self._input_for(member, batch))
-        output = output._asdict() if hasattr(output, "_asdict") else output
+        output = with_keys(member(self._input_for(member, batch)))
         output = dict(enumerate(output)) if isinstance(output, tuple | list) else output
         found: dict[Key, Any] = dict(output) if isinstance(output, Mapping) else {None: output}
         if self.options.output is not None:

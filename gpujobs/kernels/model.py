@@ -32,9 +32,11 @@ class Model(Keyed):
         mirror_axes: the model's axes in space along which `tta` mirrors, counted from 0. The default is all.
         channels_last: the model takes and gives `(N, *size, C)`. By default the shapes in a file tell.
         on_device: give a plain function the device's arrays (CuPy on a GPU) rather than NumPy's.
-        output: the key or index to keep, of a model that returns a dict or a tuple.
+        output: the key or index to keep, of a model that returns a dict, a dataclass or a tuple.
         crop: the voxels that the output loses at each side, where its size alone doesn't tell.
         downscale: the factor by which the output is coarser; its values are repeated to the input's grid.
+        compile: run a PyTorch model's windows or patches through `torch.compile`.
+        cuda_graphs: on GPUs, replay a PyTorch model's kernels for windows or patches as a CUDA graph.
 
     `normalize`, `activation`, `tta`, `mirror_axes` and `output` default to what a trained model's folder
     says. `"none"` turns the first two off.
@@ -56,12 +58,17 @@ class Model(Keyed):
     weights_key: str | None = None
     mirror_axes: Sequence[int] | None = None
     channels_last: bool | None = None
+    compile: bool = False
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Model):
             raise InputError("a Model's source can't be another Model; give the options to one Model")
         _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
         _choose("precision", self.precision, PRECISIONS)
+        for name in ("compile", "cuda_graphs"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {value!r}")
         if self.normalize is not None:
             object.__setattr__(self, "normalize", checked_normalization(self.normalize))
         whole_number("downscale", self.downscale)

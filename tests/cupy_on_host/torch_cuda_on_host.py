@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
+import torch_graphs_on_host
 from cuda_on_host import _devices, _memory, _streams
 
 
@@ -77,6 +78,7 @@ def _use(stream):
 def install():
     pool = _memory.MemoryPool()
     vars(torch.cuda).update(
+        CUDAGraph=torch_graphs_on_host.CUDAGraph,
         Event=Event,
         ExternalStream=lambda stream_ptr, device=None: Stream(_queue=_streams.by_pointer(stream_ptr)),
         Stream=Stream,
@@ -88,6 +90,7 @@ def install():
         get_device_properties=lambda device=None: SimpleNamespace(
             name="Simulated GPU", major=9, minor=0, total_memory=_memory.capacity()
         ),
+        graph=torch_graphs_on_host.graph,
         is_available=lambda: bool(_devices.visible()),
         is_bf16_supported=lambda including_emulation=True: True,
         is_current_stream_capturing=lambda: False,

@@ -9,11 +9,11 @@ Streams, events and pinned memory follow the rules in `cupy/__init__.py`. It is 
 one storage in no order (even in different parts), if a tensor is freed under another stream without
 `record_stream`, or if pinned memory changes during its upload. A `non_blocking` download holds garbage until
 it is waited for. Past SIMULATED_GPU_BYTES comes `torch.cuda.OutOfMemoryError`. `torch_cuda_on_host` has the
-rest of `torch.cuda`, and `torch_nccl_on_host` PyTorch's NCCL.
+rest of `torch.cuda`, `torch_graphs_on_host` its graphs, and `torch_nccl_on_host` PyTorch's NCCL.
 
 A tensor is on the GPU if its storage carries a simulated allocation. The kernels are the CPU's. What PyTorch
 computes without returning to Python is not seen: TorchScript's results come back on the host, and a backward
-pass is on no stream. There are no CUDA graphs, and `cuda:1` means the current device.
+pass is on no stream. `cuda:1` means the current device.
 """
 
 import threading
@@ -156,6 +156,11 @@ _SPECIAL = {
 def _from_data(function, data, *args, device, **options):
     if isinstance(data, torch.Tensor):
         return _move(data, device, options.get("dtype"), copy=function is torch.tensor)
+    if hasattr(data, "__cuda_array_interface__"):
+        values, memory = _memory.shared(data)
+        tensor = torch.from_numpy(values)
+        tensor.untyped_storage().allocation = memory
+        return tensor
     host = function(data, *args, **options)
     return _move(host.detach(), device).requires_grad_(host.requires_grad)
 

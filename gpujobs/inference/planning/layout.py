@@ -85,7 +85,7 @@ class GridLayout(Layout):
     """Blocks in a panel. Panels share no sums, which bounds the seams that wait."""
 
     def batch_spec(self) -> BatchSpec:
-        return BatchSpec(self.batch, self.heads, self.sliced, self.crop)
+        return BatchSpec(self.batch, self.heads, self.sliced, self.crop, uniform=self.method == "windows")
 
     def axes(self, shape: tuple[int, ...]) -> list[Axis]:
         if self.method == "windows":

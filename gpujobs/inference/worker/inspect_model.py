@@ -18,7 +18,8 @@ from gpujobs.inference.worker.probing import fill
 from gpujobs.inference.worker.reference import Reference, same_outputs, summary
 from gpujobs.inference.worker.state import WorkerState
 from gpujobs.kernels.batch_runner import ModelFailure, call
-from gpujobs.kernels.ensemble import Ensemble, Key, is_out_of_memory
+from gpujobs.kernels.ensemble import Ensemble, Key
+from gpujobs.kernels.frameworks.predictor import is_out_of_memory
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import counted
 from gpujobs.text import size as bytes_text

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gpujobs.kernels.frameworks.predictor import Predictor, Shape, Signature
+from gpujobs.kernels.frameworks.predictor import Predictor, Shape, Signature, with_keys
 
 _FEW = 4
 """So short an axis is taken for channels."""
@@ -64,8 +64,7 @@ class _Transposed(Predictor):
             last = getattr(value, "ndim", 0) == batch.ndim and self._outputs_last.get(key, self._input_last)
             return _channels_moved(value) if last else value
 
-        output = self._inner(self._moved(batch))
-        output = output._asdict() if hasattr(output, "_asdict") else output
+        output = with_keys(self._inner(self._moved(batch)))
         if isinstance(output, Mapping):
             return {key: restored(value, key) for key, value in output.items()}
         if isinstance(output, tuple | list):

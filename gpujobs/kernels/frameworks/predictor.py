@@ -1,9 +1,10 @@
 """What inference needs of a framework."""
 
 import pickle
+import re
 import tracemalloc
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +17,11 @@ from gpujobs.kernels.device_arrays import GpuArrays, HostArrays
 from gpujobs.kernels.frameworks import FRAMEWORKS, FUNCTIONS, TRAINABLE, Framework, is_instance
 
 Shape = tuple[int | None, ...]
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|ALLOC_FAILED"
+    r"|unable to find (an engine|a valid cuDNN algorithm)",  # cuDNN, when none has room for its workspace
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class PredictorOptions:
     on_device: bool = False
     weights: Mapping[str, Any] | None = None
     weights_key: str | None = None
+    compile: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,8 @@ class Predictor:
     """What the user should know about how the model is run."""
     channel_axis = 1
     """Of the batches that it gets."""
+    recurring = False
+    """This call has the shape that a run repeats. It follows from the plan, never from earlier calls."""
     bytes_per_element = 2
     """At least so many of `working_bytes` stand for each element of the largest tensor."""
     input_errors: tuple[type[Exception], ...] = (ValueError, IndexError, AssertionError)
@@ -91,6 +101,9 @@ class Predictor:
         Whole numbers and bools come back in their own dtype.
         """
         raise NotImplementedError
+
+    def release(self) -> None:
+        """Give up the memory that it keeps between calls, beside the weights."""
 
     def weights(self) -> Any:
         """The learnt values, for the fingerprint of what a factory built. None where they can't be seen."""
@@ -126,8 +139,27 @@ def inference_framework(model: Any) -> Framework:
     return framework
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The frameworks raise no common type for it."""
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def with_keys(output: Any) -> Any:
+    """A named tuple or a dataclass as a dict, and any other output as it is. A field may be left at None."""
+    if is_dataclass(output) and not isinstance(output, Mapping) and not hasattr(output, "shape"):
+        values = {field.name: getattr(output, field.name) for field in fields(output)}
+        return {name: value for name, value in values.items() if value is not None}
+    return output._asdict() if hasattr(output, "_asdict") else output
+
+
+def refuse_compiling(options: PredictorOptions, what: str) -> None:
+    if options.compile or options.cuda_graphs:
+        raise InputError(f"torch.compile and CUDA graphs are for PyTorch models, not for {what}")
+
+
 def refuse_options(options: PredictorOptions, what: str) -> None:
     """For models whose weights and arithmetic are their own."""
+    refuse_compiling(options, what)
     if options.weights is not None:
         raise InputError(f"{what} takes no weights; they are for PyTorch and Chainer models")
     if options.precision != "fp32":

@@ -132,6 +132,14 @@ def find(pointer, size):
     return None
 
 
+def shared(owner):
+    """The values and the memory behind another library's dense `__cuda_array_interface__`."""
+    interface = owner.__cuda_array_interface__
+    pointer, dtype = interface["data"][0], np.dtype(interface["typestr"])
+    size = int(np.prod(interface["shape"])) * dtype.itemsize
+    return at(pointer, size).view(dtype).reshape(interface["shape"]), UnownedMemory(pointer, size, owner)
+
+
 def pinned_view(pointer, size):
     for start, block in list(pinned.items()):
         if start <= pointer and pointer + size <= start + block.size:

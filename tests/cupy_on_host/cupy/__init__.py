@@ -49,6 +49,8 @@ def empty_like(prototype, dtype=None, order="K", subok=None, shape=None):
 
 
 def asarray(a, dtype=None, order=None, *, blocking=False):
+    if hasattr(a, "__cuda_array_interface__") and not isinstance(a, ndarray):
+        a = _array.adopt(*_memory.shared(a))
     return array(a, dtype, copy=False, order=order, blocking=blocking)
 
 

@@ -10,7 +10,13 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature
+from gpujobs.kernels.frameworks.predictor import (
+    Predictor,
+    PredictorOptions,
+    Signature,
+    refuse_compiling,
+    with_keys,
+)
 from gpujobs.kernels.frameworks.weight_sets import Slot, choose_weights
 from gpujobs.nested import map_leaves
 
@@ -21,6 +27,7 @@ class ChainerPredictor(Predictor):
     def __init__(self, link: Any, options: PredictorOptions) -> None:
         if options.precision == "bf16":
             raise InputError("Chainer has no bf16; use fp16 or fp32")
+        refuse_compiling(options, "a Chainer link")
         check_device(options.device)
         # A Classifier wants labels as well and returns a loss; the network is its predictor.
         self._link = link = link.predictor if isinstance(link, chainer.links.Classifier) else link
@@ -37,12 +44,12 @@ class ChainerPredictor(Predictor):
         )
         _cast(link, self._dtype)
         if options.device.is_gpu:
-            link.to_gpu(int(options.device))
+            link.to_device(int(options.device))
         self.signature = Signature.of_weights(p.ndim for name, p in link.namedparams() if name.endswith("/W"))
 
     @staticmethod
     def pack(link: Any) -> bytes:
-        return cloudpickle.dumps(link if link.xp is np else copy.deepcopy(link).to_cpu())
+        return cloudpickle.dumps(link if link.xp is np else copy.deepcopy(link).to_device("@numpy"))
 
     @staticmethod
     def identity(link: Any) -> list[Any]:
@@ -50,7 +57,7 @@ class ChainerPredictor(Predictor):
 
     def __call__(self, batch: Any) -> Any:
         with chainer.using_config("train", False), chainer.no_backprop_mode():
-            return map_leaves(to_array, self._link(batch.astype(self._dtype, copy=False)))
+            return map_leaves(to_array, with_keys(self._link(batch.astype(self._dtype, copy=False))))
 
     def weights(self) -> Any:
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}

@@ -6,7 +6,7 @@ from typing import Any
 from gpujobs.devices import Device
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.frameworks import FRAMEWORKS, is_instance
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, refuse_options
+from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, refuse_options, with_keys
 from gpujobs.nested import map_leaves
 
 
@@ -20,7 +20,7 @@ class FunctionPredictor(Predictor):
         return super().arrays(device) if self._on_device else HostArrays()
 
     def __call__(self, batch: Any) -> Any:
-        return map_leaves(_to_array, self._function(batch))
+        return map_leaves(_to_array, with_keys(self._function(batch)))
 
 
 def _to_array(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Inference with ONNX files, on ONNX Runtime."""
 
+import math
 import mmap
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError, InputError
 from gpujobs.kernels.device_arrays import HostArrays
+from gpujobs.kernels.frameworks import PYTORCH
 from gpujobs.kernels.frameworks.predictor import (
     Predictor,
     PredictorOptions,
@@ -28,6 +31,12 @@ _DTYPES |= {f"tensor({name})": name for name in _WHOLE}
 _TRAINING_MODE = (b"\x0a\x0dtraining_mode\x18\x01", b"BatchNormalization_output_4")
 """The runtime shows no graph. A file has `training_mode=1`, or before opset 14 PyTorch's fifth output."""
 _CUDA = "CUDAExecutionProvider"
+_CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "user_compute_stream": "1"}
+"""1 is `cudaStreamLegacy`, the default stream that CuPy and PyTorch use. The runtime takes 0 for none."""
+_ON_HOST = (
+    "without CuPy or a CUDA build of PyTorch, each batch goes to the GPU and back, and is blended on the "
+    "host, which is slower; pip install 'gpujobs[cuda13]' (or cuda12)"
+)
 _ASSUMED_BYTES_PER_VOXEL = 512
 """The runtime doesn't tell what it needs; this is four tensors of 32 channels."""
 
@@ -38,8 +47,10 @@ class OnnxPredictor(Predictor):
 
     def __init__(self, path: Path, options: PredictorOptions) -> None:
         refuse_options(options, "an ONNX file")
-        self._device = options.device
+        self._arrays = self._choose_arrays(options.device)
         self._session = _open(path, options)
+        self._without_wait = onnxruntime.RunOptions()
+        self._without_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if any(content.find(sign) >= 0 for sign in _TRAINING_MODE):
                 raise training_statistics()
@@ -54,30 +65,36 @@ class OnnxPredictor(Predictor):
         shape = _shape(inputs[0])
         self.signature = Signature.of_shape(shape, whole) if shape else Signature(whole=whole)
 
+    def _choose_arrays(self, device: Device) -> HostArrays:
+        if not device.is_gpu or find_spec("cupy"):
+            return super().arrays(device)
+        if find_spec(PYTORCH.library) and import_module(PYTORCH.library).cuda.is_available():
+            return PYTORCH.module("arrays").TorchArrays()
+        self.notes = [_ON_HOST]
+        return HostArrays()
+
     def arrays(self, device: Device) -> HostArrays:
-        """Without CuPy, the runtime moves each batch itself."""
-        return super().arrays(device) if find_spec("cupy") else HostArrays()
+        return self._arrays
 
     def __call__(self, batch: Any) -> Any:
-        batch = rounded_for(batch, self.signature.whole).astype(self._dtype, order="C", copy=False)
-        on_host = isinstance(batch, np.ndarray)
-        outputs = self._session.run(None, {self._input: batch}) if on_host else self._run_on_gpu(batch)
+        xp = self._arrays.xp
+        batch = xp.ascontiguousarray(xp.asarray(rounded_for(batch, self.signature.whole), self._dtype))
+        on_gpu = self._arrays.is_gpu
+        outputs = self._run_on_gpu(batch) if on_gpu else self._session.run(None, {self._input: batch})
         return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
 
     def _run_on_gpu(self, batch: Any) -> list[Any]:
-        cupy = self._device.xp
+        """Nothing waits: the runtime shares our stream, so freed memory is reused only after its last use."""
         binding = self._session.io_binding()
-        binding.bind_input(self._input, "cuda", 0, self._dtype, batch.shape, batch.data.ptr)
+        address = batch.data_ptr() if hasattr(batch, "data_ptr") else batch.data.ptr
+        binding.bind_input(self._input, "cuda", 0, self._dtype, tuple(batch.shape), address)
         for name in self._outputs:
-            binding.bind_output(name, "cuda", 0)
-        # The runtime has a stream of its own, and may reuse the memory of the last call's outputs.
-        cupy.cuda.get_current_stream().synchronize()
-        self._session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
-        return [_view(cupy, value) for value in binding.get_outputs()]
+            binding.bind_output(name, "cuda", 0)  # memory of ours would need a run to find each shape
+        self._session.run_with_iobinding(binding, self._without_wait)
+        return [self._arrays.adopt(_Output(value)) for value in binding.get_outputs()]
 
     def working_bytes(self, batch: Any) -> int:
-        return int(batch.size // batch.shape[self.channel_axis]) * _ASSUMED_BYTES_PER_VOXEL
+        return math.prod(batch.shape) // int(batch.shape[self.channel_axis]) * _ASSUMED_BYTES_PER_VOXEL
 
 
 def _shape(item: Any) -> Shape:
@@ -97,7 +114,7 @@ def _open(path: Path, options: PredictorOptions) -> Any:
         if _CUDA not in onnxruntime.get_available_providers():
             raise no_cuda
         onnxruntime.preload_dlls()
-        providers.insert(0, (_CUDA, {"cudnn_conv_algo_search": "HEURISTIC"}))
+        providers.insert(0, (_CUDA, _CUDA_OPTIONS))
     session = onnxruntime.InferenceSession(path, settings, providers=providers)
     if options.device.is_gpu and _CUDA not in session.get_providers():
         raise no_cuda
@@ -105,8 +122,14 @@ def _open(path: Path, options: PredictorOptions) -> Any:
     return session
 
 
-def _view(cupy: Any, value: Any) -> Any:
-    """A CuPy array on the runtime's memory, which it keeps alive."""
-    dtype = np.dtype(_DTYPES[value.data_type()])
-    memory = cupy.cuda.UnownedMemory(value.data_ptr(), int(np.prod(value.shape())) * dtype.itemsize, value)
-    return cupy.ndarray(tuple(value.shape()), dtype, cupy.cuda.MemoryPointer(memory, 0))
+class _Output:
+    """The runtime's memory, for CuPy or PyTorch to use in place. Their array keeps this alive."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.__cuda_array_interface__ = {
+            "shape": tuple(value.shape()),
+            "typestr": np.dtype(_DTYPES[value.data_type()]).str,
+            "data": (value.data_ptr(), False),
+            "version": 2,
+        }

@@ -69,8 +69,13 @@ class TorchArrays(GpuArrays):
         return torch.empty(array.shape, dtype=array.dtype, pin_memory=True).copy_(array).numpy()
 
     def adopt(self, array: Any) -> Any:
-        of_cupy = not torch.is_tensor(array) and hasattr(array, "__cuda_array_interface__")
-        return torch.from_dlpack(array) if of_cupy else self.xp.asarray(array)
+        if torch.is_tensor(array) or not hasattr(array, "__cuda_array_interface__"):
+            return self.xp.asarray(array)
+        return (
+            torch.from_dlpack(array)
+            if hasattr(array, "__dlpack__")
+            else torch.as_tensor(array, device="cuda")
+        )
 
     def patches(self, values: Any, size: tuple[int, ...]) -> Any:
         for axis, width in enumerate(size):

@@ -99,7 +99,7 @@ def _convolution(
     usual = (
         x.ndim == 5 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype == torch.float32
     )
-    if not usual or torch.is_autocast_enabled("cpu"):
+    if not usual or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return functional.conv3d(x, weight, bias, stride, padding, dilation, groups)
     # On its own, PyTorch takes a path that is several times slower for a single 3-D window.
     return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)

@@ -17,15 +17,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.device_arrays import HostArrays
-from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions, Signature, rounded_for
-from gpujobs.kernels.frameworks.pytorch import common
+from gpujobs.kernels.frameworks.predictor import (
+    Predictor,
+    PredictorOptions,
+    Signature,
+    rounded_for,
+    with_keys,
+)
+from gpujobs.kernels.frameworks.pytorch import common, placement
 from gpujobs.kernels.frameworks.pytorch.arrays import TorchArrays
 from gpujobs.kernels.frameworks.pytorch.checkpoints import load_weights
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
+from gpujobs.kernels.frameworks.pytorch.fixed_shapes import FixedShapes
 from gpujobs.kernels.frameworks.pytorch.modes import Evaluation
 from gpujobs.nested import map_leaves
 
 _OTHER_FLOATS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64}
+_TOLERANCE, _HALF_TOLERANCE = 1e-2, 1e-1
+"""The share of its largest value by which compiling may move an output. GPUs convolve in TF32."""
 _LIVE_ACTIVATIONS = 4
 """About how many tensors of the largest size a network holds at once: input, output, a skip, a copy."""
 
@@ -44,9 +53,13 @@ class TorchPredictor(Predictor):
             self.signature, self._dtype = _exported_input(model)
             model = move_to_device_pass(model, str(device)).module()
         evaluation = Evaluation(model)
-        if evaluation.graph_changed and isinstance(model, torch.jit.ScriptModule):
+        changed = placement.set_script_devices(model, str(device)) or evaluation.graph_changed
+        if changed and isinstance(model, torch.jit.ScriptModule):
             model = self.unpack(self.pack(model))  # one that has run keeps a compiled copy of its graph
-        self._net = model if exported else self._converted(model, options.precision).to(device)
+        if not exported:
+            placement.move(tensors := placement.tensors_of(model), str(device))
+            self._convert(model.to(device), tensors, options.precision)
+        self._net = model
         self.notes = evaluation.notes
         if evaluation.mixes_samples:
             self.signature = replace(self.signature, batch=self.signature.batch or 1)
@@ -55,10 +68,12 @@ class TorchPredictor(Predictor):
         self._tuning = None if exported else ConvolutionTuning(self._net, options)
         half, kind = common.HALF_TYPES.get(options.precision), "cuda" if device.is_gpu else "cpu"
         self._precision = partial(torch.autocast, kind, half) if half else nullcontext
+        wanted = options.compile or (options.cuda_graphs and device.is_gpu)
+        self._fixed = FixedShapes(model, self._run, options) if wanted else None
         # Choosing kernels by timing them, or by re-optimising after a few calls, would change the last bits.
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
 
-    def _converted(self, model: Any, precision: str) -> Any:
+    def _convert(self, model: Any, held: list[Any], precision: str) -> None:
         """A network that is float64 throughout stays so. Any other gets float32, which holds half exactly."""
         parameters = dict(model.named_parameters())
         ndims = (p.ndim for name, p in common.sized(parameters).items() if name.endswith("weight"))
@@ -66,9 +81,13 @@ class TorchPredictor(Predictor):
         tensors = [*parameters.values()] or [*model.buffers()]
         types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         self._dtype = torch.float64 if types == {torch.float64} and precision == "fp32" else torch.float32
-        named = [*parameters.items(), *model.named_buffers()]
-        self._saved_types = [(name, t.dtype) for name, t in named if t.dtype in common.HALF_TYPES.values()]
-        return model if self._dtype == torch.float64 else model.float()
+        if self._dtype == torch.float32:
+            # Other tensors follow the weights, unless their type was their own already.
+            every = [*parameters.values(), *model.buffers(), *(t for t in held if t.dtype in types)]
+            self._saved_types = [(t, t.dtype) for t in every if t.dtype in common.HALF_TYPES.values()]
+            for tensor in every:
+                if tensor.is_floating_point() and tensor.dtype != torch.float32:
+                    tensor.data = tensor.data.float()
 
     def _return_to_own_type(self, error: RuntimeError) -> bool:
         """Go back to the saved type if `error` shows that the network's code or constants need it."""
@@ -80,9 +99,8 @@ class TorchPredictor(Predictor):
         frozen = isinstance(self._net, torch.jit.ScriptModule) and not self._net.state_dict()
         if wanted is None or self._dtype != torch.float32 or not (wanted in own or frozen):
             return False
-        tensors = dict([*self._net.named_parameters(), *self._net.named_buffers()])
-        for name, dtype in self._saved_types:
-            tensors[name].data = tensors[name].data.to(dtype)
+        for tensor, dtype in self._saved_types:
+            tensor.data = tensor.data.to(dtype)
         self._dtype = wanted
         return True
 
@@ -123,12 +141,26 @@ class TorchPredictor(Predictor):
         except RuntimeError as error:
             if not (self._tuning.give_up_layout(error) or self._return_to_own_type(error)):
                 raise
+        self.release()
         return self(batch)
 
     def _forward(self, batch: Any) -> Any:
         tensor = rounded_for(torch.as_tensor(batch), self.signature.whole)
+        tensor = tensor.to(self._dtype)
+        if self._fixed and self.recurring and (self._tuning is None or self._tuning.finite):
+            half = self._precision is not nullcontext or self._dtype in common.HALF_TYPES.values()
+            outputs = self._fixed(tensor.contiguous(), _HALF_TOLERANCE if half else _TOLERANCE)
+        else:
+            outputs = self._run(self._net, tensor)
+        return map_leaves(self._output, outputs)
+
+    def _run(self, net: Any, tensor: Any) -> Any:
         with torch.no_grad(), torch.jit.optimized_execution(False), self._precision():
-            return map_leaves(self._output, self._net(tensor.to(self._dtype)))
+            return with_keys(net(tensor))
+
+    def release(self) -> None:
+        if self._fixed:
+            self._fixed.clear()
 
     def _output(self, value: Any) -> Any:
         """A contiguous array that stays on the device. Floats become float32, and whole numbers are kept."""

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -229,3 +230,42 @@ def test_packed_convolutions_equal_pytorchs_own(seed, monkeypatch):
     np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)
     values[0, 3, 3, 5] = np.nan
     np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)
+
+
+def test_tensors_beside_half_weights_follow_them_to_float32():
+    class Filtered(nn.Sequential):
+        def forward(self, x):
+            return super().forward(nn.functional.conv3d(x, self.kernels[0]))
+
+    net, values = Filtered(*small_net()).half(), noise(1, 4, 4, 8)
+    net.kernels = [torch.full((1, 1, 1, 1, 1), 2, dtype=torch.float16)]
+    expected = one_pass(small_net().half().float(), 2 * values)
+    np.testing.assert_allclose(loaded(net, values), expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_that_names_a_gpu_runs_on_a_cpu():
+    class Shifted(nn.Module):
+        def forward(self, x):
+            shift = torch.ones(x.shape, device=torch.device("cuda:1"))
+            return x - shift if x.device == torch.device("cuda:1") else x + shift
+
+    values = noise(1, 4, 4)
+    np.testing.assert_allclose(loaded(torch.jit.script(Shifted()), values), values + 1)
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "channels last"])
+def test_a_dataclass_is_taken_like_a_dict(kind):
+    @dataclasses.dataclass(frozen=True)
+    class Output:
+        logits: object
+        doubled: object
+        loss: object = None
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return Output(x + 1, 2 * x)
+
+    image, source = noise(20, 24), (lambda x: Net()(torch.from_numpy(x))) if kind == "function" else Net()
+    result = infer(image, Model(source, channels_last=kind == "channels last"), ["cpu"])
+    assert list(result) == ["logits", "doubled"] and np.array_equal(result["doubled"], 2 * image)
