@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import tempfile
 import time
-from contextlib import redirect_stderr
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext, redirect_stderr
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -18,8 +19,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpujobs
-from benchmarks.harness import Row, alternate, speedup
+from benchmarks.harness import Row, alternate, figures, speedup
 from gpujobs.devices import thread_share
+from gpujobs.devices.gpus import visible_gpus
 from gpujobs.devices.limits import usable_cores
 from gpujobs.kernels.frameworks.pytorch import cpu_linear
 from gpujobs.loaders import ArrayLoader
@@ -110,6 +112,79 @@ def steps(workload, build, shape, target, rounds):
     yield speedup(workload, alternate(contenders, rounds), "DDP", target)
 
 
+def tiny():
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def resnet():
+    from monai.networks.nets import resnet50
+
+    return resnet50(spatial_dims=2, n_input_channels=3, conv1_t_stride=2, num_classes=1000)
+
+
+def loader_of(shape, steps):
+    rng, samples = np.random.default_rng(0), shape[0] * steps
+    x = rng.standard_normal((samples, *shape[1:]), np.float32)
+    return ArrayLoader(x, rng.integers(0, 10, samples), minibatch=shape[0])
+
+
+def step_on_one_device(device, threads, build, shape, steps, precision):
+    options = {"model": build(), "threads": threads, "precision": precision, "progress": False}
+    return gpujobs.train_multi(loader_of(shape, steps), [device], 2, **options)["seconds"][-1] / steps
+
+
+def tuned_loop(device, threads, build, shape, steps, precision):
+    """Its batches lie ready, in pinned memory for a GPU, and it reads the loss only after the epoch."""
+    torch.set_num_threads(threads)
+    device = "cpu" if device == "cpu" else "cuda"
+    batches = [[torch.tensor(part) for part in batch] for batch in loader_of(shape, steps).get(0)]
+    batches = [[part.pin_memory() if device == "cuda" else part for part in batch] for batch in batches]
+    model = build().to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    precise = partial(torch.autocast, device, torch.bfloat16) if precision == "bf16" else nullcontext
+    for _ in range(2):
+        start = time.perf_counter()
+        for x, y in batches:
+            optimizer.zero_grad()
+            with precise():
+                loss = F.cross_entropy(
+                    model(x.to(device, non_blocking=True)), y.to(device, non_blocking=True)
+                )
+            loss.backward()
+            optimizer.step()
+        loss.item()
+    return (time.perf_counter() - start) / steps
+
+
+def beside_a_loop(rounds, *workload):
+    def plain():  # in a process that ends, and so leaves the GPU free
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(tuned_loop, *workload).result()
+
+    return alternate({"gpujobs": partial(step_on_one_device, *workload), "a plain loop": plain}, rounds)
+
+
+def overhead(rounds):
+    seconds = beside_a_loop(rounds, "cpu", 1, tiny, (32, 16), 2000, "fp32")
+    more = (seconds["gpujobs"] - seconds["a plain loop"]) * 1000
+    workload = "a step of an MLP 16-32-10, batch 32, one CPU worker"
+    yield Row(workload, figures(seconds), f"{more:.2f} ms more", "under 0.5 ms", more < 0.5)
+
+
+def gpu(rounds, rehearsal=False):
+    workload, target = "a step of ResNet-50, batch 128, bf16, one GPU", "within 3%"
+    if rehearsal:
+        workload = "a step of ResNet-50 on 32², batch 4, one CPU worker"
+        seconds = beside_a_loop(rounds, "cpu", 1, resnet, (4, 3, 32, 32), 2, "fp32")
+    elif visible_gpus():
+        seconds = beside_a_loop(rounds, 0, thread_share(1), resnet, (128, 3, 224, 224), 50, "bf16")
+    else:
+        yield Row(workload, "", "no GPU is visible", target, None)
+        return
+    more = seconds["gpujobs"] / seconds["a plain loop"] - 1
+    yield Row(workload, figures(seconds), f"{more:+.1%}", target, None if rehearsal else more <= 0.03)
+
+
 class Delay(torch.autograd.Function):
     """Placed before a network, its backward pass comes last, and sleeps for three times the pass's length."""
 
@@ -160,10 +235,10 @@ def slow_device(rounds):
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""), redirect_stderr(io.StringIO()):
         rates = alternate({name: partial(rate, name) for name in ("async", "sync")}, rounds)
     ratio, learnt = rates["async"] / rates["sync"], last["async"]["val_accuracy"] > 0.95
-    figures = [f"{n} {rates[n]:,.0f} samples/s, accuracy {last[n]['val_accuracy']:.2f}" for n in rates]
+    each = [f"{n} {rates[n]:,.0f} samples/s, accuracy {last[n]['val_accuracy']:.2f}" for n in rates]
     yield Row(
         "async, one of two devices four times slower",
-        "; ".join([*figures, f"staleness at most {last['async']['max_staleness']}"]),
+        "; ".join([*each, f"staleness at most {last['async']['max_staleness']}"]),
         f"{ratio:.2f}× sync",
         "1.5×, and it converges",
         ratio >= 1.5 and learnt,
@@ -191,9 +266,9 @@ def memory(rounds):
         options = {"run_dir": folder, "on_epoch": lambda _: held.append(held_megabytes()), "progress": False}
         gpujobs.train_multi(loader, DEVICES, 20, model=model, microbatch=32, **options)
     growth = held[-1] - held[1]
-    figures = f"{held[1]:.1f} MB after 1,000 steps, {held[-1]:.1f} MB after 10,000"
+    both = f"{held[1]:.1f} MB after 1,000 steps, {held[-1]:.1f} MB after 10,000"
     yield Row(
-        "memory of all processes in training", figures, f"{growth:+.1f} MB", "flat", growth < 0.01 * held[1]
+        "memory of all processes in training", both, f"{growth:+.1f} MB", "flat", growth < 0.01 * held[1]
     )
 
 
@@ -202,6 +277,9 @@ BENCHMARKS = {
     "convolutions": partial(
         steps, "three 3-D convolutions on 24³, batch 32, per step", convolutions, (32, 1, 24, 24, 24), 1
     ),
+    "overhead": overhead,
+    "gpu": gpu,
+    "gpu_rehearsal": partial(gpu, rehearsal=True),
     "slow_device": slow_device,
     "memory": memory,
 }

@@ -4,6 +4,7 @@ This binary tree depends only on the number of terms. A node is the range `(star
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from gpujobs.grouping import groupby
@@ -31,7 +32,8 @@ def covering(held: range, node: Node) -> list[Node]:
     return [found for child in children(node) for found in covering(held, child)]
 
 
-def share_out(terms: int, ranks: int) -> list[list[Node]]:
+@lru_cache
+def share_out(terms: int, ranks: int) -> Layout:
     """The layout when each rank sums a contiguous share of the terms, as far as the tree allows."""
     return [covering(held, (0, terms)) for held in groupby(range(terms), ranks)]
 

@@ -16,6 +16,19 @@ PATIENCE = timedelta(days=7)
 """PyTorch's own limit would end a run in which one rank is slow. The launcher notices a rank that is dead."""
 
 
+def open_store(rank: int, exchange: Callable[[str, Any], list[Any]]) -> Any:
+    """Where the ranks find NCCL's id: a file without a name or, across hosts, a free port of rank 0's."""
+    hosts = exchange("start NCCL", socket.gethostname())
+    if len(set(hosts)) > 1:
+        server = None if rank else dist.TCPStore(hosts[0], 0, is_master=True, wait_for_workers=False)
+        port = exchange("NCCL's port", None if server is None else server.port)[0]
+        return dist.TCPStore(hosts[0], port) if server is None else server
+    # It is never closed, since the store writes to its path whenever PyTorch's threads let go of it.
+    file = None if rank else os.memfd_create("nccl")
+    path = exchange("NCCL's file", f"/proc/{os.getpid()}/fd/{file}")[0]
+    return dist.FileStore(f"/proc/self/fd/{os.open(path, os.O_RDWR) if rank else file}", -1)
+
+
 class TorchNcclTransport(Transport):
     """No call makes the host wait. Each follows the kernels queued before it, and precedes later ones."""
 
@@ -25,26 +38,11 @@ class TorchNcclTransport(Transport):
         super().__init__(rank, size)
         if not dist.is_nccl_available():
             raise DeviceError(f"PyTorch {torch.__version__} was built without NCCL, which several GPUs need")
-        self._group = dist.ProcessGroupNCCL(self._store(exchange), rank, size, PATIENCE)
+        self._group = dist.ProcessGroupNCCL(open_store(rank, exchange), rank, size, PATIENCE)
         self.sum_in_any_order(self.buffer(1, "float32"))  # connects, which is not for a backward pass to do
-
-    def _store(self, exchange: Callable[[str, Any], list[Any]]) -> Any:
-        """Where the ranks find NCCL's id: a file without a name or, across hosts, a free port of rank 0's."""
-        hosts = exchange("start NCCL", socket.gethostname())
-        if len(set(hosts)) == 1:
-            self._file = os.fdopen(os.memfd_create("nccl"), "rb")
-            path = exchange("NCCL's file", f"/proc/{os.getpid()}/fd/{self._file.fileno()}")[0]
-            if self.rank:  # a path of its own, which stays good when rank 0 has ended
-                self._file = open(path, "rb")  # noqa: SIM115
-            exchange("NCCL's file is open", None)
-            return dist.FileStore(f"/proc/self/fd/{self._file.fileno()}", -1)
-        server = None if self.rank else dist.TCPStore(hosts[0], 0, is_master=True, wait_for_workers=False)
-        port = exchange("NCCL's port", None if server is None else server.port)[0]
-        return dist.TCPStore(hosts[0], port) if server is None else server
 
     def close(self) -> None:
         self._group.abort()
-        del self._group  # before the store's file is closed
 
     def buffer(self, count: int, dtype: Any) -> Any:
         return torch.zeros(count, dtype=getattr(torch, dtype), device="cuda")

@@ -1,6 +1,6 @@
 """Summing gradients between GPUs in buckets, each as soon as the backward pass has filled it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,8 +34,7 @@ class Buckets:
         """During a backward pass: for each bucket, the parameters whose gradients haven't come."""
         self._sums: list[Any] = []
         self._overlaps = len(self._buckets) > 1
-        self.outdated = False
-        """Whether a gradient grew after its bucket had left, as a shared one's does under checkpointing."""
+        self._changed: list[Callable[[], bool]] = []
         if self._overlaps:
             self._learner.watch_gradients(self._arrived)
 
@@ -48,33 +47,38 @@ class Buckets:
         finally:
             self._missing = []
 
-    def finish(self) -> None:
-        """Sum the other buckets, and then the statistics."""
+    def finish(self) -> bool:
+        """Sum the other buckets, and then the statistics.
+
+        Returns whether a gradient changed after its bucket left, as a shared one does under checkpointing.
+        """
+        outdated, self._changed = any(changed() for changed in self._changed), []
         while len(self._sums) < len(self._buckets):
             self._send_next()
         if len(statistics := self._total.split(self._count)[1]):
             self._sums.append(self._transport.begin_sum(statistics))
         self._wait()
+        return outdated
 
     def sum_again(self) -> None:
-        """For all ranks, if any is `outdated`. From then on the sums follow the backward pass."""
-        self._overlaps = self.outdated = False
+        """For all ranks, if any was outdated. From then on the sums follow the backward pass."""
+        self._overlaps = False
         for _ in self._buckets:
             self._send_next()
         self._wait()
 
     def _arrived(self, index: int) -> None:
         if self._missing:
-            self.outdated |= self._bucket_of[index] < len(self._sums)
             self._missing[self._bucket_of[index]].discard(index)
             while len(self._sums) < len(self._buckets) and not self._missing[len(self._sums)]:
-                self._send_next()
+                self._changed.append(self._learner.mark_gradients(self._send_next()))
 
-    def _send_next(self) -> None:
+    def _send_next(self) -> slice:
         bucket = self._buckets[len(self._sums)]
-        self._total.store(self._learner.gradients(slice(bucket.start, bucket.stop)), bucket.start)
+        self._total.store(self._learner.gradients(sent := slice(bucket.start, bucket.stop)), bucket.start)
         self._scale.remove_from(part := self._total.part(bucket))
         self._sums.append(self._transport.begin_sum(part))
+        return sent
 
     def _wait(self) -> None:
         while self._sums:

@@ -53,7 +53,8 @@ class Replica:
         self.sums: list[FlatBuffer] = []
         self.buckets: Buckets | None = None
         """If there are any, it is for them to put the gradients in the flat buffer."""
-        gpu_skips = self.passes.gpu and spec.penalty is None and self.learner.can_skip_updates()
+        self._plain_update = spec.penalty is None and self.learner.has_plain_update()
+        gpu_skips = self.passes.gpu and self._plain_update and self.learner.can_skip_updates()
         self._gpu_skips_overflows = bool(self.scale.enabled and gpu_skips)
 
     def sum(self, slot: int) -> FlatBuffer:
@@ -140,9 +141,10 @@ class Replica:
         if not (self.passes.gpu or all_finite(results)):
             return None
         gradients, changes = total.split(self._parameter_count)
-        self._divide(changes, [result.share for result in results])
-        changes += statistics
-        total.load_into(self.learner.statistics())
+        if len(changes):
+            self._divide(changes, [result.share for result in results])
+            changes += statistics
+            total.load_into(self.learner.statistics())
         self.learner.set_counters(results[0].counters)
         self.passes.effects.apply([result.effects for result in results])
         self._divide(gradients, [result.weight for result in results])
@@ -152,9 +154,11 @@ class Replica:
         unused = set.intersection(*(set(result.unused) for result in results))
         views = total.views[: self._parameter_count]
         self.learner.set_gradients([None if i in unused else view for i, view in enumerate(views)])
-        self.passes.evaluator.seed(step.index, "update")
-        penalty = self._penalise()
-        self.learner.run_gradient_hooks()
+        penalty = None
+        if not self._plain_update:
+            self.passes.evaluator.seed(step.index, "update")
+            penalty = self._penalise()
+            self.learner.run_gradient_hooks()
         if self.spec.clip_norm is not None:
             self.learner.clip(self.spec.clip_norm)
         self._apply_settings(step.settings, step.rate_factor)

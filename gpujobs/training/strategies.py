@@ -81,14 +81,17 @@ class Sync(Strategy):
     def step(self, step: Step) -> Reply:
         replica, layout = self.replica, sum_order.share_out(step.piece_count, self.group.size)
         results = replica.accumulate(step.index, step.pieces, layout[self.group.rank], self.gather)
-        with self.timer.exchanging():
-            self._sum(layout)
+        if self.transport:
+            with self.timer.exchanging():
+                self._sum(layout)
         penalty = replica.apply(step, replica.sum(0), list(results.values()), replica.statistics.buffer)
         return replica.reply(step.index, results, penalty, self.timer.stop(step))
 
     def gather(self, own: dict[int, Any], large: bool = False) -> dict[int, Any]:
+        if self.group.size == 1:
+            return own
         with self.timer.exchanging():
-            if large and self.group.size > 1:
+            if large:
                 others = (rank for rank in range(self.group.size) if rank != self.group.rank)
                 parts = [own, *self.group.deliver("a batch", dict.fromkeys(others, own)).values()]
             else:
@@ -96,8 +99,7 @@ class Sync(Strategy):
         return dict(sorted(item for part in parts for item in part.items()))
 
     def _sum(self, layout: sum_order.Layout) -> None:
-        if self.transport is None:
-            return
+        assert self.transport
         nodes = layout[self.group.rank]
         buffers = [self.replica.sum(slot).buffer for slot in range(max(1, len(nodes)))]
         if self.group.has_nccl and self.replica.spec.microbatch is None:
@@ -129,19 +131,18 @@ class SyncOnGpus(Sync):
     def _share(self, own: Results) -> Results:
         """All the results, without what is on a GPU. A loss is sent only if it may call for a trial."""
         replica, buckets, self._own = self.replica, self.replica.buckets, own
-        if buckets:
-            if not own:
-                replica.learner.set_gradients([None] * replica.passes.parameter_count)
-                replica.sum(0).buffer[...] = 0
-            buckets.finish()
+        if buckets and not own:
+            replica.learner.set_gradients([None] * replica.passes.parameter_count)
+            replica.sum(0).buffer[...] = 0
+        outdated = buckets.finish() if buckets else False
         sent, undecided = {}, not replica.loss.rule
         for index, result in own.items():
             scores = result.scores[:1] if undecided and not result.by_sample else []
             parts, counters = result.parts if undecided else None, result.counters[1:]
             sent[index] = replace(result, scores=scores, weight=None, counters=counters, parts=parts)
         with self.timer.exchanging():
-            theirs = self.group.exchange("a step", (sent, bool(buckets and buckets.outdated)))
-        if buckets and any(outdated for _, outdated in theirs):
+            theirs = self.group.exchange("a step", (sent, outdated))
+        if buckets and any(flag for _, flag in theirs):
             buckets.sum_again()
         return dict(sorted(item for results, _ in theirs for item in results.items()))
 

@@ -38,13 +38,17 @@ def _net(kind):
                     h = torch.utils.checkpoint.checkpoint(self.shared, h, use_reentrant=True).tanh()
                 else:
                     h = self.shared(h).tanh()
-            return self.last(h)
+            if kind == "edited" and h.requires_grad:
+                h.register_hook(self.halve)
+            return self.last(self.shared(h))
+
+        def halve(self, _):
+            self.last.weight.grad /= 2
 
     torch.manual_seed(0)
     net = Net().double()
     if kind == "checkpointed":  # its bucket is the first to leave
         net._modules["shared"] = net._modules.pop("shared")
-        del net.never, net.rare
     return net
 
 
@@ -62,7 +66,13 @@ def _of_the_batch(output, target):
 
 @pytest.mark.parametrize(
     ("kind", "loss"),
-    [("unused", _weighted), ("checkpointed", F.cross_entropy), ("plain", _masked), ("plain", _of_the_batch)],
+    [
+        ("unused", _weighted),
+        ("checkpointed", F.cross_entropy),
+        ("edited", F.cross_entropy),
+        ("plain", _masked),
+        ("plain", _of_the_batch),
+    ],
 )
 def test_the_result_is_a_plain_loops(gpus, kind, loss):  # noqa: F811
     need_gpus(3)

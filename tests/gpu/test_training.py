@@ -2,13 +2,17 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from gpujobs import JobError, train_multi
+from tests.comm.transports import MPIEXEC
 from tests.gpus import need_gpus
+from tests.support import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -145,3 +149,15 @@ def test_a_step_does_not_wait_for_the_gpu(without_cupy, gpu_counts, devices, opt
     few, many = counts(3), counts(15)
     assert many.uploaded > few.uploaded and many.unpinned == few.unpinned
     assert not [place for place in many.waits_at - few.waits_at if "frameworks/late.py" not in place]
+
+
+def test_ranks_of_an_mpi_job_sum_through_nccl_in_call_after_call(without_cupy):
+    pytest.importorskip("mpi4py")
+    script = """
+import numpy as np
+from tests.gpu.test_training import _in_one_process, _net, _train
+for _ in range(2):
+    np.testing.assert_allclose(_train(None, _net(), cluster="mpi")[:-2], _in_one_process(_net()), atol=1e-8)
+"""
+    environment = os.environ | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"}
+    subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], env=environment, check=True)

@@ -118,6 +118,10 @@ class Learner(Trainable):
     def watch_gradients(self, arrived: Callable[[int], None]) -> None:
         """With `gpu`: have backward passes tell of each addition to a gradient, by the parameter's index."""
 
+    def mark_gradients(self, part: slice) -> Callable[[], bool]:
+        """With `gpu`: a function that tells whether any of `gradients(part)` has changed since this call."""
+        raise NotImplementedError
+
     def run_gradient_hooks(self) -> None:
         """Run those of the parameters, which are to see the whole batch's gradient."""
 
@@ -129,8 +133,12 @@ class Learner(Trainable):
     def update(self) -> None:
         """One optimizer step."""
 
+    def has_plain_update(self) -> bool:
+        """Whether an update is known to run none of the user's code, and so to draw no random numbers."""
+        return False
+
     def can_skip_updates(self) -> bool:
-        """Whether `update_if` works, and nothing else runs for an update."""
+        """Whether `update_if` works."""
         return False
 
     def update_if(self, flag: Any) -> None:

@@ -17,7 +17,7 @@ class GpuQueue:
     def upload(self, tensor: Any, dtype: Any) -> Any:
         """The copy runs beside the step before. `tensor` may change once this returns."""
         staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, pin_memory=True).copy_(tensor)
-        with self._uploads:
+        with torch.cuda.stream(self._uploads):
             result = staged.to("cuda", non_blocking=True)
         (computing := torch.cuda.current_stream()).wait_stream(self._uploads)
         result.record_stream(computing)

@@ -114,14 +114,18 @@ class TorchLearner(TorchTrainable, Learner):
 
     def to_device(self, array: np.ndarray) -> Any:
         # Always a new, aligned tensor: the bits of a matrix product can depend on where its input lies.
-        native = np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
+        if not (array.flags.carray and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
         dtype = self._float if array.dtype.kind == "f" else None
-        tensor = torch.from_numpy(native)
+        tensor = torch.from_numpy(array)
         return self.gpu.upload(tensor, dtype) if self.gpu else tensor.to(self._device, dtype, copy=True)
 
     def read_later(self, values: Sequence[Any], use: Callable[..., T]) -> Late[T]:
         if not self.gpu or not any(map(torch.is_tensor, values)):
-            return super().read_later(values, use)
+            # The quickest way out for a single number.
+            return super().read_later(
+                [v.item() if torch.is_tensor(v) and not v.ndim else v for v in values], use
+            )
         given = [v if torch.is_tensor(v) else torch.tensor(self.to_host(v)) for v in values]
         copies, event = self.gpu.download(given)
         return Late(lambda: use(*(common.to_array(each, copy=True) for each in copies)), event)
@@ -153,6 +157,10 @@ class TorchLearner(TorchTrainable, Learner):
         for index, parameter in enumerate(self._trained.values()):
             parameter.register_post_accumulate_grad_hook(lambda _, index=index: arrived(index))
 
+    def mark_gradients(self, part: slice) -> Callable[[], bool]:
+        marks = [(p, p.grad, p.grad._version) for p in [*self._trained.values()][part] if p.grad is not None]
+        return lambda: any(p.grad is not was or was._version != version for p, was, version in marks)
+
     @torch.no_grad()
     def run_gradient_hooks(self) -> None:
         for parameter, on_gradient, on_parameter in self._hooks:
@@ -169,8 +177,11 @@ class TorchLearner(TorchTrainable, Learner):
     def update(self) -> None:
         self.optimizer.step()
 
+    def has_plain_update(self) -> bool:
+        return not self._hooks and optimizers.is_plain(self.optimizer)
+
     def can_skip_updates(self) -> bool:
-        return not self._hooks and optimizers.is_fused_adam(self.optimizer)
+        return optimizers.is_fused_adam(self.optimizer)
 
     def update_if(self, flag: Any) -> None:
         self.optimizer.found_inf = (~flag).float()  # as `GradScaler` tells a fused optimizer
@@ -191,11 +202,11 @@ class TorchLearner(TorchTrainable, Learner):
             p.grad = None if gradient is None else gradient.to(p)
 
     def statistics(self) -> list[Any]:
-        return [buffer.detach() for buffer in self._buffers() if buffer.is_floating_point()]
+        return [b.detach() if b.requires_grad else b for b in self._buffers() if b.is_floating_point()]
 
     def _counters(self) -> list[Any]:
         return [
-            b for b in self._buffers() if b.numel() == 1 and not (b.is_floating_point() or b.is_complex())
+            b for b in self._buffers() if not (b.is_floating_point() or b.is_complex()) and b.numel() == 1
         ]
 
     def counters(self, on_gpu: bool = False) -> list[Any]:

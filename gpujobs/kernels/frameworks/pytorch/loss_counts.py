@@ -36,6 +36,12 @@ class CountingLoss:
         self._watch_model = not self._of_library
 
     def __call__(self, forward: Callable[[], Any], x: Any, *targets: Any) -> tuple[Any, Any]:
+        if self._model_by_sample is not None and (options := _cross_entropy_options(self._loss)):
+            # The usual loss needs no watching, which would take a tenth of a small model's step.
+            if torch.is_tensor(output := forward()):
+                self.by_sample = self._model_by_sample
+                return _by_class(F.cross_entropy, options, output, *targets), output
+            return self._loss(output, *targets), output
         batch = leaves((x, targets))
         recorder = _Recorder(batch)
         rows = (
@@ -237,6 +243,18 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if torch.is_tensor(value):
             self.reductions[id(value)] = reduction._replace(value=value, version=value._version)
         return value
+
+
+def _cross_entropy_options(loss: Any) -> dict[str, Any]:
+    """Empty unless it is PyTorch's mean cross-entropy, and nothing more."""
+    if loss is F.cross_entropy:
+        return {"reduction": "mean"}
+    if type(loss) is torch.nn.CrossEntropyLoss and loss.reduction == "mean":
+        hooked = (
+            loss._forward_hooks or loss._forward_pre_hooks or loss._backward_hooks or "forward" in vars(loss)
+        )
+        return {} if hooked else {n: getattr(loss, n) for n in ("weight", "ignore_index", "label_smoothing")}
+    return {}
 
 
 def _same(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

@@ -66,11 +66,16 @@ def fuse(optimizer: Any) -> None:
                 group["fused"] = True
 
 
-def is_fused_adam(optimizer: Any) -> bool:
-    """And has no hooks."""
-    plain = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+def is_plain(optimizer: Any) -> bool:
+    """One of PyTorch's own, without hooks."""
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return plain and not hooked and all(group["fused"] for group in optimizer.param_groups)
+    return type(optimizer).__module__.startswith("torch.optim.") and not hooked
+
+
+def is_fused_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and all(
+        group["fused"] for group in optimizer.param_groups
+    )
 
 
 def settings(optimizer: Any) -> Settings:
