@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
+from gpujobs.errors import JobError
 from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.planning.next_work import Assignment, BlockQueue, Part
 from gpujobs.inference.stages.base import VolumeRun
@@ -19,6 +20,8 @@ UNITS_AHEAD = 6
 """For each worker: how far it may run ahead of a slow one, beyond the layer or row that they divide."""
 WORTH_SHARING = 10.0
 """Seconds. One of many volumes gets the workers that are left over only if it needs longer than this."""
+MOST_SETBACKS = 5
+"""For each worker: so many deaths with no block computed or written in between end the run."""
 
 
 class BlockDispatcher:
@@ -40,7 +43,7 @@ class BlockDispatcher:
         self.queue = BlockQueue(run.plan, joined, beyond, self._parcels.keys())
         self._running: dict[Future[Done], Assignment] = {}
         self._used: set[int] = set()
-        self._computed, self._began = 0, time.monotonic()
+        self._computed, self._setbacks, self._began = 0, 0, time.monotonic()
 
     def remove_other_files(self) -> None:
         """Those of shards that aren't needed, or can't be believed."""
@@ -103,7 +106,12 @@ class BlockDispatcher:
         joins = {target: self._plan.join(target) for target in assignment.opened}
         parcels = [parcel for part in assignment.delivered for parcel in self._parcels[part]]
         outbox = None
-        if assignment.unit is not None and assignment.sent and self._pool.engine.local:
+        if (
+            assignment.unit is not None
+            and assignment.sent
+            and not assignment.stores
+            and self._pool.engine.local
+        ):
             outbox = Outbox(
                 self._plan.shard_bytes, len(self._run.shards.names(units[assignment.unit].shards))
             )
@@ -113,21 +121,22 @@ class BlockDispatcher:
     def _take_in(self, future: Future[Done]) -> JobReport:
         assignment = self._running.pop(future)
         index = self.queue.joined if assignment.unit is None else assignment.unit
-        done = outcome(future, f"block {index} of {self._run.domain.volume.name}", index)
+        done = outcome(future, what := f"block {index} of {self._run.domain.volume.name}", index)
         report: JobReport = done.value
-        for part in assignment.delivered:
-            self._run.shards.remove(self._files(self._parcels.pop(part)))
-            self._outboxes.pop(part, None)
-        for target in () if report.lost else assignment.kept:
-            self._outboxes.pop(Part(target, index), None)
         sent: dict[Part, list[Parcel]] = {}
         for parcel in report.sent:
             sent.setdefault(Part(parcel.shard.target, parcel.shard.source), []).append(parcel)
         self._parcels |= sent
-        self.queue.finish(assignment.worker, sent, report.written, lost=report.lost)
+        for part in self.queue.finish(assignment, sent, report.written, lost=report.lost):
+            self._run.shards.remove(self._files(self._parcels.pop(part, [])))
+            self._outboxes.pop(part, None)
         count = int(assignment.unit is not None and not assignment.is_repeat)
         self._computed += count
         self._run.reporter.blocks(done, count)
+        # The pool sees no such failure, since a job that it runs again has no sums to work on.
+        self._setbacks = self._setbacks + report.lost if assignment.unit is None and not report.written else 0
+        if self._setbacks > MOST_SETBACKS * len(self._used):
+            raise JobError(f"{what} failed: workers keep dying as they add up or write its sums", index)
         return report
 
     def _files(self, parcels: list[Parcel]) -> list[str]:

@@ -5,7 +5,7 @@ That logic keeps to what NumPy, CuPy and PyTorch share: operators and indexing, 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -86,10 +86,10 @@ class GpuArrays(HostArrays):
     def upload(self, array: np.ndarray) -> Any:
         pinned = self._pinned(array.shape, array.dtype.newbyteorder("="))
         np.copyto(pinned, array)
-        with self._up as stream:
+        with self._on(self._up):
             result = self.xp.empty(pinned.shape, pinned.dtype)
-            result.set(pinned, stream=stream)
-        stream.synchronize()
+            result.set(pinned, stream=self._up)
+        self._up.synchronize()
         return result
 
     def download(self, array: Any) -> np.ndarray:
@@ -110,7 +110,7 @@ class GpuArrays(HostArrays):
     @contextmanager
     def after(self, mark: Any) -> Iterator[None]:
         self.wait(mark)
-        with self._down:
+        with self._on(self._down):
             yield
 
     def release(self) -> None:
@@ -122,6 +122,9 @@ class GpuArrays(HostArrays):
 
     def seam_budget(self) -> int:
         return self._memory() // 3
+
+    def _on(self, stream: Any) -> AbstractContextManager[Any]:
+        return stream
 
     def _memory(self) -> int:
         return int(self.xp.cuda.runtime.memGetInfo()[1])

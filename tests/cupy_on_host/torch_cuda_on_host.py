@@ -9,7 +9,10 @@ from cuda_on_host import _devices, _memory, _streams
 
 
 class Stream:
-    """Like PyTorch's, it neither waits for the default stream nor is waited for."""
+    """Like PyTorch's, it neither waits for the default stream nor is waited for.
+
+    As in the oldest PyTorch that is supported, it is no context manager.
+    """
 
     def __init__(self, device=None, priority=0, *, _queue=None):
         self._queue = _queue or _streams.Stream(non_blocking=True)
@@ -20,13 +23,6 @@ class Stream:
 
     def __hash__(self):
         return hash(self._queue)
-
-    def __enter__(self):
-        _streams.torch_streams().append(self._queue)
-        return self
-
-    def __exit__(self, *_):
-        _streams.torch_streams().pop()
 
     def record_event(self, event=None):
         event = event or Event()
@@ -71,8 +67,11 @@ def current_stream(device=None):
 
 @contextmanager
 def _use(stream):
-    with stream or current_stream():
+    _streams.torch_streams().append((stream or current_stream())._queue)
+    try:
         yield
+    finally:
+        _streams.torch_streams().pop()
 
 
 def install():

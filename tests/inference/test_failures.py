@@ -125,6 +125,31 @@ def test_sums_that_die_with_their_worker_are_made_again(devices):
     assert not list(Path().glob("death-*"))
 
 
+@pytest.mark.parametrize("devices", [["cpu"], ["cpu"] * 3])
+def test_a_run_ends_though_no_worker_lives_for_a_whole_layer(devices, capfd):
+    def leaking(x, seen=[]):  # noqa: B006
+        seen.extend(x)
+        if len(seen) > 30:
+            os.kill(os.getpid(), 9)
+        return by_place(x)
+
+    volume = noise(16, 32, 32)
+    result = infer(volume, leaking, devices, tiling=Windows(8))
+    assert result.tobytes() == infer(volume, by_place, ["cpu"], tiling=Windows(8)).tobytes()
+    assert capfd.readouterr().err.count("a worker was lost") == 1
+
+
+def test_a_write_that_kills_every_worker_ends_the_run():
+    def unable_to_write(x):
+        from gpujobs.inference.worker.blocks import GridContext
+
+        GridContext.write = lambda *_: os.kill(os.getpid(), 9)
+        return x
+
+    with pytest.raises(JobError, match=r"block \d+ of .*(keep dying|was killed)"):
+        infer(noise(16, 16), unable_to_write, CPUS, tiling=Windows(8))
+
+
 def test_a_result_too_large_for_the_disk_or_the_memory_is_refused_with_the_figures(tmp_path):
     side = int((shutil.disk_usage(tmp_path).total / 100) ** 0.5)
     np.lib.format.open_memmap("sparse.npy", "w+", np.uint8, (side, side))

@@ -3,14 +3,20 @@
 Each join has a home: the worker on whose device its sums are added up. A unit leaves a part for each join
 that it adds to. The worker that computes it keeps the parts whose home it is, and sends the others.
 Units go to their own join's home where they can, so that few parts travel.
+
+A worker's parts are lost with it, and computed again. Stored parts are not: they are files, which stay until
+their join is written.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 MOST_DELIVERED = 64
 """The parts that one job takes in. A worker for which more are waiting gets no unit until it catches up."""
+STORE_AFTER = 2
+"""A unit that was lost so often stores its parts. So a run ends even if no worker lives for a whole layer."""
 
 
 class Part(NamedTuple):
@@ -38,6 +44,7 @@ class Assignment:
     """The number of jobs before it whose sums the worker must still have."""
     unit: int | None
     is_repeat: bool
+    stores: bool
     kept: frozenset[int]
     sent: frozenset[int]
     """These two are the joins for which the unit's parts are wanted."""
@@ -52,7 +59,7 @@ class Assignment:
 class _Worker:
     serial: int = 0
     held: dict[int, set[int]] = field(default_factory=dict)
-    """By join, the units whose parts are lost with this worker: those it has, and those it is to send."""
+    """By join, the units whose parts it has, or is to send."""
     joins: set[int] = field(default_factory=set)
     """Those that it has been told of."""
     upcoming: int | None = None
@@ -76,7 +83,7 @@ class BlockQueue:
         """The parts that wait to be delivered, oldest first."""
         self._wanted: dict[int, set[int]] = {}
         """The units to hand out, with the joins that lack their parts."""
-        self._repeats: set[int] = set()
+        self._losses: Counter[int] = Counter()
         self._admitted = max(0, self.joined - plan.lag)
         self._admit(1 + max([self.joined - 1, *self.beyond, *(part.source for part in stored)]) - self.joined)
         self.reused = self._admitted - len(self._wanted)
@@ -106,36 +113,47 @@ class BlockQueue:
             own = [Part(target, unit) for target in self._wanted.pop(unit)]
             if Part(unit, unit) in own:
                 self._homes.setdefault(unit, rank)
-        kept = frozenset(part.target for part in own if self._settle(part.target) == rank)
+        losses = 0 if unit is None else self._losses[unit]
+        if stores := losses >= STORE_AFTER:
+            self._stored.update(own)
+        kept = frozenset(part.target for part in own if self._settle(part.target) == rank and not stores)
         sent = frozenset(part.target for part in own) - kept
         opened = kept.union(part.target for part in delivered) - worker.joins
         for part in (*delivered, *own):
             self._arrived.pop(part, None)
             worker.held.setdefault(part.target, set()).add(part.source)
-        serial, is_repeat = worker.serial, unit in self._repeats
-        self._repeats -= {unit}
         worker.joins |= opened
-        worker.serial, worker.busy = serial + 1, True
-        worker.upcoming = None if unit is None else self._choose(rank)
-        return Assignment(rank, serial, unit, is_repeat, kept, sent, delivered, opened, worker.upcoming)
+        serial, worker.serial, worker.busy = worker.serial, worker.serial + 1, True
+        worker.upcoming = upcoming = None if unit is None or stores else self._choose(rank)
+        return Assignment(rank, serial, unit, losses > 0, stores, kept, sent, delivered, opened, upcoming)
 
-    def finish(self, rank: int, sent: Iterable[Part], written: Iterable[int], *, lost: bool = False) -> None:
-        """A job has ended. If it found that the worker's sums were `lost`, it has sent all its own parts."""
-        worker = self._workers[rank]
+    def finish(
+        self, job: Assignment, sent: Iterable[Part], written: Iterable[int], *, lost: bool = False
+    ) -> list[Part]:
+        """A job has ended. Returns the parts that won't be delivered any more.
+
+        If it found that the worker's sums were `lost`, it has sent all its own parts and taken in none.
+        """
+        worker = self._workers[job.worker]
         worker.busy = False
-        for part in sent:
+        taken = [*job.delivered, *(Part(n, job.unit) for n in job.kept if job.unit is not None)]
+        spent = [] if lost else [part for part in taken if part not in self._stored]
+        for part in (*sent, *job.delivered) if lost else sent:
             self._arrived[part] = None
             worker.held[part.target].remove(part.source)
             if not worker.held[part.target]:
                 del worker.held[part.target]
         for target in written:
-            del worker.held[target], self._homes[target]
+            spent += self._stored.intersection(Part(target, source) for source in worker.held.pop(target))
+            del self._homes[target]
             worker.joins.remove(target)
             self._lanes.pop(target, None)
             self.beyond.add(target)
+        self._stored.difference_update(spent)
         self._advance()
         if lost:
-            self._lose(rank)
+            self._lose(job.worker)
+        return spent
 
     def _advance(self) -> None:
         while self.joined in self.beyond:
@@ -171,10 +189,12 @@ class BlockQueue:
         return self._homes.setdefault(target, self._home(target))
 
     def _lose(self, rank: int) -> None:
-        for target, sources in self._workers[rank].held.items():
-            for source in sources:
-                if source not in self._wanted:
-                    self._repeats.add(source)
-                self._wanted.setdefault(source, set()).add(target)
+        held = [Part(target, n) for target, sources in self._workers[rank].held.items() for n in sources]
+        for part in held:
+            if part in self._stored:
+                self._arrived[part] = None
+            else:
+                self._wanted.setdefault(part.source, set()).add(part.target)
+        self._losses.update({part.source for part in held if part not in self._stored})
         self._homes = {target: home for target, home in self._homes.items() if home != rank}
         self._workers[rank] = _Worker()

@@ -63,6 +63,7 @@ class Pipeline:
         finally:
             self.close()
         report.lost = True
+        report.notes.append("a worker was lost, so the sums that it held are computed again")
         return report
 
     def spill(self) -> bool:

@@ -45,16 +45,16 @@ def simulate(plan, queue, ranks, ahead, draw, trouble=0.0):
         if not job.serial:
             workers[job.worker] = Worker(plan)
         if draw and draw.random() < trouble:
-            queue.finish(job.worker, [Part(n, job.unit) for n in job.kept | job.sent], [], lost=True)
+            queue.finish(job, [Part(n, job.unit) for n in job.kept | job.sent], [], lost=True)
         else:
             assert workers[job.worker].serial == job.serial
             sent, joins = workers[job.worker].run(job)
-            queue.finish(job.worker, sent, joins)
+            queue.finish(job, sent, joins)
             written += joins
     return jobs, written
 
 
-@pytest.mark.parametrize("trouble", [0, 0.01])
+@pytest.mark.parametrize("trouble", [0, 0.01, 0.3])
 def test_every_join_gets_each_of_its_parts_once_whatever_happens(trouble):
     for seed in range(80):
         draw, (plan, *_) = random.Random(seed), random_plan(seed)
@@ -67,6 +67,7 @@ def test_every_join_gets_each_of_its_parts_once_whatever_happens(trouble):
         assert sorted(written) == [n for n in left if plan.join(n).shards], seed
         first_times = [job.unit for job in jobs if job.unit is not None and not job.is_repeat]
         assert len(set(first_times)) == len(first_times) == plan.count - queue.reused, seed
+        assert len(jobs) < 100 * plan.count, seed
         assert trouble or not any(job.is_repeat for job in jobs), seed
 
 

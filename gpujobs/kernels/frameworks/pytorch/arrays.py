@@ -1,6 +1,7 @@
 """Inference's arrays as PyTorch's tensors on a GPU, which needs no CuPy and no second memory pool."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class TorchArrays(GpuArrays):
         self._up, self._down = torch.cuda.Stream(), torch.cuda.Stream()
 
     def upload(self, array: np.ndarray) -> Any:
-        with self._up:
+        with self._on(self._up):
             result = self.xp.asarray(array)
         self._up.synchronize()
         return result
@@ -89,6 +90,10 @@ class TorchArrays(GpuArrays):
 
     def release(self) -> None:
         torch.cuda.empty_cache()
+
+    def _on(self, stream: Any) -> AbstractContextManager[Any]:
+        # A stream is no context manager in PyTorch 2.6, and later one that two threads can't be in at once.
+        return torch.cuda.stream(stream)
 
     def _memory(self) -> int:
         return int(torch.cuda.mem_get_info()[1])
