@@ -3,7 +3,7 @@ BIN := .venv/bin
 CUDA_WHEELS ?= .venv-cuda
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy lint bench soak
+.PHONY: demo test test-cupy gpu-evidence lint bench soak
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,6 +22,10 @@ test-cupy: .venv/.ready
 	CUDA_PATH=$(TOOLKIT) LD_LIBRARY_PATH=$(TOOLKIT)/lib CUPY_CACHE_DIR=$(abspath $(CUDA_WHEELS))/kernels \
 		CUPY_ACCELERATORS= SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR)/tests/real_cupy/site \
 		$(BIN)/pytest tests/real_cupy $(ARGS)
+
+# The user's own Python, since the PyTorch in .venv may have no CUDA and the machine no network.
+gpu-evidence:
+	$(PYTHON) -m benchmarks.gpu_evidence $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """How fast the host can feed a device: 512³ in 128³ windows to labels, with a model that only waits."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.bench_volumes import MODELS, ON_CPU, our_command, volume_of
+from benchmarks.bench_volumes import MODELS, ON_CPU, our_command, volume_of, working_span
 from benchmarks.harness import Row, Usage, usage_of
 from benchmarks.volume_models import WAIT
 from gpujobs.text import size
@@ -30,11 +29,8 @@ def _monai(volume: Path, classes: int) -> Usage:
 
 def _busy(volume: Path) -> float:
     """The model's share of the last run's time, from its first block on."""
-    lines = next(volume.with_name("log").glob("*/events.jsonl")).read_text().splitlines()
-    events = [json.loads(line) for line in lines]
-    begun = max(event["time"] for event in events if event["event"] == "start")
-    work = [event for event in events if event["event"] == "work" and event["start"] >= begun]
-    return WINDOWS * WAIT / (max(event["end"] for event in work) - min(event["start"] for event in work))
+    first, last = working_span(volume)
+    return WINDOWS * WAIT / (last - first)
 
 
 def _median(runs: list[Usage]) -> Usage:

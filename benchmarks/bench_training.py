@@ -19,7 +19,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gpujobs
-from benchmarks.harness import Row, alternate, figures, speedup
+from benchmarks.gpu_models import resnet
+from benchmarks.harness import REHEARSAL, Row, alternate, figures, speedup
 from gpujobs.devices import thread_share
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.devices.limits import usable_cores
@@ -116,15 +117,9 @@ def tiny():
     return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10))
 
 
-def resnet():
-    from monai.networks.nets import resnet50
-
-    return resnet50(spatial_dims=2, n_input_channels=3, conv1_t_stride=2, num_classes=1000)
-
-
 def loader_of(shape, steps):
     rng, samples = np.random.default_rng(0), shape[0] * steps
-    x = rng.standard_normal((samples, *shape[1:]), np.float32)
+    x = np.concatenate([rng.standard_normal(shape, np.float32)] * steps)  # 4 GB of noise would take long
     return ArrayLoader(x, rng.integers(0, 10, samples), minibatch=shape[0])
 
 
@@ -171,18 +166,15 @@ def overhead(rounds):
     yield Row(workload, figures(seconds), f"{more:.2f} ms more", "under 0.5 ms", more < 0.5)
 
 
-def gpu(rounds, rehearsal=False):
+def gpu(rounds):
     workload, target = "a step of ResNet-50, batch 128, bf16, one GPU", "within 3%"
-    if rehearsal:
-        workload = "a step of ResNet-50 on 32², batch 4, one CPU worker"
-        seconds = beside_a_loop(rounds, "cpu", 1, resnet, (4, 3, 32, 32), 2, "fp32")
-    elif visible_gpus():
-        seconds = beside_a_loop(rounds, 0, thread_share(1), resnet, (128, 3, 224, 224), 50, "bf16")
-    else:
+    if not visible_gpus():
         yield Row(workload, "", "no GPU is visible", target, None)
         return
+    shape, steps = ((4, 3, 32, 32), 1) if REHEARSAL else ((128, 3, 224, 224), 50)
+    seconds = beside_a_loop(rounds, 0, thread_share(1), resnet, shape, steps, "bf16")
     more = seconds["gpujobs"] / seconds["a plain loop"] - 1
-    yield Row(workload, figures(seconds), f"{more:+.1%}", target, None if rehearsal else more <= 0.03)
+    yield Row(workload, figures(seconds), f"{more:+.1%}", target, None if REHEARSAL else more <= 0.03)
 
 
 class Delay(torch.autograd.Function):
@@ -279,7 +271,6 @@ BENCHMARKS = {
     ),
     "overhead": overhead,
     "gpu": gpu,
-    "gpu_rehearsal": partial(gpu, rehearsal=True),
     "slow_device": slow_device,
     "memory": memory,
 }

@@ -5,8 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +15,6 @@ import numpy as np
 import gpujobs
 from benchmarks import volume_models
 from benchmarks.harness import Row, alternate, figures, speedup, timed, usage_of
-from gpujobs.devices.gpus import gpu_states, visible_gpus
 from gpujobs.text import size
 
 MODELS = volume_models.__file__
@@ -41,6 +38,15 @@ def volume_of(*shape: int) -> Iterator[Path]:
 def our_command(volume: Path, name: str, options: list[str]) -> list[str]:
     places = ["-o", str(volume.with_name(f"{name}.npy")), "--log-dir", str(volume.with_name("log"))]
     return [sys.executable, "-m", "gpujobs", "infer", str(volume), *places, "--fresh", "--quiet", *options]
+
+
+def working_span(volume: Path) -> tuple[float, float]:
+    """When the last run of `our_command` began its first block, and ended its last."""
+    logs = volume.with_name("log").glob("*/events.jsonl")
+    events = [json.loads(line) for log in logs for line in log.read_text().splitlines()]
+    begun = max(event["time"] for event in events if event["event"] == "start")
+    work = [event for event in events if event["event"] == "work" and event["start"] >= begun]
+    return min(event["start"] for event in work), max(event["end"] for event in work)
 
 
 def contender(command: list[str], out: Path, environment: dict[str, str] | None = None):
@@ -181,32 +187,4 @@ def cluster(rounds: int) -> Iterator[Row]:
     )
 
 
-def gpu(rounds: int) -> Iterator[Row]:
-    workload, target = "U-Net, 512³, windows, one GPU", "1.5×, 90% busy"
-    if not visible_gpus():
-        yield Row(workload, "", "no GPU is visible", target, None)
-        return
-    with volume_of(512, 512, 512) as volume:
-        run = ours(volume, "gpu", [*WINDOWS, "--devices", "0"])
-        seconds = alternate({"MONAI": peer(volume, "monai", None), "gpujobs": run}, rounds)
-        check_same(volume, "gpu", "monai", 1e-2)
-        busy = _load_during(run, volume.with_name("log"))
-    row = speedup(workload, seconds, "MONAI", 1.5)
-    yield Row(workload, row.figures, f"{row.result}, {busy:.0%} busy", target, bool(row.met) and busy >= 0.9)
-
-
-def _load_during(run, log: Path) -> float:
-    """The GPU's mean load, as NVML gives it, from the run's first block to its last."""
-    samples, runner = [], threading.Thread(target=run)
-    runner.start()
-    while runner.is_alive():
-        samples.append((time.time(), gpu_states()[0].load))
-        time.sleep(0.05)
-    events = [json.loads(line) for line in next(log.glob("*/events.jsonl")).read_text().splitlines()]
-    begun = max(event["time"] for event in events if event["event"] == "start")
-    work = [event for event in events if event["event"] == "work" and event["start"] >= begun]
-    first, last = min(event["start"] for event in work), max(event["end"] for event in work)
-    return float(np.mean([load for moment, load in samples if first <= moment <= last])) / 100
-
-
-BENCHMARKS = {run.__name__: run for run in (unet, blobs, points, memory, cluster, gpu)}
+BENCHMARKS = {run.__name__: run for run in (unet, blobs, points, memory, cluster)}

@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
+REHEARSAL = "GPUJOBS_REHEARSAL" in os.environ
+"""Set by `make gpu-evidence` without a GPU. Benchmarks for GPUs then take a small size, and judge nothing."""
+
 
 @dataclass(frozen=True)
 class Row:

@@ -62,10 +62,9 @@ def monai(volume):
     import torch
     from monai.inferers import sliding_window_inference
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     with torch.inference_mode():
-        values = torch.from_numpy(volume)[None, None].to(device)
-        return sliding_window_inference(values, 64, 4, unet().to(device), 0.5, "gaussian")[0].cpu().numpy()
+        values = torch.from_numpy(volume)[None, None]
+        return sliding_window_inference(values, 64, 4, unet(), 0.5, "gaussian")[0].numpy()
 
 
 def dask(volume):

@@ -9,6 +9,7 @@ from importlib import import_module
 import pytest
 
 from gpujobs.devices.gpus import visible_gpus
+from tests.cupy_on_host.without_cupy import finders
 from tests.support import ROOT
 
 STAND_INS = ROOT / "tests" / "cupy_on_host"
@@ -20,11 +21,12 @@ def _take_modules():
 
 
 @pytest.fixture
-def simulated_gpus(own_folder_and_devices, monkeypatch):
+def simulated_gpus(request, own_folder_and_devices, monkeypatch):
     """Four simulated GPUs, here and in every process started from here. Gives the stand-in for `cupy`.
 
     PyTorch and ONNX Runtime see them only in those other processes, and Chainer never does.
     """
+    assert not request.node.get_closest_marker("gpu"), "a simulated test must not count as a real one"
     monkeypatch.setenv("SIMULATED_GPUS", "4")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
@@ -42,7 +44,7 @@ def without_cupy(simulated_gpus, monkeypatch):
     """The simulated GPUs, on a machine where CuPy isn't installed."""
     monkeypatch.setenv("PYTHON_WITHOUT_CUPY", "1")  # a variable that starts so gets a forkserver of its own
     _take_modules()
-    monkeypatch.setattr(sys, "meta_path", import_module("without_cupy").finders())
+    monkeypatch.setattr(sys, "meta_path", finders())
 
 
 @dataclass
@@ -60,8 +62,14 @@ class Counts:
 
 
 @pytest.fixture
-def gpu_counts(tmp_path, monkeypatch):
-    """A function that gives the simulated GPUs' `Counts` in all processes since it was last called."""
+def gpu_counts(request, tmp_path, monkeypatch):
+    """A function that gives the simulated GPUs' `Counts` in all processes since it was last called.
+
+    Real GPUs count nothing, so a test's run on them gets None.
+    """
+    if request.node.get_closest_marker("gpu"):
+        yield None
+        return
     path = tmp_path / "gpu-counts"
     monkeypatch.setenv("SIMULATED_COUNTS", str(path))
 
@@ -89,6 +97,28 @@ def cupy(request):
     if request.param == "real":
         return pytest.importorskip("cupy")
     return request.getfixturevalue("simulated_gpus")
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpus(request, own_folder_and_devices, monkeypatch):
+    """Likewise, with CuPy hidden. Gives a device list of four, which repeats GPUs where there are fewer."""
+    if request.param == "simulated":
+        request.getfixturevalue("without_cupy")
+    else:
+        # Last, so that the simulation keeps its own `sitecustomize` when `make gpu-evidence` rehearses.
+        path = filter(None, [os.getenv("PYTHONPATH"), str(ROOT / "tests" / "cupy_hidden"), str(ROOT)])
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(path))
+        monkeypatch.setenv("PYTHON_WITHOUT_CUPY", "1")
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # the tests' tolerances are for whole float32
+        monkeypatch.setattr(sys, "meta_path", finders())
+        monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    return [worker % len(visible_gpus()) for worker in range(4)]
+
+
+def need_card():
+    """For a test marked `gpu` that the simulation can't rehearse."""
+    if "SIMULATED_GPUS" in os.environ:
+        pytest.skip("needs CUDA itself")
 
 
 def need_gpus(count):

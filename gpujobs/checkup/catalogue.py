@@ -54,11 +54,15 @@ class Check:
     name: str
     function: str
     framework: Framework | None = None
+    needs_cupy: bool = True
+    """On GPUs."""
 
     def __call__(self, devices: Devices) -> str:
         if (framework := self.framework) and not find_spec(framework.library):
             extras = ", or ".join(framework.extras)
             raise Skipped(f"{framework.library} is not installed; the extra is {extras}")
+        if self.needs_cupy and gpus_in(devices, least=0) and not find_spec("cupy"):
+            raise Skipped("cupy is not installed; the extra is cuda13, or cuda12")
         module, _, name = self.function.partition(".")
         function = getattr(import_module(f"{__package__}.{module}"), name)
         return function(devices, framework.module("self_test")) if framework else function(devices)
@@ -71,7 +75,7 @@ CHECKS = (
     Check("inference, blobs", "computing.blobs"),
     Check("inference, blending", "computing.blending"),
     *(
-        Check(f"{work}, {framework.title}", f"computing.{work}", framework)
+        Check(f"{work}, {framework.title}", f"computing.{work}", framework, framework.needs_cupy)
         for framework in FRAMEWORKS
         for work in (("inference", "training") if framework.learner else ("inference",))
     ),

@@ -12,7 +12,7 @@ from gpujobs.checkup import running
 from gpujobs.checkup.catalogue import CHECKS, Check, WrongAnswer, deviation
 from gpujobs.cli import main
 from gpujobs.kernels.frameworks import PYTORCH
-from tests.support import command, gone
+from tests.support import gone
 
 WITHOUT_FRAMEWORK = [check for check in CHECKS if check.framework is None]
 
@@ -42,10 +42,15 @@ def test_the_other_frameworks_pass_on_cpu_workers(name):
     assert float(re.search(r"within (\S+) of", check(["cpu", "cpu"]))[1]) < 1e-4
 
 
-@pytest.mark.gpu
-def test_this_machine_s_gpus_pass():
-    finished = command("devices", "--check")
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+def test_with_only_pytorch_the_rows_that_need_cupy_are_skipped(without_cupy, monkeypatch, capsys):
+    pytest.importorskip("torch"), pytest.importorskip("chainer")
+    monkeypatch.setenv("SIMULATED_GPUS", "2")
+    checks = [check for check in CHECKS if "ONNX" not in check.name]
+    monkeypatch.setattr("gpujobs.checkup.catalogue.CHECKS", checks)
+    code, output = main(["devices", "--check"]), capsys.readouterr().out
+    assert code == 0, output
+    assert _results(output) == {each.name: "ok" if "PyTorch" in each.name else "skipped" for each in checks}
+    assert output.count("cupy is not installed") == len(checks) - 2
 
 
 def test_sound_gpus_pass(simulated_gpus, monkeypatch):

@@ -9,6 +9,7 @@ from tests.gpus import need_gpus
 def setup(request):
     chosen = (HOST | SIMULATED | REAL)[request.param]
     if chosen.gpus == "real":
+        pytest.importorskip("cupy")
         need_gpus(max(chosen.devices) + 1)
     return chosen
 

@@ -18,7 +18,7 @@ def _train(loader, devices, epochs=1, **options):
     return net.weight.detach().numpy()
 
 
-def test_gpus_augment_as_the_host_does_and_continue_its_run(cupy, monkeypatch, tmp_path, capsys):
+def test_gpus_augment_as_the_host_does_and_continue_its_run(gpus, monkeypatch, tmp_path, capsys):
     loader = crops((365, 367))
     expected = _train(loader, ["cpu"], 2)
     _train(loader, ["cpu"], run_dir=tmp_path / "run")
@@ -31,7 +31,7 @@ def test_gpus_augment_as_the_host_does_and_continue_its_run(cupy, monkeypatch, t
 
 
 @pytest.mark.parametrize("centred", [False, True], ids=["gathered outputs", "one piece"])
-def test_a_loss_on_the_whole_batch_gets_every_piece_s_augmented_labels(cupy, centred):
+def test_a_loss_on_the_whole_batch_gets_every_piece_s_augmented_labels(gpus, centred):
     def overlap(output, target):
         found, true = output[:, 0].sigmoid(), target > 0
         return -((found * true).sum() / (found.square().sum() + true.sum())).log()

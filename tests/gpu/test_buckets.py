@@ -5,8 +5,6 @@ import pytest
 
 from gpujobs import train_multi
 from gpujobs.training import buckets
-from tests.gpu.test_training import gpus  # noqa: F401
-from tests.gpus import need_gpus
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -74,15 +72,14 @@ def _of_the_batch(output, target):
         ("plain", _of_the_batch),
     ],
 )
-def test_the_result_is_a_plain_loops(gpus, kind, loss):  # noqa: F811
-    need_gpus(3)
+def test_the_result_is_a_plain_loops(gpus, kind, loss):
     rng = np.random.default_rng(0)
     # The batch of two leaves a rank without a piece.
     data = [(rng.standard_normal((n, 4)), (np.arange(n) + 1) % 4, rng.random(n)) for n in (9, 2, 7, 9)]
     data = [batch[: 2 + (loss is _weighted)] for batch in data]
     ours, plain = _net(kind), _net(kind)
     optimizers = [torch.optim.SGD(net.parameters(), 0.1, 0.9, weight_decay=0.1) for net in (ours, plain)]
-    train_multi(data, [0, 1, 2], 1, model=ours, optimizer=optimizers[0], loss=loss, progress=False)
+    train_multi(data, gpus[:3], 1, model=ours, optimizer=optimizers[0], loss=loss, progress=False)
     for x, *targets in (map(torch.tensor, batch) for batch in data):
         optimizers[1].zero_grad()
         value = loss(plain(x), *targets)

@@ -38,7 +38,7 @@ def test_a_seed_covers_cupy(cupy):
     assert len(set(one)) == 4
 
 
-def test_a_tensor_from_a_gpu_arrives(cupy):
+def test_a_tensor_from_a_gpu_arrives(gpus):
     torch = pytest.importorskip("torch")
     (result,) = task_parallel(lambda n, device: torch.ones(n, device=device) * 2, [3], [0])
     assert result.tolist() == [2, 2, 2]

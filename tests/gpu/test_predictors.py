@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpujobs import InputError, Model, Tiles, Windows, infer, task_parallel
 from gpujobs.kernels.ensemble import Ensemble
 from gpujobs.kernels.sources.resolve import resolve
-from tests.gpus import need_gpus
+from tests.gpus import need_card
 from tests.inference.models import noise
 
 torch = pytest.importorskip("torch")
@@ -32,27 +32,28 @@ def _net(forward, **attributes):
     return net.eval()
 
 
-def test_graphs_give_the_eager_result_on_any_device_list(without_cupy, gpu_counts):
+def test_graphs_give_the_eager_result_on_any_device_list(gpus, gpu_counts):
     net = _net(lambda self, x: {"a": self.conv(x.mul_(2)).relu(), "b": x.flip(2)})
     expected = infer(IMAGE, Model(net, tta=True), [0], **WINDOWS)
-    eager = gpu_counts()
+    eager = gpu_counts and gpu_counts()
     one = infer(IMAGE, Model(net, tta=True, cuda_graphs=True), [0], **WINDOWS)
-    replayed = gpu_counts()
-    assert replayed.kernels["graph"] > 200 and replayed.waits - eager.waits < 50
-    two = infer(IMAGE, Model(net, tta=True, cuda_graphs=True), [0, 1], **WINDOWS)
+    if gpu_counts:
+        replayed = gpu_counts()
+        assert replayed.kernels["graph"] > 200 and replayed.waits - eager.waits < 50
+    two = infer(IMAGE, Model(net, tta=True, cuda_graphs=True), gpus[:2], **WINDOWS)
     for key in "ab":
         assert one[key].tobytes() == two[key].tobytes()
         assert_allclose(one[key], expected[key], atol=1e-5)
 
 
-def test_a_graph_keeps_what_the_network_had_cached_for_its_shape(without_cupy, gpu_counts):
+def test_a_graph_keeps_what_the_network_had_cached_for_its_shape(gpus, gpu_counts):
     def forward(self, x):
         if len(self.ones) != len(x):
             self.ones = torch.ones_like(x)
         return x + self.ones
 
     found = infer(IMAGE, Model(_net(forward, ones=[]), cuda_graphs=True), [0], **WINDOWS)
-    assert gpu_counts().kernels["graph"]
+    assert not gpu_counts or gpu_counts().kernels["graph"]
     assert_allclose(found, IMAGE + 1, atol=1e-5)
 
 
@@ -65,12 +66,12 @@ def _counting(self, x):
     ("forward", "cause"),
     [(lambda _, x: x if x.max() < 99 else -x, "when stream is capturing"), (_counting, "output differs")],
 )
-def test_what_a_graph_would_get_wrong_is_refused(without_cupy, forward, cause):
+def test_what_a_graph_would_get_wrong_is_refused(gpus, forward, cause):
     with pytest.raises(InputError, match=f"leave out --cuda-graphs.*{cause}"):
         infer(IMAGE, Model(_net(forward, calls=0), cuda_graphs=True), [0], **WINDOWS)
 
 
-def test_tensors_beside_the_weights_move_too(without_cupy):
+def test_tensors_beside_the_weights_move_too(gpus):
     def forward(self, x):
         x = (x - self.mean) * self.nested["scales"][0][0] + self.helper.shift + self.closure()
         return self.conv(x) + self.bias.view(-1, 1, 1)
@@ -85,7 +86,7 @@ def test_tensors_beside_the_weights_move_too(without_cupy):
     assert_allclose(found, net(torch.tensor(IMAGE)[None, None])[0].detach(), atol=1e-4)
 
 
-def test_torchscript_s_constants_and_devices_move_too(without_cupy):
+def test_torchscript_s_constants_and_devices_move_too(gpus):
     def forward(self, x):
         return self.conv(x - self.mean) + torch.ones(x.shape[-1] // 2 * 2, device=x.device)
 
@@ -103,7 +104,7 @@ def test_torchscript_s_constants_and_devices_move_too(without_cupy):
         assert tensors == [(0, "cpu"), (1, "cuda"), (2, "cuda"), (4, "cuda")] and made_on == "cuda:0"
 
 
-def test_an_exported_program_s_constants_and_devices_move_too(without_cupy):
+def test_an_exported_program_s_constants_and_devices_move_too(gpus):
     def forward(self, x):
         return self.conv(x - self.mean) + torch.ones(8, device=x.device)
 
@@ -133,14 +134,21 @@ def onnx_file():
 COUNTS = np.random.default_rng(0).integers(0, 9, IMAGE.shape)
 
 
-@pytest.mark.parametrize("machine", ["simulated_gpus", "without_cupy"])
-def test_onnx_runtime_works_on_either_library_s_memory(request, machine, onnx_file, gpu_counts):
-    request.getfixturevalue(machine)
-    found = infer(COUNTS, onnx_file, [0, 1], **WINDOWS)
+def _check_onnx(onnx_file, gpu_counts, devices):
+    found = infer(COUNTS, onnx_file, devices, **WINDOWS)
     assert_allclose(found["root"], np.sqrt(COUNTS), atol=1e-5)
     assert_array_equal(found["set"], COUNTS > 0)
-    counts = gpu_counts()
-    assert counts.uploaded and not [place for place in counts.waits_at if "onnx" in place]
+    if gpu_counts:
+        counts = gpu_counts()
+        assert counts.uploaded and not [place for place in counts.waits_at if "onnx" in place]
+
+
+def test_onnx_runtime_works_on_cupy_s_memory(cupy, onnx_file, gpu_counts):
+    _check_onnx(onnx_file, gpu_counts, [0, 0])
+
+
+def test_onnx_runtime_works_on_pytorch_s_memory(gpus, onnx_file, gpu_counts):
+    _check_onnx(onnx_file, gpu_counts, gpus[:2])
 
 
 def test_onnx_runtime_needs_neither(without_cupy, onnx_file, gpu_counts, capsys):
@@ -155,7 +163,8 @@ def test_onnx_runtime_needs_neither(without_cupy, onnx_file, gpu_counts, capsys)
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["graphs", "compiled", "compiled graphs", "frozen", "frozen graphs"])
 def test_on_a_real_gpu_each_form_of_a_network_gives_a_cpu_s_result(form):
-    need_gpus(1)
+    if form != "graphs":
+        need_card()
     net = _net(
         lambda self, x: self.conv(x - self.mean) + torch.ones(8, device=x.device), mean=torch.ones(1, 1)
     )

@@ -17,13 +17,6 @@ from tests.support import ROOT
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def gpus(request):
-    """The simulated ones come without CuPy."""
-    if request.param == "simulated":
-        request.getfixturevalue("without_cupy")
-
-
 def _batches():
     rng = np.random.default_rng(0)
     return [(rng.standard_normal((n, 6)), rng.integers(0, 3, n)) for n in (7, 7, 2)]
@@ -60,10 +53,9 @@ def test_sync_equals_one_process(gpus, devices):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_microbatches_give_the_same_bits_on_one_gpu_a_shared_gpu_and_nccl(gpus, dtype):
-    need_gpus(2)
     results = [
         _train(devices, _net(torch.nn.BatchNorm1d(8), torch.nn.Dropout(), dtype=dtype), microbatch=2)
-        for devices in ([0], [0, 0], [0, 1])
+        for devices in ([0], [0, 0], gpus[:2])
     ]
     assert len({result.tobytes() for result in results}) == 1
 
@@ -89,8 +81,6 @@ def test_loss_scaling_and_clipping_run_on_the_gpu(gpus):
 
 
 def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(gpus):
-    need_gpus(2)
-
     def die_once(model):
         with open("updates", "a") as file:
             file.write("x")
@@ -99,7 +89,7 @@ def test_a_rank_killed_under_nccl_costs_a_return_to_the_last_checkpoint(gpus):
             os.kill(os.getpid(), signal.SIGKILL)
         return model[0].weight.sum() * 0
 
-    result = _train([0, 1], _net(), penalty=die_once, run_dir="run")
+    result = _train(gpus[:2], _net(), penalty=die_once, run_dir="run")
     assert Path("died").exists()
     np.testing.assert_allclose(result[:-2], _in_one_process(_net()), atol=1e-8)
 

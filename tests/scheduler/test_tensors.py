@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from gpujobs import DevicePool, task_parallel
+from tests.gpus import need_card
 from tests.support import killed, wait_until
 
 torch = pytest.importorskip("torch")
@@ -74,6 +75,7 @@ def test_a_job_sees_one_gpu_and_cupy_arrays_travel_both_ways():
 
 @pytest.mark.gpu
 def test_cuda_tensors_travel_and_a_device_assert_costs_one_job():
+    need_card()
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     jobs = [(torch.arange(3.0).cuda(), torch.tensor([index]).cuda()) for index in (1, 99, 2)]

@@ -20,6 +20,8 @@ class Framework(NamedTuple):
     array_class: str = ""
     suffixes: tuple[str, ...] = ()
     """Those of the model files that it opens."""
+    needs_cupy: bool = False
+    """To run on a GPU."""
 
     def module(self, name: str, purpose: str = "this model") -> Any:
         from gpujobs.errors import require
@@ -52,6 +54,7 @@ FRAMEWORKS = [
         learner="ChainerLearner",
         model_classes=("chainer.Link",),
         array_class="chainer.Variable",
+        needs_cupy=True,
     ),
     Framework(
         "ONNX Runtime",
