@@ -59,7 +59,7 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     if capture_error_mode == "global":
         raise _streams.Fault("another thread's copy would break this capture")
     torch.cuda.synchronize()
-    with stream or torch.cuda.Stream() as capturing:
+    with torch.cuda.stream(capturing := stream or torch.cuda.Stream()):
         with cuda_graph:
             yield
         _streams.finish(capturing._queue._clock)  # nothing was really queued
