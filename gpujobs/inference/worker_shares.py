@@ -29,13 +29,13 @@ class WorkerShares:
 
     @contextmanager
     def admitted(self, memory: float) -> Iterator[Callable[[bool], list[int]]]:
-        """Wait until this share of the memory for seams is free. Gives a function for the volume's workers.
+        """Wait for a turn, and for this share of the memory for seams. Gives a function for the workers.
 
         Its argument tells whether the volume has enough left to do for workers that nobody else needs.
         """
         volume = _Volume(memory)
         with self._changed:
-            self._changed.wait_for(lambda: sum(each.memory for each in self._active) <= max(0, 1 - memory))
+            self._changed.wait_for(lambda: not self._active or self._has_room(memory))
             self._active.append(volume)
         try:
             yield partial(self._share, volume)
@@ -43,6 +43,11 @@ class WorkerShares:
             with self._changed:
                 self._active.remove(volume)
                 self._changed.notify_all()
+
+    def _has_room(self, memory: float) -> bool:
+        """A volume too many waits for the first worker that comes free, rather than doubling up on one."""
+        taken = sum(each.memory for each in self._active)
+        return len(self._active) < len(self._ranks()) and taken <= 1 - memory
 
     def _share(self, volume: _Volume, wants_more: bool) -> list[int]:
         with self._changed:

@@ -58,9 +58,14 @@ class ItemSource(Generic[Item]):
 
 
 class BatchRunner:
-    def __init__(self, ensemble: Ensemble, spill: Callable[[], bool] = lambda: False) -> None:
-        """`spill` moves what else the worker keeps on the device to the host, and says if there was any."""
-        self.ensemble, self._spill = ensemble, spill
+    def __init__(
+        self, ensemble: Ensemble, drain: Callable[[], bool] = bool, spill: Callable[[], bool] = bool
+    ) -> None:
+        """`drain` waits for what is on its way off the device, and `spill` moves what stays to the host.
+
+        Each says whether that may have freed anything.
+        """
+        self.ensemble, self._drain, self._spill = ensemble, drain, spill
         self.notes = list(ensemble.notes)
         self._fixes_shapes = ensemble.options.compile or ensemble.options.cuda_graphs
         self._most_voxels: int | None = None
@@ -85,7 +90,7 @@ class BatchRunner:
             if not isinstance(outputs, Failure):
                 yield batch, outputs
                 del outputs
-            elif self._halve(len(batch), voxels) or self._make_room():
+            elif self._drain() or self._halve(len(batch), voxels) or self._make_room():
                 continue
             elif halves := source.halves(batch[0]):
                 self._back_off("tiles are being split")
@@ -104,7 +109,7 @@ class BatchRunner:
                 if isinstance(error, GpujobsError) or not is_out_of_memory(error):
                     raise
                 failure = Failure.of(error, "memory ran out for a block's values, even with a batch of one")
-            if not (self._make_room() or self._halve(*self._largest)):
+            if not (self._drain() or self._make_room() or self._halve(*self._largest)):
                 raise ModelFailure(failure)
 
     def _halve(self, count: int, voxels: int) -> bool:

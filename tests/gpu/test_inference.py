@@ -1,5 +1,6 @@
 """Inference's GPU path gives what CPU workers give."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,6 +180,38 @@ def test_running_out_of_memory_backs_off(cupy, capsys, tiling, remedy):
     volume[:4, :4] += 2000
     assert_allclose(infer(volume, _on_device(model), [0], tiling=tiling, batch_size=2), volume, rtol=1e-5)
     assert remedy in capsys.readouterr().err
+
+
+def test_what_finds_no_memory_beside_the_model_is_done_between_its_calls(simulated_gpus, capsys):
+    def crowding(batch):
+        import threading
+
+        from cuda_on_host import _memory
+
+        def make_room(size):
+            if threading.current_thread().name.startswith(("gpujobs-read", "gpujobs-write")):
+                raise _memory.OutOfMemoryError("Out of memory")
+
+        _memory.make_room = make_room
+        return batch / batch
+
+    volume = np.ones((40, 64, 64), "f4")
+    assert_allclose(infer(volume, _on_device(crowding), [0, 1], tiling=Windows(16)), volume, rtol=1e-5)
+    assert not capsys.readouterr().err
+    volume[1, 2, 3] = 0
+    with pytest.raises(JobError, match=r"\(1, 2, 3\)"):
+        infer(volume, _on_device(crowding), [0, 1], tiling=Windows(16))
+
+
+def test_a_gpu_on_which_the_model_always_fails_is_retired(simulated_gpus, capsys):
+    def model(batch):
+        if os.environ["CUDA_VISIBLE_DEVICES"] == bad and len(batch) > 2:  # which spares the trial
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        return _three_classes(batch)
+
+    bad, options = visible_gpus()[1], {"tiling": Windows(8), "batch_size": 3}
+    found, expected = (infer(VOLUME, _on_device(model), devices, **options) for devices in ([0, 1], [0]))
+    assert found.tobytes() == expected.tobytes() and "(gpu 1) is retired" in capsys.readouterr().err
 
 
 def test_nan_from_the_model_is_found_on_the_gpu_and_placed(cupy):

@@ -41,6 +41,20 @@ def test_a_volume_waits_until_there_is_room_for_its_seams():
     assert order == ["first", [0, 1]]
 
 
+def test_a_volume_too_many_gets_the_first_worker_that_comes_free():
+    shares = shares_of(2, 9, 9)
+
+    def third():
+        with shares.admitted(0) as workers:
+            return workers(False)
+
+    with ThreadPoolExecutor() as threads, shares.admitted(0) as first:
+        with shares.admitted(0) as second:
+            assert (first(False), second(False)) == ([0], [1])
+            waiting = threads.submit(third)
+        assert waiting.result() == [1]
+
+
 def make_signing():
     def signing(x):
         Path(f"signed-{round(float(x.max()))}-{os.getpid()}-{len(x)}").touch()

@@ -20,6 +20,7 @@ from gpujobs.inference.planning.plan import FINISHED, Shard
 from gpujobs.inference.worker.jobs import BlockJob, Computed, JobReport, Work
 from gpujobs.inference.worker.joins import OpenJoin
 from gpujobs.kernels.batch_runner import BatchRunner
+from gpujobs.kernels.frameworks.predictor import is_out_of_memory
 
 PATIENCE = 0.02
 """A job waits for its own writes for this share of its time. Reported at once, they outlast a kill."""
@@ -44,7 +45,9 @@ class Pipeline:
         self._read_ahead: dict[int, Future[Work]] = {}
         self._joins: dict[int, OpenJoin] = {}
         self._tasks: deque[_Task] = deque()
-        self._spilled = False
+        self._drained, self._spilled = True, False
+        self._unchecked: list[Callable[[], list[str]]] = []
+        """Checks for which the writing thread found no memory. Only the main thread can make room."""
 
     def run(self, job: BlockJob) -> JobReport:
         report, began = JobReport(), time.perf_counter()
@@ -63,15 +66,22 @@ class Pipeline:
         finally:
             self.close()
         report.lost = True
-        report.notes.append("a worker was lost, so the sums that it held are computed again")
+        report.notes.append(f"a worker was lost, so its sums for {job.context.volume.name} are made again")
         return report
+
+    def drain(self) -> bool:
+        """Wait until the writing thread holds nothing on the device. False if that was so already."""
+        if self._drained or not self._arrays.is_gpu:
+            return False
+        self._drained = True
+        wait([task.report for task in self._tasks])
+        return True
 
     def spill(self) -> bool:
         """From now on, keep the sums that wait on the host. False if that frees nothing."""
         if self._spilled or not self._arrays.is_gpu:
             return False
         self._spilled = True
-        wait([task.report for task in self._tasks])
         for join in self._joins.values():
             join.spill()
         return True
@@ -87,13 +97,13 @@ class Pipeline:
         read, self._read_ahead = self._read_ahead, {}
         if unit is not None and unit not in read:
             read = {unit: self._reader.submit(job.load, unit, self._arrays)}
-        received = [self._reader.submit(self._receive, job)]
+        received = self._reader.submit(self._receive, job)
         if upcoming is not None:
             self._read_ahead = {upcoming: self._reader.submit(job.load, upcoming, self._arrays)}
         own: Shards = []
         if unit is not None:
             with report.timing("read"):
-                work = self._loaded([read.pop(unit)], partial(job.load, unit, self._arrays))
+                work = self._loaded(read.pop(unit), partial(job.load, unit, self._arrays))
             with report.timing("compute"):
                 own = self._compute(job, work, job.units[unit].shards)
             checked = self._tasks[-1].report
@@ -112,8 +122,10 @@ class Pipeline:
             with report.timing("exchange"):
                 wait([checked])  # so that two blocks never take the host's memory at once
 
-    def _loaded(self, reading: list[Future[Any]], again: Callable[[], Any]) -> Any:
-        return self._runner.retrying(lambda: reading.pop().result() if reading else again())
+    def _loaded(self, reading: Future[Any], again: Callable[[], Any]) -> Any:
+        """What didn't fit while the model was at work may well fit now."""
+        error = reading.exception()
+        return self._runner.retrying(again) if error and is_out_of_memory(error) else reading.result()
 
     def _receive(self, job: BlockJob) -> Shards:
         folder = job.context.shards
@@ -154,13 +166,19 @@ class Pipeline:
                 step(report, *args)
             return report
 
+        self._drained = False
         self._tasks.append(_Task(self.serial, mark, self._writer.submit(task, *args)))
 
     def _send(self, report: JobReport, job: BlockJob, shards: Shards, doubts: Any, check: Any) -> None:
         for condition, reason in doubts:
             if condition:
                 raise InputError(reason)
-        report.notes += check()
+        try:
+            report.notes += check()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._unchecked.append(check)
         for shard, arrays in shards:
             report.sent.append(
                 job.context.shards.send(shard, [*map(self._arrays.download, arrays)], job.outbox)
@@ -185,6 +203,8 @@ class Pipeline:
                 if not wait([task.report], None if task.serial <= last else deadline - time.monotonic()).done:
                     return
             done = self._tasks.popleft().report.result()
+            while self._unchecked:
+                report.notes += self._runner.retrying(self._unchecked.pop())
             report.notes += done.notes
             report.sent += done.sent
             report.written += done.written

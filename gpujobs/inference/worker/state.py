@@ -29,13 +29,17 @@ class WorkerState:
             self._runner = None
             gc.disable()  # a framework's import makes many objects that all stay, and needn't be searched
             try:
-                self._runner = BatchRunner(Ensemble(self._model, self._device, threads), self._spill)
+                ensemble = Ensemble(self._model, self._device, threads)
+                self._runner = BatchRunner(ensemble, self._drain, self._spill)
             finally:
                 gc.freeze()
                 gc.enable()
             self._threads = threads
             limit_threads(threads)
         return self._runner
+
+    def _drain(self) -> bool:
+        return any(pipeline.drain() for pipeline in self.pipelines.values())
 
     def _spill(self) -> bool:
         return any(pipeline.spill() for pipeline in self.pipelines.values())
