@@ -73,6 +73,18 @@ def test_tiles_equal_one_pass_or_say_why_not(seed, capfd):
         assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize(("strides", "halo"), [((3,), None), ((5,), None), ((2, 3, 3), None), ((5, 2), 40)])
+def test_odd_strides_are_found_in_a_network_that_takes_any_size(strides, halo):
+    torch.manual_seed(0)
+    body = nn.Conv2d(3, 3, 3, padding=1)
+    for stride in strides:
+        body = Level(random.Random(0), 2, body, "crop")
+        body.stride, body.down = stride, nn.MaxPool2d(stride, ceil_mode=True)
+    net, volume = nn.Sequential(nn.Conv2d(1, 3, 1), body).eval(), noise(211, 197)
+    tiled = infer(volume, net, ["cpu"], tiling=Tiles(halo, size=32))
+    np.testing.assert_allclose(tiled, one_pass(net, volume), atol=1e-5)
+
+
 def test_a_network_that_resizes_gets_one_tile_where_that_fits(capfd):
     net, volume = network(0, 2, "resize"), noise(801, 803)
     np.testing.assert_allclose(infer(volume, net, ["cpu"]), one_pass(net, volume), atol=1e-5)

@@ -19,6 +19,8 @@ from gpujobs.inference.planning.choose_layout import ModelProfile
 FIRST_LENGTH, MOST_LENGTH, MOST_VOXELS = 256, 2048, 1 << 22
 _GAP = 4
 """Outputs on each side of the middle that must stay as they were."""
+_ODD_STRIDES = (27, 25)
+"""Shifts divide a strip's quarter. If none fits, that is made so many times longer, for strides of 3 or 5."""
 _ROUNDING = 1e-5
 _OUTLIERS = 1e-3
 """The share of values that may differ between two passes that agree: a tie inside an argmax, say."""
@@ -66,28 +68,34 @@ class Probe:
     def __init__(self, run: Callable[[np.ndarray], Any], profile: ModelProfile, tolerance: float) -> None:
         self._run, self._tolerance = run, tolerance
         self._sample, self._thin, self._crop = profile.sample, profile.thin, profile.crop
+        self._units = list(profile.thin)
+        """For each axis, what the quarters of its strips are multiples of."""
         self._low = float(self._sample.min())
         self._range = float(self._sample.max()) - self._low or 1.0
         self._random = np.random.default_rng(0)
 
     def receptive_field(self, axis: int) -> ReceptiveField | None:
         """None for a model that isn't local along this axis."""
-        for strip in self._strips(axis):
-            base = self._output(strip)
-            if (halo := self._halo(strip, base, axis)) is not None:
-                if (align := self._align(strip, base, axis, halo)) is None:
-                    return None
+        for _ in self._each_unit(axis):
+            for strip in self._strips(axis):
+                if (halo := self._halo(strip, base := self._output(strip), axis)) is not None:
+                    break
+            else:
+                return None
+            if align := self._align(strip, base, axis, halo):
                 return ReceptiveField(*self._traced(axis, halo, align), spread_of(base))
         return None
 
     def stride(self, axis: int, halo: int) -> int:
         """The alignment for a halo that the caller chose, and that may be too small to be exact."""
-        strip = self._strip(strip_size(self._thin, axis, min(max(FIRST_LENGTH, 4 * halo), MOST_LENGTH)))
-        base = self._output(strip)
-        exact = self._align(strip, base, axis, strip.shape[1 + axis] // 2)
-        if exact:
-            return exact if exact == 1 else self._traced(axis, halo, exact)[1]
-        return next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis])
+        taken = []
+        for _ in self._each_unit(axis):
+            strip = self._strip(self._size(axis, min(max(FIRST_LENGTH, 4 * halo), MOST_LENGTH)))
+            base = self._output(strip)
+            if exact := self._align(strip, base, axis, strip.shape[1 + axis] // 2):
+                return exact if exact == 1 else self._traced(axis, halo, exact)[1]
+            taken.append(next((shift for shift, _ in self._shifted(strip, base, axis)), self._thin[axis]))
+        return taken[0]
 
     def size_step(self, axis: int) -> int:
         """The number of which the model needs its input's length to be a multiple."""
@@ -102,7 +110,7 @@ class Probe:
 
         So does padding itself on both sides, which may show only where much is lacking.
         """
-        aligned = strip_size(self._thin, axis, max(FIRST_LENGTH, 4 * halo))
+        aligned = self._size(axis, max(FIRST_LENGTH, 4 * halo))
         strip = self._strip((*aligned[:axis], aligned[axis] + align - step, *aligned[axis + 1 :]))
 
         def first_half(more: int) -> np.ndarray:
@@ -141,12 +149,24 @@ class Probe:
                 return shift
         return align
 
+    def _each_unit(self, axis: int) -> Iterator[None]:
+        """Sets one unit after another. The one at which the caller stops stays."""
+        yield
+        for factor in _ODD_STRIDES:
+            if 4 * factor * math.prod(self._thin) <= MOST_VOXELS:
+                self._units[axis] = factor * self._thin[axis]
+                yield
+        self._units[axis] = self._thin[axis]
+
+    def _size(self, axis: int, length: int = FIRST_LENGTH) -> tuple[int, ...]:
+        return strip_size((*self._thin[:axis], self._units[axis], *self._thin[axis + 1 :]), axis, length)
+
     def _strips(self, axis: int) -> Iterator[np.ndarray]:
         """Each is twice as long as the last."""
-        size = strip_size(self._thin, axis)
+        size = self._size(axis)
         while True:
             yield self._strip(size)
-            size = strip_size(self._thin, axis, 2 * size[axis])
+            size = self._size(axis, 2 * size[axis])
             if size[axis] > MOST_LENGTH or math.prod(size) > MOST_VOXELS:
                 return
 
