@@ -38,13 +38,10 @@ def share_out(terms: int, ranks: int) -> Layout:
     return [covering(held, (0, terms)) for held in groupby(range(terms), ranks)]
 
 
-def fold(sums: Mapping[Node, T], combine: Callable[[T, T], T]) -> T:
-    """Combine nodes that together cover every term."""
-
-    def value(node: Node) -> T:
-        if node in sums:
-            return sums[node]
-        left, right = children(node)
-        return combine(value(left), value(right))
-
-    return value((0, max(stop for _, stop in sums)))
+def fold(sums: Mapping[Node, T], combine: Callable[[T, T], T], node: Node | None = None) -> T:
+    """Combine nodes that together cover every term, or those of `node`."""
+    node = node or (0, max(stop for _, stop in sums))
+    if node in sums:
+        return sums[node]
+    left, right = children(node)
+    return combine(fold(sums, combine, left), fold(sums, combine, right))

@@ -98,27 +98,30 @@ class Replica:
         passes, results = self.passes, Results()
         around_backward = self.buckets.filling if self.buckets else nullcontext
 
-        def add_up(node: sum_order.Node, slot: int) -> None:
-            if node[1] - node[0] > 1:
-                left, right = sum_order.children(node)
-                add_up(left, slot)
-                add_up(right, slot + 1)
-                self.sum(slot).buffer += self.sum(slot + 1).buffer
-            elif (piece := next(waiting, None)) is None:  # it has joined the first
-                self.sum(slot).buffer[...] = 0
-            else:
-                results[piece.index], _ = passes.differentiate(
-                    piece, step, by_count, others.get(piece.index), self.scale.value, around_backward
-                )
-                self._store(piece, self.sum(slot))
-                passes.undo()
+        def compute_next(into: FlatBuffer) -> None:
+            if (piece := next(waiting, None)) is None:  # it has joined the first
+                into.buffer[...] = 0
+                return
+            results[piece.index], _ = passes.differentiate(
+                piece, step, by_count, others.get(piece.index), self.scale.value, around_backward
+            )
+            self._store(piece, into)
+            passes.undo()
 
         with passes.undone_on_error(), self.learner.mode(training=True):
             own, others = self.loss.share_out(pieces, step, gather)
             waiting = iter(own)
             for slot, node in enumerate(nodes):
-                add_up(node, slot)
+                self._add_terms(node, slot, compute_next)
         return results
+
+    def _add_terms(self, node: sum_order.Node, slot: int, compute_next: Callable[[FlatBuffer], None]) -> None:
+        if node[1] - node[0] == 1:
+            compute_next(self.sum(slot))
+            return
+        for offset, child in enumerate(sum_order.children(node)):
+            self._add_terms(child, slot + offset, compute_next)
+        self.sum(slot).buffer += self.sum(slot + 1).buffer
 
     def _store(self, piece: Piece, into: FlatBuffer) -> None:
         scaled, changes = into.split(self._parameter_count)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from gpujobs import JobError, train_multi
+from gpujobs.kernels.frameworks.late import Late
 from tests.comm.transports import MPIEXEC
 from tests.gpus import need_gpus
 from tests.support import ROOT
@@ -129,8 +130,18 @@ def test_an_overflow_is_skipped_on_the_gpu_as_on_the_host(gpus):
     ids=["one", "buckets", "microbatch"],
 )
 def test_a_step_does_not_wait_for_the_gpu(without_cupy, gpu_counts, devices, options):
+    class Watched(torch.nn.Sequential):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+
+            def get(late, original=Late.get):
+                assert sys._getframe(1).f_code.co_name == "fetch", "only sending a reply may wait"
+                return original(late)
+
+            Late.get = get  # in the worker
+
     def counts(steps):
-        net = _net(torch.nn.BatchNorm1d(8), dtype=torch.float32)
+        net = Watched(*_net(torch.nn.BatchNorm1d(8), dtype=torch.float32))
         metrics = {"accuracy": lambda output, target: (output.argmax(1) == target).float().mean()}
         data = _batches()[:1] * steps
         train_multi(data, devices, 1, model=net, metrics=metrics, validate=data, progress=False, **options)

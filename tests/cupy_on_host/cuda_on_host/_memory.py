@@ -141,7 +141,7 @@ def shared(owner):
 
 
 def pinned_view(pointer, size):
-    for start, block in list(pinned.items()):
+    for start, block in pinned.copy().items():  # a collection may unpin some meanwhile
         if start <= pointer and pointer + size <= start + block.size:
             return block[pointer - start :][:size]
     return None
