@@ -1,21 +1,27 @@
-"""Prefetching, beside PyTorch's `DataLoader` with as many persistent workers, and augmentation."""
+"""Prefetching beside PyTorch's `DataLoader` with as many workers, augmentation, and feeding ranks."""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
+import gpujobs
 from benchmarks.harness import Row, alternate, figures
 from gpujobs.autotrain.segmentation import Segmentation
 from gpujobs.loaders import ArrayLoader, FileLoader, Loader, RandomMirror, prefetch
+from gpujobs.scheduler.batch_slots import Slot
 from gpujobs.scheduler.workers.startup import keep_heap
 
 STEP = 0.020
 CROPS = 100
+RANKS, IMAGES, BATCH = 8, 2048, 128
 
 
 def compute(seconds: float) -> None:
@@ -167,4 +173,60 @@ def augmentation(rounds: int) -> Iterator[Row]:
     yield Row(workload, figures(seconds), f"{own * 1000:.0f} ms", "60 ms, and the fastest", met)
 
 
-BENCHMARKS = {"overlap": overlap, "small": small, "large": large, "augmentation": augmentation}
+def _feed_ranks(loader: Any) -> tuple[float, float, float]:
+    """For each image after the first epoch: seconds, the caller's CPU seconds, and the bytes that it sent."""
+    import torch
+
+    class Waiting(torch.nn.Linear):
+        def forward(self, x: Any) -> Any:
+            time.sleep(STEP)
+            return self.bias.expand(len(x), -1)
+
+    sent, marks, put = 0, [], Slot.put
+
+    def counting(*args: Any, **options: Any) -> Any:
+        nonlocal sent
+        value = put(*args, **options)
+        sent += len(value.data) + value.nbytes
+        return value
+
+    def mark(_: Any) -> float:
+        marks.append((time.perf_counter(), time.process_time(), sent))
+        return 1.0
+
+    with mock.patch.object(Slot, "put", counting):
+        gpujobs.train_multi(loader, ["cpu"] * RANKS, 5, model=Waiting(1, 2), schedule=mark, progress=False)
+    steps = IMAGES // BATCH
+    return tuple(np.subtract(marks[-1], marks[steps - 1]) / (4 * IMAGES))
+
+
+def ranks(rounds: int) -> Iterator[Row]:
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    X, Y = np.random.default_rng(0).random((IMAGES, 3, 224, 224), np.float32), np.arange(IMAGES) % 2
+    dataset, ours = TensorDataset(torch.from_numpy(X), torch.from_numpy(Y)), ArrayLoader(X, Y, BATCH)
+    with prefetch(ours, 2) as ahead:
+        loaders = {
+            "a loader that only the caller can read": SimpleNamespace(get=ours.get),
+            "`ArrayLoader`": ours,
+            "`ArrayLoader` in `prefetch`": ahead,
+            "`DataLoader`": DataLoader(dataset, BATCH, shuffle=True),
+            "`DataLoader` with two workers": DataLoader(dataset, BATCH, shuffle=True, num_workers=2),
+        }
+        runs = [[_feed_ranks(loader) for loader in loaders.values()] for _ in range(rounds)]
+    for number, (name, own) in enumerate(zip(loaders, zip(*runs, strict=True), strict=True)):
+        seconds, cpu, sent = map(statistics.median, zip(*own, strict=True))
+        workload = f"{RANKS} ranks that wait, 3×224×224 images from {name}"
+        measured = f"{1 / seconds:,.0f} images/s; the caller takes {cpu * 1e6:.0f} µs for each"
+        target, met = ("no sample", sent < X[0].nbytes / 100) if number else ("none", None)
+        yield Row(workload, measured, f"it sends {sent:,.0f} bytes for each", target, met)
+
+
+BENCHMARKS = {
+    "overlap": overlap,
+    "small": small,
+    "large": large,
+    "augmentation": augmentation,
+    "ranks": ranks,
+}

@@ -37,7 +37,7 @@ class LocalLauncher(Launcher):
     def __init__(self, placements: list[Placement]) -> None:
         super().__init__(placements)
         self._ranks: LocalRanks | None = None
-        self._pending: deque[tuple[Message, list[SlotValue], list[Slot]]] = deque()
+        self._pending: deque[tuple[Message, list[Any], list[Slot]]] = deque()
         self._free: list[list[Slot]] = []
         self._answered: deque[Reply] = deque()
         """Steps that were finished before the workers were replaced."""
@@ -57,7 +57,8 @@ class LocalLauncher(Launcher):
             self.depth = Launcher.depth
         slots = self._free.pop() if self._free else [Slot() for _ in self.placements]
         shares = zip(slots, self.split(message), strict=True)
-        values = [slot.put(own, regions=regions) for slot, own in shares]
+        # As plain tuples, which spare both sides the lookup of a class.
+        values = [tuple(slot.put(own, regions=regions)) for slot, own in shares]
         self._pending.append((message, values, slots))
         self._send_each(values)
 
@@ -100,7 +101,7 @@ class LocalLauncher(Launcher):
                     return worker
                 if isinstance(reply, Failure):
                     raise failure_of(reply, self._message_of(worker), worker.placement.label)
-                self._replies[worker.placement.rank].append(reply)
+                self._replies[worker.placement.rank].extend(reply)
         return None
 
     def _message_of(self, worker: Worker) -> Message:
@@ -143,9 +144,23 @@ class LocalLauncher(Launcher):
         return sum(isinstance(reply, Reply) and reply.step is not None for reply in replies)
 
 
+def _seconds(reply: Reply) -> float:
+    return max((work.compute + work.exchange for work in reply.work), default=math.inf)
+
+
+def _may_wait(oldest: Reply) -> int:
+    """How many replies a rank holds back while it has more to do.
+
+    Those to quick steps are cheaper to send together, and one that a GPU hasn't finished would block it.
+    """
+    return (
+        MOST_QUEUED // 2 - 1 if _seconds(oldest) < QUEUED_SECONDS / MOST_QUEUED else int(not oldest.ready())
+    )
+
+
 def _depth_after(reply: Reply) -> int:
     """A GPU has one step running, one being launched and one waiting. But a stop must wait for them all."""
-    seconds = max((work.compute + work.exchange for work in reply.work), default=math.inf)
+    seconds = _seconds(reply)
     return min(MOST_QUEUED, Launcher.depth + (seconds < 1) + int(QUEUED_SECONDS / max(seconds, 1e-6)))
 
 
@@ -158,19 +173,21 @@ def _serve(channel: Channel, world: World) -> None:
     unsent: deque[Reply] = deque()
     with reporting_failure(channel), open_strategy(world.group(), *channel.recv()) as strategy:
         while True:
-            # A reply that the GPU hasn't finished waits for as long as there is a next step to launch.
-            while unsent and (unsent[0].ready() or len(unsent) > 1 or channel.stays_quiet(0)):
-                channel.send(unsent.popleft())
+            while unsent and (len(unsent) > _may_wait(unsent[0]) or channel.stays_quiet(0)):
+                due = [unsent.popleft()]
+                while unsent and unsent[0].ready():
+                    due.append(unsent.popleft())
+                channel.send(due)
             if (message := channel.recv()) == _SEND_STATE:
                 unsent.append(Reply(state=strategy.replica.state()))
             elif aborted:
-                channel.send(aborted)
+                channel.send([aborted])
             else:
                 try:
-                    unsent.append(strategy.handle(slots.take(message)))
+                    unsent.append(strategy.handle(slots.take(SlotValue(*message))))
                 except (Exception, SystemExit) as error:
-                    while unsent:  # or the caller would blame an earlier step
-                        channel.send(unsent.popleft())
+                    channel.send(list(unsent))  # or the caller would blame an earlier step
+                    unsent.clear()
                     if not isinstance(error, RankGone):
                         raise
-                    channel.send(aborted := _Aborted(Failure.of(error)))
+                    channel.send([aborted := _Aborted(Failure.of(error))])
