@@ -32,6 +32,8 @@ class _Outline(Fingerprinter):
     def _parts(self, value: Any) -> Iterable[Any]:
         if isinstance(value, ModuleType) and value.__name__ in self.homes:
             return [item for name, item in vars(value).items() if not name.startswith("__")]
+        if callable(getattr(type(value), "cache_info", None)) and value.__module__ in self.homes:
+            return [value.__wrapped__, value.cache_info().currsize]
         return super()._parts(value)
 
 

@@ -13,6 +13,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from gpujobs.devices import Device, Placement
 from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import GpujobsError
@@ -47,23 +49,25 @@ class Readers:
     def batches(self, orders: Iterator[Any], make: Make, edited: bool, watched: bool) -> Iterator[Batch]:
         """`make(order)` for each order.
 
-        `edited` says that the user's code may have written to the loader's large arrays since the last epoch,
-        and `watched` that taking an order may change the loader.
+        `edited` says that the user's code may have changed the data since the last epoch, and `watched` that
+        taking an order may do so.
         """
         waiting: deque[Key] = deque()
         for order in islice(orders, 1):
-            first = None
+            first, current = None, False
             with suppress(Exception):  # the caller needs no pickle of an order, so none may fail the run
                 first = Key(0, 0, order=with_generators(order))
-                if self._pool and self._is_current(self._pool, make, edited):
-                    waiting.append(first)
-                    break
-            self.close()
+                current = self._is_current(make, edited)
+            if not current:
+                self.close()
+            elif first and not edited:
+                waiting.append(first)
+                break
             batch = self._parse(make(order))
-            large = sum(array.nbytes for array in _arrays(batch)) >= LEAST_BYTES
+            large = current or sum(array.nbytes for array in _arrays(batch)) >= LEAST_BYTES
             expected = _digest(batch) if large and not self._refused else None
             yield batch
-            if first and expected is not None:
+            if first and expected is not None and not (current and self._still_gives(first, expected)):
                 self._start(make, first, expected)
         if self._pool:
             yield from self._from_readers(waiting, orders, make, watched)
@@ -113,17 +117,28 @@ class Readers:
     def _start(self, make: Make, first: Key, expected: int) -> None:
         """Readers are used only if they give the caller's batch, and do so again."""
         placements = [Placement(rank, Device(), "", threads=1) for rank in range(self._count)]
+        self.close()
         try:
             self._outline, self._script = outline(make), self._script_changes()
             self._pool = PrefetchPool(make, placements, most_bytes=usable_memory() // MEMORY_SHARE)
-            if any(_digest(self._parse(self._pool.take(first, []))) != expected for _ in range(2)):
+            if not all(self._gives(first, expected) for _ in range(2)):
                 self._refuse("another process makes other batches with it")
         except Exception as error:
             self._refuse(_reason(error))
 
-    def _is_current(self, pool: PrefetchPool, make: Make, edited: bool) -> bool:
-        same = outline(make) == self._outline and self._script_changes() == self._script
-        return same and pool.holds(make, large_arrays=edited)
+    def _gives(self, key: Key, expected: int) -> bool:
+        assert self._pool
+        return _digest(self._parse(self._pool.take(key, []))) == expected
+
+    def _still_gives(self, key: Key, expected: int) -> bool:
+        with suppress(GpujobsError):
+            return self._gives(key, expected)
+        return False
+
+    def _is_current(self, make: Make, edited: bool) -> bool:
+        if not self._pool or outline(make) != self._outline or self._script_changes() != self._script:
+            return False
+        return self._pool.holds(make, edited)
 
     @staticmethod
     def _script_changes() -> Any:
@@ -154,5 +169,5 @@ def _arrays(batch: Batch) -> list[Any]:
 def _digest(batch: Batch) -> int:
     digest = zlib.crc32(pickle.dumps(batch.changes))
     for array in _arrays(batch):
-        digest = zlib.crc32(array.tobytes(), digest)
+        digest = zlib.crc32(np.ascontiguousarray(array).data, digest)
     return digest

@@ -4,8 +4,9 @@ import os
 import random
 import threading
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -121,6 +122,11 @@ def cache(self, index):
     return self.kept[index]
 
 
+@lru_cache
+def remembered(index):
+    return index
+
+
 def read_file(self, index):
     self.file.seek(index)
     return self.file.read(1)[0]
@@ -135,12 +141,13 @@ def read_file(self, index):
         (lambda: Noisy(count_rarely, calls=0), "changes it"),
         (lambda: Noisy(write_in_place, large=np.zeros(100_000)), "changes it"),
         (lambda: Noisy(cache, kept=[None] * 1000), "changes it"),
+        (lambda: Noisy(lambda _, index: remembered(index)), "changes it"),
         (lambda: Noisy(lambda *_: os.getpid()), "other batches"),
         (lambda: Noisy(lock=threading.Lock()), "can't be sent"),
         (lambda: Noisy(read_file, file=open(__file__, "rb")), "can't be sent"),  # noqa: SIM115
         (lambda: Noisy(huge=np.broadcast_to(0.0, 10**13)), "a copy would take"),
     ],
-    ids="generator rare-draws global rare-count in-place cache process lock file huge".split(),  # noqa: SIM905
+    ids="generator rare-draws global rare-count in-place cache memo process lock file huge".split(),  # noqa: SIM905
 )
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_a_data_set_that_no_copy_can_stand_for_is_read_by_the_caller(dataset, reason, capsys):
@@ -177,7 +184,22 @@ def test_readers_follow_what_a_callback_changes(between):
 
 
 def test_a_callback_that_changes_no_data_keeps_the_readers():
-    assert all(compare(lambda: DataLoader(Noisy(), 4), between=lambda _: None)[1:])
+    with patch.object(readers, "PrefetchPool", wraps=readers.PrefetchPool) as pool:
+        assert compare(lambda: DataLoader(Noisy(), 4), between=lambda _: None) == [False, *[True] * 5] * 3
+    assert pool.call_count == 1
+
+
+def test_readers_follow_a_callback_that_writes_to_an_hdf5_file():
+    def relabel(_):
+        file["y"][17] += 1
+
+    def loader():
+        file["y"][:] = 0
+        return loaders.ArrayLoader(samples(22)[0], file["y"], 4, shuffle=False)
+
+    with pytest.importorskip("h5py").File("labels.h5", "w") as file:
+        file.create_dataset("y", (22,), int, chunks=True)
+        assert compare(loader, between=relabel) == [False, *[True] * 5] * 3
 
 
 class Growing:

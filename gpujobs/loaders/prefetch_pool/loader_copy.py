@@ -29,8 +29,10 @@ class LoaderCopy:
                 f"the loader can't be sent to a worker ({error}); open files and locks where they are used"
             ) from error
 
-    def holds(self, loader: Any, large_arrays: bool) -> bool:
-        """Whether the loader is as it was when it was copied. Comparing `large_arrays` reads them all."""
+    def holds(self, loader: Any, edited: bool) -> bool:
+        """Whether the loader is as it was. Large arrays are compared only if they may have been `edited`."""
+        if edited and _hdf5_dataset.__name__.encode() in self.packed.data:
+            return False  # each process has its own cache of the file
         try:
             data, buffers = dump(loader, self._pickler, least=0)
         except Exception:
@@ -39,7 +41,7 @@ class LoaderCopy:
         return data == self.packed.data and all(
             same_bytes(np.asarray(buffer), np.asarray(memory[start:stop]))
             for buffer, (start, stop) in zip(buffers, self.packed.spans, strict=True)
-            if large_arrays or len(buffer) < SHARE_FROM
+            if edited or len(buffer) < SHARE_FROM
         )
 
 

@@ -95,9 +95,9 @@ class PrefetchPool:
         return END if pending.reply is None else self._hand_out(pending, pending.reply, lend)
 
     def _request(self, key: Key) -> _PendingBatch:
-        worker = min(self._queues, key=lambda worker: len(self._queues[worker]))
-        slot = next((slot for slot in self._slots if slot.worker is worker and self._is_free(slot)), None)
-        if slot is None:
+        free = {slot.worker: slot for slot in reversed(self._slots) if self._is_free(slot)}
+        worker = min(self._queues, key=lambda worker: (len(self._queues[worker]), worker not in free))
+        if (slot := free.get(worker)) is None:
             self._slots.append(slot := _SlotState(worker, len(self._slots)))
         if slot.pending and slot.pending.upload:  # the GPU may still be reading a batch that nobody took
             slot.pending.upload.done.synchronize()
