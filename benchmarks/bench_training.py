@@ -167,11 +167,11 @@ def overhead(rounds):
 
 
 def gpu(rounds):
-    workload, target = "a step of ResNet-50, batch 128, bf16, one GPU", "within 3%"
+    shape, steps = ((4, 3, 32, 32), 1) if REHEARSAL else ((128, 3, 224, 224), 50)
+    workload, target = f"a step of ResNet-50, batch {shape[0]}, bf16, one GPU", "within 3%"
     if not visible_gpus():
         yield Row(workload, "", "no GPU is visible", target, None)
         return
-    shape, steps = ((4, 3, 32, 32), 1) if REHEARSAL else ((128, 3, 224, 224), 50)
     seconds = beside_a_loop(rounds, 0, thread_share(1), resnet, shape, steps, "bf16")
     more = seconds["gpujobs"] / seconds["a plain loop"] - 1
     yield Row(workload, figures(seconds), f"{more:+.1%}", target, None if REHEARSAL else more <= 0.03)

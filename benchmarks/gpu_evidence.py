@@ -12,7 +12,7 @@ from pathlib import Path
 
 # These need only the standard library, so that they can say what else is missing.
 from benchmarks.evidence import machine, report
-from benchmarks.evidence.running import run_steps
+from benchmarks.evidence.running import OUT_OF_TIME, run_steps
 from benchmarks.evidence.steps import ROOT, STEPS, Step
 
 PAGE = ROOT / "docs" / "gpu.md"
@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> int:
     folder = args.out or Path("log", "gpu-evidence" if real else "gpu-rehearsal")
     try:
         evidence = _open(folder, machine.describe(real))
-    except OSError as error:
+    except (OSError, ValueError, KeyError) as error:
         parser.error(f"can't save the results in {folder}: {error}")
     print(f"{sys.executable} on {', '.join(evidence['machine']['gpus']) or 'no GPU: this is a rehearsal'}")
     steps = _possible([step for step in STEPS if step.name in (args.steps or [step.name])], missing, evidence)
@@ -64,14 +64,18 @@ def main(arguments: list[str] | None = None) -> int:
     minutes = (9 if real else 60) if args.minutes is None else args.minutes
     with closing(run_steps(steps, began + 60 * minutes, lanes, missing, real)) as results:
         for step, result in results:
-            steps.remove(step)
+            if all(row["detail"] != OUT_OF_TIME for row in result["rows"]):
+                steps.remove(step)
             evidence["steps"][step.name] = result
             report.save(evidence, folder)
             print(f"{step.name} ({result['seconds']:.0f} s): {report.summary(result)}", flush=True)
     if steps:
         print(f"No time was left for these, which a second run can add: {' '.join(s.name for s in steps)}")
     if report.is_evidence(evidence):
-        _write_docs(evidence)
+        try:
+            _write_docs(evidence)
+        except (OSError, ValueError) as error:
+            print(f"The docs are as they were: {error}")
     print(folder.absolute())
     return int(bool(report.failures(evidence)))
 

@@ -104,6 +104,8 @@ def gpus(request, own_folder_and_devices, monkeypatch):
     """Likewise, with CuPy hidden. Gives a device list of four, which repeats GPUs where there are fewer."""
     if request.param == "simulated":
         request.getfixturevalue("without_cupy")
+    elif not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this PyTorch can't use the GPUs")
     else:
         # Last, so that the simulation keeps its own `sitecustomize` when `make gpu-evidence` rehearses.
         path = filter(None, [os.getenv("PYTHONPATH"), str(ROOT / "tests" / "cupy_hidden"), str(ROOT)])

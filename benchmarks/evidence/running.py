@@ -18,6 +18,7 @@ GRACE = 5.0
 """Seconds for killed processes to end. One that is stuck in the driver never does."""
 SHORTEST = 10.0
 """No step is begun with fewer seconds left."""
+OUT_OF_TIME = "the run's time was up"
 _CHECK_ROW = re.compile(r"^(\S.*?) +(ok|skipped|FAILED) +[\d.]+ s +(.*)$", re.MULTILINE)
 _BENCHMARK_ROW = re.compile(r"^\| (.*) \| (.*) \| (.*) \| (.*) \| (met|MISSED|not judged) \|$", re.MULTILINE)
 _NO_TESTS = 5
@@ -86,7 +87,9 @@ class Running:
         failed = any(row["verdict"] == "FAILED" for row in rows)
         explained = {0: bool(rows), 1: failed, _NO_TESTS: self.step.tests is not None}
         rows = [self._excused(row) for row in rows]
-        if code is None:
+        if code is None and self.limit < self.step.limit:
+            rows.append({"name": "the rest", "verdict": "skipped", "detail": OUT_OF_TIME})
+        elif code is None:
             rows.append({"name": f"stopped after {seconds:.0f} s", "verdict": "unfinished", "detail": ""})
         elif not explained.get(code):
             rows.append({"name": f"ended with code {code}", "verdict": "FAILED", "detail": ""})

@@ -54,7 +54,7 @@ STEPS = (
         "gpu/test_buckets.py",
         "training/test_exactness.py",
     ),
-    _speed("fp32", "inference in fp32", 130, "gpu.fp32", rounds=3),
+    _speed("fp32", "inference in fp32", 170, "gpu.fp32", rounds=3),
     _speed("step", "a training step", 110, "training.gpu", rounds=3),
     _speed("fp16", "inference in fp16", 60, "gpu.fp16"),
     _tests("augmentation", "augmentation on the GPU", "torch", "gpu/test_augmentation.py"),

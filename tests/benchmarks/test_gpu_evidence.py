@@ -11,6 +11,7 @@ from benchmarks import gpu_evidence
 from benchmarks.evidence import machine, running
 from benchmarks.evidence.steps import STEPS, Step, files_of, owner
 from benchmarks.harness import Row
+from gpujobs.devices.gpus import GpuState
 from tests.support import ROOT, gone, wait_until
 
 BY_NAME = {step.name: step for step in STEPS}
@@ -59,8 +60,8 @@ def test_a_rehearsal_runs_the_gpu_tests_and_leaves_the_docs_alone(tmp_path):
 
 
 def test_a_card_s_results_are_saved_step_by_step_and_reach_the_docs(page, monkeypatch, capsys):
-    describe, card = machine.describe, {"real": True, "gpus": ["Card with 8 GiB"]}
-    monkeypatch.setattr(machine, "describe", lambda real: describe(real) | card)
+    card = GpuState(0, "GPU-0", "Card", 0, 8 << 30, 0, 0)
+    monkeypatch.setattr("gpujobs.devices.gpus.gpu_states", lambda: [card])
     monkeypatch.setattr(machine, "missing", lambda gpus: {"chainer": "Chainer is not installed"})
     _script(
         monkeypatch,
@@ -78,8 +79,7 @@ def test_a_card_s_results_are_saved_step_by_step_and_reach_the_docs(page, monkey
     assert "--check` | 1 passed; 1 skipped (Chainer is not installed) |" in text
     assert f"| {BY_NAME['jobs'].feature} | not run |" in text
     assert gpu_evidence.main(["--docs-from", "out/evidence.json"]) == 0 and page.read_text() == text
-    card["real"] = False
-    gpu_evidence.main(["check", "--out", "out"])
+    gpu_evidence.main(["check", "--out", "out", "--rehearse"])
     assert page.read_text() == text and len(list(Path("out").glob("*.json"))) == 2
 
 
@@ -99,6 +99,14 @@ def test_a_step_that_hangs_is_stopped_with_all_that_it_started(monkeypatch):
     assert not list(running.run_steps(steps, time.monotonic(), 2, {}, real=True))
 
 
+def test_a_framework_that_is_built_without_cuda_counts_as_missing():
+    torch, runtime = pytest.importorskip("torch"), pytest.importorskip("onnxruntime")
+    missing = machine.missing(gpus=1)
+    assert ("torch" in missing) == (torch.version.cuda is None)
+    assert ("onnxruntime" in missing) == ("CUDAExecutionProvider" not in runtime.get_available_providers())
+    assert not {"torch", "onnxruntime"} & machine.missing(gpus=0).keys()
+
+
 def test_a_python_without_the_dependencies_is_told_so():
     command = [sys.executable, "-S", "-m", "benchmarks.gpu_evidence"]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": ""}, capture_output=True)
@@ -106,7 +114,7 @@ def test_a_python_without_the_dependencies_is_told_so():
 
 
 def test_every_gpu_test_is_in_a_step_and_needs_no_simulation(request):
-    """Of those that this session has collected. It holds no test that needs a GPU when run alone."""
+    """It sees the tests of its own session, so all of them only in the whole suite."""
     files = {step.name: files_of(step) for step in STEPS if step.tests is not None}
     assert all((ROOT / file).exists() for each in files.values() for file in each)
     assert owner("tests/gpu/test_inference.py::test_pytorch_needs_no_cupy[real]") == "inference"
