@@ -1,7 +1,7 @@
 """Hands a plan's blocks to the workers, and carries word of the shards that they send each other."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
@@ -29,17 +29,9 @@ class BlockDispatcher:
 
     def __init__(self, run: VolumeRun, joined: int, beyond: Sequence[int], *, trust_files: bool) -> None:
         self._run, self._pool, self._plan = run, run.pool, run.plan
-        self._parcels: dict[Part, list[Parcel]] = {}
+        self._parcels = self._left_in_files(joined, beyond) if trust_files else {}
         self._outboxes: dict[Part, Outbox] = {}
-        files = run.shards.names_by_target() if trust_files else {}
-        for target in files.keys() - set(beyond):
-            for shard in run.plan.join(target).shards if joined <= target < run.plan.count else ():
-                self._parcels.setdefault(Part(target, shard.source), []).append(Parcel(shard))
-        self._parcels = {
-            part: parcels
-            for part, parcels in self._parcels.items()
-            if files[part.target].issuperset(self._files(parcels))
-        }
+        """Shared memory is freed once no part refers to it."""
         self.queue = BlockQueue(run.plan, joined, beyond, self._parcels.keys())
         self._running: dict[Future[Done], Assignment] = {}
         self._used: set[int] = set()
@@ -68,6 +60,15 @@ class BlockDispatcher:
         wait([future for future in self._running if not future.cancel()])
         wait(self._close())
 
+    def _left_in_files(self, joined: int, beyond: Sequence[int]) -> dict[Part, list[Parcel]]:
+        """The parts of unfinished joins of which an earlier attempt has left every file."""
+        found: dict[Part, list[Parcel]] = {}
+        for target, names in self._run.shards.names_by_target().items():
+            if joined <= target < self._plan.count and target not in beyond:
+                parts = _by_part(map(Parcel, self._plan.join(target).shards))
+                found |= {part: each for part, each in parts.items() if names.issuperset(self._files(each))}
+        return found
+
     def _close(self) -> list[Future[Done]]:
         with suppress(PoolClosedError):
             return [self._pool.submit(close_volume, self._run.context.token, rank=n) for n in self._used]
@@ -85,9 +86,8 @@ class BlockDispatcher:
         for rank in ranks:
             if assignment := self.queue.take(rank, ahead):
                 self._used.add(rank)
-                self._running[self._pool.submit(run_job, self._job(assignment, scalings), rank=rank)] = (
-                    assignment
-                )
+                future = self._pool.submit(run_job, self._job(assignment, scalings), rank=rank)
+                self._running[future] = assignment
 
     def _seam_budget(self) -> int:
         """That of all devices together."""
@@ -105,27 +105,24 @@ class BlockDispatcher:
         needed = {time: scalings[time] for unit in units.values() for time in unit.times}
         joins = {target: self._plan.join(target) for target in assignment.opened}
         parcels = [parcel for part in assignment.delivered for parcel in self._parcels[part]]
-        outbox = None
-        if (
-            assignment.unit is not None
-            and assignment.sent
-            and not assignment.stores
-            and self._pool.engine.local
-        ):
-            outbox = Outbox(
-                self._plan.shard_bytes, len(self._run.shards.names(units[assignment.unit].shards))
-            )
-            self._outboxes |= {Part(n, assignment.unit): outbox for n in assignment.sent | assignment.kept}
+        outbox = self._outbox(assignment)
         return BlockJob(assignment, self._run.context, units, needed, joins, parcels, outbox)
+
+    def _outbox(self, job: Assignment) -> Outbox | None:
+        """Without one, what a worker sends goes to files."""
+        if job.unit is None or not job.sent or job.stores or not self._pool.engine.local:
+            return None
+        outbox = Outbox(self._plan.shard_bytes, len(self._run.shards.names(self._plan.unit(job.unit).shards)))
+        # A worker that stands in for a dead one sends the kept parts too.
+        self._outboxes |= {Part(n, job.unit): outbox for n in job.sent | job.kept}
+        return outbox
 
     def _take_in(self, future: Future[Done]) -> JobReport:
         assignment = self._running.pop(future)
         index = self.queue.joined if assignment.unit is None else assignment.unit
         done = outcome(future, what := f"block {index} of {self._run.domain.volume.name}", index)
         report: JobReport = done.value
-        sent: dict[Part, list[Parcel]] = {}
-        for parcel in report.sent:
-            sent.setdefault(Part(parcel.shard.target, parcel.shard.source), []).append(parcel)
+        sent = _by_part(report.sent)
         self._parcels |= sent
         for part in self.queue.finish(assignment, sent, report.written, lost=report.lost):
             self._run.shards.remove(self._files(self._parcels.pop(part, [])))
@@ -141,3 +138,10 @@ class BlockDispatcher:
 
     def _files(self, parcels: list[Parcel]) -> list[str]:
         return self._run.shards.names(parcel.shard for parcel in parcels if parcel.shared is None)
+
+
+def _by_part(parcels: Iterable[Parcel]) -> dict[Part, list[Parcel]]:
+    parts: dict[Part, list[Parcel]] = {}
+    for parcel in parcels:
+        parts.setdefault(Part(parcel.shard.target, parcel.shard.source), []).append(parcel)
+    return parts

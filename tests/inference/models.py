@@ -65,6 +65,13 @@ def make_logged():
     return logged
 
 
+def make_unable_to_write():
+    from gpujobs.inference.worker.blocks import GridContext
+
+    GridContext.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    return identity
+
+
 def take_calls():
     """The windows since this was last asked."""
     calls = Path("calls")

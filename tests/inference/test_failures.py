@@ -140,14 +140,8 @@ def test_a_run_ends_though_no_worker_lives_for_a_whole_layer(devices, capfd):
 
 
 def test_a_write_that_kills_every_worker_ends_the_run():
-    def unable_to_write(x):
-        from gpujobs.inference.worker.blocks import GridContext
-
-        GridContext.write = lambda *_: os.kill(os.getpid(), 9)
-        return x
-
     with pytest.raises(JobError, match=r"block \d+ of .*(keep dying|was killed)"):
-        infer(noise(16, 16), unable_to_write, CPUS, tiling=Windows(8))
+        infer(noise(16, 16), "tests.inference.models:make_unable_to_write", CPUS, tiling=Windows(8))
 
 
 def test_a_result_too_large_for_the_disk_or_the_memory_is_refused_with_the_figures(tmp_path):

@@ -9,6 +9,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ class _Panel:
     """A region whose blocks are numbered from 0, with the axes of `order` from slowest to fastest."""
 
     def __init__(self, axes: Sequence[AxisBlocks], order: Sequence[int]) -> None:
-        self.axes = axes
+        self.axes, self._spans = axes, [cache(each.span) for each in axes]
         self.strides, self.count = [0] * len(order), 1
         for axis in reversed(order):
             self.strides[axis] = self.count
@@ -83,7 +84,7 @@ class _Panel:
         return sum((block - each.indices.start) * stride for block, each, stride in parts)
 
     def spans(self, blocks: Sequence[int]) -> list[Span]:
-        return [each.span(block) for each, block in zip(self.axes, blocks, strict=True)]
+        return [span(block) for span, block in zip(self._spans, blocks, strict=True)]
 
 
 class GridPlan:
