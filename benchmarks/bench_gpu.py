@@ -118,11 +118,11 @@ def beside_peers(precision: str, rounds: int) -> Iterator[Row]:
 
 def with_flags(flags: str, rounds: int) -> Iterator[Row]:
     """The first run of `--compile` fills the compiler's cache, and the others find it full."""
-    half = ("--precision", "fp16")
-    flagged = ours(*half, *flags.split())
+    precision = "fp16" if visible_gpus() else "fp32"  # most CPUs take minutes for a window in fp16
+    flagged = ours("--precision", precision, *flags.split())
     first = {"their first run": flagged} if "--compile" in flags else {}
-    runs = race({"the default": ours(*half), **first, "with the flags": flagged}, rounds)
-    yield _row(f"fp16, `{flags}`", runs, "with the flags", "the default")
+    runs = race({"the default": ours("--precision", precision), **first, "with the flags": flagged}, rounds)
+    yield _row(f"{precision}, `{flags}`", runs, "with the flags", "the default")
 
 
 def all_gpus(rounds: int) -> Iterator[Row]:
