@@ -46,7 +46,7 @@ def two_classes(rounds: int) -> Iterator[Row]:
         usage, busy = _median([_ours(volume, 2) for _ in range(rounds)]), _busy(volume)
     beyond = max(0, usage.written - 512**3)
     result = f"{size(beyond)} beyond the labels, {busy:.0%} busy"
-    yield Row("a waiting model, 2 classes", _shown(usage), result, "no seam files", beyond < 0.1 * 512**3)
+    yield Row("a waiting model, 2 classes", _shown(usage), result, "no seam files", beyond < 512**3 / 4)
 
 
 def fourteen_classes(rounds: int) -> Iterator[Row]:

@@ -72,16 +72,17 @@ class Usage(NamedTuple):
 
 
 def usage_of(command: list[str], environment: dict[str, str] | None = None) -> Usage:
-    peak, written, start = 0, {}, time.perf_counter()
+    peak, written, start = 0, 0, time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
         while process.poll() is None:
             with suppress(psutil.Error, OSError):
                 family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
                 peak = max(peak, sum(map(_anonymous, family)) + _shared(family))
-                written |= {each.pid: each.io_counters().write_bytes for each in family}
+                # The count of a process that has ended passes to its parent.
+                written = max(written, sum(each.io_counters().write_bytes for each in family))
             time.sleep(0.05)
     assert process.returncode == 0
-    return Usage(time.perf_counter() - start, peak, sum(written.values()))
+    return Usage(time.perf_counter() - start, peak, written)
 
 
 def _anonymous(process: psutil.Process) -> int:

@@ -82,9 +82,9 @@ class BlockDispatcher:
         while not (ranks := workers(is_long)):
             self._pool.load_model()  # which waits for a worker, or says why there will be none
         self.queue.use(ranks)
-        ahead = self._ahead(len(ranks))
+        ahead, lead = self._limits(len(ranks))
         for rank in ranks:
-            if assignment := self.queue.take(rank, ahead):
+            if assignment := self.queue.take(rank, ahead, lead):
                 self._used.add(rank)
                 future = self._pool.submit(run_job, self._job(assignment, scalings), rank=rank)
                 self._running[future] = assignment
@@ -94,11 +94,13 @@ class BlockDispatcher:
         devices = {(each.host, each.gpu) for each in self._pool.engine.workers}
         return max(1, len(devices)) * max(1, self._run.manifest.layout.seam_budget, self._plan.seam_bytes)
 
-    def _ahead(self, workers: int) -> int:
-        """Units that run ahead keep their shards waiting. Short of memory, more are sent in their place."""
-        layout, plan = self._run.manifest.layout, self._plan
+    def _limits(self, workers: int) -> tuple[int, int]:
+        """The lead is a layer or a row. Short of memory it is less, and more shards are sent."""
+        layout, plan, cycle = self._run.manifest.layout, self._plan, self._plan.cycle(workers)
         spare = self._seam_budget() - plan.seam_bytes - (0 if layout.on_gpu else workers * layout.unit_bytes)
-        return UNITS_AHEAD * workers + min(plan.cycle(workers), max(0, spare) // max(1, plan.shard_bytes))
+        lead = min(cycle, max(2 * workers, spare // max(1, plan.shard_bytes)))
+        ahead = lead + UNITS_AHEAD * workers
+        return ahead, lead if plan.lag else ahead
 
     def _job(self, assignment: Assignment, scalings: Sequence[Scaling]) -> BlockJob:
         units = {n: self._plan.unit(n) for n in (assignment.unit, assignment.upcoming) if n is not None}

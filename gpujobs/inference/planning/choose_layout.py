@@ -23,7 +23,7 @@ WASTEFUL = 8
 """From this overhead on, tiles are more work than windows that overlap by half in 3-D."""
 LAYERS = 12
 """The fewest layers of blocks where windows overlap. A run that stops loses the sums of the last one."""
-_WINDOWS_IN_A_BLOCK = 4
+_WINDOWS_IN_A_BLOCK = 2
 """A block may have the voxels of so many large windows. Adding within it is cheaper than across seams."""
 SMALL_SEAMS, FEW_REPEATS = 2 << 30, 1.05
 """Seams beyond this size are cut into panels even within their budget, while that adds so little work."""
@@ -81,6 +81,8 @@ class ModelProfile:
 @dataclass(frozen=True)
 class SizeTargets:
     block_bytes: int
+    window_block_bytes: int
+    """Less on a host, which also holds all workers' seams and the shards on their way."""
     units: int
     """So many are wanted at least, so that many devices finish together. Each more adds seams."""
     batch_voxels: int
@@ -89,8 +91,8 @@ class SizeTargets:
     batch_bytes: int
 
 
-CPU = SizeTargets(128 << 20, 24, 1 << 20, 1 << 18, 256 << 20)
-GPU = SizeTargets(512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
+CPU = SizeTargets(128 << 20, 64 << 20, 24, 1 << 20, 1 << 18, 256 << 20)
+GPU = SizeTargets(512 << 20, 512 << 20, 16, 8 << 20, 8 << 20, 16 << 30)
 
 
 def for_points(profile: ModelProfile, positions: int, batch: int | None, threads: int) -> PointLayout:
@@ -112,12 +114,9 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     layout = GridLayout(**_common(profile), method=method, crop=profile.crop, threads=threads)
     layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
-    several = (
-        min(_WINDOWS_IN_A_BLOCK * math.prod(layout.size) * stored, profile.budget // 2) if windows else 0
-    )
-    cuts = _cuts_in_a_block(axes, max(_block_limit(profile), several) // stored, targets.units)
-    blocks = tuple(ceil_div(axis.count, n) for axis, n in zip(axes, cuts, strict=True))
-    layout = with_panels(replace(layout, blocks=blocks), shape, profile.seam_budget)
+    limit = _block_limit(profile, math.prod(layout.size) * stored if windows else 0)
+    cuts = _cuts_in_a_block(axes, limit // stored, targets.units)
+    layout = with_panels(replace(layout, blocks=_blocks(axes, cuts)), shape, profile.seam_budget)
     voxels, items = _input_voxels(axes, layout.crop), math.prod(cuts)
     batch = batch or _batch_size(profile, targets.batch_voxels, voxels, voxels * working, items)
     unit_bytes = math.prod(layout.block_shape(shape)) * stored + min(batch, items) * voxels * working
@@ -147,8 +146,10 @@ def resized_axes(profile: ModelProfile, shape: tuple[int, ...]) -> list[int]:
     return [i for i, (n, step, align, resizes) in enumerate(columns) if resizes and round_up(n, step) % align]
 
 
-def _block_limit(profile: ModelProfile) -> int:
-    return min((GPU if profile.on_gpu else CPU).block_bytes, profile.budget // 4)
+def _block_limit(profile: ModelProfile, window_bytes: int = 0) -> int:
+    targets = GPU if profile.on_gpu else CPU
+    limit = min(targets.window_block_bytes if window_bytes else targets.block_bytes, profile.budget // 4)
+    return max(limit, min(_WINDOWS_IN_A_BLOCK * window_bytes, profile.budget // 2))
 
 
 def _voxel_bytes(profile: ModelProfile) -> tuple[int, int]:
@@ -263,6 +264,16 @@ def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int
         place = seamless[0] if seamless else max(thick, key=lambda i: axes[i].covered(each[i]))
         count = axes[place].count
         each[place] = ceil_div(count, ceil_div(count, min(each[place] - 1, each[place] * 9 // 10)))
+
+
+def _blocks(axes: list[Axis], cuts: list[int]) -> tuple[int, ...]:
+    """On the slowest axis, a last window that has moved back joins its neighbour, to avoid a thick seam."""
+    blocks = [ceil_div(axis.count, n) for axis, n in zip(axes, cuts, strict=True)]
+    while True:
+        axis = axes[slowest := blocks.index(max(blocks))]
+        if not (blocks[slowest] == axis.count > 2 and axis.seam > axis.overlap):
+            return tuple(blocks)
+        blocks[slowest] -= 1
 
 
 def with_panels(layout: GridLayout, shape: tuple[int, ...], budget: int) -> GridLayout:

@@ -113,7 +113,8 @@ class GridLayout(Layout):
         ]
         for axis in sorted(range(len(shape)), key=lambda axis: -self.blocks[axis]):
             if self.blocks[axis] > 1:
-                voxels += axes[axis].seam * math.prod(lengths) // lengths[axis]
+                seam = axes[axis].seam if self.blocks[axis] == axes[axis].count else axes[axis].overlap
+                voxels += seam * math.prod(lengths) // lengths[axis]
             lengths[axis] = min(block[axis], lengths[axis])
         return (8 if self.whole else 4) * (self.channels + 1) * voxels
 

@@ -98,14 +98,18 @@ class BlockQueue:
             self._ranks, self._lanes = list(ranks), {}
             self._workers = {rank: _Worker() for rank in ranks} | self._workers
 
-    def take(self, rank: int, ahead: int) -> Assignment | None:
-        """A job for this worker, unless it has one or must wait. Units stay within `ahead` of the joins."""
+    def take(self, rank: int, ahead: int, lead: int) -> Assignment | None:
+        """A job for this worker, unless it has one or must wait.
+
+        Units stay within `ahead` of the joins. A worker skips at most `lead` units to get to one of its own,
+        since the sums of that have to wait for theirs.
+        """
         worker = self._workers[rank]
         if worker.busy:
             return None
         self._admit(ahead)
         waiting = [part for part in self._arrived if self._settle(part.target) == rank]
-        unit = self._choose(rank) if len(waiting) <= MOST_DELIVERED else None
+        unit = self._choose(rank, lead) if len(waiting) <= MOST_DELIVERED else None
         if unit is None and not waiting and worker.upcoming is None:
             return None
         delivered, own = tuple(waiting[:MOST_DELIVERED]), []
@@ -124,7 +128,7 @@ class BlockQueue:
             worker.held.setdefault(part.target, set()).add(part.source)
         worker.joins |= opened
         serial, worker.serial, worker.busy = worker.serial, worker.serial + 1, True
-        worker.upcoming = upcoming = None if unit is None or stores else self._choose(rank)
+        worker.upcoming = upcoming = None if unit is None or stores else self._choose(rank, lead)
         return Assignment(rank, serial, unit, losses > 0, stores, kept, sent, delivered, opened, upcoming)
 
     def finish(
@@ -171,12 +175,13 @@ class BlockQueue:
                 self._wanted[unit] = wanted
             self._admitted += 1
 
-    def _choose(self, rank: int) -> int | None:
+    def _choose(self, rank: int, lead: int) -> int | None:
         """What it has read ahead, or else its first own unit, or else one that nobody has read."""
         readers = {worker.upcoming: other for other, worker in self._workers.items()}
+        last = min(self._wanted, default=0) + lead
         return min(
             self._wanted,
-            key=lambda n: (readers.get(n) != rank, n in readers, self._home(n) != rank, n),
+            key=lambda n: (readers.get(n) != rank, n in readers, n > last or self._home(n) != rank, n),
             default=None,
         )
 

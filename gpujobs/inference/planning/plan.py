@@ -20,8 +20,8 @@ from gpujobs.inference.planning.layout import GridLayout, PointLayout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
 
 FINISHED = -1
-_RUN = 3
-"""The fewest blocks that a lane gets of a row, if rows are divided."""
+_GPU_RUN = 3
+"""The fewest blocks that a GPU gets of a row, if rows are divided. Uneven shares make more shards travel."""
 _CELL = {2: 256, 3: 64}
 """Positions are taken cell by cell, so that those of a unit lie close together."""
 
@@ -110,6 +110,7 @@ class GridPlan:
         )
         """The most that one unit's sums take."""
         self.seam_bytes = layout.seam_bytes(shape, extent(region))
+        self._run = _GPU_RUN if layout.on_gpu else 1
         self._layers_overlap = bool(whole[order[0]].axis.seam)
 
     def unit(self, index: int) -> Block:
@@ -149,7 +150,7 @@ class GridPlan:
     def _cycle(self, panel: _Panel, lanes: int) -> int:
         """A row if it is long enough, since sums wait while the units between neighbours are computed."""
         layer = max(panel.strides) if self.lag else 1
-        row = min((stride for stride in panel.strides if stride >= _RUN * lanes), default=layer)
+        row = min((stride for stride in panel.strides if stride >= self._run * lanes), default=layer)
         return round_up(lanes, row) if self._layers_overlap else lanes * layer
 
     def _find(self, index: int) -> tuple[int, int, _Panel]:

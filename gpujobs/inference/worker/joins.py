@@ -1,14 +1,19 @@
 """The joins whose home is this worker, while their shards come in."""
 
+import math
+import mmap
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from gpujobs.inference.planning.axis_grid import round_up
 from gpujobs.inference.planning.plan import FINISHED, Join, Shard
 from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.blending import add_to
 from gpujobs.loaders.volumes.boxes import extent, within
+from gpujobs.scheduler.shared_memory import HUGE_PAGE
 
 
 class OpenJoin:
@@ -61,7 +66,7 @@ class OpenJoin:
                 self._totals[shard.part] = [self._kept(values)]
                 return
             shape, dtype = (len(values), *extent(seam)), self._arrays.xp.result_type(values)
-            self._totals[shard.part] = [self._runner.retrying(lambda: self._xp().zeros(shape, dtype))]
+            self._totals[shard.part] = [self._runner.retrying(lambda: self._zeros(shape, dtype))]
         (total,) = self._totals[shard.part]
         values = self._on_host(values) if self._spilled else values
         add_to(total[:, *within(shard.box, seam)], values, threads=self._runner.ensemble.threads)
@@ -71,11 +76,23 @@ class OpenJoin:
         return self._runner.retrying(lambda: self._copy(values))
 
     def _copy(self, values: Any) -> Any:
-        return self._xp().copy(self._on_host(values) if self._spilled else values, "C")
+        if self._arrays.is_gpu and not self._spilled:
+            return self._arrays.xp.copy(values, "C")
+        copy = self._zeros(values.shape, self._arrays.xp.result_type(values))
+        copy[...] = self._on_host(values)
+        return copy
 
     def _on_host(self, values: Any) -> np.ndarray:
         """Channel by channel, since downloading a view takes a copy's memory on the device."""
         return values if isinstance(values, np.ndarray) else np.stack([*map(self._arrays.download, values)])
 
-    def _xp(self) -> Any:
-        return np if self._spilled else self._arrays.xp
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        if self._arrays.is_gpu and not self._spilled:
+            return self._arrays.xp.zeros(shape, dtype)
+        if (nbytes := math.prod(shape) * dtype.itemsize) < HUGE_PAGE:
+            return np.zeros(shape, dtype)
+        # On the heap, which a worker never gives back, sums that wait would leave gaps too small for a block.
+        memory = mmap.mmap(-1, round_up(nbytes, HUGE_PAGE), mmap.MAP_PRIVATE)
+        with suppress(OSError):  # the kernel may have no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.ndarray(shape, dtype, memory)

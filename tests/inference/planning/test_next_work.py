@@ -31,14 +31,14 @@ class Worker:
         return (earlier[0] + now[0], earlier[1] + now[1]) if job.upcoming is None else earlier
 
 
-def simulate(plan, queue, ranks, ahead, draw, trouble=0.0):
+def simulate(plan, queue, ranks, ahead, lead, draw, trouble=0.0):
     """All jobs, and the joins in the order of their writing. Without `draw`, workers take turns."""
     workers, running, jobs, written = {}, [], [], []
     while queue.joined < plan.count:
         if draw and draw.random() < trouble:
             ranks = [*draw.sample(ranks, len(ranks) - 1), max(ranks) + 1]
         queue.use(ranks)
-        running += filter(None, (queue.take(rank, ahead) for rank in ranks))
+        running += filter(None, (queue.take(rank, ahead, lead) for rank in ranks))
         if not running and queue.joined == plan.count:
             break
         jobs.append(job := running.pop(draw.randrange(len(running)) if draw else 0))
@@ -63,7 +63,7 @@ def test_every_join_gets_each_of_its_parts_once_whatever_happens(trouble):
         left = [n for n in range(joined, plan.count) if n not in beyond]
         stored = {Part(n, s.source) for n in left[:5] for s in plan.join(n).shards if draw.random() < 0.3}
         queue, ranks = BlockQueue(plan, joined, beyond, stored), list(range(draw.randint(1, 5)))
-        jobs, written = simulate(plan, queue, ranks, draw.randint(1, 30), draw, trouble)
+        jobs, written = simulate(plan, queue, ranks, draw.randint(1, 30), draw.randint(0, 9), draw, trouble)
         assert sorted(written) == [n for n in left if plan.join(n).shards], seed
         first_times = [job.unit for job in jobs if job.unit is not None and not job.is_repeat]
         assert len(set(first_times)) == len(first_times) == plan.count - queue.reused, seed
@@ -74,9 +74,11 @@ def test_every_join_gets_each_of_its_parts_once_whatever_happens(trouble):
 @pytest.mark.parametrize("workers", [1, 2, 4])
 def test_neighbouring_blocks_go_to_one_worker_and_are_read_ahead(workers):
     shape = (1024, 1024, 1024)
-    plan = GridPlan(layout_for(Windows((128,) * 3), shape, 14, seam_budget=1 << 40), shape, whole(shape))
-    ahead = plan.cycle(workers) + 6 * workers
-    jobs, _ = simulate(plan, BlockQueue(plan), list(range(workers)), ahead, None)
+    plan = GridPlan(
+        layout_for(Windows((128,) * 3), shape, 14, seam_budget=1 << 40, on_gpu=True), shape, whole(shape)
+    )
+    lead = plan.cycle(workers)
+    jobs, _ = simulate(plan, BlockQueue(plan), list(range(workers)), lead + 6 * workers, lead, None)
     sent, kept = (sum(len(getattr(job, name)) for job in jobs) for name in ("sent", "kept"))
     assert sent <= (workers - 1) / 14 * (sent + kept)  # a cut between two of 15 rows of windows
     units = Counter(job.worker for job in jobs if job.unit is not None)

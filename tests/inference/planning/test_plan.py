@@ -119,6 +119,12 @@ def test_seams_take_the_memory_that_there_is_and_no_more(budget):
     assert (GridPlan(layout, shape, whole(shape)).items == 7**3) == (budget > 10e9)
 
 
+def test_a_last_window_that_moves_back_makes_no_thicker_seam():
+    shapes = [(depth, 256, 256) for depth in (496, 500)]
+    even, uneven = (layout_for(Windows((64,) * 3, 0.25), shape, 32).seam_bytes(shape) for shape in shapes)
+    assert uneven < 1.5 * even
+
+
 def test_the_estimate_covers_the_sums_that_wait_in_one_worker():
     for seed in range(60):
         plan, layout, *_ = random_plan(seed)
