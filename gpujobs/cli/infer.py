@@ -28,14 +28,20 @@ def _add_model(group: Any) -> None:
     group.add_argument(
         "--model",
         metavar="SOURCE",
-        help="an ONNX, TorchScript or torch.export file, a trained folder, file.py:name, or blobs (the "
-        "default); repeat it for an ensemble",
+        help="an ONNX, TorchScript or torch.export file, a trained or nnU-Net folder, a bioimage.io package, "
+        "a MONAI bundle, file.py:name, or blobs (the default); repeat it for an ensemble",
         action="append",
     )
     group.add_argument(
         "--weights", metavar="FILE", help="or a training folder; repeat for an ensemble", action="append"
     )
     group.add_argument("--weights-key", metavar="KEY", help="the set to take, of several in the weights")
+    group.add_argument("--folds", nargs="+", metavar="N", help="of an nnU-Net folder (default: all it has)")
+    group.add_argument("--trust-code", action="store_true", help="allow a package's own code to run")
+    group.add_argument("--orientation", metavar="RAS", help="where the axes of the model's input point")
+    group.add_argument(
+        "--spacing", nargs="+", metavar="MM", help="the model's voxel size, such as 1 or 0.5um"
+    )
     options.add_normalize(group)
     group.add_argument("--activation", type=str.lower, metavar="X", help="softmax, sigmoid, argmax or none")
     group.add_argument("--precision", type=str.lower, default="fp32", metavar="X", help="fp32, bf16 or fp16")
@@ -104,6 +110,10 @@ def _model(args: argparse.Namespace) -> Any:
         channels_last=args.channels_last,
         compile=args.compile,
         cuda_graphs=args.cuda_graphs,
+        orientation=args.orientation,
+        spacing=args.spacing and " ".join(args.spacing),
+        folds=args.folds,
+        trust_code=args.trust_code,
     )
 
 

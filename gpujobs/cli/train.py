@@ -7,7 +7,7 @@ from typing import Any
 
 from gpujobs.autotrain.options import DEFAULT_EPOCHS, TrainOptions
 from gpujobs.cli import options
-from gpujobs.kernels.model import PRECISIONS
+from gpujobs.kernels.frameworks import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -35,7 +35,7 @@ RANDOM = (
     "the model gives different outputs for the same input, as one with dropout does that was traced or "
     "exported without eval()"
 )
-_WORKER_MODULES = [f"gpujobs.inference.worker.{name}" for name in ("blocks", "patches", "inspect_grid")]
+_WORKER_MODULES = [f"gpujobs.inference.worker.{name}" for name in ("resampled", "patches", "inspect_grid")]
 Inspection = Callable[..., ModelProfile]
 
 

@@ -15,13 +15,17 @@ Size = int | Iterable[int]
 
 @dataclass(frozen=True)
 class Windows(Keyed):
-    """Overlapping windows of `size`, whose outputs are blended with "gaussian" or "constant" weights."""
+    """Overlapping windows of `size`, whose outputs are blended with "gaussian" or "constant" weights.
+
+    They lie as MONAI's do, or with `even` at equal distances. That and the blend "nnunet" give nnU-Net's.
+    """
 
     KEY = "Windows(size, overlap, blend)"
 
     size: Size
     overlap: float = 0.5
     blend: str = "gaussian"
+    even: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", _checked("the window size", self.size))
@@ -29,7 +33,7 @@ class Windows(Keyed):
             raise InputError(f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}")
         object.__setattr__(self, "overlap", float(self.overlap))
         if self.blend not in BLENDS:
-            raise InputError(f"blend must be {' or '.join(BLENDS)}, not {self.blend!r}")
+            raise InputError(f"blend must be one of {', '.join(BLENDS)}, not {self.blend!r}")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from gpujobs.inference.stages.result_files import (
 from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.worker.seams import SeamError
+from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.stored import folder_stamp
@@ -125,7 +127,7 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
     if reused:
         note(f"{name}: {reused:,} of {total:,} blocks are reused; {_AGAIN}")
     if show:
-        note(f"{name}: {run.manifest.layout.describe()}")
+        note(f"{name}: {'; '.join(filter(None, [_model_grid(run), run.manifest.layout.describe()]))}")
     tracker = Tracker(run.run_dir, name, total=total, unit="blocks", workers=workers, done=reused, show=show)
     run.reporter = Reporter(tracker, run.pool.overall)
     nobody_continues = run.run_dir.temporary and not run.results.in_memory
@@ -140,10 +142,12 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
                             f"{path} changed while it was being read: run again when it is complete"
                         )
                 run.save()
-        except InputError as error:
+        except SeamError as error:
+            remove_attempt(run.run_dir, run.manifest)
+            raise InputError(*error.args) from None
+        except InputError:
             # Finished blocks stay, since the cause may pass: a file server that was away, say.
-            is_empty = stages is run.stages and not any(run.stage(ComputeBlocks).progress(run)[:2])
-            if is_empty or isinstance(error, SeamError):
+            if stages is run.stages and not any(run.stage(ComputeBlocks).progress(run)[:2]):
                 remove_attempt(run.run_dir, run.manifest)
             raise
         except JobError as error:
@@ -152,12 +156,25 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
     run.reporter.volume_done()
 
 
+def _model_grid(run: VolumeRun) -> str:
+    """What is done to the scan for the model, if anything."""
+    volume, grid = run.domain.volume, run.grid
+    own, turned = orientation_of(volume), orientation_of(grid.turn.view(volume))
+    steps = {
+        f"turned from {own} to {turned}": own != turned,
+        f"cropped to {dimensions(grid.turn.shape)}": grid.turn.bounds != whole(volume.shape),
+        f"resampled to {dimensions(grid.shape)}": not grid.forward.is_identity,
+    }
+    return ", ".join(text for text, applies in steps.items() if applies)
+
+
 def _facts(run: VolumeRun) -> dict[str, str]:
     volume, layout, plan = run.domain.volume, run.manifest.layout, run.plan
     return {
         "Input": f"{volume.path or volume.name}: {dimensions(volume.source.shape)} "
         f"{volume.source.dtype.name}, axes {volume.axes}",
         "Model": run.pool.model.name,
+        **({"Grid": grid} if (grid := _model_grid(run)) else {}),
         "Tiling": layout.describe(),
         "Plan": f"{plan.items:,} in {plan.count:,} blocks, batch size {layout.batch}, "
         f"{counted(layout.threads, 'threads')} a worker",

@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.grouping import groupby
 
 Box = tuple[slice, ...]
-BLENDS = ("gaussian", "constant")
+BLENDS = ("gaussian", "constant", "nnunet")
 FLOOR = 1e-3
 _CACHED_BYTES = 2 << 20
 _MOST_THREADS = 8
@@ -22,8 +22,12 @@ def window_weights(xp: Any, size: tuple[int, ...], blend: str) -> Any:
     """How much each voxel of a window counts."""
     if blend == "constant":
         return xp.asarray(np.ones(size, np.float32))
-    lines = [np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in size]
+    centres = [n // 2 if blend == "nnunet" else (n - 1) / 2 for n in size]
+    lines = [np.exp(-0.5 * ((np.arange(n) - c) / (n / 8)) ** 2) for n, c in zip(size, centres, strict=True)]
     weights = reduce(np.multiply.outer, lines)
+    if blend == "nnunet":  # whose floor comes from keeping ten times these in half precision
+        weights = (10 * weights).astype(np.float16)
+        return xp.asarray(np.maximum(weights, weights[weights > 0].min()), dtype=np.float32)
     return xp.asarray(np.maximum(weights, max(weights.min(), FLOOR)), dtype=np.float32)
 
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.kernels.frameworks import PRECISIONS
+from gpujobs.loaders.volumes.geometry import checked_spacing
+from gpujobs.loaders.volumes.orientation import checked_orientation
 from gpujobs.log.stored import Keyed
 
 NORMALIZATIONS = ("zscore", "minmax")
 ACTIVATIONS = ("softmax", "sigmoid", "argmax")
-PRECISIONS = ("fp32", "bf16", "fp16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +22,8 @@ class Model(Keyed):
     Args:
         source: a PyTorch module, a Chainer link or a function; a `.onnx`, TorchScript or `torch.export`
             file; `"file.py:name"` or `"package.module:name"` of a function that returns one; a folder
-            written by training; or `"blobs"`. A list of sources is an ensemble, whose outputs are averaged.
+            written by training; an nnU-Net result folder, a bioimage.io package or a MONAI bundle; or
+            `"blobs"`. A list of sources is an ensemble, whose outputs are averaged.
         weights: a state dict or its file, safetensors, a Chainer .npz, or a training folder. A list gives
             each member of an ensemble its own, or makes an ensemble of one source.
         weights_key: the key or prefix of the set to take, where the weights hold several that fit.
@@ -37,9 +40,14 @@ class Model(Keyed):
         downscale: the factor by which the output is coarser; its values are repeated to the input's grid.
         compile: run a PyTorch model's windows or patches through `torch.compile`.
         cuda_graphs: on GPUs, replay a PyTorch model's kernels for windows or patches as a CUDA graph.
+        orientation: where the axes of the model's input point, such as `"RAS"`. The scan is turned to that.
+        spacing: the model's voxel size, one or one for each axis: millimetres, or text such as `"0.5um"`.
+            The scan is resampled to that. The result lies on the scan's own grid.
+        folds: those of an nnU-Net folder to use. The default is all that it has.
+        trust_code: allow a package's own code to run.
 
-    `normalize`, `activation`, `tta`, `mirror_axes` and `output` default to what a trained model's folder
-    says. `"none"` turns the first two off.
+    `normalize`, `activation`, `orientation`, `spacing`, `tta`, `mirror_axes` and `output` default to what a
+    model's folder says. `"none"` turns the first four off.
     """
 
     KEY = "Model(source, weights, normalize, activation, precision, tta, on_device, output, crop, downscale)"
@@ -60,17 +68,27 @@ class Model(Keyed):
     channels_last: bool | None = None
     compile: bool = False
     cuda_graphs: bool = False
+    orientation: str | None = None
+    spacing: Any = None
+    folds: Any = None
+    trust_code: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Model):
             raise InputError("a Model's source can't be another Model; give the options to one Model")
         _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
         _choose("precision", self.precision, PRECISIONS)
-        for name in ("compile", "cuda_graphs"):
+        for name in ("compile", "cuda_graphs", "trust_code"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if self.normalize is not None:
             object.__setattr__(self, "normalize", checked_normalization(self.normalize))
+        for name, checked in (("orientation", checked_orientation), ("spacing", checked_spacing)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, "none" if _is_none(value) else checked(value))
+        if self.folds is not None:
+            folds = self.folds if isinstance(self.folds, list | tuple | range) else [self.folds]
+            object.__setattr__(self, "folds", tuple(dict.fromkeys(str(fold).lower() for fold in folds)))
         whole_number("downscale", self.downscale)
         if self.weights_key is not None and not isinstance(self.weights_key, str):
             raise InputError(f"weights_key must be one key or prefix as text, not {self.weights_key!r}")
@@ -82,6 +100,10 @@ class Model(Keyed):
         if self.crop is not None:
             for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
                 whole_number("crop", number, 0)
+
+
+def _is_none(value: object) -> bool:
+    return isinstance(value, str) and value.lower() == "none"
 
 
 def _choose(name: str, value: object, choices: Sequence[str], more: str = "") -> None:

@@ -23,6 +23,13 @@ class Postprocess(Keyed):
         """An output of whole numbers keeps its dtype, unless the caller asked for another."""
         return replace(self, stored=self.stored or whole)
 
+    def channels(self, classes: int) -> int:
+        return 1 if self.activation == "argmax" else classes
+
+    def before_resampling(self, xp: Any, scores: Any) -> Any:
+        """Called only where the blended scores are then brought to another grid, and postprocessed there."""
+        return scores
+
     def dtype(self, classes: int) -> np.dtype[Any]:
         if self.activation != "argmax":
             return np.dtype(self.stored or np.float32)

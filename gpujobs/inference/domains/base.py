@@ -13,9 +13,9 @@ from gpujobs.inference.planning.layout import Layout
 from gpujobs.inference.planning.plan import Plan
 from gpujobs.inference.tiling import Tiling, stated_sizes
 from gpujobs.inference.worker.jobs import JobContext
-from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
+from gpujobs.loaders.volumes.geometry import ModelGrid
 
 
 def is_table(out: Path | None) -> bool:
@@ -34,8 +34,11 @@ class Domain(ABC):
 
     def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel, other_input: Any) -> None:
         self.volume, self.options = volume, options
-        labels = model.description.labels if model.description else None
-        self.postprocess = Postprocess(model.options.activation, labels, options.dtype)
+        self.postprocess = model.postprocess(options.dtype)
+        model.required_geometry.require(volume)
+        self.geometry = model.geometry.fitted(volume)
+        self.turned = self.geometry.grid(volume).turn.view(volume)
+        """The volume on which the model is tried. Making its grid has refused an impossible spacing."""
         self.volumes = [volume]
         """All that the workers read, with a mask."""
         files = [file for file in (other_input, *model.files) if isinstance(file, str | os.PathLike)]
@@ -53,6 +56,9 @@ class Domain(ABC):
     @abstractmethod
     def choose_layout(self, pool: ModelPool) -> tuple[Layout, ModelProfile]:
         """Try the model, and choose."""
+
+    def grid(self, layout: Any) -> ModelGrid:
+        return self.geometry.grid(self.volume, sliced=layout.sliced)
 
     @abstractmethod
     def plan(self, layout: Any) -> Plan: ...

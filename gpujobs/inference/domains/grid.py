@@ -2,13 +2,13 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains.base import Domain, check_rank, is_table
+from gpujobs.inference.domains.mask import Mask
 from gpujobs.inference.model_pool import RANDOM, ModelPool, UnsuitedModelError
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.planning import choose_layout
@@ -19,14 +19,14 @@ from gpujobs.inference.preview import write_preview
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker import inspect_grid
 from gpujobs.inference.worker.blocks import GridContext
+from gpujobs.inference.worker.resampled import ResampledContext
+from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel
-from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, open_volume
-from gpujobs.loaders.volumes.axes import KNOWN
+from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box, extent, whole
-from gpujobs.loaders.volumes.formats import open_array
-from gpujobs.loaders.volumes.source import DatasetChoiceError
+from gpujobs.loaders.volumes.geometry import ModelGrid
 from gpujobs.log.stored import key_of
-from gpujobs.text import dimensions, note
+from gpujobs.text import dimensions
 
 _MOST_TRIED_WHOLE = 128**3
 
@@ -34,10 +34,10 @@ _MOST_TRIED_WHOLE = 128**3
 class GridDomain(Domain):
     def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel) -> None:
         self._tiling = check_rank(options.tiling or _default_tiling(model), volume)
-        self._mask = None if options.mask is None else _mask(options.mask, volume)
+        self._mask = None if options.mask is None else Mask(options.mask, volume)
         self._region = _region(options.roi, volume)
-        super().__init__(volume, options, model, self._mask and self._mask.path)
-        self.volumes += [self._mask] if self._mask else []
+        super().__init__(volume, options, model, self._mask and self._mask.volume.path)
+        self.volumes += [self._mask.volume] if self._mask else []
 
     def key(self) -> str:
         mask = self._mask and self._mask.fingerprint()
@@ -51,12 +51,18 @@ class GridDomain(Domain):
         return ResultSpec(self.volume.shape, "f4")
 
     def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, ModelProfile]:
-        shape, profile = self.volume.shape, self._first_profile(pool)
+        bounds = self.geometry.bounds(self.volume)
+        profile = self._first_profile(pool, self.geometry.grid(self.volume, bounds).shape)
+        grid = self.geometry.grid(self.volume, bounds, profile.sliced)
+        shape = grid.shape
         if profile.note:
             pool.note_once("model", profile.note)
         if profile.thin:
-            profile = self._for_tiles(pool, profile)
+            profile = self._for_tiles(pool, self._with_resampling(profile, grid), shape)
+        profile = self._with_resampling(profile, grid)
         layout = choose_layout.for_grid(profile, shape, self.options.batch_size, pool.threads)
+        if bounds != whole(self.volume.shape):
+            layout = replace(layout, bounds=tuple((part.start, part.stop) for part in bounds))
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
             advice = "a larger --tile, or --window, is quicker"
             pool.note_once("halos", f"halos make {work:.0f} times the work; {advice}")
@@ -74,21 +80,31 @@ class GridDomain(Domain):
                 )
         return layout, profile
 
-    def _first_profile(self, pool: ModelPool) -> ModelProfile:
+    def _with_resampling(self, profile: ModelProfile, grid: ModelGrid) -> ModelProfile:
+        """A block then holds the scan's voxels and the result's too, and a join copies its scores."""
+        if grid.back.is_identity:
+            return replace(profile, margin=(), resampling_bytes=0)
+        classes = [count for _, (count,) in profile.heads]
+        result = sum(self.postprocess.channels(n) * self.postprocess.dtype(n).itemsize for n in classes)
+        finer = math.prod(grid.back.shape) / math.prod(grid.shape)
+        own = math.ceil(finer * (2 * self.volume.channels * self.volume.dtype.itemsize + result))
+        return replace(profile, margin=grid.margin, resampling_bytes=own + 4 * sum(classes))
+
+    def _first_profile(self, pool: ModelPool, shape: tuple[int, ...]) -> ModelProfile:
         """A model that refuses the trial's strips may still take just this volume's size, in one pass."""
         try:
-            return pool.inspect(self.volume, inspect_grid.try_model, self._tiling)
+            return pool.inspect(self.turned, inspect_grid.try_model, self._tiling)
         except UnsuitedModelError:
-            if self._tiling == Tiles() and math.prod(self.volume.shape) <= _MOST_TRIED_WHOLE:
+            if self._tiling == Tiles() and math.prod(shape) <= _MOST_TRIED_WHOLE:
                 with suppress(InputError, JobError):
-                    one_pass = Windows(self.volume.shape, blend="constant")
-                    if not any((profile := pool.inspect(self.volume, inspect_grid.try_model, one_pass)).crop):
+                    one_pass = Windows(shape, blend="constant")
+                    if not any((profile := pool.inspect(self.turned, inspect_grid.try_model, one_pass)).crop):
                         return profile
             raise
 
-    def _for_tiles(self, pool: ModelPool, trial: ModelProfile) -> ModelProfile:
+    def _for_tiles(self, pool: ModelPool, trial: ModelProfile, shape: tuple[int, ...]) -> ModelProfile:
         """Several tiles where they equal one pass, and else one if it fits."""
-        volume, shape = self.volume, self.volume.shape
+        volume = self.turned
         voxels = choose_layout.one_tile_voxels(trial, shape)
         # A tile that wouldn't be split anyway needs no halo, and probing might take longer than the tile.
         single = voxels is not None and (voxels < 2 * choose_layout.LEAST_TILE or trial.tiling.size)
@@ -117,18 +133,26 @@ class GridDomain(Domain):
             )
         return profile
 
+    def grid(self, layout: GridLayout) -> ModelGrid:
+        return self.geometry.grid(self.volume, tuple(slice(*ends) for ends in layout.bounds), layout.sliced)
+
     def plan(self, layout: GridLayout) -> GridPlan:
-        return GridPlan(layout, self.volume.shape, self._region, self.volume.times or 1)
+        grid = self.grid(layout)
+        region = grid.owners(grid.turn.turned_box(self._region))
+        return GridPlan(layout, grid.shape, region, self.volume.times or 1)
 
     def result_spec(self, shape: tuple[int, ...], whole: str | None) -> ResultSpec:
         (classes,) = shape
-        channels = None if self.postprocess.activation == "argmax" or classes == 1 else classes
+        channels = count if (count := self.postprocess.channels(classes)) > 1 else None
         dtype = self.postprocess.for_output(whole).dtype(classes)
         origin = tuple(part.start for part in self._region)
         return ResultSpec(extent(self._region), dtype, channels, self.volume.times, origin)
 
     def job_context(self, staged: list[Volume], **common: Any) -> GridContext:
-        return GridContext(**common, mask=staged[1] if self._mask else None, region=self._region)
+        grid: ModelGrid = common["grid"]
+        mask = grid.turn.view(self._mask.on_the_scan(staged[1])) if self._mask else None
+        kind = GridContext if grid.back.is_identity else ResampledContext
+        return kind(**common, mask=mask, region=self._region)
 
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_preview(path, volume, result.peek(), spec)
@@ -139,38 +163,11 @@ def _default_tiling(model: ResolvedModel) -> Windows | Tiles:
     trained = model.description
     if trained and trained.patch:
         raise InputError(f"{model.name} classifies patches; give their --positions")
+    if isinstance(trained, Recipe) and trained.window:
+        return Windows(trained.window, trained.overlap, trained.blend, trained.even)
+    if isinstance(trained, Recipe):
+        return Tiles(trained.halo, trained.tile, trained.align)
     return Windows(trained.window) if trained and trained.window else Tiles()
-
-
-def _mask(source: Any, volume: Volume) -> Volume:
-    try:
-        mask = open_volume(source, axes=_mask_axes(open_array(source, None, "the mask").shape, volume))
-    except DatasetChoiceError as error:
-        raise InputError(
-            f"the mask can't be used: {error.problem}; save the mask in a file of its own"
-        ) from None
-    except InputError as error:
-        raise type(error)(f"the mask can't be used: {error}") from None
-    if mask.shape != volume.shape:
-        raise InputError(f"the mask has the shape {mask.shape}, and {volume.name} has {volume.shape}")
-    if mask.times not in (None, 1, volume.times):
-        raise InputError(
-            f"the mask has {mask.times} time points, and {volume.name} has {volume.times or 'none'}"
-        )
-    if not (
-        mask.affine is None or volume.affine is None or np.allclose(mask.affine, volume.affine, atol=0.01)
-    ):
-        note(f"{mask.name} has another affine than {volume.name}; it is applied voxel by voxel all the same")
-    return mask
-
-
-def _mask_axes(shape: tuple[int, ...], volume: Volume) -> str | None:
-    """A mask that is stored like the volume, with or without its channels, has the volume's axes."""
-    for letters in (KNOWN, KNOWN.replace("C", "")):
-        axes = {a: n for a, n in zip(volume.axes, volume.source.shape, strict=True) if a in letters}
-        if tuple(axes.values()) == shape:
-            return "".join(axes)
-    return None
 
 
 def _region(roi: Any, volume: Volume) -> Box:

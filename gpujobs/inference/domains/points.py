@@ -41,12 +41,12 @@ class PointDomain(Domain):
         return ResultSpec((1,), "f4", table=True)
 
     def choose_layout(self, pool: ModelPool) -> tuple[PointLayout, choose_layout.ModelProfile]:
-        profile = pool.inspect(self.volume, inspect_model.try_patches, self._tiling)
+        profile = pool.inspect(self.turned, inspect_model.try_patches, self._tiling)
         count, batch = len(self._positions), self.options.batch_size
         return choose_layout.for_points(profile, count, batch, pool.threads), profile
 
     def plan(self, layout: PointLayout) -> PointPlan:
-        return PointPlan(layout, self._positions.voxels, self.volume.times or 1)
+        return PointPlan(layout, self.grid(layout).voxels(self._positions.voxels), self.volume.times or 1)
 
     def result_spec(self, shape: tuple[int, ...], whole: str | None) -> ResultSpec:
         times = (self.volume.times,) if self.volume.times else ()

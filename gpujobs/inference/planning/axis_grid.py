@@ -1,5 +1,6 @@
 """One axis cut into windows or tiles, and those gathered into blocks. All of it is computed on demand."""
 
+import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,21 +41,62 @@ class WindowAxis:
         """The widest overlap, which is that of the last window, since it may have moved back."""
         return self.width - (self.length - self.width - 1) % self.step - 1 if self.count > 1 else 0
 
+    @property
+    def least_step(self) -> int:
+        """That between any two windows but the last two."""
+        return self.step
+
     def covered(self, cuts: int) -> int:
         """The length of so many in a row."""
         return min(self.length, (cuts - 1) * self.step + self.width)
 
     def cut(self, index: int) -> Cut:
         spare = self.length - self.width
-        start = min(index * self.step, spare) if spare >= 0 else ceil_div(spare, 2)
+        start = self._start(index) if spare > 0 else ceil_div(spare, 2)
         return Cut(start, start + self.width, max(start, 0), min(start + self.width, self.length))
+
+    def _start(self, index: int) -> int:
+        return min(index * self.step, self.length - self.width)
 
     def nearest(self, cut: Cut) -> slice:
         """The voxels that are nearer to this window's centre than to another's."""
-        index = ceil_div(max(cut.start, 0), self.step)
+        index = bisect_left(range(self.count), cut.start, key=lambda index: self.cut(index).start)
         low = (self.cut(index - 1).start + cut.stop) // 2 if index else 0
         high = (self.cut(index + 1).start + cut.stop) // 2 if index + 1 < self.count else self.length
         return slice(low, high)
+
+
+@dataclass(frozen=True)
+class EvenWindowAxis(WindowAxis):
+    """As many windows as `most_step` takes, at equal distances from one end to the other."""
+
+    most_step: float
+
+    @property
+    def count(self) -> int:
+        return max(0, math.ceil((self.length - self.width) / self.most_step)) + 1
+
+    @property
+    def overlap(self) -> int:
+        return self.width - self.least_step if self.count > 1 else 0
+
+    @property
+    def seam(self) -> int:
+        return self.overlap
+
+    @property
+    def least_step(self) -> int:
+        return max(1, int(self._distance))
+
+    @property
+    def _distance(self) -> float:
+        return (self.length - self.width) / (self.count - 1) if self.count > 1 else self.width
+
+    def covered(self, cuts: int) -> int:
+        return min(self.length, math.ceil((cuts - 1) * self._distance) + self.width + (cuts > 1))
+
+    def _start(self, index: int) -> int:
+        return round(self._distance * index)
 
 
 @dataclass(frozen=True)
@@ -79,6 +121,13 @@ class TileAxis:
         if self.fixed and self.length <= self.size + 2 * self.halo:
             return 1
         return ceil_div(self.length, self.size)
+
+    @property
+    def width(self) -> int:
+        """The voxels that one tile adds to."""
+        return self.size
+
+    least_step = width
 
     def covered(self, cuts: int) -> int:
         return min(self.length, cuts * self.size + (2 * self.halo if self.count == 1 else 0))
@@ -106,12 +155,15 @@ Axis = WindowAxis | TileAxis
 
 @dataclass(frozen=True)
 class Span:
-    """One block along one axis. Its cuts cover `start:reach`, and it finishes `start:stop`.
+    """One block along one axis. Its cuts cover `begin:reach`, and it finishes `start:stop`.
 
-    Earlier blocks add to `start:inner` as well, and what lies from `stop` on is left to later ones.
+    Its join takes the sums for `first:inner` from all blocks that add to them. What lies from `stop` on is
+    left to later ones. Without a margin, `begin` and `first` are `start`.
     """
 
     cuts: range
+    begin: int
+    first: int
     start: int
     inner: int
     stop: int
@@ -129,14 +181,25 @@ class AxisBlocks:
     blocks: int
     low: int
     high: int
+    margin: int = 0
+    """A join needs so many voxels below its own, to interpolate between them."""
 
     @cached_property
     def cuts(self) -> range:
-        return self.cuts_touching(self.low, self.high)
+        return self.cuts_touching(self._lowest, self.high)
 
     @cached_property
     def indices(self) -> range:
-        return self.touching(self.low, self.high)
+        return self.touching(self._lowest, self.high)
+
+    @property
+    def depth(self) -> int:
+        """At most so many later cuts begin within one, or just after it. The last may have moved back."""
+        return ceil_div(self.axis.width + self.margin, self.axis.least_step)
+
+    @property
+    def _lowest(self) -> int:
+        return max(0, self.low - self.margin)
 
     def cuts_touching(self, low: int, high: int) -> range:
         every, cut = range(self.axis.count), self.axis.cut
@@ -155,6 +218,10 @@ class AxisBlocks:
         every = range(self.blocks)
         return range(bisect_right(every, low, key=self.edge) - 1, bisect_left(every, high, key=self.edge))
 
+    def takers(self, low: int, high: int) -> range:
+        """The blocks whose joins need sums for `low:high`."""
+        return self.owners(max(low, self.low), min(high + self.margin, self.high))
+
     def edge(self, block: int) -> int:
         """Where a block begins in the whole volume."""
         return self.axis.cut(self._first(block)).low if block < self.blocks else self.axis.length
@@ -164,7 +231,12 @@ class AxisBlocks:
         start, stop = self._clip(self.edge(block)), self._clip(self.edge(block + 1))
         inner = min(self._clip(self.axis.cut(first - 1).high), stop) if block else start
         cuts = range(max(first, self.cuts.start), min(after, self.cuts.stop))
-        return Span(cuts, start, inner, stop, self._clip(self.axis.cut(after - 1).high))
+        begin, reach = (
+            min(max(n, self._lowest), self.high) for n in (self.edge(block), self.axis.cut(after - 1).high)
+        )
+        return Span(
+            cuts, begin, max(0, start - self.margin) if start < stop else start, start, inner, stop, reach
+        )
 
     def _first(self, block: int) -> int:
         return block * self.axis.count // self.blocks

@@ -76,6 +76,10 @@ class ModelProfile:
     reference: Any = None
     """Its output on a fixed sample, unless it is random or refuses that."""
     note: str = ""
+    margin: tuple[int, ...] = ()
+    """As in `GridLayout`. This and the next are set for one volume."""
+    resampling_bytes: int = 0
+    """What a block takes of the scan's own grid, for each voxel of the model's."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,9 @@ def for_points(profile: ModelProfile, positions: int, batch: int | None, threads
 def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, threads: int) -> GridLayout:
     targets, windows = GPU if profile.on_gpu else CPU, isinstance(profile.tiling, Windows)
     method = "windows" if windows else "tiles"
-    layout = GridLayout(**_common(profile), method=method, crop=profile.crop, threads=threads)
+    layout = GridLayout(
+        **_common(profile), method=method, crop=profile.crop, threads=threads, margin=profile.margin
+    )
     layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
     limit = _block_limit(profile, math.prod(layout.size) * stored if windows else 0)
@@ -155,7 +161,8 @@ def _block_limit(profile: ModelProfile, window_bytes: int = 0) -> int:
 def _voxel_bytes(profile: ModelProfile) -> tuple[int, int]:
     """What a voxel takes while the model works on it, and in its block's input and sums."""
     outputs = sum(channels for _, (channels,) in profile.heads)
-    return profile.voxel_bytes + 4 * (profile.channels + outputs), 8 * profile.channels + 4 * (outputs + 1)
+    stored = 8 * profile.channels + 4 * (outputs + 1) + profile.resampling_bytes
+    return profile.voxel_bytes + 4 * (profile.channels + outputs), stored
 
 
 def _most_tile_voxels(profile: ModelProfile) -> int:
@@ -179,8 +186,9 @@ def _batch_size(
 
 def _windows(layout: GridLayout, profile: ModelProfile) -> GridLayout:
     size = tuple(length - 2 * crop for length, crop in zip(profile.tiling.size, layout.crop, strict=True))
-    step = tuple(max(1, int(length * (1 - profile.tiling.overlap))) for length in size)
-    return replace(layout, size=size, step=step, blend=profile.tiling.blend)
+    exact = tuple(max(1.0, length * (1 - profile.tiling.overlap)) for length in size)
+    layout = replace(layout, size=size, step=tuple(map(int, exact)), blend=profile.tiling.blend)
+    return replace(layout, even_step=exact) if profile.tiling.even else layout
 
 
 def _tiles(layout: GridLayout, profile: ModelProfile, shape: tuple[int, ...]) -> GridLayout:

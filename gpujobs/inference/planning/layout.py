@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import Axis, TileAxis, WindowAxis
+from gpujobs.inference.planning.axis_grid import Axis, EvenWindowAxis, TileAxis, WindowAxis
 from gpujobs.kernels.batch_runner import BatchSpec, Head
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout(ABC):
-    """Tuples have one number for each axis of the volume, that of the slices included."""
+    """Tuples have one number for each axis of the model's grid, that of the slices included."""
 
     method: str
     """One of "windows", "tiles" and "points"."""
@@ -83,11 +83,23 @@ class GridLayout(Layout):
     """The range of the model's outputs, if its halo was probed and not given."""
     panel: tuple[int, ...] = ()
     """Blocks in a panel. Panels share no sums, which bounds the seams that wait."""
+    even_step: tuple[float, ...] = ()
+    """If windows are spread evenly, the most that they lie apart."""
+    margin: tuple[int, ...] = ()
+    """If scores are resampled, what a join needs of them below its own voxels."""
+    bounds: tuple[tuple[int, int], ...] = ()
+    """If the model gets only a part of the volume, its start and stop along the volume's own axes."""
+
+    @property
+    def margins(self) -> tuple[int, ...]:
+        return self.margin or (0,) * len(self.crop)
 
     def batch_spec(self) -> BatchSpec:
         return BatchSpec(self.batch, self.heads, self.sliced, self.crop, uniform=self.method == "windows")
 
     def axes(self, shape: tuple[int, ...]) -> list[Axis]:
+        if self.even_step:
+            return [EvenWindowAxis(*n) for n in zip(shape, self.size, self.step, self.even_step, strict=True)]
         if self.method == "windows":
             return [WindowAxis(*numbers) for numbers in zip(shape, self.size, self.step, strict=True)]
         steps = self.size_steps or self.align
@@ -114,23 +126,27 @@ class GridLayout(Layout):
         for axis in sorted(range(len(shape)), key=lambda axis: -self.blocks[axis]):
             if self.blocks[axis] > 1:
                 seam = axes[axis].seam if self.blocks[axis] == axes[axis].count else axes[axis].overlap
-                voxels += seam * math.prod(lengths) // lengths[axis]
+                voxels += (seam + self.margins[axis]) * math.prod(lengths) // lengths[axis]
             lengths[axis] = min(block[axis], lengths[axis])
         return (8 if self.whole else 4) * (self.channels + 1) * voxels
 
     def repeats(self, shape: tuple[int, ...]) -> float:
         """About how often panels compute each window."""
         return math.prod(
-            1 + (ceil_div(blocks, panel) - 1) * (ceil_div(size, step) - 1) / axis.count
-            for axis, blocks, panel, size, step in zip(
-                self.axes(shape), self.blocks, self.panel, self.size, self.step, strict=True
+            1
+            + (ceil_div(blocks, panel) - 1)
+            * (ceil_div(axis.width + margin, axis.least_step) - 1)
+            / axis.count
+            for axis, blocks, panel, margin in zip(
+                self.axes(shape), self.blocks, self.panel, self.margins, strict=True
             )
         )
 
     def describe(self) -> str:
         if self.method == "windows":
             inputs = tuple(size + 2 * crop for size, crop in zip(self.size, self.crop, strict=True))
-            return f"windows of {self._shown(inputs)}, step {self._shown(self.step)}, {self.blend} blend"
+            step = f"step {'up to ' * bool(self.even_step)}{self._shown(self.step)}"
+            return f"windows of {self._shown(inputs)}, {step}, {self.blend} blend"
         if self.single:
             return f"one tile of {self._shown(self.size)}{'' if self.sliced is None else ' for each slice'}"
         halo = tuple(halo + crop for halo, crop in zip(self.halo, self.crop, strict=True))

@@ -8,7 +8,7 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -91,8 +91,8 @@ class GridPlan:
     """Windows or tiles over `region` of a volume, for each of its time points."""
 
     def __init__(self, layout: GridLayout, shape: tuple[int, ...], region: Box, times: int = 1) -> None:
-        parts = zip(layout.axes(shape), layout.blocks, region, strict=True)
-        whole = [AxisBlocks(axis, blocks, part.start, part.stop) for axis, blocks, part in parts]
+        parts = zip(layout.axes(shape), layout.blocks, region, layout.margins, strict=True)
+        whole = [AxisBlocks(axis, n, part.start, part.stop, margin) for axis, n, part, margin in parts]
         # With the axis of the most blocks slowest, the seams that wait are those of the smallest section.
         order = sorted(range(len(shape)), key=lambda axis: -layout.blocks[axis])
         by_axis = [_panels(each, size) for each, size in zip(whole, layout.panel, strict=True)]
@@ -101,7 +101,7 @@ class GridPlan:
         self.count = self._firsts[-1] * times
         self.items = times * sum(math.prod(len(each.cuts) for each in p.axes) for p in self._panels)
         """The number of windows or tiles."""
-        self.lag = max(map(_lag, self._panels)) if any(each.axis.seam for each in whole) else 0
+        self.lag = max(map(_lag, self._panels)) if any(each.axis.seam or each.margin for each in whole) else 0
         """No unit leaves a shard for one further ahead than this."""
         self.shard_bytes = (
             math.prod(layout.block_shape(shape))
@@ -111,7 +111,7 @@ class GridPlan:
         """The most that one unit's sums take."""
         self.seam_bytes = layout.seam_bytes(shape, extent(region))
         self._run = _GPU_RUN if layout.on_gpu else 1
-        self._layers_overlap = bool(whole[order[0]].axis.seam)
+        self._layers_overlap = bool(whole[order[0]].axis.seam or whole[order[0]].margin)
 
     def unit(self, index: int) -> Block:
         time, first, panel = self._find(index)
@@ -119,7 +119,7 @@ class GridPlan:
         pairs = list(zip(panel.axes, spans, strict=True))
         reach = _reach(spans)
         shards = _finished(index, spans)
-        for blocks in itertools.product(*(each.owners(span.start, span.reach) for each, span in pairs)):
+        for blocks in itertools.product(*(each.takers(span.begin, span.reach) for each, span in pairs)):
             shards += _sums(first + panel.number(blocks), _seams(panel.spans(blocks)), index, reach)
         cuts = tuple(tuple(map(each.axis.cut, span.cuts)) for each, span in pairs)
         return Block(index, (time,), cuts, reach, tuple(shards))
@@ -130,7 +130,7 @@ class GridPlan:
         seams, shards = _seams(spans), _finished(index, spans)
         if seams:
             pairs = zip(panel.axes, spans, strict=True)
-            for blocks in itertools.product(*(each.touching(span.start, span.stop) for each, span in pairs)):
+            for blocks in itertools.product(*(each.touching(span.first, span.stop) for each, span in pairs)):
                 shards += _sums(index, seams, first + panel.number(blocks), _reach(panel.spans(blocks)))
         return Join(time, tuple(slice(s.start, s.stop) for s in spans), seams, tuple(shards))
 
@@ -163,22 +163,18 @@ class GridPlan:
 def _panels(whole: AxisBlocks, size: int) -> list[AxisBlocks]:
     owners = whole.owners(whole.low, whole.high)
     edges = [whole.low, *(whole.edge(block) for block in owners[size::size]), whole.high]
-    return [AxisBlocks(whole.axis, whole.blocks, low, high) for low, high in itertools.pairwise(edges)]
+    return [replace(whole, low=low, high=high) for low, high in itertools.pairwise(edges)]
 
 
 def _lag(panel: _Panel) -> int:
     lag = 0
     for each, stride in zip(panel.axes, panel.strides, strict=True):
-        first = each.axis.cut(0)
-        step = max(1, each.axis.cut(1).low - first.low) if each.axis.count > 1 else first.high
-        # A window overlaps this many later ones, the last of which may have moved back.
-        later = ceil_div(first.high - first.low, step)
-        lag += stride * min(len(each.indices) - 1, ceil_div(later, each.axis.count // each.blocks))
+        lag += stride * min(len(each.indices) - 1, ceil_div(each.depth, each.axis.count // each.blocks))
     return lag
 
 
 def _reach(spans: Sequence[Span]) -> Box:
-    return tuple(slice(span.start, span.reach) for span in spans)
+    return tuple(slice(span.begin, span.reach) for span in spans)
 
 
 def _finished(index: int, spans: Sequence[Span]) -> list[Shard]:
@@ -187,12 +183,12 @@ def _finished(index: int, spans: Sequence[Span]) -> list[Shard]:
 
 
 def _seams(spans: Sequence[Span]) -> dict[int, Box]:
-    """The voxels that a block owns and earlier ones add to, as one slab for each axis."""
+    """The voxels that a block's join needs and earlier blocks add to, as one slab for each axis."""
     slabs = {
         axis: (
             *(slice(span.inner, span.stop) for span in spans[:axis]),
-            slice(spans[axis].start, spans[axis].inner),
-            *(slice(span.start, span.stop) for span in spans[axis + 1 :]),
+            slice(spans[axis].first, spans[axis].inner),
+            *(slice(span.first, span.stop) for span in spans[axis + 1 :]),
         )
         for axis in range(len(spans))
     }

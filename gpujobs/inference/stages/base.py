@@ -14,6 +14,7 @@ from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.results import Results
 from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.inference.worker.shards import ShardFolder
+from gpujobs.loaders.volumes import Volume
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import read_record
 from gpujobs.log.tracker import Tracker
@@ -94,7 +95,7 @@ class VolumeRun:
     def __post_init__(self) -> None:
         layout, token = self.manifest.layout, self.manifest.token
         self.results = Results(self.domain, layout, self.out, self.run_dir.path, token)
-        self.plan = self.domain.plan(layout)
+        self.grid, self.plan = self.domain.grid(layout), self.domain.plan(layout)
         self.stages = [kind.read(self.manifest.records) for kind in self.kinds]
         self.scratch = self.run_dir.path / f"scratch-{token}"
         self.shards = ShardFolder(self.scratch / "shards", len(layout.heads))
@@ -110,13 +111,17 @@ class VolumeRun:
             self.manifest.write(self.run_dir)
 
     @cached_property
-    def context(self) -> JobContext:
+    def staged(self) -> list[Volume]:
         """The first use unpacks any input that can't be read block by block."""
-        staged = [each.staged(self.scratch, local=self.pool.engine.local) for each in self.domain.volumes]
+        return [each.staged(self.scratch, local=self.pool.engine.local) for each in self.domain.volumes]
+
+    @cached_property
+    def context(self) -> JobContext:
         return self.domain.job_context(
-            staged,
+            self.staged,
             token=self.manifest.token,
-            volume=staged[0],
+            volume=self.grid.turn.view(self.staged[0]),
+            grid=self.grid,
             layout=self.manifest.layout,
             postprocess=self.domain.postprocess,
             shards=self.shards,

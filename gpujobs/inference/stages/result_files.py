@@ -37,7 +37,7 @@ class DrawPreview(Stage):
             return
         path, results = run.run_dir.path / "preview.png", run.results
         try:
-            run.domain.write_preview(path, run.context.volume, results.writers[0], results.specs[0])
+            run.domain.write_preview(path, run.staged[0], results.writers[0], results.specs[0])
         except Exception as error:  # the result is whole, and a picture is no reason to say otherwise
             note(f"no preview could be made: {error}")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -21,7 +21,7 @@ from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_fi
 from gpujobs.kernels.blending import Sums, window_weights
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.boxes import Box, extent, overlap, within
+from gpujobs.loaders.volumes.boxes import Box, extent, overlap, whole, within
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
 
 Window = tuple[Cut, ...]
@@ -31,26 +31,40 @@ Window = tuple[Cut, ...]
 class GridContext(JobContext):
     layout: GridLayout
     mask: Volume | None
+    """Turned like the volume."""
     region: Box
+    """The result's, in the volume's own indices."""
+
+    @property
+    def turned_region(self) -> Box:
+        return overlap(self.grid.turn.turned_box(self.region), whole(self.volume.shape))
 
     def load(self, volumes: list[NormalizedVolume], unit: Block, arrays: HostArrays) -> "BlockWork":
         return BlockWork(self, volumes[0], unit, arrays)
 
+    def joined(self, xp: Any, join: Join, totals: dict[int, list[Any]]) -> dict[int, list[Any]]:
+        return {part: each if part == FINISHED else self.finished(xp, *each) for part, each in totals.items()}
+
     def write(self, join: Join, parts: dict[int, list[np.ndarray]]) -> None:
         place = cast(Box, join.place)
-        boxes = join.seams | {shard.part: shard.box for shard in join.shards if shard.part == FINISHED}
-        allowed = self.allowed(place, join.time) if parts else None
-        for head, writer in enumerate(self.writers if parts else ()):
-            values = _assembled(place, [(boxes[part], heads[head]) for part, heads in parts.items()])
+        if parts and all(extent(self.turned_region)):
+            heads = (assembled(np, place, join, parts, head) for head in range(len(self.writers)))
+            self._store(place, heads, join.time)
+
+    def _store(self, box: Box, heads: Iterable[np.ndarray], time: int) -> None:
+        allowed, turn = self.allowed(box, time), self.grid.turn
+        for writer, values in zip(self.writers, heads, strict=True):
             values = values if allowed is None else np.where(allowed, values, values.dtype.type(0))
             if values.dtype != writer.dtype and (values.astype(writer.dtype) != values).any():
                 raise InputError(f"{writer.out.name} can't hold the model's large numbers; write .npy, say")
-            writer.write(within(place, self.region), values, join.time)
+            writer.write(within(turn.own_box(box), self.region), turn.undo(values), time)
 
     def allowed(self, box: Box, time: int) -> np.ndarray | None:
-        """Where the mask is set. None without a mask."""
+        """Where the mask is set in a box of the turned volume. None without a mask."""
         if self.mask is None:
             return None
+        if not all(extent(box)):
+            return np.zeros(extent(box), bool)
         values = self.mask.read(box, time if (self.mask.times or 1) > 1 else 0)
         inside = values != 0
         if values.dtype.kind == "f":  # resampling tools fill with NaN
@@ -58,13 +72,16 @@ class GridContext(JobContext):
         return inside.any(axis=0)
 
     def finished(self, xp: Any, sums: Any) -> list[Any]:
-        weight = sums[-1] if self.layout.blend else None
-        values, first = [], 0
-        for (_, (channels,)), whole in zip(self.layout.heads, self.layout.whole_dtypes, strict=True):
-            postprocess = self.postprocess.for_output(whole)
-            values.append(postprocess(xp, sums[first : first + channels], None if whole else weight))
+        """Each output's values, from sums to which no other block adds."""
+        heads = self._heads(sums)
+        return [self.postprocess.for_output(dtype)(xp, scores, weight) for scores, weight, dtype in heads]
+
+    def _heads(self, sums: Any) -> Iterator[tuple[Any, Any, str | None]]:
+        """Each output's sums, their weight if they are blended, and its dtype if it has whole numbers."""
+        first = 0
+        for (_, (channels,)), dtype in zip(self.layout.heads, self.layout.whole_dtypes, strict=True):
+            yield sums[first : first + channels], sums[-1] if self.layout.blend and not dtype else None, dtype
             first += channels
-        return values
 
 
 class BlockWork:
@@ -72,7 +89,8 @@ class BlockWork:
         self, context: GridContext, volume: NormalizedVolume, unit: Block, arrays: HostArrays
     ) -> None:
         self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
-        self._allowed = context.allowed(unit.reach, unit.times[0])
+        self._touched = context.grid.back.touching(unit.reach)
+        self._allowed = context.allowed(self._touched, unit.times[0])
         every = itertools.product(*unit.cuts)
         self._windows = [window for window in every if self._wanted(self._used(window))]
         if self._windows:
@@ -85,7 +103,7 @@ class BlockWork:
     def compute(self, runner: BatchRunner, shards: Sequence[Shard]) -> Computed:
         if not self._windows:
             return Computed([[] for _ in shards], list)
-        xp, layout, shape = self._arrays.xp, self._context.layout, self._volume.volume.shape
+        xp, layout, shape = self._arrays.xp, self._context.layout, self._volume.shape
         values = self._volume.prepare(xp, self._stored, self._box)
         sums = self._sums(runner, values, shards)
         tiles = self._windows if layout.checked else ()
@@ -116,7 +134,7 @@ class BlockWork:
         xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
         sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype, layout.threads)
-        whole = [bool(dtype) for dtype in layout.whole_dtypes]
+        are_whole = [bool(dtype) for dtype in layout.whole_dtypes]
 
         def needed(window: Window) -> bool:
             return any(all(extent(overlap(self._used(window), shard.box))) for shard in shards)
@@ -128,7 +146,7 @@ class BlockWork:
                     if all(extent(used := self._used(window))):
                         output = tuple(slice(cut.start, cut.stop) for cut in window)
                         parts = within(used, output), within(used, reach), self._own(window, used)
-                        sums.add([head[row] for head in outputs], whole, *parts)
+                        sums.add([head[row] for head in outputs], are_whole, *parts)
                 del outputs  # before the next batch needs the memory
         return sums.array
 
@@ -137,7 +155,7 @@ class BlockWork:
         layout = self._context.layout
         if not (layout.whole and layout.blend):
             return ()
-        axes = cast(list[WindowAxis], layout.axes(self._volume.volume.shape))
+        axes = cast(list[WindowAxis], layout.axes(self._volume.shape))
         nearest = overlap(tuple(axis.nearest(cut) for axis, cut in zip(axes, window, strict=True)), used)
         return within(nearest, used) if all(extent(nearest)) else (slice(0),)
 
@@ -146,7 +164,8 @@ class BlockWork:
         xp, reach = self._arrays.xp, self._unit.reach
         if self._volume.volume.dtype.kind != "f" or not has_missing(xp, values):
             return False
-        if self._context.postprocess.dtype(2).kind != "f" or overlap(reach, self._box) != reach:
+        resampled = not self._context.grid.back.is_identity
+        if resampled or self._context.postprocess.dtype(2).kind != "f" or overlap(reach, self._box) != reach:
             return True
         missing = ~xp.isfinite(values[:, *within(reach, self._box)]).all(axis=0)
         return bool((missing != ~xp.isfinite(sums).all(axis=0)).any())
@@ -176,7 +195,8 @@ class BlockWork:
         return [f"{problem}, so the result differs from one pass; leave out the halo to have it found"]
 
     def _wanted(self, box: Box) -> bool:
-        return self._allowed is None or bool(self._allowed[within(box, self._unit.reach)].any())
+        back = self._context.grid.back
+        return self._allowed is None or bool(self._allowed[within(back.touching(box), self._touched)].any())
 
     def _used(self, window: Window) -> Box:
         return overlap(tuple(slice(cut.low, cut.high) for cut in window), self._unit.reach)
@@ -194,7 +214,7 @@ class BlockWork:
     def _halves(self, window: Window) -> list[Window]:
         """A tile split along its longest axis, as long as that makes it clearly smaller."""
         place = int(np.argmax([cut.high - cut.low for cut in window]))
-        axis, cut = self._context.layout.axes(self._volume.volume.shape)[place], window[place]
+        axis, cut = self._context.layout.axes(self._volume.shape)[place], window[place]
         if not isinstance(axis, TileAxis) or axis.fixed:
             return []
         middle = cut.low + round_up((cut.high - cut.low) // 2, axis.align)
@@ -215,12 +235,13 @@ class BlockWork:
         return f"the voxel {voxel}, in {self._name(window)},"
 
 
-def _assembled(place: Box, parts: list[tuple[Box, np.ndarray]]) -> np.ndarray:
-    """One write rather than one for each seam, since a chunked format rewrites every chunk it touches."""
-    box, first = parts[0]
-    if box == place:
+def assembled(xp: Any, place: Box, join: Join, parts: dict[int, list[Any]], head: int) -> Any:
+    """One output over all of `place`. A chunked format rewrites every chunk that a write touches."""
+    boxes = join.seams | {shard.part: shard.box for shard in join.shards if shard.part == FINISHED}
+    part, first = next((part, heads[head]) for part, heads in parts.items())
+    if boxes[part] == place:
         return first
-    values = np.zeros((len(first), *extent(place)), first.dtype)
-    for box, part in parts:
-        values[:, *within(box, place)] = part
+    values = xp.zeros((len(first), *extent(place)), xp.result_type(first))
+    for part, heads in parts.items():
+        values[:, *within(boxes[part], place)] = heads[head]
     return values

@@ -16,6 +16,7 @@ from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.loaders.volumes import Volume, Writer
+from gpujobs.loaders.volumes.geometry import ModelGrid
 from gpujobs.loaders.volumes.normalize import NormalizedVolume, Scaling
 
 
@@ -40,6 +41,8 @@ class JobContext(ABC):
 
     token: str
     volume: Volume
+    """Turned for the model, and not yet resampled."""
+    grid: ModelGrid
     layout: Any
     postprocess: Postprocess
     shards: ShardFolder
@@ -58,9 +61,9 @@ class JobContext(ABC):
     def load(self, volumes: list[NormalizedVolume], unit: Any, arrays: HostArrays) -> Work:
         """Read a unit's voxels and send them to the device. `volumes` has one for each of its time points."""
 
-    def finished(self, xp: Any, sums: Any) -> list[Any]:
-        """Each output's stored values, from a seam's sums."""
-        raise NotImplementedError
+    def joined(self, xp: Any, join: Join, totals: dict[int, list[Any]]) -> dict[int, list[Any]]:
+        """What `write` takes, from a whole join's finished values and its seams' sums, on the device."""
+        return totals
 
     @abstractmethod
     def write(self, join: Join, parts: dict[int, list[np.ndarray]]) -> None:
@@ -81,8 +84,8 @@ class BlockJob:
     outbox: Outbox | None
 
     def load(self, index: int, arrays: HostArrays) -> Work:
-        unit = self.units[index]
-        volumes = [NormalizedVolume(self.context.volume, time, self.scalings[time]) for time in unit.times]
+        unit, volume, forward = self.units[index], self.context.volume, self.context.grid.forward
+        volumes = [NormalizedVolume(volume, time, self.scalings[time], forward) for time in unit.times]
         return self.context.load(volumes, unit, arrays)
 
 

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gpujobs.errors import InputError
-from gpujobs.inference.planning.plan import FINISHED, Shard
+from gpujobs.inference.planning.plan import Shard
 from gpujobs.inference.worker.jobs import BlockJob, Computed, JobReport, Work
 from gpujobs.inference.worker.joins import OpenJoin
 from gpujobs.kernels.batch_runner import BatchRunner
@@ -147,11 +147,8 @@ class Pipeline:
         return [*zip(kept, computed.arrays[len(sent) :], strict=True)]
 
     def _finished(self, job: BlockJob, join: OpenJoin) -> dict[int, list[Any]]:
-        finished = partial(job.context.finished, self._arrays.xp)
-        return {
-            part: self._compact(arrays if part == FINISHED else finished(*arrays))
-            for part, arrays in join.totals().items()
-        }
+        parts = job.context.joined(self._arrays.xp, join.join, join.totals())
+        return {part: self._compact(arrays) for part, arrays in parts.items()}
 
     def _compact(self, arrays: list[Any]) -> list[Any]:
         """Ready for a download, which would otherwise need memory at a moment when it can't back off."""

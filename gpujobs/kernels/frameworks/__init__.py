@@ -4,6 +4,8 @@ import sys
 from importlib import import_module
 from typing import Any, NamedTuple
 
+PRECISIONS = ("fp32", "bf16", "fp16")
+
 
 class Framework(NamedTuple):
     """Classes are given by name, so that a row can be read and sent to a worker without importing them."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.kernels.frameworks import FUNCTIONS, Framework
 from gpujobs.kernels.frameworks.predictor import Predictor, PredictorOptions
+from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources.weights import read_weights
 from gpujobs.log.stored import Stamp, key_of, stamp_of
 from gpujobs.scheduler.workers import preload
@@ -37,6 +38,12 @@ class ModelSource:
     def recognise(cls, name: str, path: Path) -> Self | None:
         """The source that the user's `name` stands for, if it is of this kind. `path` is that as a path."""
         raise NotImplementedError
+
+    def members(self, model: Model) -> list[Self]:
+        """The networks that it stands for under the caller's options: an nnU-Net folder has one a fold."""
+        if model.folds is not None:
+            raise InputError(f"--folds (folds=) is for an nnU-Net folder, and {self.name} is none")
+        return [self]
 
     def identity(self, given: Any) -> list[Any]:
         """What its fingerprint covers beside the weights and the files. `given` is what the user gave."""

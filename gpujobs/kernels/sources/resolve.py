@@ -13,12 +13,15 @@ from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.model import Model
+from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
 from gpujobs.kernels.sources.objects import BuiltInSource, ObjectSource
+from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.trained_folder import Description, TrainedFolderSource, read_description
 from gpujobs.kernels.sources.weights import weights_file
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.log.stored import key_of, stamp_of
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.text import note
@@ -47,6 +50,30 @@ class ResolvedModel:
         return [path for member in self.members for path in member.files]
 
     @property
+    def geometry(self) -> Geometry:
+        """The folder's, with the caller's choices in its place."""
+        return replace(self.description.geometry if self.description else Geometry(), **self._stated())
+
+    @property
+    def required_geometry(self) -> Geometry:
+        """What the caller has asked for."""
+        return Geometry(**self._stated())
+
+    def _stated(self) -> dict[str, Any]:
+        stated = {name: getattr(self.options, name) for name in ("orientation", "spacing")}
+        return {name: None if value == "none" else value for name, value in stated.items() if value}
+
+    def postprocess(self, stored: str | None) -> Postprocess:
+        activation, described = self.options.activation, self.description
+        if (
+            isinstance(described, Recipe)
+            and described.postprocess
+            and described.activation == (activation or "none")
+        ):
+            return replace(described.postprocess, stored=stored or described.postprocess.stored)
+        return Postprocess(activation, described.labels if described else None, stored)
+
+    @property
     def has_factory(self) -> bool:
         return any(isinstance(member, FactorySource) for member in self.members)
 
@@ -55,7 +82,10 @@ def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
     """Check what can be checked without running the model, and take a snapshot of the caller's objects."""
     model = model if isinstance(model, Model) else Model(model)
     pairs = _pairs(model.source, model.weights)
-    members = tuple(source_for(source, weights) for source, weights in pairs)
+    given = [
+        (each, source) for source, weights in pairs for each in source_for(source, weights).members(model)
+    ]
+    members = tuple(member for member, _ in given)
     description = _shared_description(members, model)
     if model.weights_key is not None and all(member.weights is None for member in members):
         raise InputError("--weights-key (weights_key=) chooses among the sets in --weights; give those too")
@@ -63,7 +93,7 @@ def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
     options = replace(options, mirror_axes=_mirror_axes(options, members))
     digest = ""
     if fingerprint:
-        parts = [_digest(member, source) for member, (source, _) in zip(members, pairs, strict=True)]
+        parts = [_digest(member, source) for member, source in given]
         digest = hashlib.sha256(key_of((parts, options, description)).encode()).hexdigest()
     return ResolvedModel(members, options, description, digest)
 
@@ -86,6 +116,13 @@ def _shared_description(members: tuple[ModelSource, ...], model: Model) -> Descr
     for (name, one), (other_name, other) in itertools.pairwise(described):
         if (one.labels, one.names) != (other.labels, other.names):
             raise InputError(f"{name} and {other_name} were trained on different labels; run them separately")
+        if one.geometry != other.geometry and None in (model.orientation, model.spacing):
+            raise InputError(
+                f"{name} and {other_name} take scans of different orientation or spacing; run them "
+                "separately, or choose for both with --orientation and --spacing"
+            )
+        if one != other and Recipe in (type(one), type(other)):
+            raise InputError(f"{name} and {other_name} prepare their input differently; run them separately")
     if not described:
         return None
     _, first = described[0]

@@ -12,6 +12,7 @@ from typing import Any, Self
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import PYTORCH
 from gpujobs.kernels.sources.base import ModelSource
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
@@ -60,6 +61,18 @@ class Description(Keyed):
     """The output to keep, of a user's model that may give several."""
     mirror_axes: tuple[int, ...] | None = field(default=None, repr=False)
     """Those along which it was mirrored in training. Fingerprints cover them through `Model`, with `tta`."""
+    orientation: str | None = None
+    spacing: tuple[float, ...] | None = None
+    """These two are what its scans were brought to, as in `Geometry`."""
+
+    @property
+    def channels(self) -> int | None:
+        """Those of its input, if they are known."""
+        return self.architecture.channels if self.architecture else None
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.orientation, self.spacing)
 
     @property
     def builtin(self) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, blocks, cells, extent, overlap, whole, within
+from gpujobs.loaders.volumes.resampling import Resampler, pieces
 from gpujobs.loaders.volumes.volume import Volume
 
 Normalize = str | tuple[float, float] | None
@@ -117,6 +118,12 @@ class NormalizedVolume:
     volume: Volume
     time: int = 0
     scaling: Scaling = Scaling()
+    resampler: Resampler | None = None
+    """Boxes are on its grid. Values are normalised first."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.resampler.shape if self.resampler else self.volume.shape
 
     @property
     def when(self) -> str:
@@ -124,15 +131,27 @@ class NormalizedVolume:
         return f" of time point {self.time}" if self.volume.times else ""
 
     def read(self, box: Box) -> np.ndarray:
-        """The stored values of the part of `box` that is inside the volume."""
-        return self.volume.read(self._inside(box), self.time)
+        """The stored values that it takes to `prepare` this box."""
+        inside = self._inside(box)
+        return self.volume.read(self.resampler.needs(inside) if self.resampler else inside, self.time)
 
     def prepare(self, xp: Any, stored: Any, box: Box, out: Any = None) -> Any:
         """From what `read` gave to normalised float32 values for all of `box`, zero outside the volume."""
-        padded = stored.shape[1:] != extent(box)
+        inside = self._inside(box)
+        padded = extent(inside) != extent(box)
         if out is None:
             out = (xp.zeros if padded else xp.empty)((len(stored), *extent(box)), np.float32)
-        self.scaling.apply(xp, stored, out[:, *within(self._inside(box), box)] if padded else out)
+        if self.resampler is None or self.resampler.is_identity:
+            self.scaling.apply(xp, stored, out[:, *within(inside, box)] if padded else out)
+            return out
+        have = self.resampler.needs(inside)
+        finer = max(1, math.prod(axis.step for axis in self.resampler.axes))
+        for piece in pieces(inside, len(stored) * finer):
+            needed = self.resampler.needs(piece)
+            values = xp.empty((len(stored), *extent(needed)), np.float32)
+            self.scaling.apply(xp, stored[:, *within(needed, have)], values)
+            with np.errstate(invalid="ignore"):  # beside an infinity
+                out[:, *within(piece, box)] = self.resampler(xp, values, needed, piece)
         return out
 
     def values(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
@@ -140,7 +159,7 @@ class NormalizedVolume:
         return self.prepare(np, self.read(box), box, out)
 
     def _inside(self, box: Box) -> Box:
-        return overlap(box, whole(self.volume.shape))
+        return overlap(box, whole(self.shape))
 
 
 def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:

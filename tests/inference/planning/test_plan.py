@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpujobs.inference.planning import choose_layout
-from gpujobs.inference.planning.axis_grid import TileAxis, WindowAxis
+from gpujobs.inference.planning.axis_grid import EvenWindowAxis, TileAxis, WindowAxis
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.planning.plan import FINISHED, GridPlan
@@ -18,7 +18,7 @@ from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.loaders.volumes.boxes import extent, whole
 
 
-def random_plan(seed):
+def random_plan(seed, even=False, margins=False):
     draw = random.Random(seed)
     rank = draw.choice([2, 3])
     shape = tuple(draw.randint(1, 40 if rank == 2 else 16) for _ in range(rank))
@@ -27,6 +27,16 @@ def random_plan(seed):
     layout = GridLayout(
         method="windows", heads=((None, (1,)),), size=size, crop=(0,) * rank, step=step, blend="constant"
     )
+    if even:
+        layout = replace(
+            layout,
+            even_step=tuple(n + draw.choice([0, 0.5]) * (n < w) for n, w in zip(step, size, strict=True)),
+        )
+    if margins:
+        layout = replace(layout, margin=tuple(draw.choice([0, 1, 1]) for _ in shape))
+    if margins and not even and draw.random() < 0.4:
+        halo, fixed = tuple(draw.randint(0, 3) for _ in shape), (draw.random() < 0.3,) * rank
+        layout = replace(layout, method="tiles", halo=halo, align=(1,) * rank, fixed=fixed)
     blocks = tuple(draw.randint(1, min(axis.count, 5)) for axis in layout.axes(shape))
     panel = tuple(draw.randint(1, 6) for _ in shape)
     layout = GridLayout(**vars(layout) | {"blocks": blocks, "panel": panel})
@@ -64,6 +74,39 @@ def test_every_voxel_is_joined_once_from_all_its_windows(seeds):
         assert not made, seed
         assert (owned[region] == 1).all() and owned.sum() == owned[region].size, seed
         assert (summed[region] == expected[region]).all(), seed
+
+
+@pytest.mark.parametrize("even", [False, True])
+def test_a_join_gets_all_windows_for_its_own_voxels_and_the_margin_below_them(even):
+    for seed in range(120):
+        plan, layout, shape, region = random_plan(seed, even, margins=True)
+        expected = coverage([list(map(axis.cut, range(axis.count))) for axis in layout.axes(shape)], shape)
+        made, owned = {}, np.zeros(shape, int)
+        for unit in map(plan.unit, range(plan.count)):
+            counts = coverage(unit.cuts, shape)
+            assert all(np.less_equal(extent(unit.reach), layout.block_shape(shape))), seed
+            for shard in unit.shards:
+                assert unit.index <= shard.target <= unit.index + plan.lag, seed
+                made[shard[:3]] = shard.box, counts[shard.box]
+        for join in map(plan.join, range(plan.count)):
+            owned[join.place] += 1
+            summed, needed = np.zeros(shape, int), np.zeros(shape, int)
+            for shard in join.shards:
+                box, counts = made.pop(shard[:3])
+                assert box == shard.box, seed
+                summed[box] += counts
+            if all(extent(join.place)):
+                pairs = zip(join.place, layout.margin, strict=True)
+                box = tuple(slice(max(0, part.start - margin), part.stop) for part, margin in pairs)
+                needed[box] = expected[box]
+            assert (summed == needed).all(), seed
+        assert not made and (owned[region] == 1).all() and owned.sum() == owned[region].size, seed
+
+
+def test_even_windows_reach_from_end_to_end():
+    axis = EvenWindowAxis(110, 64, 32, 32.0)
+    assert [axis.cut(i).start for i in range(axis.count)] == [0, 23, 46]
+    assert EvenWindowAxis(5, 32, 16, 16.0).cut(0) == (-13, 19, 0, 5)
 
 
 def test_windows_start_where_the_design_says():

@@ -48,6 +48,9 @@ class TensorFunctions:
     def ascontiguousarray(self, tensor: Any) -> Any:
         return tensor.contiguous()
 
+    def take(self, tensor: Any, indices: Any, axis: int) -> Any:
+        return tensor.index_select(axis, indices)
+
     def copy(self, tensor: Any, order: str = "C") -> Any:
         return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -1,0 +1,70 @@
+"""The mask of a volume: on the same grid, or anywhere in the same world."""
+
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes import Volume, aligned, open_volume
+from gpujobs.loaders.volumes.axes import KNOWN
+from gpujobs.loaders.volumes.formats import open_array
+from gpujobs.loaders.volumes.source import DatasetChoiceError
+from gpujobs.text import note
+
+
+class Mask:
+    def __init__(self, source: Any, scan: Volume) -> None:
+        self.volume, self._scan = _open(source, scan), scan
+        mask, self._mapping = self.volume, _mapping(self.volume, scan)
+        if self._mapping is None and mask.shape != scan.shape:
+            raise InputError(f"the mask has the shape {mask.shape}, and {scan.name} has {scan.shape}")
+        if mask.times not in (None, 1, scan.times):
+            raise InputError(
+                f"the mask has {mask.times} time points, and {scan.name} has {scan.times or 'none'}"
+            )
+
+    def fingerprint(self) -> str:
+        return self.on_the_scan(self.volume).fingerprint()
+
+    def on_the_scan(self, staged: Volume) -> Volume:
+        return staged if self._mapping is None else aligned.aligned(staged, self._scan, self._mapping)
+
+
+def _open(source: Any, scan: Volume) -> Volume:
+    try:
+        return open_volume(source, axes=_axes(open_array(source, None, "the mask").shape, scan))
+    except DatasetChoiceError as error:
+        raise InputError(
+            f"the mask can't be used: {error.problem}; save the mask in a file of its own"
+        ) from None
+    except InputError as error:
+        raise type(error)(f"the mask can't be used: {error}") from None
+
+
+def _axes(shape: tuple[int, ...], scan: Volume) -> str | None:
+    """A mask that is stored like the volume, with or without its channels, has the volume's axes."""
+    for letters in (KNOWN, KNOWN.replace("C", "")):
+        axes = {a: n for a, n in zip(scan.axes, scan.source.shape, strict=True) if a in letters}
+        if tuple(axes.values()) == shape:
+            return "".join(axes)
+    return None
+
+
+def _mapping(mask: Volume, scan: Volume) -> np.ndarray | None:
+    """None to take it voxel by voxel."""
+    matrix = aligned.mapping(mask, scan)
+    if matrix is not None and aligned.same_grid(mask, scan, matrix):
+        return None
+    # Scripts save an array with `np.eye(4)`, and ITK with that in LPS.
+    unplaced = any(
+        np.array_equal(abs(np.asarray(each.affine)), np.eye(4)) for each in (mask, scan) if matrix is not None
+    )
+    if matrix is not None and not (unplaced and mask.shape == scan.shape):
+        if aligned.may_overlap(mask, scan, matrix):
+            note(f"{mask.name} lies on another grid than {scan.name}, and is applied by world coordinates")
+            return matrix
+        if mask.shape != scan.shape:
+            raise InputError(f"the mask {mask.name} lies outside {scan.name}; is it that of another scan?")
+    if not (mask.affine is None or scan.affine is None or np.allclose(mask.affine, scan.affine, atol=0.01)):
+        note(f"{mask.name} has another affine than {scan.name}; it is applied voxel by voxel all the same")
+    return None
