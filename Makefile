@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CUDA_WHEELS ?= .venv-cuda
+PUBLISHED ?= .venv-published
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy gpu-evidence lint bench soak
+.PHONY: demo test test-cupy test-published gpu-evidence lint bench soak
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,6 +23,12 @@ test-cupy: .venv/.ready
 	CUDA_PATH=$(TOOLKIT) LD_LIBRARY_PATH=$(TOOLKIT)/lib CUPY_CACHE_DIR=$(abspath $(CUDA_WHEELS))/kernels \
 		CUPY_ACCELERATORS= SIMULATED_GPUS=2 PYTHONPATH=$(CURDIR)/tests/real_cupy/site \
 		$(BIN)/pytest tests/real_cupy $(ARGS)
+
+test-published: .venv/.ready
+	cmp -s requirements-published.txt $(PUBLISHED)/requirements-published.txt || { \
+		$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(PUBLISHED) \
+			--requirement requirements-published.txt && cp requirements-published.txt $(PUBLISHED); }
+	PYTHONPATH=$(abspath $(PUBLISHED)) $(BIN)/pytest tests/published $(ARGS)
 
 # The user's own Python, since the PyTorch in .venv may have no CUDA and the machine no network.
 gpu-evidence:
