@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpujobs import Device, InputError, JobError, Model, Points, Tiles, Windows, infer
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.kernels.device_arrays import GpuArrays
+from tests.inference.test_geometry import saved, scan, use_order
 
 VOLUME = np.random.default_rng(0).integers(0, 1000, (21, 40, 37)).astype(">u2")
 POSITIONS = np.random.default_rng(1).integers(0, VOLUME.shape, (300, 3))
@@ -98,6 +99,26 @@ TORCH_CASES = {
     "dense points": ({}, {"tiling": Points(POSITIONS, 5), "dtype": "int32"}),
     "sparse points": ({"activation": "argmax"}, {"tiling": Points(POSITIONS[:40], 5)}),
 }
+
+
+def _resampled_labels_are_the_cpus(source, gpu_counts):
+    options = {"orientation": "SPL", "spacing": 1.4, "normalize": "minmax", "activation": "argmax"}
+    model, name = _on_device(source, **options), saved(scan((40, 44, 30)))
+    found, expected = (infer(name, model, [device], tiling=Windows(16)) for device in (0, "cpu"))
+    assert len(np.unique(expected)) > 1 and (found != expected).mean() < 1e-3
+    assert not gpu_counts or gpu_counts().downloaded < 4 * found.size  # no scores come back
+
+
+@pytest.mark.parametrize("order", [1, 3])
+def test_a_scan_is_resampled_by_cupy(cupy, gpu_counts, order, monkeypatch):
+    use_order(monkeypatch, order)
+    _resampled_labels_are_the_cpus(_three_classes, gpu_counts)
+
+
+@pytest.mark.parametrize("order", [1, 3])
+def test_a_scan_is_resampled_by_pytorch(gpus, gpu_counts, order, monkeypatch):
+    use_order(monkeypatch, order)
+    _resampled_labels_are_the_cpus(_module(_three_tensor_classes), gpu_counts)
 
 
 def test_pytorch_needs_no_cupy(gpus, gpu_counts):

@@ -1,14 +1,19 @@
 """A model that wants another orientation and voxel size, against doing that by hand on the whole scan."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import nibabel
 import numpy as np
 import pytest
 from scipy import ndimage
 
-from gpujobs import InputError, Model, Points, Tiles, Windows, infer
+from gpujobs import InputError, JobError, Model, Points, Tiles, Windows, infer
 from gpujobs.cli import main
 from gpujobs.inference.planning import choose_layout
-from tests.inference.models import CPUS, box_filter, by_place, identity, noise, patches_by_loop
+from gpujobs.loaders.volumes.geometry import Geometry
+from gpujobs.loaders.volumes.resampling import Resampler
+from tests.inference.models import CPUS, box_filter, by_place, identity, logged, noise, patches_by_loop, take_calls
 from tests.loaders.volumes.test_resampling import ORIENTATIONS, random_box, stored_as
 
 
@@ -21,6 +26,17 @@ def scan(shape=(20, 24, 11), spacing=(1.3, 0.7, 2.5), seed=0):
 def saved(image, name="scan.nii"):
     image.to_filename(name)
     return name
+
+
+def use_order(monkeypatch, order):
+    """Resample scans as a published model's tool might."""
+    resamplers = Geometry.resamplers
+
+    def changed(*args):
+        forward, back = resamplers(*args)
+        return Resampler(tuple(replace(axis, order=order) for axis in forward.axes)), back
+
+    monkeypatch.setattr(Geometry, "resamplers", changed)
 
 
 def resized(values, shape, order=1):
@@ -118,6 +134,21 @@ def test_panels_change_no_value(monkeypatch):
     panels = choose_layout.with_panels
     monkeypatch.setattr(choose_layout, "with_panels", lambda layout, shape, _: panels(layout, shape, 1))
     np.testing.assert_allclose(infer(name, model, CPUS, tiling=Windows(6)), expected, atol=1e-4)
+
+
+def test_a_stopped_run_continues_on_other_devices_to_the_same_bytes(capsys):
+    name, geometry = saved(scan()), {"orientation": "SPL", "spacing": 0.9, "normalize": "zscore"}
+    expected = infer(name, Model(logged, **geometry), CPUS, tiling=Windows(8))
+    windows, options = take_calls(), {"tiling": Windows(8), "run_dir": "run", "out": "result.nii.gz"}
+    Path("trap").write_text(f"{windows * 3 // 4} raise")
+    with pytest.raises(JobError, match="tripped"):
+        infer(name, Model(logged, **geometry), ["cpu"], **options)
+    Path("trap").unlink()
+    take_calls()
+    assert np.array_equal(infer(name, Model(logged, **geometry), ["cpu"] * 3, **options), expected)
+    assert 0 < take_calls() < windows * 0.8
+    infer(name, Model(logged, **geometry | {"spacing": 2}), CPUS, **options)
+    assert "starting afresh" in capsys.readouterr().err
 
 
 def test_a_models_own_labels_are_never_averaged():

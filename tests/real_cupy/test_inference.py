@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpujobs import Model, Points, Tiles, Windows, infer
+from tests.inference.test_geometry import saved, scan, use_order
 from tests.real_cupy.models import link, row, three_classes
 
 VOLUME = np.random.default_rng(0).integers(0, 100, (21, 40, 37)).astype("f4")
@@ -77,6 +78,13 @@ CASES = {
 def test_functions(kernels_of, case):
     model, options, kernel = CASES[case]
     assert kernel in kernels_of(VOLUME, model, **options)
+
+
+@pytest.mark.parametrize(("order", "activation"), [(1, "softmax"), (3, "argmax")])
+def test_resampling(kernels_of, order, activation, monkeypatch):
+    use_order(monkeypatch, order)
+    model = _on_device(orientation="SPL", spacing=1.4, activation=activation)
+    assert "take" in kernels_of(saved(scan()), model, **WINDOWS)
 
 
 def test_two_gpus_and_a_shared_one(kernels_of):
