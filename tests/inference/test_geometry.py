@@ -13,7 +13,16 @@ from gpujobs.cli import main
 from gpujobs.inference.planning import choose_layout
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.resampling import Resampler
-from tests.inference.models import CPUS, box_filter, by_place, identity, logged, noise, patches_by_loop, take_calls
+from tests.inference.models import (
+    CPUS,
+    box_filter,
+    by_place,
+    identity,
+    logged,
+    noise,
+    patches_by_loop,
+    take_calls,
+)
 from tests.loaders.volumes.test_resampling import ORIENTATIONS, random_box, stored_as
 
 

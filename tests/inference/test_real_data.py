@@ -21,26 +21,31 @@ def test_the_main_command_on_a_ct_equals_scipy_on_any_number_of_workers():
     assert Path("one.npy").read_bytes() == Path(result).read_bytes()
 
 
-def test_meshnet_in_probed_tiles_scores_as_one_whole_pass_does():
+def dice(one, other):
+    return 2 * (one & other).sum() / (one.sum() + other.sum())
+
+
+def test_meshnet_in_probed_tiles_scores_as_one_whole_pass_does_and_takes_thick_slices():
     import nibabel
 
     from tests.kernels.nets import meshnet
+    from tests.loaders.volumes.test_resampling import stored_as
 
-    def read(name):
-        image = nibabel.load(DATA / f"mni152/{name}.nii.gz")
-        turn = nibabel.orientations.ornt_transform(
-            nibabel.io_orientation(image.affine), nibabel.orientations.axcodes2ornt("LIA")
-        )
-        return nibabel.orientations.apply_orientation(np.asarray(image.dataobj), turn)
-
-    model = Model(
-        meshnet(np.load(DATA / "models/meshnet/weights.npz")), normalize="minmax", activation="argmax"
-    )
-    labels = infer(read("t1"), model, CPUS, tiling=Tiles(size=(200, 200, 120)), run_dir="run")
+    images = {
+        name: stored_as(nibabel.load(DATA / f"mni152/{name}.nii.gz"), "LPS") for name in ("t1", "wm", "gm")
+    }
+    images["t1"].to_filename("thin.nii")
+    images["t1"].slicer[:, :, ::2].to_filename("thick.nii")
+    network = meshnet(np.load(DATA / "models/meshnet/weights.npz"))
+    model = Model(network, orientation="LIA", spacing=1, normalize="minmax", activation="argmax")
+    labels = infer("thin.nii", model, CPUS, tiling=Tiles(size=(200, 200, 120)), run_dir="run")
     assert json.loads(Path("run/manifest.json").read_text())["layout"]["halo"] == [46] * 3
-    for label, name, dice in ((1, "wm", 0.869), (2, "gm", 0.821)):
-        found, truth = labels == label, read(name) > 127
-        assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) == pytest.approx(dice, abs=1e-3)
+    thick = infer("thick.nii", model, ["cpu"], tiling=Tiles(46, 240, 1))
+    for label, name, expected in ((1, "wm", 0.869), (2, "gm", 0.821)):
+        assert dice(labels == label, np.asarray(images[name].dataobj) > 127) == pytest.approx(
+            expected, abs=1e-3
+        )
+        assert dice(labels[:, :, ::2] == label, thick == label) > 0.95
 
 
 @pytest.mark.parametrize("tiling", [None, Tiles(halo=32)])
