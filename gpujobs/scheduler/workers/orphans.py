@@ -7,16 +7,21 @@ import signal
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 SERVER_MARK = "# gpujobs-forkserver"
+QUEUE_MARK = "gpujobs-queue"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LONGEST_SWEEP, _LONGEST_WAIT = 5.0, 1.0
 
 
-def kill_descendants(pid: int) -> bool:
-    """Return whether any was alive. Forkservers and cleanup processes are spared, to remove their files."""
+def descendants(pid: int) -> Iterator[Any]:
+    """The live ones, parents first, as psutil's processes.
+
+    Forkservers and cleanup processes are left out, to remove their files, and so is the user's queue.
+    """
     import psutil
 
     from gpujobs.log.files import CLEANUP_NAME
@@ -26,21 +31,31 @@ def kill_descendants(pid: int) -> bool:
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 children[process.ppid()].append(process)
-    found, waiting = False, children[pid]
+    waiting = children[pid]
     while waiting:
         process = waiting.pop()
         with suppress(psutil.Error):
-            if any(word == CLEANUP_NAME or word.startswith(SERVER_MARK) for word in process.cmdline()):
+            if any(w in (CLEANUP_NAME, QUEUE_MARK) or w.startswith(SERVER_MARK) for w in process.cmdline()):
                 continue
-            alive = process.status() != psutil.STATUS_ZOMBIE
-            process.kill()
-            found |= alive
+            if process.status() != psutil.STATUS_ZOMBIE:
+                yield process
         waiting += children[process.pid]
+
+
+def kill_descendants(pid: int) -> bool:
+    """Return whether any was alive."""
+    import psutil
+
+    found = False
+    for process in descendants(pid):
+        with suppress(psutil.Error):
+            process.kill()
+            found = True
     return found
 
 
 def adopt_orphans() -> None:
-    """In the forkserver: become the parent of every descendant that outlives its own."""
+    """Become the parent of every descendant that outlives its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
 
