@@ -34,13 +34,15 @@ def add_cluster(parser: argparse.ArgumentParser) -> None:
 
 
 def add_normalize(group: Any) -> None:
-    group.add_argument("--normalize", nargs="+", metavar="X", help="zscore, minmax, none, or LOW HIGH")
+    group.add_argument(
+        "--normalize",
+        nargs="+",
+        metavar="X",
+        help="zscore, minmax, none, LOW HIGH, or steps: 'percentiles 1 99.8', 'clip -1000 400, zscore'",
+    )
 
 
-def normalization(args: argparse.Namespace) -> str | tuple[float, float] | None:
-    from gpujobs.kernels.model import checked_normalization
+def normalization(args: argparse.Namespace) -> Any:
+    from gpujobs.loaders.volumes.intensity_text import checked_normalization
 
-    if args.normalize is None:
-        return None
-    words = " ".join(args.normalize).lower().replace(",", " ").replace(":", " ").split()
-    return checked_normalization(words[0] if len(words) == 1 else words)
+    return None if args.normalize is None else checked_normalization(" ".join(args.normalize))

@@ -12,7 +12,7 @@ from gpujobs.inference.stages.base import VolumeRun
 from gpujobs.inference.worker.jobs import BlockJob, JobReport
 from gpujobs.inference.worker.shards import Outbox, Parcel
 from gpujobs.inference.worker.state import close_volume, run_job
-from gpujobs.loaders.volumes.normalize import Scaling
+from gpujobs.loaders.volumes.normalize import AnyScaling
 from gpujobs.scheduler.jobs.dispatcher import PoolClosedError
 from gpujobs.scheduler.jobs.engine import Done
 
@@ -41,7 +41,7 @@ class BlockDispatcher:
         """Those of shards that aren't needed, or can't be believed."""
         self._run.shards.keep_only(name for each in self._parcels.values() for name in self._files(each))
 
-    def run(self, scalings: Sequence[Scaling]) -> Generator[None, None, None]:
+    def run(self, scalings: Sequence[AnyScaling]) -> Generator[None, None, None]:
         """Finish the plan. Yields whenever more joins are done."""
         with self._pool.shares.admitted(self._plan.seam_bytes / self._seam_budget()) as workers:
             self._began = time.monotonic()
@@ -74,7 +74,7 @@ class BlockDispatcher:
             return [self._pool.submit(close_volume, self._run.context.token, rank=n) for n in self._used]
         return []
 
-    def _hand_out(self, workers: Callable[[bool], list[int]], scalings: Sequence[Scaling]) -> None:
+    def _hand_out(self, workers: Callable[[bool], list[int]], scalings: Sequence[AnyScaling]) -> None:
         left = self._plan.count - self.queue.reused - self._computed
         is_long = (
             self._computed > 0 and (time.monotonic() - self._began) / self._computed * left > WORTH_SHARING
@@ -102,7 +102,7 @@ class BlockDispatcher:
         ahead = lead + UNITS_AHEAD * workers
         return ahead, lead if plan.lag else ahead
 
-    def _job(self, assignment: Assignment, scalings: Sequence[Scaling]) -> BlockJob:
+    def _job(self, assignment: Assignment, scalings: Sequence[AnyScaling]) -> BlockJob:
         units = {n: self._plan.unit(n) for n in (assignment.unit, assignment.upcoming) if n is not None}
         needed = {time: scalings[time] for unit in units.values() for time in unit.times}
         joins = {target: self._plan.join(target) for target in assignment.opened}

@@ -23,8 +23,11 @@ from gpujobs.inference.worker.state import WorkerState, load_model
 from gpujobs.inference.worker_shares import WorkerShares
 from gpujobs.kernels.batch_runner import ModelFailure
 from gpujobs.kernels.sources.resolve import ResolvedModel
-from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.normalize import Moments, NormalizedVolume, scaling_for
+from gpujobs.loaders.volumes import Volume, open_volume
+from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.intensity import Normalization
+from gpujobs.loaders.volumes.moments import Moments
+from gpujobs.loaders.volumes.normalize import NormalizedVolume, scaling_for, with_steps
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 from gpujobs.scheduler.workers.failures import Failure
@@ -107,7 +110,8 @@ class ModelPool(ExitStack):
 
     def inspect(self, volume: Volume, inspection: Inspection, tiling: Tiling) -> ModelProfile:
         """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
-        normalize = self.model.options.normalize
+        if isinstance(normalize := self.model.options.normalize, Normalization):
+            normalize.for_channels(volume.channels, volume.name)
         with advising(volume):
             profile = self._once(
                 volume,
@@ -191,7 +195,11 @@ def _sample_box(volume: Volume) -> tuple[slice, ...]:
 
 def _sample(volume: Volume, normalize: Any) -> np.ndarray:
     stored = volume.read(box := _sample_box(volume))
-    scaling = scaling_for(normalize, [Moments.of(channel) for channel in stored])
     with np.errstate(all="ignore"):
-        values = NormalizedVolume(volume, 0, scaling).prepare(np, stored, box)
+        if isinstance(normalize, Normalization):
+            part = open_volume(stored, axes="C" + volume.spatial_axes)
+            values = with_steps(part, normalize).values(whole(part.shape))
+        else:
+            scaling = scaling_for(normalize, [Moments.of(channel) for channel in stored])
+            values = NormalizedVolume(volume, 0, scaling).prepare(np, stored, box)
         return np.nan_to_num(values, posinf=0, neginf=0)

@@ -1,6 +1,5 @@
 """`Model`: a network or function, and how to feed it and read its output."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 from gpujobs.errors import InputError, whole_number
 from gpujobs.kernels.frameworks import PRECISIONS
 from gpujobs.loaders.volumes.geometry import checked_spacing
+from gpujobs.loaders.volumes.intensity_text import checked_normalization
 from gpujobs.loaders.volumes.orientation import checked_orientation
 from gpujobs.log.stored import Keyed
 
-NORMALIZATIONS = ("zscore", "minmax")
 ACTIVATIONS = ("softmax", "sigmoid", "argmax")
 
 
@@ -28,7 +27,8 @@ class Model(Keyed):
             each member of an ensemble its own, or makes an ensemble of one source.
         weights_key: the key or prefix of the set to take, where the weights hold several that fit.
         normalize: `"zscore"` or `"minmax"`, by each channel of the whole volume; or intensities
-            `(low, high)`, which are clipped and mapped to 0..1.
+            `(low, high)`, which are clipped and mapped to 0..1; or steps, such as `"percentiles 1 99.8"`,
+            `"zscore nonzero per slice"` or `"clip -1000 400, zscore"`, with semicolons between channels.
         activation: `"softmax"`, `"sigmoid"` or `"argmax"`, applied after blending.
         precision: `"fp32"`, `"bf16"` or `"fp16"`, for the model's own arithmetic.
         tta: average over mirror images of the input.
@@ -55,7 +55,7 @@ class Model(Keyed):
     source: Any
     _: KW_ONLY
     weights: Any = None
-    normalize: str | tuple[float, float] | None = None
+    normalize: Any = None
     activation: str | None = None
     precision: str = "fp32"
     tta: bool | None = None
@@ -106,21 +106,6 @@ def _is_none(value: object) -> bool:
     return isinstance(value, str) and value.lower() == "none"
 
 
-def _choose(name: str, value: object, choices: Sequence[str], more: str = "") -> None:
+def _choose(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}{more}, not {value!r}")
-
-
-def checked_normalization(value: Any) -> str | tuple[float, float]:
-    if isinstance(value, str):
-        _choose("normalize", value, (*NORMALIZATIONS, "none"), " or intensities (low, high)")
-        return value
-    try:
-        low, high = map(float, value)
-    except (TypeError, ValueError):
-        raise InputError(
-            f"normalize must be zscore, minmax or intensities (low, high), not {value!r}"
-        ) from None
-    if not (low < high and math.isfinite(high - low)):
-        raise InputError(f"normalize needs finite intensities with low below high, not ({low:g}, {high:g})")
-    return low, high
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

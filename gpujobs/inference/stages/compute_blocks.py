@@ -62,7 +62,7 @@ class ComputeBlocks(Stage):
         run.save()
         with ThreadPoolExecutor(1, "gpujobs-sync") as background:
             try:
-                with closing(self._dispatcher.run(run.stage(GatherStatistics).scalings or [])) as joins:
+                with closing(self._dispatcher.run(run.stage(GatherStatistics).for_jobs(run))) as joins:
                     self._record(run, joins, background)
             except BaseException:
                 self._dispatcher.halt()

@@ -1,33 +1,120 @@
 """The stage in which the workers gather the whole volume's statistics, for normalising it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import base64
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.loaders.volumes import normalize
+from gpujobs.loaders.volumes import Volume, normalize
+from gpujobs.loaders.volumes.body import body_of
+from gpujobs.loaders.volumes.intensity import Normalization
+from gpujobs.loaders.volumes.moments import Moments, box_groups
+from gpujobs.loaders.volumes.step_scaling import StepScaling
+from gpujobs.loaders.volumes.step_statistics import fitted
+from gpujobs.log.files import atomic
 from gpujobs.log.stored import read_record
+
+_MOST_ROWS_SENT = 64
+"""A table for more slices lies in a file, and doesn't travel with every job."""
 
 
 @dataclass
 class GatherStatistics(Stage):
     scalings: list[normalize.Scaling] | None = None
     """One for each time point."""
+    step_statistics: list[dict[str, str]] | None = None
+    """In their place for a list of steps: each table's float64 in Base64, under "CHANNEL STEP"."""
 
     @classmethod
     def read(cls, records: Mapping[str, Any]) -> Self:
-        return cls([read_record(normalize.Scaling, each) for each in records.get("scalings") or ()] or None)
+        scalings = [read_record(normalize.Scaling, each) for each in records.get("scalings") or ()]
+        return cls(scalings or None, records.get("step_statistics"))
 
     def is_done(self) -> bool:
-        return self.scalings is not None
+        return self.scalings is not None or self.step_statistics is not None
 
     def run(self, run: VolumeRun) -> None:
         volume, method, scalings = run.context.volume, run.pool.model.options.normalize, []
+        if isinstance(method, Normalization):
+            self.step_statistics = [_gathered(run, *each) for each in enumerate(_unfitted(run, method))]
+            return
         for time in range(volume.times or 1):
-            totals = [normalize.Moments()] * volume.channels
-            groups = normalize.box_groups(volume.shape) if isinstance(method, str) else ()
-            for done in run.pool.in_order(normalize.measure, ((volume, time, boxes) for boxes in groups)):
-                totals = [total + part for total, part in zip(totals, done.value, strict=True)]
-                run.reporter.credit(done, 0, {"read": done.end - done.start})
+            totals = [Moments()] * volume.channels
+            groups = box_groups(volume.shape) if isinstance(method, str) else ()
+            for parts in _in_order(run, normalize.measure, ((volume, time, boxes) for boxes in groups)):
+                totals = [total + part for total, part in zip(totals, parts, strict=True)]
             scalings.append(normalize.scaling_for(method, totals))
         self.scalings = scalings
+
+    def for_jobs(self, run: VolumeRun) -> Sequence[normalize.AnyScaling]:
+        """One for each time point. The files that they refer to are made again if they are gone."""
+        if not isinstance(steps := run.pool.model.options.normalize, Normalization):
+            return self.scalings or []
+        return [
+            replace(scaling, tables=dict(_read_table(run, *entry) for entry in record.items()))
+            for scaling, record in zip(_unfitted(run, steps), self.step_statistics or [], strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class _InFile:
+    """An array of which each worker reads the part that it needs."""
+
+    path: Path
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.array(np.load(self.path, mmap_mode="r")[index])
+
+    def write(self, array: np.ndarray) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(self.path, durable=True) as partial, open(partial, "wb") as file:
+            np.save(file, array)
+
+
+def _in_order(run: VolumeRun, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+    for done in run.pool.in_order(function, jobs):
+        run.reporter.credit(done, 0, {"read": done.end - done.start})
+        yield done.value
+
+
+def _unfitted(run: VolumeRun, steps: Normalization) -> list[StepScaling]:
+    volume = run.context.volume
+    scaling, times = StepScaling.of(steps, volume, run.grid.forward), range(volume.times or 1)
+    if not steps.needs_body:
+        return [scaling for _ in times]
+    files = [_InFile(run.scratch.absolute() / f"body-{time}.npy") for time in times]
+    list(_in_order(run, _write_body, ((volume, t, files[t]) for t in times if not files[t].path.exists())))
+    return [replace(scaling, body=file) for file in files]
+
+
+def _write_body(volume: Volume, time: int, file: _InFile) -> None:
+    file.write(body_of(volume, time))
+
+
+def _gathered(run: VolumeRun, time: int, scaling: StepScaling) -> dict[str, str]:
+    volume = normalize.NormalizedVolume(run.context.volume, time, resampler=run.grid.forward)
+    tables = fitted(volume, scaling, partial(_in_order, run), partial(_sendable, run)).tables
+    return {
+        f"{channel} {step}": base64.b64encode(table[:].astype("<f8").tobytes()).decode()
+        for (channel, step), table in tables.items()
+    }
+
+
+def _read_table(run: VolumeRun, key: str, text: str) -> tuple[tuple[int, int], Any]:
+    channel, step = map(int, key.split())
+    return (channel, step), _sendable(run, np.frombuffer(base64.b64decode(text), "<f8").reshape(-1, 2))
+
+
+def _sendable(run: VolumeRun, table: np.ndarray) -> np.ndarray | _InFile:
+    if len(table) <= _MOST_ROWS_SENT:
+        return table
+    file = _InFile(run.scratch.absolute() / f"slices-{hashlib.sha256(table.tobytes()).hexdigest()[:32]}.npy")
+    if not file.path.exists():
+        file.write(table)
+    return file

@@ -17,7 +17,7 @@ from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.loaders.volumes import Volume, Writer
 from gpujobs.loaders.volumes.geometry import ModelGrid
-from gpujobs.loaders.volumes.normalize import NormalizedVolume, Scaling
+from gpujobs.loaders.volumes.normalize import AnyScaling, NormalizedVolume
 
 
 class Computed(NamedTuple):
@@ -77,7 +77,7 @@ class BlockJob:
     assignment: Assignment
     context: JobContext
     units: dict[int, Unit]
-    scalings: dict[int, Scaling]
+    scalings: dict[int, AnyScaling]
     """Only those of its units' time points."""
     joins: dict[int, Join]
     parcels: list[Parcel]

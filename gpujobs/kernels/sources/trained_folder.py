@@ -13,6 +13,7 @@ from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import PYTORCH
 from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.loaders.volumes.geometry import Geometry
+from gpujobs.loaders.volumes.normalize import Normalize
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
@@ -45,7 +46,7 @@ class Description(Keyed):
 
     architecture: Architecture | None
     """None for the user's own model."""
-    normalize: str | tuple[float, float] | None
+    normalize: Normalize
     activation: str
     window: tuple[int, ...] | None = None
     """The size of a segmentation's training crops."""

@@ -3,75 +3,25 @@
 Inference and training both go through this module, so that they give a model the same values.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.boxes import Box, blocks, cells, extent, overlap, whole, within
+from gpujobs.loaders.volumes.body import body_of
+from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, within
+from gpujobs.loaders.volumes.intensity import Normalization
+from gpujobs.loaders.volumes.intensity_text import checked_normalization
+from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.resampling import Resampler, pieces
+from gpujobs.loaders.volumes.step_scaling import StepScaling
+from gpujobs.loaders.volumes.step_statistics import fitted
 from gpujobs.loaders.volumes.volume import Volume
 
-Normalize = str | tuple[float, float] | None
-# The same boxes and groups for every format and device list, so that the sums round alike.
-_SIDE = {2: 1024, 3: 128}
-_BOXES_IN_A_GROUP = 8
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The statistics of one channel's finite values. Those of parts add up to those of the whole."""
-
-    count: int = 0
-    mean: float = 0.0
-    squares: float = 0.0
-    """The sum of squared distances from the mean, which unlike that of squares doesn't cancel."""
-    low: float = np.inf
-    high: float = -np.inf
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> Self:
-        flat = values.astype(np.float64, order="C").ravel()
-        with np.errstate(invalid="ignore"):  # the sum of both infinities
-            if values.dtype.kind == "f" and not np.isfinite(flat.sum()):
-                flat = flat[np.isfinite(flat)]
-        if not flat.size:
-            return cls()
-        mean, low, high = float(flat.mean()), float(flat.min()), float(flat.max())
-        flat -= mean
-        return cls(flat.size, mean, float(np.square(flat, out=flat).sum()), low, high)
-
-    def __add__(self, other: "Moments") -> "Moments":
-        if not (self.count and other.count):
-            return self if self.count else other
-        count, gap = self.count + other.count, other.mean - self.mean
-        return Moments(
-            count,
-            self.mean + gap * other.count / count,
-            self.squares + other.squares + gap**2 * self.count * other.count / count,
-            min(self.low, other.low),
-            max(self.high, other.high),
-        )
-
-    def shift_and_scale(self, method: str) -> tuple[float, float]:
-        """A channel that is constant becomes zero."""
-        if not self.count or self.low == self.high:
-            return (self.low if self.count else 0.0), 1.0
-        if method == "zscore":
-            return self.mean, (self.squares / self.count) ** 0.5
-        return self.low, self.high - self.low
-
-
-def box_groups(shape: Sequence[int]) -> Iterator[list[Box]]:
-    """The parts of a volume to `measure`, whose moments must be added in this order."""
-    everything = whole(shape)
-    boxes = (overlap(cell, everything) for _, cell in cells(everything, [_SIDE[len(shape)]] * len(shape)))
-    while group := list(itertools.islice(boxes, _BOXES_IN_A_GROUP)):
-        yield group
+Normalize = str | tuple[float, float] | Normalization | None
 
 
 def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
@@ -86,8 +36,9 @@ class Scaling:
 
     channels: tuple[tuple[float, float], ...] = ()
     clip: bool = False
+    padding: ClassVar[str] = "zeros"
 
-    def apply(self, xp: Any, values: Any, out: Any) -> None:
+    def apply(self, xp: Any, values: Any, out: Any, box: Box = ()) -> None:
         """Fill the float32 `out` from `values` of any dtype; both are (C, ...)."""
         if not self.channels:
             out[...] = values
@@ -104,8 +55,14 @@ class Scaling:
         if self.clip:
             xp.clip(out, 0, 1, out=out)
 
+    def finish(self, xp: Any, values: Any, box: Box) -> None:
+        """Nothing follows resampling."""
 
-def scaling_for(normalize: Normalize, moments: Sequence[Moments]) -> Scaling:
+
+AnyScaling = Scaling | StepScaling
+
+
+def scaling_for(normalize: str | tuple[float, float] | None, moments: Sequence[Moments]) -> Scaling:
     if isinstance(normalize, tuple):
         return Scaling(((normalize[0], normalize[1] - normalize[0]),) * len(moments), clip=True)
     return Scaling(tuple(each.shift_and_scale(normalize) for each in moments) if normalize else ())
@@ -117,9 +74,9 @@ class NormalizedVolume:
 
     volume: Volume
     time: int = 0
-    scaling: Scaling = Scaling()
+    scaling: AnyScaling = Scaling()
     resampler: Resampler | None = None
-    """Boxes are on its grid. Values are normalised first."""
+    """Boxes are on its grid. Values are normalised first, but for the steps that follow `Resample`."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -136,54 +93,85 @@ class NormalizedVolume:
         return self.volume.read(self.resampler.needs(inside) if self.resampler else inside, self.time)
 
     def prepare(self, xp: Any, stored: Any, box: Box, out: Any = None) -> Any:
-        """From what `read` gave to normalised float32 values for all of `box`, zero outside the volume."""
+        """From what `read` gave to normalised float32 values for all of `box`, padded outside the volume."""
         inside = self._inside(box)
-        padded = extent(inside) != extent(box)
+        padded = inside != box
         if out is None:
             out = (xp.zeros if padded else xp.empty)((len(stored), *extent(box)), np.float32)
-        if self.resampler is None or self.resampler.is_identity:
-            self.scaling.apply(xp, stored, out[:, *within(inside, box)] if padded else out)
+        if not padded or self.scaling.padding == "zeros":
+            self._fill(xp, stored, inside, out[:, *within(inside, box)] if padded else out)
             return out
-        have = self.resampler.needs(inside)
-        finer = max(1, math.prod(axis.step for axis in self.resampler.axes))
-        for piece in pieces(inside, len(stored) * finer):
-            needed = self.resampler.needs(piece)
-            values = xp.empty((len(stored), *extent(needed)), np.float32)
-            self.scaling.apply(xp, stored[:, *within(needed, have)], values)
-            with np.errstate(invalid="ignore"):  # beside an infinity
-                out[:, *within(piece, box)] = self.resampler(xp, values, needed, piece)
+        values = self.prepare(xp, stored, inside)
+        for axis, (indices, part) in enumerate(zip(self._mirrored(box), inside, strict=True)):
+            values = xp.take(values, xp.asarray(indices - part.start), 1 + axis)
+        out[...] = values
         return out
+
+    def _fill(self, xp: Any, stored: Any, box: Box, out: Any) -> None:
+        if self.resampler is None or self.resampler.is_identity:
+            self.scaling.apply(xp, stored, out, box)
+        else:
+            have = self.resampler.needs(box)
+            for piece in pieces(box, len(stored) * self.finer):
+                needed = self.resampler.needs(piece)
+                values = xp.empty((len(stored), *extent(needed)), np.float32)
+                self.scaling.apply(xp, stored[:, *within(needed, have)], values, needed)
+                with np.errstate(invalid="ignore"):  # beside an infinity
+                    out[:, *within(piece, box)] = self.resampler(xp, values, needed, piece)
+        self.scaling.finish(xp, out, box)
+
+    @property
+    def finer(self) -> float:
+        """The stored voxels for each of the model's, and at least 1."""
+        return max(1, math.prod(axis.step for axis in self.resampler.axes)) if self.resampler else 1
 
     def values(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
         """`read` and `prepare` in one. An `out` must hold zeros."""
         return self.prepare(np, self.read(box), box, out)
 
     def _inside(self, box: Box) -> Box:
-        return overlap(box, whole(self.shape))
+        """The part of the volume that the values of a box come from."""
+        inside = overlap(box, whole(self.shape))
+        if self.scaling.padding == "zeros" or inside == box:
+            return inside
+        return tuple(slice(int(each.min()), int(each.max()) + 1) for each in self._mirrored(box))
+
+    def _mirrored(self, box: Box) -> list[np.ndarray]:
+        """Along each axis, the voxels that stand for those of a box."""
+        indices, mode = [], self.scaling.padding
+        for part, length in zip(box, self.shape, strict=True):
+            before, after = max(0, -part.start), max(0, part.stop - length)
+            padded = np.pad(np.arange(length), (before, after), mode)  # type: ignore[call-overload]
+            indices.append(padded[part.start + before : part.stop + before])
+        return indices
 
 
-def normalized(volume: Volume, normalize: Normalize) -> NormalizedVolume:
+def normalized(volume: Volume, normalize: Any, resampler: Resampler | None = None) -> NormalizedVolume:
     """For training: the volume with the scaling that inference would find for it."""
-    if volume.header.marks_missing:
+    unset = normalize is None or (isinstance(normalize, str) and not normalize)
+    normalize = "none" if unset else checked_normalization(normalize)
+    # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
+    if volume.header.marks_missing or (isinstance(normalize, Normalization) and volume.dtype.kind == "f"):
         refuse_not_finite(volume)
-    if normalize is None or (isinstance(normalize, str) and normalize in ("none", "")):
-        return NormalizedVolume(volume)
+    if isinstance(normalize, Normalization):
+        return with_steps(volume, normalize, resampler)
+    if normalize == "none":
+        return NormalizedVolume(volume, resampler=resampler)
     moments = [Moments()] * volume.channels
     if isinstance(normalize, str):
-        if normalize not in ("zscore", "minmax"):
-            raise InputError(
-                f"normalize must be 'zscore', 'minmax' or intensities (low, high), not {normalize!r}"
-            )
         parts = [measure(volume, 0, boxes) for boxes in box_groups(volume.shape)]
         moments = [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
-        # In inference a NaN spoils only the voxels near it. In training it would spoil every weight.
         if any(channel.count < math.prod(volume.shape) for channel in moments):
             raise not_finite(volume)
-    elif np.shape(normalize) == (2,) and -math.inf < normalize[0] < normalize[1] < math.inf:
-        normalize = float(normalize[0]), float(normalize[1])
-    else:
-        raise InputError(f"normalize needs finite intensities with low below high, not {normalize!r}")
-    return NormalizedVolume(volume, scaling=scaling_for(normalize, moments))
+    return NormalizedVolume(volume, 0, scaling_for(normalize, moments), resampler)
+
+
+def with_steps(volume: Volume, steps: Normalization, resampler: Resampler | None = None) -> NormalizedVolume:
+    """The first time point, with statistics that this process gathers."""
+    scaling = StepScaling.of(steps, volume, resampler)
+    scaling = replace(scaling, body=body_of(volume, 0) if steps.needs_body else None)
+    plain = NormalizedVolume(volume, resampler=resampler)
+    return replace(plain, scaling=fitted(plain, scaling))
 
 
 def refuse_not_finite(volume: Volume) -> None:
