@@ -42,7 +42,7 @@ def add_normalize(group: Any) -> None:
     )
 
 
-def normalization(args: argparse.Namespace) -> Any:
-    from gpujobs.loaders.volumes.intensity_text import checked_normalization
+def normalization(args: argparse.Namespace) -> str | tuple[float, float] | None:
+    from gpujobs.loaders.volumes.intensity_text import checked_normalization, stored_form
 
-    return None if args.normalize is None else checked_normalization(" ".join(args.normalize))
+    return None if args.normalize is None else stored_form(checked_normalization(" ".join(args.normalize)))

@@ -7,6 +7,8 @@ from pathlib import Path
 from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import InputError
 from gpujobs.inference.stages.base import VolumeRun
+from gpujobs.loaders.volumes.body import body_bytes
+from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.text import size
 
 
@@ -23,12 +25,20 @@ class ResourceEstimate:
             "the result": sum(writer.nbytes for writer in results.writers) * results.in_memory,
         }
         """The bytes of this host's memory, by what they are for."""
+        steps, times, mask = run.pool.model.options.normalize, run.domain.volume.times or 1, 0
+        if isinstance(steps, Normalization) and steps.needs_body:
+            mask, besides = body_bytes(run.grid.turn.shape)
+            # One worker makes each time point's, before any of them holds a block.
+            making = min(len(run.pool.engine.workers), times) * (mask + besides) * local
+            self.memory["the body's mask"] = max(0, making - self.memory["the workers"])
         self._disks: dict[int, tuple[Path, Counter[str]]] = {}
         for writer in results.writers:
             for folder, nbytes in writer.disk_needs():
                 self._add(folder, "the result", nbytes)
         if not local and plan.lag:  # a cluster's workers pass shards in files
             self._add(run.run_dir.path, "scratch", min(plan.count, 2 * busy + 1) * plan.shard_bytes)
+        if mask and not any(run.scratch.glob("body-*.npy")):
+            self._add(run.run_dir.path, "the body's mask", mask * times)
         if not any(run.scratch.glob("volume-*.npy")):  # as an earlier attempt would have left
             copies = sum(each.staging_bytes(local=local) for each in inputs)
             self._add(run.run_dir.path, "the unpacked input", copies)

@@ -106,10 +106,13 @@ def _parsed(given: str) -> Normalization:
     text = re.sub("[\u2018\u2019\u201c\u201d\ufeff\u200b]", "", re.sub("[\u2010-\u2015\u2212]", "-", text))
     for spelling, word in _SPELLINGS.items():
         text = re.sub(rf"(?<![a-z_])(?:{spelling})(?![a-z_])", word, text)
+    text = re.sub(r"(?<=\d)_(?=\d)", "", text)
+    if re.search(rf"zscore ?, ?{_NUMBER}", text):
+        raise InputError(f"normalize needs 'zscore MEAN STD' or 'zscore, range LOW HIGH', not {given!r}")
     paddings = set(re.findall(padding := r"\bpad[ :=]+([a-z]+)", text))
     if len(paddings) > 1:
         raise InputError(f"normalize has one padding for all channels, not {given!r}")
-    channels = re.split(r"[;/|]", re.sub(padding, "none", text.strip("; ")))
+    channels = re.split(r"[;/|]", re.sub(padding, "", text).strip(";, ") or "none" * len(paddings))
     if not all(map(_TOKEN.search, channels)):
         raise InputError(
             f"normalize has no step for a channel in {given!r}; write none to leave one as it is"
@@ -118,7 +121,7 @@ def _parsed(given: str) -> Normalization:
 
 
 def _steps(text: str, given: str) -> tuple[Step, ...]:
-    """A step's name begins it, so a comma before it is needed only where "none" could be a number."""
+    """A step's name begins it, so commas are only for the reader."""
     phrases: list[list[str]] = []
     for token in _TOKEN.findall(text):
         word = token.replace("_", " ")
