@@ -22,6 +22,8 @@ def check_destination(out: Path, domain: Domain) -> None:
     # A table is held to the same rules of folders and permissions as the array that it is made from.
     array = out.with_name(f"{out.name}.npy") if is_table(out) else out
     writer = plan_result(array, domain.trial_spec(out), domain.volume, "check")
+    for path in writer.beside:
+        refuse_overwriting(path, domain.inputs)
     if lost := writer.lost_geometry():
         note(f"{out.name} can't keep {domain.volume.name}'s {lost}")
     if is_table(out) and out.is_dir():
@@ -55,6 +57,10 @@ class Results:
         self.writers = tuple(
             _writer(path, spec, domain, token) for path, spec in zip(self.arrays, self.specs, strict=True)
         )
+        self.beside = [path for writer in self.writers for path in writer.beside]
+        """The data files of results with a detached header."""
+        for path in self.beside:
+            refuse_overwriting(path, domain.inputs)
         self.hidden = [path for writer in self.writers for path in writer.paths]
         """The files in which the arrays grow."""
 
@@ -71,8 +77,9 @@ class Results:
         return [result_stamp(path) for path in self.arrays]
 
     def contents(self) -> list[str]:
-        """Identify what is inside those that are folders."""
-        return [folder_stamp(path)[0] for path in self.arrays if path.is_dir()]
+        """Identify what is inside those that are folders, and the files beside them."""
+        folders = [folder_stamp(path)[0] for path in self.arrays if path.is_dir()]
+        return folders + [str(result_stamp(path)) for path in self.beside]
 
     def edited_since(self, record: Path) -> bool:
         """Whether anything inside them is newer than that file."""

@@ -51,6 +51,16 @@ FORMATS = (
     Format("npz", ".npz", "npz.NpzWriter"),
     Format("nifti", ".nii .nii.gz", "nifti.NiftiWriter", "nibabel", has_datasets=False),
     Format("tiff", ".ome.tif .ome.tiff .ome.btf .tif .tiff .btf", "tiff.TiffWriter", "tifffile"),
+    Format("nrrd", ".seg.nrrd .nrrd .nhdr", "nrrd.NrrdWriter", "nrrd", has_datasets=False),
+    Format("metaimage", ".mha .mhd", "metaimage.MetaImageWriter", "SimpleITK", has_datasets=False),
+    Format("mgh", ".mgz .mgh .mgh.gz", "mgh.MghWriter", "nibabel", has_datasets=False),
+    Format(
+        "mrc",
+        ".mrc .mrcs .rec .st .ali .map .ccp4 .mrc.gz .map.gz",
+        "mrc.MrcWriter",
+        "mrcfile",
+        has_datasets=False,
+    ),
     Format("hdf5", ".h5 .hdf5 .hdf", "hdf5.Hdf5Writer", "h5py"),
     Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS),
 )

@@ -12,8 +12,7 @@ import nibabel
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.compressed import CompressedArray, write_gzip
-from gpujobs.loaders.volumes.lazy import LazyArray
+from gpujobs.loaders.volumes.compressed import CompressedArray, gzip_or_none, read_bytes
 from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source, lengths
@@ -82,16 +81,14 @@ def _affine(nifti: Any, unit: str) -> tuple[float, ...] | None:
 
 
 def _parse(path: Path) -> tuple[Any, bool]:
-    """The header, and whether the file is compressed: browsers unpack downloads and keep their names."""
-    with open(path, "rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-        file.seek(0)
-        block = (gzip.GzipFile(fileobj=file) if compressed else file).read(nibabel.Nifti2Header.sizeof_hdr)
+    """The header, and whether the file is compressed."""
+    codec = gzip_or_none(path)
+    block = read_bytes(path, codec, 0, nibabel.Nifti2Header.sizeof_hdr)
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if kind.may_contain_header(block):
             header = kind(block[: kind.sizeof_hdr], check=False)
             header.check_fix(logger=_QUIET)
-            return header, compressed
+            return header, bool(codec)
     raise ValueError("it has no NIfTI header")
 
 
@@ -132,28 +129,16 @@ class NiftiWriter(FileWriter):
         if "nifti" in like.header.style and like.keeps_space:
             _copy_frame(header, like.header.style["fields"], spec.origin)
         else:
-            self._describe_frame(header, spec.origin)
+            self._describe_frame(header)
             if self.timing:
                 _describe_time(header, self.timing)
         self.header = header.binaryblock + bytes(4)
 
-    def _describe_frame(self, header: Any, origin: tuple[int, ...]) -> None:
+    def _describe_frame(self, header: Any) -> None:
         """The array keeps its order, and the affine says which of its axes is x, y and z."""
-        rank = len(self.space)
-        affine = np.eye(4)
-        if self.affine is not None:
-            affine = np.reshape(self.affine, (4, 4))
+        affine = self.world_frame(self.space)
+        if self.affine is not None or (self.spacing and self.unit in METRES):
             header.set_xyzt_units("mm")
-        elif self.spacing is None:
-            affine[: len(origin), 3] = origin
-        else:
-            letters = self.space + "".join(set("XYZ") - set(self.space))
-            world = ["XYZ".index(letter) for letter in letters]
-            scale = METRES.get(self.unit or "", 1e-3) / 1e-3
-            affine[:3, :3] = 0
-            affine[world, range(3)] = (*np.multiply(self.spacing, scale), 1)[:3]
-            affine[world[:rank], 3] = np.multiply(self.offset, scale)
-            header.set_xyzt_units("mm" if self.unit in METRES else "unknown")
         header.set_qform(affine, "aligned")
         header.set_sform(affine, "aligned")
 
@@ -165,14 +150,6 @@ class NiftiWriter(FileWriter):
         header, _ = _parse(path)
         shape = tuple(map(int, header.get_data_shape()))
         return RawArray(path, header.get_data_offset(), shape, header.get_data_dtype(), fortran=True)
-
-    def _pack(self, destination: Path) -> None:
-        write_gzip(self.path, destination)
-
-    def open_finished(self) -> Any:
-        if self.packed:
-            return LazyArray(read_header(self.out, None)[0], self.stored_axes, self.axes)
-        return super().open_finished()
 
 
 def _describe_time(header: Any, timing: Timing) -> None:

@@ -1,12 +1,13 @@
 """TIFF: plain stacks, ImageJ hyperstacks and OME-TIFF. Results are contiguous, to be filled in place."""
 
+import json
 import logging
 import math
 import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,23 @@ import numpy as np
 import tifffile
 
 from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.boxes import Box, blocks
 from gpujobs.loaders.volumes.geotiff import moved_tags
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.missing import with_attributes
-from gpujobs.loaders.volumes.raw import RawArray
-from gpujobs.loaders.volumes.source import Header, Source
+from gpujobs.loaders.volumes.raw import RawArray, reserve
+from gpujobs.loaders.volumes.source import OWN_KEY, OWN_VERSION, Header, Source
 from gpujobs.loaders.volumes.tiff_geometry import (
     Calibration,
     imagej_metadata,
     ome_metadata,
+    own_record,
     position_tags,
     read_geometry,
 )
 from gpujobs.loaders.volumes.tiff_pages import TiffPages
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
+from gpujobs.loaders.volumes.writer import Directionless, FileWriter, ResultSpec
 
 _IMAGEJ_TYPES = {"uint8", "uint16", "float32"}
 _OME_TYPES = _IMAGEJ_TYPES | {"int8", "int16", "int32", "uint32", "float64"}
@@ -116,7 +119,7 @@ def _letters(axes: str, shape: tuple[int, ...]) -> str:
     return "".join(letters)
 
 
-class TiffWriter(FileWriter):
+class TiffWriter(Directionless, FileWriter):
     """An ImageJ input gives an ImageJ result, any other OME-TIFF. What they can't hold is a plain stack."""
 
     holds_tables = False
@@ -126,36 +129,38 @@ class TiffWriter(FileWriter):
         named_ome = ".ome." in out.name.lower()
         if self.dtype.kind == "b" or (named_ome and self.dtype.name not in _OME_TYPES):
             raise InputError(f"{out.name} can't hold {self.dtype}: choose another dtype, or write .npy")
-        self.big = self.nbytes + math.prod(self.shape[:-2]) * _PAGE_HEADER_BYTES > 2**32 - 2**25
+        # TIFF always calls its last two axes Y and X, so a scan that is named X, Y, Z is stored transposed.
+        space = self.ordered("ZYX")
+        self.letters = dict(zip(space, "ZYX"[-len(space) :], strict=True))
+        self.stored_axes = self.axes[: -len(space)] + space
+        self.transposed = space != self.space
+        pages = math.prod(self.stored_shape[:-2])
+        self.big = self.nbytes + pages * _PAGE_HEADER_BYTES > 2**32 - 2**25
         self.big |= out.suffix.lower() == ".btf"
-        # The array keeps its order, and TIFF always calls the last two axes Y and X.
-        self.letters = dict(zip(self.space, "ZYX"[-len(self.space) :], strict=True))
         suits_imagej = self.dtype.name in _IMAGEJ_TYPES and not self.big
         style, named = like.header.style, dict(zip(like.header.axes or "", like.axes, strict=False))
-        same_plane = (named.get("Y"), named.get("X")) == tuple(self.space[-2:])
+        same_plane = (named.get("Y"), named.get("X")) == tuple(space[-2:])
         self.resolution = like.header.resolution if same_plane else None
-        corner = (spec.origin or (0, 0))[-2:]
+        corner = [self.corner[self.space.index(letter)] for letter in space[-2:]]
         self.map_tags = moved_tags(style.get("geotiff", {}), *corner) if same_plane else []
         # Readers of the other two kinds drop axes of length 1, and those of maps read one page.
         if not named_ome and (1 in self.shape or self.dtype.name not in _OME_TYPES or self.map_tags):
             self.kind = "plain"
         elif like.header.style.get("tiff") == "imagej" and suits_imagej and not named_ome:
             self.kind = "imagej"
-            order = ("T", *self.space[:-2], "C", *self.space[-2:])
+            order = ("T", *space[:-2], "C", *space[-2:])
             self.stored_axes = "".join(letter for letter in order if letter in self.axes)
         else:
             self.kind = "ome"
 
     def lost_geometry(self) -> str | None:
-        if self.affine and not np.array_equal(np.reshape(self.affine, (4, 4))[:3, :3], np.eye(3)):
-            names = "".join(self.letters.values())
-            return f"orientation, and calls its axes {self.space} by the names {names}; a .nii keeps both"
         return None if self.map_tags else super().lost_geometry()
 
     def _lay_out(self, path: Path) -> None:
         axes = "".join(self.letters.get(a, a) for a in self.stored_axes)
         sizes, origin = (
-            dict(zip(self.letters.values(), v or (), strict=False)) for v in (self.spacing, self.offset)
+            {name: v[self.space.index(a)] for a, name in self.letters.items() if v}
+            for v in (self.spacing, self.offset)
         )
         calibration, resolution, unit = Calibration(sizes, origin, self.unit, self.timing), None, "none"
         if self.kind == "ome":
@@ -172,7 +177,7 @@ class TiffWriter(FileWriter):
         if self.resolution:
             resolution, unit = self.resolution[:2], self.resolution[2]
         tags = self.map_tags or (position_tags(origin, unit) if self.resolution else [])
-        bands = self.map_tags and self.kind == "plain" and axes.endswith("CYX") and self.shape[-3] > 1
+        bands = self.map_tags and self.kind == "plain" and axes.endswith("CYX") and self.stored_shape[-3] > 1
         kind = {"bigtiff": self.big, "imagej": self.kind == "imagej", "ome": self.kind == "ome"}
         with tifffile.TiffWriter(path, **kind) as writer:
             writer.write(
@@ -184,10 +189,53 @@ class TiffWriter(FileWriter):
                 extratags=tags,
                 resolution=resolution,
                 resolutionunit=unit,
+                software=self._own_record(),
             )
+
+    def _own_record(self) -> str | None:
+        """For the tag Software, which a program that edits the image replaces: it can't go stale."""
+        if not (self.affine or self.transposed):
+            return None
+        affine = self.affine and self.world_frame("".join(self.letters)).ravel().tolist()
+        return f"{OWN_KEY} {json.dumps({'version': OWN_VERSION, 'affine': affine})}"
 
     def _locate(self, path: Path) -> RawArray:
         # Reading the first page alone, and not the series, keeps this quick for a deep stack.
         with tifffile.TiffFile(path) as file:
             page = file.pages.first
-            return RawArray(path, page.dataoffsets[0], self.stored_shape, page.dtype)
+            raw = RawArray(path, page.dataoffsets[0], self.stored_shape, page.dtype)
+            if self.transposed and not own_record(page.tags):
+                order = tuple(map(self.axes.index, self.stored_axes))
+                return _Untransposed(**vars(raw), order=order)
+            return raw
+
+    def finish(self) -> None:
+        self.packed = self.path.exists() and isinstance(self._raw, _Untransposed)
+        super().finish()
+        self.packed = False
+
+    def _pack(self, destination: Path) -> None:
+        self._lay_out(destination)
+        reserve(destination)
+        final = self._locate(destination)
+        for box in blocks(final.shape, self.dtype.itemsize):
+            final.write(box, self._raw.map()[box])
+
+
+@dataclass(frozen=True)
+class _Untransposed(RawArray):
+    """A result that the first release began, in the input's axis order, seen in the order of today's."""
+
+    order: tuple[int, ...] = ()
+    """The file's axis for each of ours."""
+
+    def _in_file(self) -> RawArray:
+        shape = tuple(self.shape[axis] for axis in np.argsort(self.order))
+        return RawArray(self.path, self.offset, shape, self.dtype)
+
+    def map(self, mode: Any = "r") -> np.ndarray:
+        return self._in_file().map(mode).transpose(self.order)
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        back = np.argsort(self.order)
+        self._in_file().write(tuple(box[axis] for axis in back), values.transpose(back))

@@ -1,5 +1,6 @@
 """Where a TIFF's pixels lie in space and time: OME's XML, ImageJ's description, or plain and GeoTIFF tags."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from gpujobs.loaders.volumes import geotiff
-from gpujobs.loaders.volumes.source import Header, lengths
+from gpujobs.loaders.volumes.source import OWN_KEY, Header, lengths, own_header
 from gpujobs.loaders.volumes.units import (
     LENGTH_NAMES,
     LENGTH_SYMBOLS,
@@ -70,7 +71,16 @@ def read_geometry(file: Any, index: int, axes: str) -> Header:
     offset = tuple(found.origin.get(letter, 0.0) for letter in axes)
     placed = offset if spacing and any(offset) else None
     unit = found.unit if spacing else None
-    return Header(axes, spacing, placed, unit, style=style, timing=found.timing, resolution=resolution)
+    affine = own_header(own_record(tags)).affine
+    return Header(
+        axes, spacing, placed, unit, None, affine, style, timing=found.timing, resolution=resolution
+    )
+
+
+def own_record(tags: Any) -> dict[str, Any]:
+    """What our results keep in the tag Software, for want of a standard place."""
+    program, _, record = str(tags.valueof("Software", "")).partition(" ")
+    return json.loads(record) if program == OWN_KEY else {}
 
 
 def _number(value: Any) -> float:

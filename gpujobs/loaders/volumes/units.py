@@ -35,6 +35,11 @@ TIME_NAMES = (
 )
 
 
+def millimetres(unit: str | None) -> float:
+    """In one `unit`. Scanners' formats take an unknown one for the millimetre."""
+    return METRES.get(unit or "", 1e-3) / 1e-3
+
+
 @dataclass(frozen=True)
 class Timing(Keyed):
     """The time between frames and that of the first."""
@@ -51,3 +56,8 @@ class Timing(Keyed):
         if not (0 < step < math.inf and math.isfinite(start)) or (step, start, unit) == (1, 0, None):
             return None
         return cls(float(step), float(start), unit)
+
+    def in_seconds(self) -> tuple[float, float]:
+        """The step and the start. An unknown unit is taken for the second."""
+        factor = SECONDS.get(self.unit or "", 1.0)
+        return self.step * factor, self.start * factor

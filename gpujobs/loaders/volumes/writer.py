@@ -12,12 +12,14 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes import npy
-from gpujobs.loaders.volumes.axes import arrange
+from gpujobs.loaders.volumes.axes import arrange, spatial
 from gpujobs.loaders.volumes.boxes import Box, explicit, extent
+from gpujobs.loaders.volumes.compressed import values_in, write_gzip
 from gpujobs.loaders.volumes.coordinates import voxel_size_attributes
+from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.raw import RawArray, reserve
 from gpujobs.loaders.volumes.source import OWN_VERSION
-from gpujobs.loaders.volumes.units import METRES
+from gpujobs.loaders.volumes.units import METRES, millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.files import PARTIAL_SUFFIX, sync
 
@@ -49,6 +51,10 @@ class Writer(ABC):
         self.axes = "".join(leading) + self.space
         self.shape = tuple(int(length or 0) for length in (*leading.values(), *spec.shape))
         self.stored_axes = self.axes
+        named = like.header.axes if like.keeps_space and not spec.table else None
+        self.names = dict(zip(self.space, spatial(named), strict=True)) if named else {}
+        """What the input's file calls the spatial axes, if it names them."""
+        self.corner = spec.origin or (0,) * len(self.space)
         self.spacing, self.offset = _placement(like, spec)
         self.unit, self.affine = like.header.unit, _moved_affine(like, spec)
         self.timing = like.header.timing if "T" in self.axes else None
@@ -57,6 +63,8 @@ class Writer(ABC):
         # Fifty characters of any script leave room for the rest in a name's 255 bytes.
         self.path = self.out.with_name(f".{self.out.name[:50]}.{token}{PARTIAL_SUFFIX}")
         self.paths = [self.path]
+        self.beside: list[Path] = []
+        """The finished result's other files."""
         if self.table and not self.holds_tables:
             raise InputError(f"{out.name} is an image file, but positions give a table: write .csv or .npy")
 
@@ -73,6 +81,30 @@ class Writer(ABC):
     def lost_geometry(self) -> str | None:
         """What the user would miss of the input's, in words. Nobody looks for any in NumPy's files."""
         return None if self.table or self.out.suffix.lower() in (".npy", ".npz") else self._special
+
+    def ordered(self, order: str) -> str:
+        """The spatial axes for a format that has them in a fixed `order`. Unnamed ones stay as they are."""
+        return "".join(sorted(self.names, key=lambda letter: order.index(self.names[letter]))) or self.space
+
+    def world_frame(self, space: str, lps: bool = False) -> np.ndarray:
+        """From indices along the axes `space` to millimetres, which are RAS unless `lps`.
+
+        A volume that has no place in a body keeps its own x, y and z, with their signs.
+        """
+        rank = len(space)
+        if self.affine is not None:
+            frame = np.reshape(self.affine, (4, 4)) * ([[-1], [-1], [1], [1]] if lps else 1) + 0.0
+        elif self.spacing is None:
+            frame = np.eye(4)
+            frame[:rank, 3] = [self.corner[self.space.index(letter)] for letter in space]
+            return frame
+        else:
+            letters = "".join(self.names.values()) or self.space
+            world = ["XYZ".index(letter) for letter in dict.fromkeys(letters + "XYZ")]
+            frame = np.diag([0.0, 0, 0, 1])
+            frame[world, range(3)] = (*np.multiply(self.spacing, millimetres(self.unit)), 1)[:3]
+            frame[world[:rank], 3] = np.multiply(self.offset, millimetres(self.unit))
+        return frame[:, [*map(self.space.index, space), *range(rank, 4)]]
 
     def for_all_axes(self) -> tuple[list[float], list[float]]:
         """The spacing and the offset, with those of time and channels too."""
@@ -142,6 +174,8 @@ class Writer(ABC):
 def _special_geometry(style: dict[str, Any]) -> str | None:
     if "geotiff" in style:
         return "place on the map; a .tif with the same axes does"
+    if "skewed" in style:
+        return "cell angles; an .mrc does"
     if style.get("coordinates") is False:
         return "coordinates; " + ("an .h5 does" if "hdf5" in style else "take them from the input")
     return None
@@ -172,15 +206,36 @@ def _moved_affine(like: Volume, spec: ResultSpec) -> list[float] | None:
     affine = like.affine
     if affine is None or spec.table:
         return None
+    if not (np.isfinite(affine).all() and affine[:3, : len(like.shape)].any(axis=0).all()):
+        return None  # a header that was never filled in, whose voxel sizes may still be good
     affine[:, 3] += affine[:, : len(spec.origin)] @ np.array(spec.origin, float)
     return affine.ravel().tolist()
+
+
+class Directionless(Writer):
+    """For a format whose axes are Z, Y and X in this order, and have sizes but no directions."""
+
+    def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
+        super().__init__(out, spec, like, token)
+        self.straight = True
+        """Whether sizes and an origin say all that the affine does."""
+        if self.affine is not None:
+            frame, rank = np.reshape(self.affine, (4, 4)), len(self.space)
+            steps = frame[:3, :rank]
+            along = steps > (1 - 1e-10) * np.linalg.norm(steps, axis=0)
+            self.straight = bool((along[:rank].sum(axis=1) == 1).all() and not frame[rank:3, 3].any())
+            if self.straight:  # as a NIfTI made from a stack is, whose first axis is z
+                self.names = dict(zip(self.space, ("XYZ"[i] for i in along.argmax(axis=0)), strict=True))
+
+    def lost_geometry(self) -> str | None:
+        return super().lost_geometry() if self.straight else "orientation; a .nii or .nrrd does"
 
 
 class FileWriter(Writer):
     """One file whose values are uncompressed and are written in place: a .npy, unless overridden."""
 
     packed = False
-    """Whether `_pack` has to turn the partial file into the final one."""
+    """Whether `_pack` has to turn the partial file into the final one: with gzip, unless overridden."""
 
     def __init__(self, out: Path, spec: ResultSpec, like: Volume, token: str) -> None:
         super().__init__(out, spec, like, token)
@@ -196,7 +251,7 @@ class FileWriter(Writer):
             return RawArray(path, *npy.parse_header(file))
 
     def _pack(self, destination: Path) -> None:
-        raise NotImplementedError
+        write_gzip(self.path, destination)
 
     @cached_property
     def _raw(self) -> RawArray:
@@ -214,11 +269,11 @@ class FileWriter(Writer):
 
     def exists(self) -> bool:
         try:
-            raw = self._locate(self.path)
+            raw, size = self._locate(self.path), self.path.stat().st_size
         except Exception:  # Whatever a library makes of a missing or damaged file, we start again.
             return False
-        fits = (raw.shape, raw.dtype) == (self.stored_shape, self.dtype)
-        return fits and self.path.stat().st_size >= raw.end
+        fits = (raw.shape, raw.dtype.newbyteorder("=")) == (self.stored_shape, self.dtype)
+        return fits and size >= raw.end
 
     def create(self) -> None:
         self.discard()
@@ -234,7 +289,10 @@ class FileWriter(Writer):
         sync(self.path)
 
     def peek(self) -> Any:
-        return arrange(self._raw.map(), self.stored_axes, self.axes)
+        return self._arranged(self._raw)
+
+    def _arranged(self, raw: RawArray) -> np.ndarray:
+        return arrange(raw.map(), self.stored_axes, self.axes)
 
     def finish(self) -> None:
         if self.path.exists() and self.packed:
@@ -249,7 +307,11 @@ class FileWriter(Writer):
             os.replace(self.path, self.out)
 
     def open_finished(self) -> Any:
-        return arrange(self._locate(self.out).map(), self.stored_axes, self.axes)
+        raw = self._locate(self.out)
+        if self.packed:
+            stream = values_in(self.out, "gzip", raw.offset, raw.shape, raw.dtype, raw.fortran)
+            return LazyArray(stream, self.stored_axes, self.axes)
+        return self._arranged(raw)
 
     def discard(self) -> None:
         for path in self.paths:

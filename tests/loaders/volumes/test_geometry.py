@@ -56,7 +56,7 @@ def test_spacing_origin_and_time_step_cross_formats_and_move_with_a_roi(write, o
     volume = write()
     order = -1 if write is nifti else 1
     store(out, noise((3, 2, 2, 2, 2)), volume, times=3, channels=2, origin=ROI[::order])
-    result = open_volume(out)
+    result, order = open_volume(out), 1 if out.endswith(".tif") else order
     scale, timing = METRES[result.header.unit] * 1e6, result.header.timing
     np.testing.assert_allclose(np.multiply(result.spacing, scale)[::order], [3, 0.5, 0.25], rtol=1e-6)
     corner = nibabel.load(out).affine[2::-1, 3] if out == "o.nii" else result.offset[::order]
@@ -78,9 +78,10 @@ def test_a_flipped_and_turned_scans_origin_is_measured_along_its_own_axes(out):
     nibabel.Nifti1Image(SERIES[0], affine).to_filename("v.nii")
     store(out, noise((1, 1, 2, 2, 2)), open_volume("v.nii"), origin=ROI)
     x, y, z = nibabel.affines.apply_affine(affine, ROI)
-    assert open_volume(out).offset == pytest.approx((-x, -z, y))
+    result = open_volume(out)
+    assert dict(zip(result.axes, result.offset, strict=True)) == pytest.approx({"X": -x, "Y": -z, "Z": y})
     lost = plan(out, ResultSpec((4, 6, 8), "f4"), open_volume("v.nii")).lost_geometry()
-    assert ("axes XYZ by the names ZYX" in str(lost)) == out.endswith("tif")
+    assert ("orientation" in str(lost)) == out.endswith("tif")
 
 
 def test_each_library_finds_the_geometry_in_its_standard_place():
