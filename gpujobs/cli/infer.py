@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_tiling(parser.add_argument_group("tiling (default: exact tiles, found by probing the model)"))
     group = parser.add_argument_group("input and result")
     group.add_argument("--axes", help="a letter of TCZYX for each axis, such as YXC")
-    group.add_argument("--dataset", metavar="NAME", help="the array to read, of a file with several")
+    group.add_argument("--dataset", metavar="NAME", help="the array or DICOM series to read, of several")
+    group.add_argument("--stack", action="store_true", help="a folder of 2-D images is one volume")
     group.add_argument("--mask", metavar="FILE", help="work only where this is not zero")
     group.add_argument("--roi", type=_roi, metavar="A:B,...", help="only this region, such as 0:100,:,50:")
     group.add_argument("--dtype", help="of the result, such as float16")
@@ -87,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
         args.batch_size,
         args.threads,
         args.fresh,
+        stack=args.stack,
     )
     return 1 if infer_files(_model(args), infer_options, args) else 0
 

@@ -36,13 +36,14 @@ def infer(
     cluster: Any = None,
     progress: bool | None = None,
     dataset: str | None = None,
+    stack: bool = False,
     dtype: Any = None,
     fresh: bool = False,
 ) -> Any:
     """Run a model over a volume on all devices. The device list changes the speed, never the answer.
 
     Args:
-        volume: an array, or the path of a .npy, .npz, Zarr, TIFF, NIfTI or HDF5 file.
+        volume: an array, or the path of a file, a Zarr store or a DICOM series.
         model: a `Model`, or anything that can be its source.
         device_list: GPU numbers or "cpu", one for each worker. By default, every GPU.
         tiling: `Windows`, `Tiles` or `Points`. By default `Tiles()`, or a trained model's own windows.
@@ -56,6 +57,7 @@ def infer(
         cluster: a Dask client, scheduler address or scheduler file, whose workers do the work.
         progress: show a progress bar and a summary on stderr.
         dataset: the array to read, of a file that holds several.
+        stack: take a folder or a list of 2-D images as the slices of one volume, in the order of their names.
         dtype: of the result. Whole numbers are rounded and clipped.
         fresh: ignore what `run_dir` holds.
 
@@ -63,7 +65,7 @@ def infer(
         `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
         position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
     """
-    options = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh)
+    options = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh, stack=stack)
     resolved = resolve(model, fingerprint=run_dir is not None)
     domain = open_domain(volume, options, resolved)
     with (
@@ -88,7 +90,9 @@ def multi_inference(
     `patch` can be left out for a model that states its size. If `pos` is a table's path, the voxels that it
     names are returned. Other options are those of `infer`.
     """
-    img = open_volume(img, axes=options.pop("axes", None), dataset=options.pop("dataset", None))
+    img = open_volume(
+        img, **{name: options.pop(name) for name in ("axes", "dataset", "stack") if name in options}
+    )
     predictions = infer(img, checkpoint, device_list, tiling=Points(pos, patch), **options)
     return predictions, read_positions(pos, img).voxels if isinstance(pos, str | os.PathLike) else pos
 

@@ -65,6 +65,6 @@ def _advice(volume: Volume) -> str | None:
     if volume.channels == 1 and re.search(r"_0\d{3}\.", volume.name):
         return (
             "a scan's channels must be stacked in one file, unless its files _0000, _0001 and so on are all "
-            "given: as a list in Python, or to a built-in network from gpujobs train"
+            "given: as a list in Python, or to a model whose folder states its channels"
         )
     return None

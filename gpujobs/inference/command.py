@@ -18,6 +18,7 @@ from gpujobs.inference.tiling import Points
 from gpujobs.inference.volume_run import dry_run, run_volume
 from gpujobs.inference.worker_shares import MOST_AT_ONCE
 from gpujobs.kernels.model import Model
+from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel, resolve
 from gpujobs.loaders.positions import read_table
 from gpujobs.loaders.volumes import open_volume, split_name
@@ -31,9 +32,20 @@ def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
     """Run the volumes of a parsed command line, print where each result is, and return how many failed."""
     key = key_of((model, replace(options, fresh=False, threads=None, batch_size=None)))
     table = getattr(options.tiling, "positions", None)
-    are_channels = partial(_are_channels, cache(partial(resolve, model, fingerprint=False)), options)
+    described = cache(partial(resolve, model, fingerprint=False))
+    are_channels, as_png = partial(_are_channels, described, options), partial(_as_png, described, options)
     known = [options.mask, *(str(name).partition(":")[0] for name in _each(model.source, model.weights))]
-    paths = OutputPaths(args.volumes, args.out, args.log_dir, key, table, are_channels, known)
+    paths = OutputPaths(
+        args.volumes,
+        args.out,
+        args.log_dir,
+        key,
+        table,
+        are_channels,
+        known,
+        stack=options.stack,
+        as_png=as_png,
+    )
     options = replace(options, inputs=paths.inputs)
     if isinstance(options.tiling, Points):  # read once, since one table may cover many volumes
         options = replace(options, tiling=replace(options.tiling, positions=read_table(table)))
@@ -53,20 +65,37 @@ def _each(*values: Any) -> list[Any]:
 
 
 def _are_channels(model: Callable[[], ResolvedModel], options: InferOptions, files: list[Path]) -> bool:
-    """Frames are numbered in the same way, so only if the model is known to need just that many."""
+    """Frames are numbered in the same way, so only if the model is known to need just that many.
+
+    A lone `_0000` only loses that ending from its result's name, which published models' tools leave out.
+    """
     trained = model().description
-    if not (trained and trained.architecture and trained.architecture.channels == len(files)):
+    if len(files) == 1:
+        return isinstance(trained, Recipe) and trained.channels is not None
+    if not (trained and trained.channels == len(files)):
         return False
     try:
-        return open_volume(files[0], axes=options.axes, dataset=options.dataset).channels == 1
+        return (
+            open_volume(files[0], axes=options.axes, dataset=options.dataset, stack=options.stack).channels
+            == 1
+        )
     except InputError:  # which is reported in its turn
         return True
+
+
+def _as_png(model: Callable[[], ResolvedModel], options: InferOptions) -> bool:
+    """Names are chosen before the model has run, and only labels are sure to be one channel of integers."""
+    postprocess = model().postprocess(options.dtype)
+    fits = options.dtype in (None, "uint8", "uint16") and all(
+        0 <= n < 2**16 for n in postprocess.labels or ()
+    )
+    return fits and postprocess.channels(2) == 1
 
 
 def _infer_one(
     pool: ModelPool, paths: OutputPaths, options: InferOptions, args: Namespace, source: Path
 ) -> None:
-    domain = open_domain(paths.channels.get(source, source), options, pool.model, among_many=paths.several)
+    domain = open_domain(paths.to_open(source), options, pool.model, among_many=paths.several)
     out, run_dir = paths.of(source)
     if args.dry_run:
         if args.out is None or paths.folder:  # a new folder will be on its parent's disk

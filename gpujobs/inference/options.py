@@ -23,6 +23,7 @@ class InferOptions(Keyed):
     batch_size: int | None = None
     threads: int | None = None
     fresh: bool = False
+    stack: bool = field(default=False, kw_only=True)
     inputs: frozenset[str] = field(default=frozenset(), repr=False)
     """The real paths of other files that the command reads."""
 

@@ -11,7 +11,8 @@ from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import Domain, is_table
 from gpujobs.inference.planning.layout import Layout
 from gpujobs.loaders.volumes import ResultSpec, Writer
-from gpujobs.loaders.volumes.formats import plan_result, refuse_overwriting, split_name
+from gpujobs.loaders.volumes.destination import plan_result, refuse_overwriting
+from gpujobs.loaders.volumes.formats import split_name
 from gpujobs.log.stored import folder_stamp, result_stamp
 from gpujobs.text import note
 

@@ -96,7 +96,7 @@ class TrainingVolumes:
     def label_map(self, number: int, given: Any, axes: str | None, seed: int) -> "LabelMap":
         if isinstance(given, LabelMap):
             return given
-        image, volume = self.volumes[number], open_for_training(given, label_axes(axes))
+        image, volume = self.volumes[number], open_for_training(given, label_axes(axes)).as_labels()
         if volume.shape != image.shape:
             raise InputError(
                 f"the labels ({volume.name}) have the shape {volume.shape}, "

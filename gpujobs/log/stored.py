@@ -141,6 +141,11 @@ def folder_stamp(folder: Path) -> tuple[str, int]:
     return f"{total:x}", latest
 
 
+def files_fingerprint(paths: Iterable[Path]) -> str:
+    """For the many files of one volume, whose contents would take too long: their versions, in order."""
+    return hashlib.sha256(repr([version_of(os.stat(path)) for path in paths]).encode()).hexdigest()
+
+
 def file_fingerprint(path: Path) -> str:
     """A small file's content; a large file's identity, times of change and samples."""
     with open(path, "rb") as file:

@@ -1,5 +1,6 @@
 """Where in a volume the model is applied: over a grid of windows or tiles, or at points."""
 
+from dataclasses import replace
 from typing import Any
 
 from gpujobs.inference.domains.base import Domain as Domain
@@ -9,6 +10,7 @@ from gpujobs.inference.options import InferOptions
 from gpujobs.inference.tiling import Points
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import open_volume
+from gpujobs.loaders.volumes.listing import is_path
 
 
 def open_domain(
@@ -18,7 +20,9 @@ def open_domain(
 
     One table may hold the positions of many volumes, so a volume `among_many` may have none.
     """
-    volume = open_volume(source, axes=options.axes, dataset=options.dataset)
+    volume = open_volume(source, axes=options.axes, dataset=options.dataset, stack=options.stack)
+    if options.stack and is_path(options.mask):
+        options = replace(options, mask=open_volume(options.mask, stack=True))
     if isinstance(options.tiling, Points):
         return PointDomain(volume, options, model, options.tiling, required=not among_many)
     return GridDomain(volume, options, model)

@@ -48,7 +48,7 @@ class GridDomain(Domain):
             raise InputError(
                 f"{out.name} would be a table, which needs --positions; for a map write .npy, say"
             )
-        return ResultSpec(self.volume.shape, "f4")
+        return ResultSpec(extent(self._region), "u1")
 
     def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, ModelProfile]:
         bounds = self.geometry.bounds(self.volume)
@@ -146,7 +146,8 @@ class GridDomain(Domain):
         channels = count if (count := self.postprocess.channels(classes)) > 1 else None
         dtype = self.postprocess.for_output(whole).dtype(classes)
         origin = tuple(part.start for part in self._region)
-        return ResultSpec(extent(self._region), dtype, channels, self.volume.times, origin)
+        exact = self.postprocess.channels(classes) < classes or whole is not None
+        return ResultSpec(extent(self._region), dtype, channels, self.volume.times, origin, whole=exact)
 
     def job_context(self, staged: list[Volume], **common: Any) -> GridContext:
         grid: ModelGrid = common["grid"]

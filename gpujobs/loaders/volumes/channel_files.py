@@ -15,16 +15,16 @@ from gpujobs.loaders.volumes.missing import real_values
 from gpujobs.loaders.volumes.source import Source
 from gpujobs.loaders.volumes.volume import Volume
 
-_NUMBERED = re.compile(r"(.+)_(0\d{3})((?:\.[^\W\d]\w*)+)")
+_NUMBERED = re.compile(r"(.+)_(0\d{3})((?:\.[^\W\d]\w*)*)")
 
 
-def channel_sets(paths: Iterable[Path]) -> dict[Path, list[Path]]:
+def channel_sets(paths: Iterable[Path], least: int = 2) -> dict[Path, list[Path]]:
     """The files that are numbered from `_0000` on without a gap, under the name that one file would have."""
     found: dict[Path, dict[int, Path]] = defaultdict(dict)
     for path in paths:
         if parts := _NUMBERED.fullmatch(path.name):
             found[path.with_name(parts[1] + parts[3])][int(parts[2])] = path
-    whole = {scan: files for scan, files in found.items() if len(files) == max(files) + 1 > 1}
+    whole = {scan: files for scan, files in found.items() if len(files) == max(files) + 1 >= least}
     return {scan: [files[number] for number in sorted(files)] for scan, files in whole.items()}
 
 
@@ -63,6 +63,7 @@ class ChannelFiles(Source):
     def __init__(self, parts: Sequence[Volume]) -> None:
         self.parts, first = tuple(parts), parts[0]
         self.fortran, self.dtype = first.source.fortran, np.result_type(*(part.dtype for part in parts))
+        self.files = tuple(file for part in parts for file in part.files)
         # The slowest axis, so that each file is one stretch of a converted copy.
         self.axes = (
             first.axes if "C" in first.axes else f"{first.axes}C" if self.fortran else f"C{first.axes}"

@@ -1,8 +1,8 @@
-"""The table of formats, and what goes by it: finding volumes, opening them, and planning a result."""
+"""The table of formats, and what goes by it: finding volumes and opening them."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -11,16 +11,20 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError, require
+from gpujobs.loaders.volumes import dicom_files
 from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
-from gpujobs.loaders.volumes.channel_files import ChannelFiles, channel_sets, stacked
+from gpujobs.loaders.volumes.channel_files import channel_sets, stacked
 from gpujobs.loaders.volumes.coordinates import with_coordinates
 from gpujobs.loaders.volumes.limits import check_array
+from gpujobs.loaders.volumes.listing import entries, note_skipped
+from gpujobs.loaders.volumes.listing import is_path as is_path
+from gpujobs.loaders.volumes.listing import natural_order as natural_order
 from gpujobs.loaders.volumes.missing import with_attributes
+from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.loaders.volumes.writer import ResultSpec, Writer
-from gpujobs.text import listed, note, printable
+from gpujobs.text import listed
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,13 @@ class Format:
     suffixes: str
     """In lower case, and each before any shorter one that it ends in."""
     writer: str
-    """A subclass of `Writer`, as "module.Class"."""
+    """A subclass of `Writer`, as "module.Class". Empty for a format that is only read."""
     library: str = ""
     has_datasets: bool = True
     markers: tuple[str, ...] = ()
     """For a format that is a folder: files of which any one makes a folder a volume, whatever its name."""
+    gives_way: bool = False
+    """Whether a folder's files of it are passed over beside other volumes, as previews or originals."""
 
     def marks(self, folder: Path) -> bool:
         return any(os.path.isfile(folder / name) for name in self.markers)
@@ -46,6 +52,8 @@ class Format:
 
 
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+DICOM = Format("dicom", dicom_files.SUFFIXES, "", "pydicom", gives_way=True)
+IMAGES = Format("images", ".png .jpg .jpeg", "images.ImageWriter", "PIL", has_datasets=False, gives_way=True)
 FORMATS = (
     Format("npy", ".npy", "writer.FileWriter", has_datasets=False),
     Format("npz", ".npz", "npz.NpzWriter"),
@@ -63,10 +71,21 @@ FORMATS = (
     ),
     Format("hdf5", ".h5 .hdf5 .hdf", "hdf5.Hdf5Writer", "h5py"),
     Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS),
+    IMAGES,
+    DICOM,
 )
 _BY_SUFFIX = {suffix: kind for kind in FORMATS for suffix in kind.suffixes.split()}
-_SUFFIXES = "one of " + ", ".join(suffix for suffix in _BY_SUFFIX if not suffix.startswith(".ome."))
-_CLUTTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
+
+_DEEPEST_SERIES = 5
+"""How many folders down DICOM is looked for. Archives and discs keep it under patient, study and series."""
+
+
+def suffixes_of(kinds: Iterable[Format]) -> str:
+    suffixes = (suffix for kind in kinds for suffix in kind.suffixes.split())
+    return "one of " + ", ".join(suffix for suffix in suffixes if not suffix.startswith(".ome."))
+
+
+_SUFFIXES = suffixes_of(FORMATS)
 
 
 def split_name(name: str | os.PathLike) -> tuple[str, str]:
@@ -78,12 +97,16 @@ def split_name(name: str | os.PathLike) -> tuple[str, str]:
     return os.path.splitext(name)
 
 
-def _format_named(path: Path) -> Format | None:
+def format_named(path: Path) -> Format | None:
     return _BY_SUFFIX.get(split_name(path)[1].lower())
 
 
 def _format_of(path: Path) -> Format | None:
-    return next((kind for kind in FORMATS if kind.marks(path)), None) or _format_named(path)
+    named = format_named(path)
+    if not os.path.isdir(path):
+        return named
+    marked = next((kind for kind in FORMATS if kind.marks(path)), None)
+    return marked or (None if named and named.gives_way else named)
 
 
 def is_volume_file(path: str | os.PathLike) -> bool:
@@ -91,55 +114,112 @@ def is_volume_file(path: str | os.PathLike) -> bool:
     return not Path(path).name.startswith(".") and _format_of(Path(path)) is not None
 
 
-def is_folder(path: Path) -> bool:
-    """A Zarr store is a folder on the disk, but stands for one file."""
+def is_plain_folder(path: Path) -> bool:
     return os.path.isdir(path) and _format_of(path) is None
+
+
+def _comes_first(path: Path) -> bool:
+    return (kind := _format_of(path)) is not None and not kind.gives_way
+
+
+def is_folder(path: Path) -> bool:
+    """A Zarr store and a DICOM series are folders on the disk, but stand for one file."""
+    return is_plain_folder(path) and (any(map(_comes_first, entries(path))) or dicom_in(path) != [path])
+
+
+def dicom_in(folder: Path, depth: int = _DEEPEST_SERIES) -> list[Path]:
+    """The DICOM volumes in and under a folder: the folders of series, and files that are whole images."""
+    if not (is_plain_folder(folder) and os.access(folder, os.R_OK | os.X_OK)):
+        return []
+    shown = entries(folder)
+    has_files = any(format_named(path) in (None, DICOM) and dicom_files.is_dicom(path) for path in shown)
+    own = DICOM.load(DICOM.name, f"the DICOM folder {folder}").volumes_among(folder) if has_files else []
+    return own + [found for path in shown if depth for found in dicom_in(path, depth - 1)]
 
 
 def volumes_in(path: Path, known: Iterable[Any] = ()) -> list[Path]:
     """A folder's volumes, in `natural_order`. Any other path stands for itself."""
-    return files_in(path, is_volume_file, "volume", _SUFFIXES, known) if is_folder(path) else [path]
+    if not is_plain_folder(path):
+        return [path]
+    shown, known = entries(path), list(known)
+    if any(map(_comes_first, shown)):
+        others = [each for each in shown if not _comes_first(each) and _is_readable(each)]
+        note_skipped(
+            path, others, "since PNG, JPEG and DICOM count only where there is no other volume", known
+        )
+        return files_in(path, _comes_first, "volume", _SUFFIXES, known + others)
+    if found := dicom_in(path):
+        strays = [each for each in shown if not dicom_files.is_dicom(each)]
+        note_skipped(path, strays, "as no DICOM image", known + found)
+        return found
+    return files_in(path, is_volume_file, "volume", _SUFFIXES, known)
+
+
+def _is_readable(path: Path) -> bool:
+    return is_volume_file(path) or dicom_files.is_dicom(path)
+
+
+def stacks_in(path: Path, known: Iterable[Any] = ()) -> dict[Path, list[Path]]:
+    """The slices of a folder or, if it has none, of each folder in it."""
+    shown, known = entries(path), list(known)
+    if not any(map(_is_readable, shown)):
+        inner = [each for each in filter(is_plain_folder, shown) if any(map(_is_readable, entries(each)))]
+        if not inner:
+            raise InputError(f"there is no slice in the folder {path}: no file ends in {_SUFFIXES}")
+        note_skipped(path, shown, "as no folder of slices", known + inner)
+        return {each: stacks_in(each, known)[each] for each in inner}
+    kinds = {each: _format_of(each) or DICOM for each in filter(_is_readable, shown)}
+    commonest = Counter(kinds.values()).most_common(1)[0][0]
+    slices = [each for each, kind in kinds.items() if kind == commonest]
+    note_skipped(path, shown, "as not of the slices' format", known + slices)
+    return {path: slices}
 
 
 def files_in(
     folder: Path, wanted: Callable[[Path], bool], kind: str, suffixes: str, known: Iterable[Any]
 ) -> list[Path]:
     """A note names what is skipped, unless it is hidden, or is or holds a path `known` to be in use."""
-    shown = [path for path in folder.iterdir() if not (path.name.startswith(".") or path.name in _CLUTTER)]
-    files = sorted(filter(wanted, shown), key=natural_order)
-    if not files:
+    found = {path: wanted(path) for path in entries(folder)}
+    if not any(found.values()):
         raise InputError(f"there is no {kind} in the folder {folder}: no file ends in {suffixes}")
-    used = {Path(os.path.realpath(os.path.expanduser(path))) for path in known if is_path(path)}
-    used |= {parent for path in used for parent in path.parents}
-    others = sorted(
-        (p for p in set(shown) - set(files) if Path(os.path.realpath(p)) not in used), key=natural_order
+    note_skipped(
+        folder, [path for path in found if not found[path]], f"as no {kind} that gpujobs reads", known
     )
-    if others:
-        names = listed([printable(path.name) + "/" * os.path.isdir(path) for path in others])
-        note(f"skipped in {folder}, as no {kind} that gpujobs reads: {names}")
-    return files
+    return [path for path in found if found[path]]
 
 
-def natural_order(path: Path) -> tuple[list[Any], str, Path]:
-    """A key that sorts by name, with 2 before 10."""
-    parts = re.split(r"(\d+)", path.name)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name, path
+def format_of_input(path: Path) -> Format | None:
+    """A DICOM file or folder may have any name."""
+    kind = _format_of(path)
+    return DICOM if kind is None and (os.path.isdir(path) or dicom_files.is_dicom(path)) else kind
 
 
-def is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+def open_volume(
+    source: Any, *, axes: str | None = None, dataset: str | None = None, stack: bool = False
+) -> Volume:
+    """Read the header of a file, or wrap an array, and refuse what can't be a volume.
 
-
-def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = None) -> Volume:
-    """Read the header of a file, or wrap an array, and refuse what can't be a volume."""
+    With `stack`, a folder or a list of files are the slices of one volume, and `axes` are those of a slice.
+    """
     if isinstance(source, Volume):
         return source
     if isinstance(source, list | tuple) and source and all(map(is_path, source)):
-        return _open_channels(list(map(Path, source)), axes, dataset)
+        files = list(map(_absolute, source))
+        if stack and not all(map(is_plain_folder, files)):
+            return _open_slices(sorted(set(files), key=natural_order), axes, dataset)
+        return _open_channels(files, axes, dataset, stack)
+    if stack and is_path(source) and is_plain_folder(folder := _absolute(source)):
+        if len(stacks := stacks_in(folder)) > 1:
+            raise InputError(f"{source} holds {len(stacks)} folders of slices: name one of them")
+        return _open_slices(next(iter(stacks.values())), axes, dataset)
     if dataset is not None and not is_path(source):
         raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
     stored, header = _open(source, dataset)
     path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
+    return _volume(path, stored, header, axes)
+
+
+def _volume(path: Path | None, stored: Source, header: Header, axes: str | None) -> Volume:
     name = path.name if path else "the array"
     check_array(name, stored.shape, stored.dtype)
     letters, frame_time = resolve_axes(name, stored.shape, header.axes, axes), None
@@ -149,14 +229,27 @@ def open_volume(source: Any, *, axes: str | None = None, dataset: str | None = N
     return Volume(name, path, stored, letters, header, frame_time=frame_time)
 
 
-def _open_channels(files: list[Path], axes: str | None, dataset: str | None) -> Volume:
+def _open_slices(files: Sequence[Path], axes: str | None, dataset: str | None) -> Volume:
+    """DICOM files that state their positions go by those, and not by their names."""
+    folder = Path(os.path.commonpath([file.parent for file in files]))
+    if all(format_of_input(file) == DICOM for file in files):
+        reader = DICOM.load(DICOM.name, folder.name)
+        if reader.have_positions(files):
+            stored, header = reader.read_files(folder.name, files, dataset)
+            return _volume(folder, stored, header, axes)
+    return piled(folder, [open_volume(file, axes=axes, dataset=dataset) for file in files])
+
+
+def _open_channels(files: list[Path], axes: str | None, dataset: str | None, stack: bool) -> Volume:
     """Their names must say that they are channels, since a list could as well mean several volumes."""
     for scan, found in channel_sets(files).items():
         if len(found) == len(files):
-            return stacked(scan.name, [open_volume(file, axes=axes, dataset=dataset) for file in found])
+            return stacked(
+                scan.name, [open_volume(file, axes=axes, dataset=dataset, stack=stack) for file in found]
+            )
     raise InputError(
         "a list of files is one volume only as its channels, NAME_0000, NAME_0001 and so on; "
-        "give other files one at a time"
+        "give other files one at a time, or slices with stack=True"
     )
 
 
@@ -172,6 +265,8 @@ def _absolute(path: Any) -> Path:
 
 
 def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
+    if isinstance(given, Volume):
+        return given.source, given.header
     if is_path(given):
         return _open_file(_absolute(given), os.fspath(given), dataset)
     # An array of a format's own library is read from its file where it has one, and not copied.
@@ -195,9 +290,9 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
 def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Header]:
     if not os.path.exists(path):
         raise InputError(f"{given} doesn't exist: check the path")
-    kind = _format_of(path)
+    kind = format_of_input(path)
     if path.is_dir() and not (kind and kind.marks(path)):
-        raise InputError(f"{given} is a folder and not a Zarr store: name the files in it")
+        path = _only_series(path, given)
     if kind is None:
         raise InputError(f"{given} is in no format that gpujobs reads: convert it to {_SUFFIXES}")
     if not path.is_dir() and not (path.is_file() and path.stat().st_size):
@@ -209,36 +304,17 @@ def _open_file(path: Path, given: str, dataset: str | None) -> tuple[Source, Hea
         return reader.read_header(path, dataset)
 
 
-def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer:
-    """Check that the result can be written to `out`, and say how. Nothing is created yet."""
-    out = Path(out).expanduser()
-    if (kind := _format_named(out)) is None:
-        raise InputError(f"can't tell a format from the name {out}: end it with {_SUFFIXES}")
-    parts = like.source.parts if isinstance(like.source, ChannelFiles) else [like]
-    _check_destination(out, kind, [os.path.realpath(part.path) for part in parts if part.path])
-    module, _, name = kind.writer.partition(".")
-    return getattr(kind.load(module, out.name), name)(out, spec, like, token)
-
-
-def refuse_overwriting(out: Path, inputs: Collection[str]) -> None:
-    """`inputs` are real paths. With Zarr's folders, one may lie in the result, or the result in one."""
-    real = Path(os.path.realpath(out))
-    inside = real.is_dir() and any(path.startswith(f"{real}/") for path in inputs)
-    if inside or any(str(path) in inputs for path in (real, *real.parents)):
-        raise InputError(f"writing {out} would overwrite an input: choose another name")
-
-
-def _check_destination(out: Path, kind: Format, inputs: Collection[str]) -> None:
-    real = Path(os.path.realpath(out))
-    if not os.path.isdir(real.parent):
-        raise InputError(f"the folder {out.parent} doesn't exist: create it, or write elsewhere")
-    if len(os.fsencode(real.name)) > os.pathconf(real.parent, "PC_NAME_MAX"):
-        raise InputError(f"the name {out.name[:40]}... is too long for a file: shorten it")
-    if not os.access(real.parent, os.W_OK | os.X_OK) or (real.exists() and not os.access(real, os.W_OK)):
-        raise InputError(f"there is no permission to write {out}: write elsewhere")
-    refuse_overwriting(out, inputs)
-    if real.is_dir():
-        if not kind.markers or (not kind.marks(real) and any(real.iterdir())):
-            raise InputError(f"{out} is a folder and not an earlier result: choose another name")
-    elif real.exists() and (kind.markers or not real.is_file()):
-        raise InputError(f"{out} exists and is not an earlier result: choose another name")
+def _only_series(folder: Path, given: str) -> Path:
+    if not (found := dicom_in(folder)):
+        raise InputError(
+            f"{given} is a folder and not a Zarr store or a DICOM series: name the files in it, or add "
+            "--stack (stack=True) if they are the slices of one volume"
+        )
+    if folder in found or all(path.parent == folder and path.is_file() for path in found):
+        return folder
+    if len(found) > 1:
+        names = listed([path.relative_to(folder) for path in found], 8)
+        raise InputError(
+            f"{given} holds {len(found)} DICOM volumes: name one of {names}, or give -o a folder"
+        )
+    return found[0]

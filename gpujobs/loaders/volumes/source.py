@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class Source(ABC):
     dtype: np.dtype
     fortran: bool = False
     chunks: tuple[int, ...] | None = None
+    files: tuple[Path, ...] = ()
+    """Those that it is read from, if it is made of several."""
 
     @property
     def direct(self) -> bool:
@@ -67,6 +70,10 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, box: Box) -> np.ndarray: ...
+
+    def as_labels(self) -> "Source":
+        """The same array, unless it holds other numbers when it is taken for a label map."""
+        return self
 
     def fingerprint(self) -> str:
         """Changes when the values do. A file has quicker ways than this hash of them all."""

@@ -93,6 +93,18 @@ class Volume:
         """The same volume, in which a mark for a missing value reads as the number that it is."""
         return replace(self, header=replace(self.header, missing=(), valid=None))
 
+    def as_labels(self) -> "Volume":
+        """The same volume, but with the indices of an image that has a palette, in place of its colours."""
+        if (source := self.source.as_labels()) is self.source:
+            return self
+        axes = self.axes if len(source.shape) == len(self.axes) else self.axes.replace("C", "")
+        return replace(self, source=source, axes=axes, header=Header(axes))
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """What no result may replace. The folder of a series is not among them, but a Zarr store is."""
+        return self.source.files or ((self.path,) if self.path else ())
+
     def staging_bytes(self, *, local: bool = True) -> int:
         """The disk that `staged` will need."""
         return 0 if self.source.direct or (local and self.in_memory) else self.source.nbytes

@@ -34,6 +34,8 @@ class ResultSpec:
     origin: tuple[int, ...] = ()
     """Where the result's first voxel lies in the input."""
     table: bool = False
+    whole: bool = False
+    """Whether the values are labels or the like, which a lossy format would ruin."""
 
 
 class Writer(ABC):

@@ -317,7 +317,7 @@ def test_a_lazy_result_behaves_as_an_array():
 @pytest.mark.parametrize(
     ("out", "spec", "message"),
     [
-        ("o.png", {}, "can't tell a format"),
+        ("o.gif", {}, "can't tell a format"),
         ("absent/o.npy", {}, "folder absent doesn't exist"),
         ("three.zarr", {}, "would overwrite an input"),
         ("link.zarr", {}, "would overwrite an input"),
