@@ -51,9 +51,10 @@ soak: .venv/.ready
 	.venv-demo/bin/pip install --quiet --editable .
 	touch $@
 
-.venv/.ready: pyproject.toml requirements-dev.txt build-constraints.txt
+.venv/.ready: pyproject.toml requirements-dev.txt requirements-no-deps.txt build-constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "pip>=26"
 	$(BIN)/pip install --quiet --no-compile --build-constraint build-constraints.txt \
 		--requirement requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements-no-deps.txt
 	touch $@

@@ -65,7 +65,7 @@ def _add_model(group: Any) -> None:
 def _add_tiling(group: Any) -> None:
     numbers = {"nargs": "+", "type": int, "metavar": "N"}
     group.add_argument("--window", help="overlapping windows of this size", **numbers)
-    group.add_argument("--overlap", type=float, metavar="F", help="of windows (default: 0.5)")
+    group.add_argument("--overlap", type=float, metavar="F", help="of windows (default: the model's, or 0.5)")
     group.add_argument("--blend", type=str.lower, metavar="B", help="gaussian (the default) or constant")
     group.add_argument("--halo", help="real voxels around each tile", **numbers)
     group.add_argument("--tile", help="the kept part of a tile", **numbers)
@@ -128,11 +128,10 @@ def _tiling(args: argparse.Namespace) -> Any:
     )
     if len(kinds := [f"--{next(iter(given))}" for given in (windows, tiles, points) if given]) > 1:
         raise InputError(f"{' and '.join(kinds)} are different ways to cut the volume; choose one")
-    for given, needed in ((windows, "window"), (points, "positions")):
-        if given and needed not in given:
-            raise InputError(f"--{next(iter(given))} needs --{needed}")
+    if points and args.positions is None:
+        raise InputError("--patch needs --positions")
     if windows:
-        return Windows(windows.pop("window"), **windows)
+        return Windows(args.window, args.overlap, args.blend)
     if points:
         return Points(args.positions, args.patch)
     return Tiles(args.halo, args.tile, args.align) if tiles else None

@@ -18,21 +18,26 @@ class Windows(Keyed):
     """Overlapping windows of `size`, whose outputs are blended with "gaussian" or "constant" weights.
 
     They lie as MONAI's do, or with `even` at equal distances. That and the blend "nnunet" give nnU-Net's.
+    `overlap` defaults to 0.5 and `blend` to "gaussian". Without `size`, all defaults are the model's own.
     """
 
     KEY = "Windows(size, overlap, blend)"
 
-    size: Size
-    overlap: float = 0.5
-    blend: str = "gaussian"
+    size: Size | None = None
+    overlap: float | None = None
+    blend: str | None = None
     even: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", _checked("the window size", self.size))
-        if not (isinstance(self.overlap, Real) and 0 <= self.overlap < 1):
-            raise InputError(f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}")
-        object.__setattr__(self, "overlap", float(self.overlap))
-        if self.blend not in BLENDS:
+        if self.size is not None:
+            object.__setattr__(self, "size", _checked("the window size", self.size))
+            object.__setattr__(self, "overlap", 0.5 if self.overlap is None else self.overlap)
+            object.__setattr__(self, "blend", "gaussian" if self.blend is None else self.blend)
+        if self.overlap is not None:
+            if not (isinstance(self.overlap, Real) and 0 <= self.overlap < 1):
+                raise InputError(f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}")
+            object.__setattr__(self, "overlap", float(self.overlap))
+        if self.blend not in (*BLENDS, None):
             raise InputError(f"blend must be one of {', '.join(BLENDS)}, not {self.blend!r}")
 
 

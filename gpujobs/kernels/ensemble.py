@@ -197,7 +197,9 @@ def _common(signatures: Sequence[Signature]) -> Signature:
     for name in (field.name for field in fields(Signature)):
         values = [getattr(signature, name) for signature in signatures]
         stated = [value for value in values if value is not None]
-        if name == "halo":
+        if name == "multiple":
+            known[name] = values[0] if len(set(values)) == 1 else None
+        elif name == "halo":
             known[name] = max(values) if stated == values else None
         elif name == "size" and stated:
             known[name] = max(stated, key=lambda size: sum(length is not None for length in size))

@@ -172,7 +172,7 @@ def test_a_failing_model_gives_code_1_and_the_place(volume, run):
         ("volume.npy --window 8 --overlap 1", "overlap must be"),
         ("volume.npy --window 0", "window size must be"),
         ("volume.npy --window 8 --halo 2", "--window and --halo are different ways"),
-        ("volume.npy --overlap 0.2", "--overlap needs --window"),
+        ("volume.npy --overlap 0.2", "an overlap or a blend needs --window"),
         ("volume.npy --positions far.csv --patch 3", "far.csv, row 2"),
         ("volume.npy --positions far.csv --patch 3 -o far.csv", "far.csv"),
         ("volume.npy --roi 5", "START:STOP"),

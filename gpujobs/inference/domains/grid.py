@@ -33,7 +33,7 @@ _MOST_TRIED_WHOLE = 128**3
 
 class GridDomain(Domain):
     def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel) -> None:
-        self._tiling = check_rank(options.tiling or _default_tiling(model), volume)
+        self._tiling = check_rank(_completed(options.tiling, model), volume)
         self._mask = None if options.mask is None else Mask(options.mask, volume)
         self._region = _region(options.roi, volume)
         super().__init__(volume, options, model, self._mask and self._mask.volume.path)
@@ -41,7 +41,8 @@ class GridDomain(Domain):
 
     def key(self) -> str:
         mask = self._mask and self._mask.fingerprint()
-        return key_of((self.volume.fingerprint(), mask, self._region, self._tiling, False, self.postprocess))
+        parts = self.volume.fingerprint(), mask, self._region, self._tiling, False, self.postprocess
+        return key_of(parts) + self.geometry.key()
 
     def trial_spec(self, out: Path) -> ResultSpec:
         if is_table(out):
@@ -157,6 +158,18 @@ class GridDomain(Domain):
 
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_preview(path, volume, result.peek(), spec)
+
+
+def _completed(tiling: Any, model: ResolvedModel) -> Windows | Tiles:
+    """Windows without a size are the model's own, with the caller's overlap or blend."""
+    if not (isinstance(tiling, Windows) and tiling.size is None):
+        return tiling or _default_tiling(model)
+    if not isinstance(own := _default_tiling(model), Windows):
+        raise InputError(
+            f"{model.name} has no window of its own, so an overlap or a blend needs --window, or Windows(size)"
+        )
+    overlap = own.overlap if tiling.overlap is None else tiling.overlap
+    return Windows(own.size, overlap, tiling.blend or own.blend, tiling.even or own.even)
 
 
 def _default_tiling(model: ResolvedModel) -> Windows | Tiles:

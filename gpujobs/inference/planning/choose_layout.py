@@ -188,7 +188,9 @@ def _windows(layout: GridLayout, profile: ModelProfile) -> GridLayout:
     size = tuple(length - 2 * crop for length, crop in zip(profile.tiling.size, layout.crop, strict=True))
     exact = tuple(max(1.0, length * (1 - profile.tiling.overlap)) for length in size)
     layout = replace(layout, size=size, step=tuple(map(int, exact)), blend=profile.tiling.blend)
-    return replace(layout, even_step=exact) if profile.tiling.even else layout
+    # 1 - 0.9 is just below 0.1, which would make one more window where they fit exactly.
+    even = tuple(max(1.0, length * round(1 - profile.tiling.overlap, 12)) for length in size)
+    return replace(layout, even_step=even) if profile.tiling.even else layout
 
 
 def _tiles(layout: GridLayout, profile: ModelProfile, shape: tuple[int, ...]) -> GridLayout:

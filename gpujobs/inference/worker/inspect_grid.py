@@ -33,7 +33,7 @@ def try_model(
     trial = _MapTrial(state.runner(threads).ensemble, sample, depth_axis, tiling)
     if isinstance(tiling, Windows):
         size = trial.per_axis(tiling.size, 1)
-        return trial.profile(replace(tiling, size=size), size)
+        return trial.profile(replace(tiling, size=size), _small_like(trial, size))
     if (own := trial.own_size) and tiling.halo is None:
         note = f"the model's input is fixed at {trial.shown(own)}, so it gets windows of that size"
         return replace(trial.profile(Windows(own), own), note=note)
@@ -48,6 +48,16 @@ def try_model(
     tiles = Tiles(*(None if n is None else trial.per_axis(n, depth) for n, depth in stated))
     exact = halo is not None and all(trial.per_axis(tiles.halo, 0)[axis] >= halo for axis in trial.axes)
     return replace(_try_strips(trial, tiles), exact_halo=exact)
+
+
+def _small_like(trial: Trial, size: tuple[int, ...]) -> tuple[int, ...]:
+    """A trial takes several windows' time, in which all other workers wait."""
+    if (multiple := trial.ensemble.signature.multiple) is None or len(multiple) != len(trial.axes):
+        return size
+    if any(length % step for length, step in zip(size, trial.per_axis(multiple, 1), strict=True)):
+        return size
+    # Instance norm needs more than one voxel at the coarsest level.
+    return tuple(map(min, size, trial.per_axis((*multiple[:-1], 2 * multiple[-1]), 1)))
 
 
 def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:

@@ -16,6 +16,8 @@ class Recipe(Description):
     """In place of `orientation` and `spacing`, for a tool with its own rules."""
     postprocess: Postprocess | None = None
     """In place of `activation` and `labels`, unless the caller chooses another activation."""
+    background_outside: bool = False
+    """Outside its geometry's bounds, softmax gives the first class 1."""
     overlap: float = 0.5
     blend: str = "gaussian"
     even: bool = False

@@ -17,6 +17,7 @@ from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
+from gpujobs.kernels.sources.nnunet.source import NnunetSource
 from gpujobs.kernels.sources.objects import BuiltInSource, ObjectSource
 from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.trained_folder import Description, TrainedFolderSource, read_description
@@ -26,7 +27,7 @@ from gpujobs.log.stored import key_of, stamp_of
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.text import note
 
-KINDS: list[type[ModelSource]] = [BuiltInSource, FileSource, TrainedFolderSource, FactorySource]
+KINDS: list[type[ModelSource]] = [BuiltInSource, NnunetSource, FileSource, TrainedFolderSource, FactorySource]
 """The kinds that a name or a path can stand for. The first to recognise it wins. `TrainedFolderSource`
 claims every folder, so another kind of folder goes before it."""
 

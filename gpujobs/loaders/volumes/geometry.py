@@ -123,6 +123,10 @@ class Geometry:
         cleared: dict[str, Any] = dict.fromkeys(lacking)
         return replace(self, **cleared)
 
+    def key(self) -> str:
+        """For a run's fingerprint: what `fitted` has found that isn't in the volume's own."""
+        return ""
+
     def bounds(self, volume: Volume) -> Box:
         """The part that the model gets. The result is 0 outside it. This may read the whole volume."""
         return whole(volume.shape)
