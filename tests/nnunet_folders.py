@@ -39,7 +39,9 @@ def architecture(patch, widths, residual=False):
 
 def network(described, channels, classes, seed):
     keywords = dict(described["arch_kwargs"])
-    keywords |= {key: pydoc.locate(keywords[key]) for key in described["_kw_requires_import"] if keywords[key]}
+    keywords |= {
+        key: pydoc.locate(keywords[key]) for key in described["_kw_requires_import"] if keywords[key]
+    }
     torch.manual_seed(seed)
     net = pydoc.locate(described["network_class_name"])(channels, num_classes=classes, **keywords)
     with torch.no_grad():

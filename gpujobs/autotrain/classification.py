@@ -1,7 +1,7 @@
 """Training on images and labelled positions in them."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.patches import PatchLoader
 from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_volumes import TrainingVolumes
-from gpujobs.loaders.volumes.normalize import normalized
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.text import listed, note
 
 MOST_SCORED = 2000
@@ -34,14 +34,16 @@ class Classification(Dataset):
     # These are mild, since classes may differ in just their size or brightness.
     affine, intensity = RandomAffine(p=0.3), RandomIntensity()
 
-    def __init__(self, options: TrainOptions) -> None:
-        super().__init__(options)
-        rng = generator(options.seed, RandomStream.SAMPLING)
+    def __init__(self, options: TrainOptions, geometry: Geometry | None = None) -> None:
         tables = read_labelled(options)
+        super().__init__(options, [table.volume for table in tables], geometry)
+        rng = generator(options.seed, RandomStream.SAMPLING)
+        tables = [
+            replace(t, voxels=scan.voxels(t.voxels)) for t, scan in zip(tables, self.scans, strict=True)
+        ]
         self._only_positives = _only_positives(tables)
         if self._only_positives:
-            tables = [_with_negatives(table, rng) for table in tables]
-        self.volumes = [self.scratch.mapped(table.volume) for table in tables]
+            tables = [_with_negatives(t, scan.shape, rng) for t, scan in zip(tables, self.scans, strict=True)]
         self._voxels = np.concatenate([table.voxels for table in tables])
         self._scans = np.repeat(np.arange(len(tables)), [len(table.voxels) for table in tables])
         self._number_classes([name for table in tables for name in table.names or ()])
@@ -49,7 +51,8 @@ class Classification(Dataset):
             raise InputError("--hard-negatives adds to the class 0; give the negatives that class")
         self.class_voxels = [self._class_voxels(scan) for scan in range(len(tables))]
         rows = np.column_stack([self._scans, self._voxels, self._classes])
-        self.digest = str([*map(dataset.checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names])
+        checksums = [*map(dataset.checksum, self.volumes), zlib.crc32(rows.tobytes()), self._names]
+        self.digest = self.digest_of(checksums)
         self._held = self._split(rng)
         self._scored = _at_most(MOST_SCORED, np.flatnonzero(self._held), self._classes, rng)
         counts = [f"{n:,} of {self._names[number]!r}" for number, n in enumerate(np.bincount(self._classes))]
@@ -84,13 +87,13 @@ class Classification(Dataset):
         if not share or min(classes_on_each_side) == len(self.values):
             return held
         # Not at random: neighbouring patches overlap, and would flatter the score.
-        order = np.lexsort((self._voxels[:, self.volumes[0].depth_axis], self._scans))
+        order = np.lexsort((self._voxels[:, self.depth_axis], self._scans))
         for group in members(self._classes[order]):
             held[order[group]] = np.sort(configure.held_out(len(group), share, rng))
         return held
 
     def default_size(self, budget: Budget) -> Size:
-        return configure.patch_for(*self.typical([volume.shape for volume in self.volumes]))
+        return configure.patch_for(*self.typical([scan.shape for scan in self.scans]))
 
     def inference_fields(self, size: Size) -> dict[str, Any]:
         names = None if all(map(str.isdecimal, self._names)) else tuple(self._names)
@@ -99,7 +102,7 @@ class Classification(Dataset):
     def loaders(self, description: Description, batching: BatchChoices) -> tuple[Loader, Loader | None]:
         options, size = self.options, description.patch
         assert size
-        images = [normalized(volume, description.normalize) for volume in self.volumes]
+        images = [scan.image(description.normalize, self.scratch) for scan in self.scans]
         by_scan = list(map(self._rows_of, range(len(images))))
         rows = [some[~self._held[some]] for some in by_scan]
         hard = 0.5 * self._only_positives if options.hard_negatives is None else options.hard_negatives
@@ -161,11 +164,11 @@ def _only_positives(tables: list[Labelled]) -> bool:
     return only
 
 
-def _with_negatives(table: Labelled, rng: np.random.Generator) -> Labelled:
+def _with_negatives(table: Labelled, shape: Size, rng: np.random.Generator) -> Labelled:
     """Add random voxels that lie apart from the marked ones."""
     from scipy.spatial import KDTree
 
-    shape, count = table.volume.shape, len(table.voxels)
+    count = len(table.voxels)
     places = rng.integers(shape, size=(NEGATIVES_EACH * max(count, 16), len(shape)))
     places = places[KDTree(table.voxels).query(places, p=np.inf)[0] >= NEAREST_NEGATIVE]
     names = (table.names or ["1"] * count) + [BACKGROUND] * len(places)

@@ -4,12 +4,12 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpujobs.autotrain import configure
+from gpujobs.autotrain import common_grid, configure
 from gpujobs.autotrain.configure import Budget, ClassVoxels, Size
 from gpujobs.autotrain.file_pairs import Problems
 from gpujobs.autotrain.options import TrainOptions
@@ -18,10 +18,12 @@ from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity, RandomMirror
 from gpujobs.loaders.base import Augment, Loader
-from gpujobs.loaders.training_volumes import Scratch, crop_size, read_blocks
+from gpujobs.loaders.training_scan import Scratch, TrainingScan
+from gpujobs.loaders.training_volumes import crop_size, read_blocks
 from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.normalize import Normalize, not_finite, refuse_not_finite
-from gpujobs.text import counted, note, table
+from gpujobs.text import counted, table
 from gpujobs.training.metrics import overall
 
 MOST_CLASSES = 256
@@ -66,16 +68,33 @@ class Dataset(ABC):
     metric: str
     affine: RandomAffine
     intensity: RandomIntensity
-    volumes: list[Volume]
     class_voxels: list[ClassVoxels]
+    """On the model's grid, as are all shapes and axes here."""
     values: list[int]
     """The label value of each class."""
     digest: str
     """Changes with the data, but not when the files are moved or copied."""
     summary: str
 
-    def __init__(self, options: TrainOptions) -> None:
+    def __init__(self, options: TrainOptions, volumes: list[Volume], geometry: Geometry | None) -> None:
+        """`geometry` is that of the run to continue."""
         self.options, self.scratch = options, Scratch()
+        self.geometry = geometry or common_grid.choose(volumes, options)
+        common_grid.scans_on(self.geometry, volumes)  # refuses what it must before any file is unpacked
+        self.volumes = list(map(self.scratch.mapped, volumes))
+        """As they are stored."""
+        self.scans = common_grid.scans_on(self.geometry, self.volumes)
+        self.depth_axis = self.scans[0].turned.depth_axis
+        common_grid.note_leftovers(self.geometry, self.scans, options)
+
+    def digest_of(self, checksums: list[Any]) -> str:
+        """A header counts where it changes what the model gets."""
+        changed = [
+            (number, scan.grid.turn.order, scan.grid.turn.flipped, scan.shape)
+            for number, scan in enumerate(self.scans)
+            if scan.is_turned or scan.is_resampled
+        ]
+        return str(checksums + changed)
 
     @abstractmethod
     def default_size(self, budget: Budget) -> Size:
@@ -97,23 +116,23 @@ class Dataset(ABC):
         """The axes of the patch along which samples may be mirrored."""
         if self.options.mirror is not None:
             return list(range(len(size) * self.options.mirror))
-        free = configure.mirror_axes(self.class_voxels, [volume.shape for volume in self.volumes])
+        free = configure.mirror_axes(self.class_voxels, [scan.shape for scan in self.scans])
         return [number for number, axis in enumerate(self._axes(len(size))) if axis in free]
 
     def typical(self, shapes: Sequence[Size]) -> tuple[list[float], list[float]]:
         """The median shape and spacing, along the axes that a patch has."""
         shape = np.median(shapes, axis=0)
-        rank = 2 if shape[self.volumes[0].depth_axis] < configure.THINNEST_VOLUME else len(shape)
+        rank = 2 if shape[self.depth_axis] < configure.THINNEST_VOLUME else len(shape)
         return shape[self._axes(rank)].tolist(), self.spacing(rank)
 
     def spacing(self, rank: int) -> list[float]:
-        known = [volume.spacing for volume in self.volumes if volume.spacing]
+        known = [scan.spacing for scan in self.scans if scan.spacing]
         return np.median(known, axis=0)[self._axes(rank)].tolist() if known else [1.0] * rank
 
     def _axes(self, rank: int) -> list[int]:
         """The volumes' axes that a patch of this rank has."""
         axes = range(len(self.volumes[0].shape))
-        return [axis for axis in axes if rank == len(axes) or axis != self.volumes[0].depth_axis]
+        return [axis for axis in axes if rank == len(axes) or axis != self.depth_axis]
 
     def describe(self, budget: Budget) -> Description:
         options, channels = self.options, self.volumes[0].channels
@@ -122,16 +141,19 @@ class Dataset(ABC):
         widths = (options.width or budget.width, budget.widest)
         architecture = None if options.model else configure.architecture_for(self.network, *shape, *widths)
         labels = None if self.values == list(range(len(self.values))) else tuple(self.values)
-        return Description(architecture, self._normalization(), labels=labels, **self.inference_fields(size))
+        applied = self.inference_fields(size) | asdict(self.geometry)
+        return Description(architecture, self._normalization(), labels=labels, **applied)
 
     def _normalization(self) -> Normalize:
         """CT has absolute units, which each scan's own statistics would throw away."""
         if self.options.normalize is not None:
             return None if self.options.normalize == "none" else self.options.normalize
-        some = list(zip(self.volumes, self.class_voxels, strict=True))[:: 1 + len(self.volumes) // 20]
-        if not all(volume.channels == 1 and configure.is_hounsfield(_thinned(volume)) for volume, _ in some):
+        some = list(zip(self.scans, self.class_voxels, strict=True))[:: 1 + len(self.scans) // 20]
+        if self.volumes[0].channels > 1 or not all(
+            configure.is_hounsfield(_thinned(s.turned)) for s, _ in some
+        ):
             return "zscore"
-        near = [values for volume, class_voxels in some for values in _surroundings(volume, class_voxels)]
+        near = [values for scan, class_voxels in some for values in _surroundings(scan, class_voxels)]
         return (near and configure.intensity_window(np.concatenate(near))) or "zscore"
 
     def augmentation(self, size: Size, normalize: Normalize, batching: BatchChoices) -> list[Augment]:
@@ -155,9 +177,6 @@ def check_alike(volumes: Sequence[Volume], problems: Problems) -> None:
         if kind != usual:
             problems.add(f"images that are not {usual} like the others", f"{volume.name} ({kind})")
     problems.raise_any()
-    spacings = np.array([volume.spacing for volume in volumes if volume.spacing] or [(1.0,)])
-    if (spread := (spacings.max(axis=0) / spacings.min(axis=0)).max()) > 2:
-        note(f"voxel sizes differ by up to {spread:.1f} times; resampling the scans to one size may help")
 
 
 def check_classes(values: Sequence[Any]) -> None:
@@ -187,8 +206,8 @@ def _thinned(volume: Volume) -> np.ndarray:
     return volume.read(tuple(slice(None, None, 1 + length // 32) for length in volume.shape))
 
 
-def _surroundings(volume: Volume, class_voxels: ClassVoxels) -> list[np.ndarray]:
+def _surroundings(scan: TrainingScan, class_voxels: ClassVoxels) -> list[np.ndarray]:
     """The values at and beside some voxels of each foreground class."""
     samples = [rows[:: 1 + len(rows) // 64] for value, rows in class_voxels.items() if value]
-    voxels = [voxel for rows in samples for voxel in rows.tolist()]
-    return [volume.read(tuple(slice(max(i - 3, 0), i + 4) for i in voxel)).ravel() for voxel in voxels]
+    voxels = [voxel for rows in samples for voxel in scan.turned_voxels(rows).tolist()]
+    return [scan.turned.read(tuple(slice(max(i - 3, 0), i + 4) for i in voxel)).ravel() for voxel in voxels]

@@ -102,7 +102,7 @@ def pair_given(
     if selection and len(images) == len(labels) == 1:
         return [(images[0], labels[0])]
     partners: dict[Path, Path] = {}
-    for key in (_stem, _case):
+    for key in (_stem, _only_channel, _case):
         taken = set(partners.values())
         wanted = _by_key((image for image in images if image not in partners), key)
         offered = _by_key((label for label in labels if label not in taken), key)
@@ -129,6 +129,11 @@ def _by_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, list
 
 def _stem(path: Path) -> str:
     return split_name(path)[0]
+
+
+def _only_channel(path: Path) -> str:
+    """nnU-Net numbers a scan's file even if it has no other."""
+    return _stem(path).removesuffix("_0000")
 
 
 def _case(path: Path) -> str:

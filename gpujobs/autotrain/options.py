@@ -7,6 +7,7 @@ from typing import Any
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, check_positive, whole_number
+from gpujobs.loaders.volumes.geometry import Geometry
 
 DEFAULT_EPOCHS = 100
 _LEAST = {"epochs": 1, "batch_size": 2, "width": 1, "threads": 1, "jitter": 0, "seed": 0}
@@ -18,6 +19,8 @@ class FixedOptions:
 
     patch: Sequence[int] | None = None
     normalize: str | tuple[float, float] | None = None
+    orientation: str | None = None
+    spacing: str | tuple[float, ...] | None = None
     width: int | None = None
     mirror: bool | None = None
     batch_size: int | None = None
@@ -62,6 +65,10 @@ class TrainOptions(FixedOptions):
                 whole_number(flag(name), getattr(self, name), least)
         for length in self.patch or ():
             whole_number("--patch", length)
+        stated = Geometry.stated(self.orientation, self.spacing)
+        for name in ("orientation", "spacing"):  # in one spelling, for a continued run to compare
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, getattr(stated, name) or "none")
         check_positive("--minutes", self.minutes)
         check_positive("--lr", self.lr)
         if not 0 <= self.validation < 1:

@@ -30,7 +30,7 @@ class Choices:
     threads: int
 
 
-def stored_choices(options: TrainOptions, digest: str) -> Choices | None:
+def stored_choices(options: TrainOptions) -> Choices | None:
     """The choices of the run that this one continues. Another run's checkpoints are an error."""
     folder = options.out
     if not (folder / CHOICES).exists() and folder.is_dir():
@@ -39,15 +39,18 @@ def stored_choices(options: TrainOptions, digest: str) -> Choices | None:
         return None
     if not (folder / CHOICES).exists() or (description := read_description(folder)) is None:
         raise InputError(f"{folder} holds a run that gpujobs train didn't start; {_WAYS_OUT}")
-    data, fixed, batching, threads = _read_choices(folder)
+    _, fixed, batching, threads = _read_choices(folder)
     for name, value in options.fixed().items():
         if (earlier := fixed.get(name)) != value:
             raise InputError(f"{folder} was started {_spelt(name, earlier)}; repeat that, {_WAYS_OUT}")
     if description.builtin != (options.model is None):
         raise InputError(f"{folder} was started with{'out' * description.builtin} --model; {_WAYS_OUT}")
-    if data != _short(digest):
-        raise InputError(f"{folder} was trained on other images or labels; {_WAYS_OUT}")
     return Choices(description, batching, threads)
+
+
+def check_same_data(folder: Path, digest: str) -> None:
+    if _read_choices(folder)[0] != _short(digest):
+        raise InputError(f"{folder} was trained on other images or labels; {_WAYS_OUT}")
 
 
 def begin(options: TrainOptions, digest: str, choices: Choices) -> None:

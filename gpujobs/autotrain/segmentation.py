@@ -14,16 +14,19 @@ from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.kernels.sources.trained_folder import Description
+from gpujobs.loaders import label_placement
 from gpujobs.loaders.augment import RandomAffine, RandomIntensity
 from gpujobs.loaders.base import Loader, draws_only_from_rng
 from gpujobs.loaders.crops import CropLoader, crops_to_cover
 from gpujobs.loaders.randomness import RandomStream, generator
+from gpujobs.loaders.training_scan import Scratch, TrainingScan
 from gpujobs.loaders.training_volumes import LabelMap, label_axes, open_for_training, read_blocks
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, whole
-from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume, normalized
+from gpujobs.loaders.volumes.geometry import Geometry
+from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume
 from gpujobs.loaders.volumes.views import region_of
-from gpujobs.text import counted
+from gpujobs.text import counted, note
 from gpujobs.training.metrics import overall
 
 IGNORED = -1
@@ -35,20 +38,23 @@ USER_MODEL_MULTIPLE = 16
 class _Part:
     """A scan, or with a `box` the region of it that is trained on or held out."""
 
-    image: Volume
+    scan: TrainingScan
     labels: LabelMap
-    """The labels within the box, whereas `image` is always the whole scan."""
+    """On the model's grid and within the box, whereas `scan` is always whole."""
+    truth: Volume
+    """The same on the scan's own grid, where it is scored."""
     box: Box | None = None
+    """In the scan's own indices."""
 
-    def normalized(self, normalize: Normalize) -> NormalizedVolume:
+    def normalized(self, normalize: Normalize, scratch: Scratch) -> NormalizedVolume:
         """Normalised by the whole image, as it will be in inference."""
-        scan = normalized(self.image, normalize)
-        return replace(scan, volume=region_of(self.image, self.box)) if self.box else scan
+        image = self.scan.image(normalize, scratch)
+        return replace(image, volume=region_of(image.volume, self.scan.box(self.box))) if self.box else image
 
     @property
     def name(self) -> str:
         box = ",".join(f"{part.start}:{part.stop}" for part in self.box or ())
-        return f"{self.image.name}[{box}]" if box else self.image.name
+        return f"{self.scan.stored.name}[{box}]" if box else self.scan.stored.name
 
 
 class Segmentation(Dataset):
@@ -56,11 +62,11 @@ class Segmentation(Dataset):
     affine = RandomAffine(degrees=20, zoom=0.2, p=0.7)
     intensity = RandomIntensity(scale=0.25, shift=0.2, noise=0.15, gamma=0.5, blur=0.8)
 
-    def __init__(self, options: TrainOptions) -> None:
-        super().__init__(options)
-        opened = [tuple(map(self.scratch.mapped, pair)) for pair in _open_pairs(options)]
-        parts = [_Part(image, self._label_map(labels)) for image, labels in opened]
-        self.volumes = [part.image for part in parts]
+    def __init__(self, options: TrainOptions, geometry: Geometry | None = None) -> None:
+        pairs = _open_pairs(options)
+        super().__init__(options, [image for image, _ in pairs], geometry)
+        label_placement.note_placements(pairs)
+        parts = [self._part(scan, labels) for scan, (_, labels) in zip(self.scans, pairs, strict=True)]
         self.class_voxels = [_class_voxels(part.labels) for part in parts]
         self.values = sorted({value for part in parts for value in part.labels.voxels})
         dataset.check_classes(self.values)
@@ -68,18 +74,28 @@ class Segmentation(Dataset):
             raise InputError(
                 f"the labels hold {self.values[0]}; if that means unlabelled, use --ignore-label"
             )
-        self.digest = str([dataset.checksum(each) for p in parts for each in (p.image, p.labels.volume)])
+        self.digest = self.digest_of(
+            [dataset.checksum(each) for p in parts for each in (p.scan.stored, p.truth)]
+        )
         self._training, self._held = self._split(parts)
         held = "its far end" if len(parts) == 1 and self._held else len(self._held)
         self.summary = f"{counted(len(parts), 'scans')} ({held} held out)"
+
+    def _part(self, scan: TrainingScan, labels: Volume) -> _Part:
+        truth = label_placement.on_the_scan(labels, scan.stored, self.scratch)
+        found = self._label_map(scan.labels(truth, self.scratch))
+        values = self._label_map(truth).voxels if scan.is_resampled else found.voxels
+        if marks := [value for value in values if value and value in labels.header.missing]:
+            raise InputError(f"{labels.name} marks {marks[0]} as missing; add --ignore-label {marks[0]}")
+        if lost := [value for value in values if value not in found.voxels]:
+            note(f"the label {lost[0]} in {labels.name} is lost in resampling; a finer --spacing keeps it")
+        return _Part(scan, found, truth)
 
     def _label_map(self, volume: Volume) -> LabelMap:
         rng = generator(self.options.seed, RandomStream.SAMPLING)
         found = LabelMap.sample(volume, rng, dataset.MOST_CLASSES + 1)
         if self.options.ignore_label is not None:
             found.voxels.pop(self.options.ignore_label, None)
-        if marks := [value for value in found.voxels if value and value in volume.header.missing]:
-            raise InputError(f"{volume.name} marks {marks[0]} as missing; add --ignore-label {marks[0]}")
         return found
 
     def _split(self, parts: list[_Part]) -> tuple[list[_Part], list[_Part]]:
@@ -94,14 +110,15 @@ class Segmentation(Dataset):
 
     def _cut(self, part: _Part, share: float) -> tuple[list[_Part], list[_Part]]:
         """Hold out a lone scan's last slices, or the end of its longest axis where it has few."""
-        shape, axis = part.image.shape, part.image.depth_axis
+        shape, axis = part.truth.shape, part.scan.stored.depth_axis
         if len(shape) == 2 or shape[axis] < configure.THINNEST_VOLUME:
             axis = int(np.argmax(shape))
         cut = max(1, shape[axis] - max(1, round(shape[axis] * share)))
 
         def side(start: int, stop: int) -> _Part:
             box = (*whole(shape)[:axis], slice(start, stop), *whole(shape)[axis + 1 :])
-            return _Part(part.image, self._label_map(region_of(part.labels.volume, box)), box)
+            labels = self._label_map(region_of(part.labels.volume, part.scan.box(box)))
+            return _Part(part.scan, labels, region_of(part.truth, box), box)
 
         training, held = side(0, cut), side(cut, shape[axis])
         if lost := [value for value in self.values if value not in training.labels.voxels]:
@@ -123,7 +140,8 @@ class Segmentation(Dataset):
         assert size
 
         def crops(parts: list[_Part], batches: int, augment: Any = None) -> Loader:
-            images, labels = [part.normalized(normalize) for part in parts], [part.labels for part in parts]
+            images = [part.normalized(normalize, self.scratch) for part in parts]
+            labels = [part.labels for part in parts]
             more = {"batches": batches, "seed": self.options.seed, "augment": augment}
             return _NumberedCrops(self.values, images, labels, size, batching.batch_size, **more)
 
@@ -139,7 +157,7 @@ class Segmentation(Dataset):
     def score(self, best: dict[str, Any], segment: Segmenter) -> HeldOutScores:
         """Dice on whole scans, unlike the validation after each epoch, which is on crops."""
         ignored = self.options.ignore_label
-        found = [dice(segment(p.image, p.box), p.labels.volume, self.values, ignored) for p in self._held]
+        found = [dice(segment(p.scan.stored, p.box), p.truth, self.values, ignored) for p in self._held]
         by_class = zip(self.values, np.transpose(found), strict=True)
         means = {str(value): overall(by_scan) for value, by_scan in by_class if value != 0}
         return HeldOutScores(self.metric, means, [part.name for part in self._held])
@@ -186,11 +204,13 @@ def _open_pairs(options: TrainOptions) -> list[tuple[Volume, Volume]]:
     for image_path, label_path in _paths(options, problems):
         with problems.reading():
             image = open_for_training(image_path, options.axes, options.dataset)
-            labels = open_for_training(label_path, label_axes(options.axes), options.label_dataset)
-            if (labels.shape, labels.channels) != (image.shape, 1):
+            labels = open_for_training(
+                label_path, label_axes(options.axes), options.label_dataset
+            ).as_labels()
+            if labels.channels > 1 or label_placement.shapes_differ(labels, image):
                 shapes = f"{image.name} {image.source.shape} and {labels.name} {labels.source.shape}"
                 problems.add("pairs whose shapes differ (for channels, see --axes)", shapes)
-            elif len({_orientation(image), _orientation(labels)} - {None}) > 1:
+            elif label_placement.directions_differ(labels, image):
                 problems.add("pairs whose axes point different ways", f"{image.name} and {labels.name}")
             opened.append((image, labels))
     dataset.check_alike([image for image, _ in opened], problems)
@@ -209,11 +229,3 @@ def _paths(options: TrainOptions, problems: file_pairs.Problems) -> list[tuple[P
     return [
         (scans[scan], own) for scan, own in file_pairs.pair_given(options.images, [*scans], labels, problems)
     ]
-
-
-def _orientation(volume: Volume) -> tuple[int, ...] | None:
-    """Where each axis points. The identity is what tools write that know nothing of the scan."""
-    if volume.affine is None or np.array_equal(volume.affine, np.eye(4)):
-        return None
-    columns = volume.affine[:3, :3].T
-    return tuple(np.argmax(np.hstack([columns, -columns]), axis=1).tolist())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gpujobs.autotrain import output_folder
+from gpujobs.autotrain import common_grid, output_folder
 from gpujobs.autotrain.classification import Classification
 from gpujobs.autotrain.dataset import BatchChoices, Dataset, HeldOutScores
 from gpujobs.autotrain.hardware import Hardware
@@ -60,8 +60,10 @@ def train(options: TrainOptions) -> list[str]:
         if precision and precision not in learner_for(own_model, None).PRECISIONS:
             raise InputError(f"--precision {precision} needs a PyTorch model; leave it out")
         if first_rank:
-            dataset = (Segmentation if options.labels else Classification)(options)
-            setup, loaders = _prepare(options, dataset, hardware)
+            earlier = output_folder.stored_choices(options)
+            kind = Segmentation if options.labels else Classification
+            dataset = kind(options, earlier.description.geometry if earlier else None)
+            setup, loaders = _prepare(options, dataset, hardware, earlier)
     setup = mpi.from_first_rank(setup) if options.cluster else setup
     assert setup
     model = own_model if options.model else _seeded(options, setup.choices.description.build)
@@ -77,8 +79,11 @@ def _seeded(options: TrainOptions, build: Callable[[], Any]) -> Any:
     return with_seeded_globals(build, options.seed, epoch=-1, index=0)
 
 
-def _prepare(options: TrainOptions, dataset: Dataset, hardware: Hardware) -> tuple[_Setup, Any]:
-    earlier = output_folder.stored_choices(options, dataset.digest)
+def _prepare(
+    options: TrainOptions, dataset: Dataset, hardware: Hardware, earlier: Choices | None
+) -> tuple[_Setup, Any]:
+    if earlier:
+        output_folder.check_same_data(options.out, dataset.digest)
     choices = earlier or _choose(options, dataset, hardware)
     training, validation = dataset.loaders(choices.description, choices.batching)
     training.batch(0, 0)  # so that options which can't work are refused before --fresh deletes anything
@@ -87,7 +92,8 @@ def _prepare(options: TrainOptions, dataset: Dataset, hardware: Hardware) -> tup
     output_folder.link_from(options.log_dir, options.out)
     classes, batch_size = len(dataset.values), choices.batching.batch_size
     if not options.quiet:
-        note(f"training on {dataset.summary}, {classes} classes: {_in_words(choices, options.model)}")
+        chosen = [*common_grid.in_words(dataset.geometry, dataset.scans), _in_words(choices, options.model)]
+        note(f"training on {dataset.summary}, {classes} classes: {', '.join(chosen)}")
     pieces = ceil_div(batch_size, choices.batching.microbatch)
     if pieces < hardware.workers:
         note(f"a batch of {batch_size} keeps only {pieces} of {hardware.workers} devices busy")

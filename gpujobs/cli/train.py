@@ -31,6 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--model", metavar="SOURCE", help="file.py:name or module:name that returns your own")
     group.add_argument("--patch", nargs="+", type=int, metavar="N", help="the size that the model sees")
+    group.add_argument(
+        "--orientation", metavar="RAS", help="turn scans to this, or none (default: the usual one)"
+    )
+    group.add_argument(
+        "--spacing",
+        nargs="+",
+        metavar="MM",
+        help="resample scans to this, or none (default: the typical one)",
+    )
     options.add_normalize(group)
     group.add_argument("--width", type=int, metavar="N", help="the channels of the network's first level")
 
@@ -61,6 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
     given = {field.name: getattr(args, field.name) for field in fields(TrainOptions)}
     given |= {"out": args.out.expanduser(), "normalize": options.normalization(args)}
+    given["spacing"] = args.spacing and " ".join(args.spacing)
     for line in train(TrainOptions(**given)):
         print(line)
     return 0

@@ -35,7 +35,9 @@ class Windows(Keyed):
             object.__setattr__(self, "blend", "gaussian" if self.blend is None else self.blend)
         if self.overlap is not None:
             if not (isinstance(self.overlap, Real) and 0 <= self.overlap < 1):
-                raise InputError(f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}")
+                raise InputError(
+                    f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}"
+                )
             object.__setattr__(self, "overlap", float(self.overlap))
         if self.blend not in (*BLENDS, None):
             raise InputError(f"blend must be one of {', '.join(BLENDS)}, not {self.blend!r}")

@@ -19,6 +19,7 @@ from gpujobs.inference.stages.compute_blocks import ComputeBlocks
 from gpujobs.inference.stages.result_files import (
     CreateResults,
     DrawPreview,
+    FillBackground,
     RenameResults,
     SyncResults,
     remove_attempt,
@@ -34,7 +35,15 @@ from gpujobs.log.stored import folder_stamp
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
-STAGES = (CreateResults, GatherStatistics, ComputeBlocks, DrawPreview, SyncResults, RenameResults)
+STAGES = (
+    CreateResults,
+    GatherStatistics,
+    ComputeBlocks,
+    FillBackground,
+    DrawPreview,
+    SyncResults,
+    RenameResults,
+)
 """A continued run begins after the last one that is done."""
 _AGAIN = "--fresh (fresh=True) starts over"
 

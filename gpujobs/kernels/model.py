@@ -6,7 +6,7 @@ from typing import Any
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.kernels.frameworks import PRECISIONS
-from gpujobs.loaders.volumes.geometry import checked_spacing
+from gpujobs.loaders.volumes.geometry import checked_spacing, is_none
 from gpujobs.loaders.volumes.intensity_text import checked_normalization
 from gpujobs.loaders.volumes.orientation import checked_orientation
 from gpujobs.log.stored import Keyed
@@ -85,7 +85,7 @@ class Model(Keyed):
             object.__setattr__(self, "normalize", checked_normalization(self.normalize))
         for name, checked in (("orientation", checked_orientation), ("spacing", checked_spacing)):
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, "none" if _is_none(value) else checked(value))
+                object.__setattr__(self, name, "none" if is_none(value) else checked(value))
         if self.folds is not None:
             folds = self.folds if isinstance(self.folds, list | tuple | range) else [self.folds]
             object.__setattr__(self, "folds", tuple(dict.fromkeys(str(fold).lower() for fold in folds)))
@@ -100,10 +100,6 @@ class Model(Keyed):
         if self.crop is not None:
             for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
                 whole_number("crop", number, 0)
-
-
-def _is_none(value: object) -> bool:
-    return isinstance(value, str) and value.lower() == "none"
 
 
 def _choose(name: str, value: object, choices: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng, stack
 from gpujobs.loaders.randomness import Deck
 from gpujobs.loaders.training_volumes import TrainingVolumes, as_list, box_at
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.normalize import Normalize
 
 
@@ -21,7 +22,8 @@ class CropLoader(Loader):
     `images` and `labels` are a volume each, or lists of them, as arrays or files. Files are mapped, and
     compressed ones first unpacked to a temporary folder. A share `foreground` of the crops holds a
     labelled voxel, of each class of its volume equally often. An epoch has `batches` batches: by default
-    as many as would hold all the voxels.
+    as many as would hold all the voxels. With `orientation` and `spacing`, as in `Model`, images and labels
+    are turned and resampled first, and `size` counts those voxels.
     """
 
     def __init__(
@@ -34,6 +36,8 @@ class CropLoader(Loader):
         foreground: float = 1 / 3,
         normalize: Normalize = None,
         axes: str | None = None,
+        orientation: str | None = None,
+        spacing: Any = None,
         batches: int | None = None,
         seed: int = 0,
         augment: Augment | Sequence[Augment] | None = None,
@@ -42,11 +46,11 @@ class CropLoader(Loader):
         if not 0 <= foreground <= 1:
             raise InputError(f"foreground is a share of the crops, between 0 and 1, not {foreground!r}")
         self._minibatch, self._foreground = whole_number("minibatch", minibatch), foreground
-        self._images = TrainingVolumes(images, size, normalize, axes)
+        self._images = TrainingVolumes(images, size, normalize, axes, Geometry.stated(orientation, spacing))
         volumes, labels = self._images.volumes, [] if labels is None else as_list(labels)
         if labels and len(labels) != len(volumes):
             raise InputError(f"there are {len(labels)} label maps for {len(volumes)} images; give one each")
-        self._maps = [self._images.label_map(i, given, axes, self.seed) for i, given in enumerate(labels)]
+        self._maps = self._images.label_maps(labels, axes, self.seed)
         self._classes = [[value for value in labelled.voxels if value > 0] for labelled in self._maps]
         self._labelled = [number for number, classes in enumerate(self._classes) if classes]
         self._deck = Deck(len(volumes), self.seed)

@@ -8,8 +8,9 @@ import numpy as np
 from gpujobs.errors import InputError, whole_number
 from gpujobs.loaders.balanced import Balance, class_numbers, epoch_length, members
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng
+from gpujobs.loaders.training_scan import TrainingScan
 from gpujobs.loaders.training_volumes import SEVERAL, TrainingVolumes, extent_in
-from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.normalize import Normalize
 
 Lengths = int | Sequence[int]
@@ -26,6 +27,9 @@ class PatchLoader(Loader):
     either way, along each axis of the patch. Such a place lies inside the volume, and at least `shift[0]`
     along some axis from every positive and from the positions in `avoid`, such as held-out positives.
     Positives move by up to `jitter` voxels. Each of these lengths is one number, or one per axis.
+
+    With `orientation` and `spacing`, as in `Model`, the volumes are turned and resampled first. Positions
+    still count the stored voxels, and all lengths the new ones.
     """
 
     def __init__(
@@ -42,18 +46,20 @@ class PatchLoader(Loader):
         jitter: Lengths = 0,
         normalize: Normalize = None,
         axes: str | None = None,
+        orientation: str | None = None,
+        spacing: Any = None,
         batches: int | None = None,
         seed: int = 0,
         augment: Augment | Sequence[Augment] | None = None,
     ) -> None:
         super().__init__(seed=seed, augment=augment)
         self._minibatch = whole_number("minibatch", minibatch)
-        self._images = TrainingVolumes(volume, size, normalize, axes)
-        volumes = self._images.volumes
+        self._images = TrainingVolumes(volume, size, normalize, axes, Geometry.stated(orientation, spacing))
+        scans = self._images.scans
         if not isinstance(volume, SEVERAL):
             positions, labels, avoid = [positions], [labels], None if avoid is None else [avoid]
-        avoid = [()] * len(volumes) if avoid is None else list(avoid)
-        self._samples = _Samples(volumes, list(positions), list(labels), avoid)
+        avoid = [()] * len(scans) if avoid is None else list(avoid)
+        self._samples = _Samples(scans, list(positions), list(labels), avoid)
         self._moves = _Moves(self._samples, self._images, hard_negatives, shift, jitter)
         groups = members(self._samples.classes)
         if hard_negatives and not np.any(self._samples.classes == 0):
@@ -78,26 +84,26 @@ class _Samples:
     """The labelled positions of all volumes, checked: a voxel, a volume's number and a class in each row."""
 
     def __init__(
-        self, volumes: list[Volume], positions: list[Any], labels: list[Any], avoid: list[Any]
+        self, scans: list[TrainingScan], positions: list[Any], labels: list[Any], avoid: list[Any]
     ) -> None:
-        if not len(volumes) == len(positions) == len(labels) == len(avoid):
-            raise InputError(f"{len(volumes)} volumes need as many lists of positions and of labels")
-        voxels = [_voxels(volume, given) for volume, given in zip(volumes, positions, strict=True)]
-        for volume, rows, given in zip(volumes, voxels, labels, strict=True):
+        if not len(scans) == len(positions) == len(labels) == len(avoid):
+            raise InputError(f"{len(scans)} volumes need as many lists of positions and of labels")
+        voxels = [_voxels(scan, given) for scan, given in zip(scans, positions, strict=True)]
+        for scan, rows, given in zip(scans, voxels, labels, strict=True):
             if len(given) != len(rows):
-                raise InputError(f"{volume.name} has {len(rows)} positions but {len(given)} labels")
+                raise InputError(f"{scan.stored.name} has {len(rows)} positions but {len(given)} labels")
         self.voxels = np.concatenate(voxels)
-        self.avoided = [_voxels(volume, given) for volume, given in zip(volumes, avoid, strict=True)]
+        self.avoided = [_voxels(scan, given) for scan, given in zip(scans, avoid, strict=True)]
         if not len(self.voxels):
             raise InputError("there are no positions; give some of each class")
-        self.volumes = np.repeat(np.arange(len(volumes)), [len(rows) for rows in voxels])
+        self.volumes = np.repeat(np.arange(len(scans)), [len(rows) for rows in voxels])
         self.classes = class_numbers(np.concatenate([given for given in labels if len(given)]), "labels")
         if self.classes.min() < 0:
             raise InputError(f"labels count from 0, the negatives, but there is a {self.classes.min()}")
 
 
-def _voxels(volume: Volume, positions: Any) -> np.ndarray:
-    rank = len(volume.shape)
+def _voxels(scan: TrainingScan, positions: Any) -> np.ndarray:
+    volume, rank = scan.stored, len(scan.shape)
     rows = np.asarray(positions, np.float64) if len(positions) else np.empty((0, rank))
     if rows.shape[1:] != (rank,):
         raise InputError(f"positions in {volume.name} are rows of {rank} numbers, not shape {rows.shape}")
@@ -105,7 +111,7 @@ def _voxels(volume: Volume, positions: Any) -> np.ndarray:
     if len(outside := np.flatnonzero(~np.all((rows >= 0) & (rows < volume.shape), axis=1))):
         row = outside[0]
         raise InputError(f"position {row}, {rows[row].tolist()}, is outside {volume.name} {volume.shape}")
-    return rows.astype(np.int64)
+    return scan.voxels(rows.astype(np.int64))
 
 
 class _Moves:

@@ -1,45 +1,26 @@
 """Volumes made ready for sampling: mapped, normalised, and cut into crops of one size."""
 
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.loaders import label_placement
 from gpujobs.loaders.balanced import members
 from gpujobs.loaders.randomness import RandomStream, generator
+from gpujobs.loaders.training_scan import Scratch, TrainingScan
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, within
-from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume, normalized
-from gpujobs.log.files import temporary_folder
+from gpujobs.loaders.volumes.geometry import Geometry
+from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume
 
 SEVERAL = (list, tuple, Iterator)
+AS_STORED = Geometry()
 MOST_VALUES = 2**16
 VOXELS_KEPT = 2048
 """How many voxels of each class in a label map are remembered, for foreground crops to aim at."""
-
-
-class Scratch:
-    """A folder for plain copies of compressed volumes, for as long as this object lives."""
-
-    def __init__(self) -> None:
-        self._folder: Path | None = None
-
-    def __reduce__(self) -> tuple[type["Scratch"], tuple[()]]:
-        return Scratch, ()  # a worker's copy must not remove the folder
-
-    def mapped(self, volume: Volume) -> Volume:
-        if volume.source.direct or volume.in_memory:
-            return volume
-        if self._folder is None:
-            stack = ExitStack()
-            self._folder = stack.enter_context(temporary_folder())
-            weakref.finalize(self, stack.close)
-        return volume.staged(self._folder)
 
 
 def open_for_training(source: Any, axes: str | None, dataset: str | None = None) -> Volume:
@@ -80,29 +61,48 @@ def read_blocks(volume: Volume) -> Iterator[tuple[Box, np.ndarray]]:
 class TrainingVolumes:
     """Normalised images, from which samples of one `size` are cut. A `NormalizedVolume` is taken as it is."""
 
-    def __init__(self, given: Any, size: Any, normalize: Normalize = None, axes: str | None = None) -> None:
+    def __init__(
+        self,
+        given: Any,
+        size: Any,
+        normalize: Normalize = None,
+        axes: str | None = None,
+        geometry: Geometry = AS_STORED,
+    ) -> None:
         # Every file is opened before any is read, so that a bad one is refused at once.
-        opened = [
-            v if isinstance(v, NormalizedVolume) else open_for_training(v, axes) for v in as_list(given)
-        ]
-        self._scratch = Scratch()
+        given = as_list(given)
+        opened = [v.volume if isinstance(v, NormalizedVolume) else open_for_training(v, axes) for v in given]
+        for volume in opened:
+            geometry.require(volume)
+        self.size, self._scratch = crop_size(size, opened), Scratch()
+        slices = len(self.size) == 2
+        self.scans = [TrainingScan.of(self._scratch.mapped(v), geometry, slices=slices) for v in opened]
         self._images = [
-            normalized(self._scratch.mapped(v), normalize) if isinstance(v, Volume) else v for v in opened
+            each if isinstance(each, NormalizedVolume) else scan.image(normalize, self._scratch)
+            for each, scan in zip(given, self.scans, strict=True)
         ]
         self.volumes = [image.volume for image in self._images]
-        self.size = crop_size(size, self.volumes)
+        """On the model's grid."""
         self.extents = np.array([extent_in(volume, self.size) for volume in self.volumes])
 
-    def label_map(self, number: int, given: Any, axes: str | None, seed: int) -> "LabelMap":
-        if isinstance(given, LabelMap):
+    def label_maps(self, given: list[Any], axes: str | None, seed: int) -> list["LabelMap"]:
+        """One for each image, or none. `LabelMap`s are taken as they are."""
+        if all(isinstance(each, LabelMap) for each in given):
             return given
-        image, volume = self.volumes[number], open_for_training(given, label_axes(axes)).as_labels()
-        if volume.shape != image.shape:
-            raise InputError(
-                f"the labels ({volume.name}) have the shape {volume.shape}, "
-                f"but their image ({image.name}) has {image.shape}"
-            )
-        return LabelMap.sample(self._scratch.mapped(volume), generator(seed, RandomStream.SAMPLING))
+        opened = [open_for_training(each, label_axes(axes)).as_labels() for each in given]
+        pairs = [(scan.stored, labels) for scan, labels in zip(self.scans, opened, strict=True)]
+        for image, labels in pairs:
+            if label_placement.shapes_differ(labels, image):
+                raise InputError(
+                    f"the labels ({labels.name}) have the shape {labels.shape}, "
+                    f"but their image ({image.name}) has {image.shape}"
+                )
+        label_placement.note_placements(pairs)
+        placed = (
+            scan.labels(label_placement.on_the_scan(labels, scan.stored, self._scratch), self._scratch)
+            for scan, labels in zip(self.scans, opened, strict=True)
+        )
+        return [LabelMap.sample(labels, generator(seed, RandomStream.SAMPLING)) for labels in placed]
 
     def crop(self, number: int, box: Box) -> np.ndarray:
         """Float32 `(C, *size)`, with zeros outside the volume."""

@@ -225,7 +225,7 @@ def test_numbered_files_with_one_partner_are_channels_and_strays_are_named(kind,
             np.save(f"images/case{number}_000{channel}.npy", image + channel)
         Path(f"tables/case{number}.csv").write_text("y,x,class\n1,1,0\n5,5,1\n")
     Path("all.csv").write_text("image,y,x,class\ncase0,1,1,0\ncase1,5,5,1\n")
-    Path("images/case9.mha").touch()
+    Path("images/case9.czi").touch()
     if kind == "labels":
         dataset = Segmentation(train_options())
     else:
@@ -234,7 +234,7 @@ def test_numbered_files_with_one_partner_are_channels_and_strays_are_named(kind,
         ("case0.npy", 2),
         ("case1.npy", 2),
     ]
-    assert capfd.readouterr().err.count("case9.mha") == 1
+    assert capfd.readouterr().err.count("case9.czi") == 1
 
 
 def test_numbered_files_with_labels_of_their_own_stay_apart():

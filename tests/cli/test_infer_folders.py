@@ -50,7 +50,8 @@ def test_a_series_gives_nifti_even_from_within_its_folder_and_beside_its_result(
     series("ct", scan(), RescaleSlope=2, RescaleIntercept=-5)
     monkeypatch.chdir("ct")
     assert run(".") == 0
-    assert (result := capfd.readouterr().out.strip()).endswith(".nii.gz")
+    result = capfd.readouterr().out.strip()
+    assert result.endswith(".nii.gz")
     check_nifti(result, 2 * scan() - 5)
     assert run(".", "-o", "seg.nii") == run(".", "-o", "seg.nii") == 0
     assert "finished already" in capfd.readouterr().err

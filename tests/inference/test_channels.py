@@ -79,7 +79,7 @@ def test_other_lists_of_files_and_unequal_channels_are_refused():
 def test_what_is_skipped_in_a_folder_is_named_unless_it_is_hidden_or_in_use(capfd):
     for folder in ("log", "out", "dicom"):
         os.mkdir(folder)
-    for name in ("a.npy", "b.nrrd", "._a.npy", "Thumbs.db", "spots.csv"):
+    for name in ("a.npy", "b.czi", "._a.npy", "Thumbs.db", "spots.csv"):
         Path(name).touch()
     assert OutputPaths(["."], "out/new", Path("log"), "", "spots.csv").sources == [Path("a.npy")]
-    assert capfd.readouterr().err.endswith("reads: b.nrrd, dicom/\n")
+    assert capfd.readouterr().err.endswith("reads: b.czi, dicom/\n")

@@ -175,7 +175,7 @@ def test_every_trainer_of_nnunets_is_known_or_refused(capsys):
     from gpujobs.kernels.sources.nnunet.network import network_of
 
     code = "".join(path.read_text() for path in Path(nnunetv2.__file__).parent.glob("training/**/*.py"))
-    trainers = [name for name in re.findall(r"^class (nnUNet_?Trainer\w*)", code, re.M)]
+    trainers = re.findall(r"^class (nnUNet_?Trainer\w*)", code, re.M)
     for trainer in trainers:
         network_of({"patch_size": [8, 8], "architecture": architecture((8, 8), (4, 8))}, trainer, 1, 2, False)
     assert len(trainers) > 50 and not capsys.readouterr().err
@@ -230,13 +230,13 @@ def test_a_real_ct():
 
 _TRAIN = """
 import torch
-from nnunetv2.experiment_planning.plan_and_preprocess_api import extract_fingerprints, plan_experiments, preprocess
+from nnunetv2.experiment_planning import plan_and_preprocess_api as api
 from nnunetv2.run.run_training import get_trainer_from_args
 
 if __name__ == "__main__":
-    extract_fingerprints([4], num_processes=1)
-    plan_experiments([4])
-    preprocess([4], configurations=["2d"], num_processes=[1])
+    api.extract_fingerprints([4], num_processes=1)
+    api.plan_experiments([4])
+    api.preprocess([4], configurations=["2d"], num_processes=[1])
     torch.manual_seed(0)
     trainer = get_trainer_from_args("4", "2d", 0, device=torch.device("cpu"))
     trainer.configuration_manager.configuration["batch_size"] = 8
@@ -252,13 +252,17 @@ def test_a_folder_from_its_own_planner_and_trainer():
     for part, source, ending in (("imagesTr", "images", "_0000.nii.gz"), ("labelsTr", "labels", ".nii.gz")):
         (raw / part).mkdir(parents=True)
         for scan in scans[:10]:
-            (raw / part / scan.name.replace(".nii.gz", ending)).symlink_to(scan.parents[1] / source / scan.name)
+            (raw / part / scan.name.replace(".nii.gz", ending)).symlink_to(
+                scan.parents[1] / source / scan.name
+            )
     labels = {"background": 0, "anterior": 1, "posterior": 2}
     dataset = {"channel_names": {"0": "MRI"}, "labels": labels, "numTraining": 10, "file_ending": ".nii.gz"}
     (raw / "dataset.json").write_text(json.dumps(dataset))
     Path("train.py").write_text(_TRAIN)
     places = {f"nnUNet_{name}": os.path.abspath(name) for name in ("raw", "preprocessed", "results")}
-    subprocess.run([sys.executable, "train.py"], env=os.environ | places | {"nnUNet_n_proc_DA": "0"}, check=True)
+    subprocess.run(
+        [sys.executable, "train.py"], env=os.environ | places | {"nnUNet_n_proc_DA": "0"}, check=True
+    )
     (folder,) = Path("results").glob("*/*__2d")
     values = np.asarray(nibabel.load(scans[-1]).dataobj, np.float32)
     compare(folder, [save_scan(values)], varied=0.01)

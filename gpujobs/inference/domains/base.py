@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpujobs.inference.tiling import Tiling, stated_sizes
 from gpujobs.inference.worker.jobs import JobContext
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
+from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.geometry import ModelGrid
 
 
@@ -32,7 +34,8 @@ def check_rank(tiling: Tiling, volume: Volume) -> Tiling:
 class Domain(ABC):
     """One volume, and the places in it that get a result."""
 
-    def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel, other_input: Any) -> None:
+    def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel, *others: Any) -> None:
+        """`others` are its further inputs, of which only paths count."""
         self.volume, self.options = volume, options
         self.postprocess = model.postprocess(options.dtype)
         model.required_geometry.require(volume)
@@ -41,7 +44,9 @@ class Domain(ABC):
         """The volume on which the model is tried. Making its grid has refused an impossible spacing."""
         self.volumes = [volume]
         """All that the workers read, with a mask."""
-        files = [file for file in (other_input, *model.files) if isinstance(file, str | os.PathLike)]
+        files = [
+            file for file in (*others, *volume.files, *model.files) if isinstance(file, str | os.PathLike)
+        ]
         self.inputs = options.inputs | {os.path.realpath(os.path.expanduser(file)) for file in files}
         """The real paths of the files that are read, which no result may replace."""
 
@@ -73,6 +78,10 @@ class Domain(ABC):
 
     @abstractmethod
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None: ...
+
+    def background(self, grid: ModelGrid) -> Iterator[Box]:
+        """The boxes of the result that hold the first class's probability 1, and not zeros."""
+        return iter(())
 
     def export(self, path: Path, result: Writer) -> None:  # noqa: B027
         """Make the user's file from a finished array, if it is not that array."""

@@ -1,6 +1,7 @@
 """A result for every voxel of a region, from windows or tiles."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from gpujobs.inference.worker.resampled import ResampledContext
 from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
-from gpujobs.loaders.volumes.boxes import Box, extent, whole
+from gpujobs.loaders.volumes.boxes import Box, extent, whole, within
 from gpujobs.loaders.volumes.geometry import ModelGrid
 from gpujobs.log.stored import key_of
 from gpujobs.text import dimensions
@@ -36,8 +37,10 @@ class GridDomain(Domain):
         self._tiling = check_rank(_completed(options.tiling, model), volume)
         self._mask = None if options.mask is None else Mask(options.mask, volume)
         self._region = _region(options.roi, volume)
-        super().__init__(volume, options, model, self._mask and self._mask.volume.path)
+        super().__init__(volume, options, model, *(self._mask.volume.files if self._mask else ()))
         self.volumes += [self._mask.volume] if self._mask else []
+        filled = getattr(model.description, "background_outside", False) and not self._mask
+        self._has_background = filled and self.postprocess.activation == "softmax"
 
     def key(self) -> str:
         mask = self._mask and self._mask.fingerprint()
@@ -156,6 +159,17 @@ class GridDomain(Domain):
         kind = GridContext if grid.back.is_identity else ResampledContext
         return kind(**common, mask=mask, region=self._region)
 
+    def background(self, grid: ModelGrid) -> Iterator[Box]:
+        if not self._has_background:
+            return
+        rest = list(self._region)
+        for axis, (kept, part) in enumerate(zip(grid.turn.bounds, self._region, strict=True)):
+            low, high = (min(max(end, part.start), part.stop) for end in (kept.start, kept.stop))
+            for side in (slice(part.start, low), slice(high, part.stop)):
+                if all(extent(box := (*rest[:axis], side, *rest[axis + 1 :]))):
+                    yield within(box, self._region)
+            rest[axis] = slice(low, high)
+
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_preview(path, volume, result.peek(), spec)
 
@@ -166,7 +180,7 @@ def _completed(tiling: Any, model: ResolvedModel) -> Windows | Tiles:
         return tiling or _default_tiling(model)
     if not isinstance(own := _default_tiling(model), Windows):
         raise InputError(
-            f"{model.name} has no window of its own, so an overlap or a blend needs --window, or Windows(size)"
+            f"{model.name} has no window of its own, so an overlap or a blend needs --window (a size)"
         )
     overlap = own.overlap if tiling.overlap is None else tiling.overlap
     return Windows(own.size, overlap, tiling.blend or own.blend, tiling.even or own.even)

@@ -52,19 +52,10 @@ def _axes(shape: tuple[int, ...], scan: Volume) -> str | None:
 
 def _mapping(mask: Volume, scan: Volume) -> np.ndarray | None:
     """None to take it voxel by voxel."""
-    matrix = aligned.mapping(mask, scan)
-    if matrix is not None and aligned.same_grid(mask, scan, matrix):
-        return None
-    # Scripts save an array with `np.eye(4)`, and ITK with that in LPS.
-    unplaced = any(
-        np.array_equal(abs(np.asarray(each.affine)), np.eye(4)) for each in (mask, scan) if matrix is not None
-    )
-    if matrix is not None and not (unplaced and mask.shape == scan.shape):
-        if aligned.may_overlap(mask, scan, matrix):
-            note(f"{mask.name} lies on another grid than {scan.name}, and is applied by world coordinates")
-            return matrix
-        if mask.shape != scan.shape:
-            raise InputError(f"the mask {mask.name} lies outside {scan.name}; is it that of another scan?")
-    if not (mask.affine is None or scan.affine is None or np.allclose(mask.affine, scan.affine, atol=0.01)):
+    if (matrix := aligned.placement(mask, scan)) is not None:
+        note(f"{mask.name} lies on another grid than {scan.name}, and is applied by world coordinates")
+    elif mask.shape != scan.shape and aligned.mapping(mask, scan) is not None:
+        raise InputError(f"the mask {mask.name} lies outside {scan.name}; is it that of another scan?")
+    elif aligned.other_affine(mask, scan):
         note(f"{mask.name} has another affine than {scan.name}; it is applied voxel by voxel all the same")
-    return None
+    return matrix

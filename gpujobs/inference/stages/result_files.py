@@ -1,12 +1,17 @@
 """The stages that handle the results' files: made empty under hidden names, and at last given the user's."""
 
+import itertools
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.loaders.volumes.boxes import extent
+from gpujobs.loaders.volumes.resampling import pieces
 from gpujobs.log.files import PARTIAL_SUFFIX
 from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.text import note
@@ -29,6 +34,20 @@ class CreateResults(Stage):
         run.save()
         for writer in run.results.writers:
             writer.create()
+
+
+class FillBackground(Stage):
+    """Where the model got nothing of the scan, the first class is certain."""
+
+    def run(self, run: VolumeRun) -> None:
+        for box in run.domain.background(run.grid):
+            for writer, spec in zip(run.results.writers, run.results.specs, strict=True):
+                for time, piece in itertools.product(
+                    range(spec.times or 1), pieces(box, 4 * (spec.channels or 1))
+                ):
+                    values = np.zeros((spec.channels or 1, *extent(piece)), writer.dtype)
+                    values[0] = 1
+                    writer.write(piece, values, time)
 
 
 class DrawPreview(Stage):

@@ -50,7 +50,7 @@ class Signature:
     whole: str | None = None
     """The dtype of a model that takes whole numbers."""
     multiple: tuple[int, ...] | None = None
-    """It takes any multiples of these lengths, and works alike on all. So it can be tried on a small input."""
+    """It takes any multiples of these lengths, and works alike on all. So a small input can try it."""
 
     @classmethod
     def of_shape(cls, shape: Sequence[int | None], whole: str | None = None) -> "Signature":

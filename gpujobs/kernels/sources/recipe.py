@@ -17,7 +17,7 @@ class Recipe(Description):
     postprocess: Postprocess | None = None
     """In place of `activation` and `labels`, unless the caller chooses another activation."""
     background_outside: bool = False
-    """Outside its geometry's bounds, softmax gives the first class 1."""
+    """Outside its geometry's bounds, softmax gives the first class 1, unless there is a mask."""
     overlap: float = 0.5
     blend: str = "gaussian"
     even: bool = False

@@ -17,7 +17,8 @@ from gpujobs.loaders.volumes.normalize import Normalize
 from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import Keyed, NewerFormatError, check_format, read_record
 
-FORMAT = 1
+FORMAT = 2
+"""A folder is written as format 1 where that holds all of it, so that the first release can still open it."""
 FILE, CHOICES = "model.json", "training.json"
 NETWORKS = ("unet", "classifier")
 
@@ -64,7 +65,8 @@ class Description(Keyed):
     """Those along which it was mirrored in training. Fingerprints cover them through `Model`, with `tta`."""
     orientation: str | None = None
     spacing: tuple[float, ...] | None = None
-    """These two are what its scans were brought to, as in `Geometry`."""
+    depth_axis: int | None = None
+    """These three are what its scans were brought to, as in `Geometry`."""
 
     @property
     def channels(self) -> int | None:
@@ -73,7 +75,7 @@ class Description(Keyed):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.orientation, self.spacing)
+        return Geometry(self.orientation, self.spacing, self.depth_axis)
 
     @property
     def builtin(self) -> bool:
@@ -104,7 +106,8 @@ class TrainedFolderSource(ModelSource):
 
 
 def write_description(folder: Path, description: Description) -> None:
-    write_json(folder / FILE, {"format": FORMAT, **asdict(description)}, durable=True)
+    version = 1 if description.geometry == Geometry() else FORMAT
+    write_json(folder / FILE, {"format": version, **asdict(description)}, durable=True)
 
 
 def read_description(folder: Path) -> Description | None:

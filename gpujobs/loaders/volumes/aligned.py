@@ -1,6 +1,7 @@
 """A mask or labels on a scan's grid, by world coordinates."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -24,14 +25,47 @@ def mapping(other: Volume, scan: Volume) -> np.ndarray | None:
     return np.linalg.solve(np.asarray(other.affine), np.asarray(scan.affine))
 
 
-def same_grid(other: Volume, scan: Volume, matrix: np.ndarray) -> bool:
-    corners = _corners(scan.shape)
-    return other.shape == scan.shape and bool(abs(matrix @ corners - corners).max() < _SAME_PLACE)
+def placement(other: Volume, scan: Volume) -> np.ndarray | None:
+    """The `mapping`, if it is needed and can be believed. Without it, voxels pair by their indices."""
+    if (matrix := mapping(other, scan)) is None:
+        return None
+    if other.shape == scan.shape:
+        corners = _corners(scan.shape)
+        if abs(matrix @ corners - corners).max() < _SAME_PLACE:
+            return None
+        if (is_unplaced(other) or is_unplaced(scan)) and not same_box(other, scan, matrix):
+            return None
+    return matrix if shared(other, scan, matrix) > 0 else None
 
 
-def may_overlap(other: Volume, scan: Volume, matrix: np.ndarray) -> bool:
-    corners = (matrix @ _corners(scan.shape))[:3]
-    return bool((corners.max(axis=1) >= -0.5).all() and (corners.min(axis=1) + 0.5 < other.shape).all())
+def is_unplaced(volume: Volume) -> bool:
+    """Scripts save an array with `np.eye(4)`, and ITK with that in LPS."""
+    return volume.affine is not None and np.array_equal(abs(volume.affine), np.eye(4))
+
+
+def other_affine(other: Volume, scan: Volume) -> bool:
+    return not (
+        other.affine is None or scan.affine is None or np.allclose(other.affine, scan.affine, atol=0.01)
+    )
+
+
+def same_box(other: Volume, scan: Volume, matrix: np.ndarray) -> bool:
+    """Whether both fill the same space, in whatever order and voxel size."""
+    low, high = _edges(scan, matrix)
+    return bool(max(abs(low).max(), abs(high - other.shape).max()) < _SAME_PLACE)
+
+
+def shared(other: Volume, scan: Volume, matrix: np.ndarray) -> float:
+    """The share of the smaller one that lies in both. Of an oblique scan, the box around it counts."""
+    low, high = _edges(scan, matrix)
+    both = np.maximum(np.minimum(high, other.shape) - np.maximum(low, 0), 0)
+    return float(both.prod() / min((high - low).prod(), math.prod(other.shape)))
+
+
+def _edges(scan: Volume, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the scan begins and ends, in the other's voxels from its outer edge."""
+    corners, half = (matrix @ _corners(scan.shape))[:3] + 0.5, abs(matrix[:3, :3]).sum(axis=1) / 2
+    return corners.min(axis=1) - half, corners.max(axis=1) + half
 
 
 def aligned(other: Volume, scan: Volume, matrix: np.ndarray) -> Volume:

@@ -26,7 +26,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def files_of(folder: Path) -> list[Path]:
-    """A file that is named like the slices counts too, so that an empty one is an error and not overlooked."""
+    """A file that is named like the slices counts too, so that an empty one isn't overlooked."""
     files = {path: re.sub(r"\d+", "0", path.name) for path in entries(folder) if not path.is_dir()}
     patterns = {pattern for path, pattern in files.items() if is_dicom(path)}
     return [path for path, pattern in files.items() if pattern in patterns]

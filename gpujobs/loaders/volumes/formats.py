@@ -23,6 +23,7 @@ from gpujobs.loaders.volumes.listing import natural_order as natural_order
 from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
+from gpujobs.loaders.volumes.text_header import data_files
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import listed
 
@@ -147,7 +148,9 @@ def volumes_in(path: Path, known: Iterable[Any] = ()) -> list[Path]:
         note_skipped(
             path, others, "since PNG, JPEG and DICOM count only where there is no other volume", known
         )
-        return files_in(path, _comes_first, "volume", _SUFFIXES, known + others)
+        data = {file for each in shown for file in data_files(each)}
+        files = files_in(path, _comes_first, "volume", _SUFFIXES, [*known, *others, *data])
+        return [file for file in files if file not in data]
     if found := dicom_in(path):
         strays = [each for each in shown if not dicom_files.is_dicom(each)]
         note_skipped(path, strays, "as no DICOM image", known + found)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, whole
-from gpujobs.loaders.volumes.orientation import Turn, orientation_of
+from gpujobs.loaders.volumes.orientation import Turn, checked_orientation, orientation_of
 from gpujobs.loaders.volumes.resampling import Interpolation, Resampler
 from gpujobs.loaders.volumes.units import LENGTH_NAMES, METRES
 from gpujobs.loaders.volumes.volume import Volume
@@ -44,6 +44,10 @@ def checked_spacing(given: Any) -> tuple[float, ...]:
             f"as in 0.5um, not {given!r}"
         )
     return sizes
+
+
+def is_none(value: object) -> bool:
+    return isinstance(value, str) and value.lower() == "none"
 
 
 def _millimetres(unit: str) -> float:
@@ -102,6 +106,15 @@ class Geometry:
     """Millimetres: one size, one for each of the model's axes, or two for those within a slice."""
     depth_axis: int | None = None
     """With `orientation`, the axis along which a 2-D model goes, if not the one towards S or I."""
+
+    @classmethod
+    def stated(cls, orientation: Any, spacing: Any) -> Self:
+        """From what a user gave, where "none" is as None."""
+        orientation, spacing = (None if is_none(value) else value for value in (orientation, spacing))
+        return cls(
+            None if orientation is None else checked_orientation(orientation),
+            None if spacing is None else checked_spacing(spacing),
+        )
 
     def lacking(self, volume: Volume) -> list[str]:
         """What is wanted, and the volume doesn't tell of itself."""

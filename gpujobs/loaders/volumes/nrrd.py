@@ -100,7 +100,7 @@ def _axes(fields: dict[str, Any]) -> str:
     stepless &= rank - stepless.sum() >= 2 and ("space directions" in fields or rank > 3)
     letters = [
         "T" if kind == "time" else "C" if kind not in _DOMAIN or alone else ""
-        for kind, alone in zip(kinds, stepless, strict=True)
+        for kind, alone in zip(kinds, np.ravel(stepless), strict=True)
     ]
     timed = space.endswith("time") or space in ("rast", "last", "lpst")
     rest = iter(letters_after(letters.count(""), "C" in letters or (timed and "T" not in letters)))

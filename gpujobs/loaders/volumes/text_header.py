@@ -95,7 +95,7 @@ class TextHeaderWriter(FileWriter):
         return data
 
     def steps_and_origin(self) -> tuple[np.ndarray, np.ndarray]:
-        """In LPS millimetres, with a row for each axis but channels. Time, in seconds, is a coordinate too."""
+        """In LPS millimetres, a row for each axis but channels. Time, in seconds, is a coordinate too."""
         steps, origin = self.frame[: self.rank, : self.rank].T, self.frame[: self.rank, 3]
         if "T" in self.axes:
             steps, origin = np.pad(steps, (0, 1)), np.pad(origin, (0, 1))

@@ -103,7 +103,8 @@ class Volume:
     @property
     def files(self) -> tuple[Path, ...]:
         """What no result may replace. The folder of a series is not among them, but a Zarr store is."""
-        return self.source.files or ((self.path,) if self.path else ())
+        own = (self.path, getattr(self.source, "path", None))  # which differ for a detached header
+        return self.source.files or tuple(filter(None, own))
 
     def staging_bytes(self, *, local: bool = True) -> int:
         """The disk that `staged` will need."""

@@ -64,7 +64,7 @@ def test_tta_mirrors_only_as_training_did(axes, kept_in, capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda stored: stored | {"format": 2}, "newer gpujobs"),
+        (lambda stored: stored | {"format": 3}, "newer gpujobs"),
         (
             lambda stored: stored | {"architecture": stored["architecture"] | {"name": "os:system"}},
             "built in",

@@ -24,7 +24,7 @@ class Placed:
     values: np.ndarray
     """Always with the axes TCXYZ, by the file's own names for them."""
     frame: np.ndarray
-    """To millimetres, in the format's own world: LPS for ITK's formats, and RAS or just x, y, z for others."""
+    """To millimetres, in the format's own world: LPS for ITK's formats, and RAS or x, y, z for others."""
     step: float | None = None
     """In seconds."""
 

@@ -193,7 +193,8 @@ def test_an_older_result_stays_whole_while_a_plan_continues(out):
     first.create()
     first.write((slice(0, 2), slice(None), slice(None)), new[0, :, :2])
     assert all(path.read_bytes() == content for path, content in before.items())
-    assert (second := plan(out, spec)).exists()
+    second = plan(out, spec)
+    assert second.exists()
     second.write((slice(2, 5), slice(None), slice(None)), new[0, :, 2:])
     for writer in (second, first):
         np.testing.assert_array_equal(finished(writer), new[0, 0])

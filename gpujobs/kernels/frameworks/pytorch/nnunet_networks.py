@@ -13,7 +13,9 @@ def build(network: Network, weights: Mapping[str, Any]) -> Any:
     layers = {key: _located(network.keywords[key]) for key in network.imported}
     keywords = network.keywords | layers | {"deep_supervision": False}
     net = _located(network.name)(input_channels=network.channels, num_classes=network.classes, **keywords)
-    wanted, saved = ({name: value.shape for name, value in each.items()} for each in (net.state_dict(), weights))
+    wanted, saved = (
+        {name: value.shape for name, value in each.items()} for each in (net.state_dict(), weights)
+    )
     if odd := [name for name in wanted | saved if wanted.get(name) != saved.get(name)]:
         raise InputError(
             f"the checkpoint doesn't fit the network of its plans and dataset.json, as at {odd[0]}. Either "

@@ -20,7 +20,7 @@ class Training:
 class _Skipped(dict):
     """Stands for every class and function that the file names, and takes whatever is put into one."""
 
-    __hash__: Any = object.__hash__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         pass

@@ -104,9 +104,8 @@ class NnunetGeometry(Geometry):
         else:
             read = [turn.letters.index(letter) for letter in "ZYX" if letter in turn.letters]
         transpose = self.transpose if rank == 3 else [axis - 1 for axis in self.transpose if axis]
-        order, flipped = (
-            tuple(each[read[axis]] for axis in transpose) for each in (turn.order, turn.flipped)
-        )
+        order = tuple(turn.order[read[axis]] for axis in transpose)
+        flipped = tuple(turn.flipped[read[axis]] for axis in transpose)
         return replace(turn, order=order, flipped=flipped, letters="ZYX"[-rank:])
 
     def resamplers(self, turned: Volume, sliced: int | None) -> tuple[Resampler, Resampler]:

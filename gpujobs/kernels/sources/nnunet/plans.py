@@ -12,7 +12,17 @@ from gpujobs.kernels.sources.nnunet.geometry import READERS, NnunetGeometry, Res
 from gpujobs.kernels.sources.nnunet.labels import outputs_of
 from gpujobs.kernels.sources.nnunet.network import Network, network_of
 from gpujobs.kernels.sources.recipe import Recipe
-from gpujobs.loaders.volumes.intensity import Clip, FixedZScore, Linear, MinMax, Normalization, Over, Resample, Step, ZScore
+from gpujobs.loaders.volumes.intensity import (
+    Clip,
+    FixedZScore,
+    Linear,
+    MinMax,
+    Normalization,
+    Over,
+    Resample,
+    Step,
+    ZScore,
+)
 from gpujobs.loaders.volumes.source import reading
 
 _SPLINES, _TORCH, _NONE = "resample_data_or_seg_to_shape", "resample_torch_fornnunet", "no_resampling_hack"
@@ -72,7 +82,9 @@ def _configuration(plans: dict[str, Any], name: str, heirs: tuple[str, ...] = ()
     if name not in plans["configurations"]:
         raise InputError(f"{PLANS} lacks the configuration {name}; it is not the one of this training")
     own = plans["configurations"][name]
-    return _configuration(plans, own["inherits_from"], (*heirs, name)) | own if "inherits_from" in own else own
+    return (
+        _configuration(plans, own["inherits_from"], (*heirs, name)) | own if "inherits_from" in own else own
+    )
 
 
 def _geometry(plans: dict[str, Any], configuration: dict[str, Any]) -> NnunetGeometry:
@@ -96,7 +108,9 @@ def _geometry(plans: dict[str, Any], configuration: dict[str, Any]) -> NnunetGeo
 
 def _resampling(configuration: dict[str, Any], of: str, orders: tuple[int, ...]) -> Resampling:
     """The defaults are those of nnU-Net's functions."""
-    functions = (_SPLINES, _TORCH, _NONE) if configuration["resampling_fn_data"] == _NONE else (_SPLINES, _TORCH)
+    functions = (
+        (_SPLINES, _TORCH, _NONE) if configuration["resampling_fn_data"] == _NONE else (_SPLINES, _TORCH)
+    )
     function = _known("resampling function", configuration[f"resampling_fn_{of}"], functions)
     given = configuration[f"resampling_fn_{of}_kwargs"]
     _known("resampling option is_seg =", given.get("is_seg", False), [False])
