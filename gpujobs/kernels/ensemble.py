@@ -26,7 +26,7 @@ class Ensemble:
 
     def __init__(self, resolved: ResolvedModel, device: Device, threads: int) -> None:
         self.options = model = resolved.options
-        self.threads = threads
+        self.threads, self.size_rules = threads, resolved.size_rules
         options = PredictorOptions(
             device,
             threads,

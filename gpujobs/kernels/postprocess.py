@@ -30,6 +30,10 @@ class Postprocess(Keyed):
         """Called only where the blended scores are then brought to another grid, and postprocessed there."""
         return scores
 
+    def after_resampling(self, xp: Any, scores: Any, classes: int) -> Any:
+        """The rest of a call. `classes` are those of the scores before `before_resampling`."""
+        return self(xp, scores)
+
     def dtype(self, classes: int) -> np.dtype[Any]:
         if self.activation != "argmax":
             return np.dtype(self.stored or np.float32)

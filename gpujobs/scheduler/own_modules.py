@@ -4,13 +4,16 @@ A worker imports them anew, and by then a file may have been edited.
 """
 
 import os
+import re
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -18,7 +21,19 @@ from gpujobs.scheduler.definitions import allow_module_proxies
 from gpujobs.scheduler.module_constants import is_data
 from gpujobs.text import note
 
-_INSTALLED = tuple(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__)))
+
+def _installed_on_pythonpath() -> Iterator[str]:
+    """What `pip install --target` has put there, perhaps beside the user's own files."""
+    for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        for record in () if "-packages" in folder else Path(folder).absolute().glob("*.dist-info/RECORD"):
+            tops = re.findall(r"(?m)^\w[^/,]*/?", record.read_text(errors="replace"))
+            yield from (os.path.join(record.parents[1], top) for top in set(tops))
+
+
+_INSTALLED = (
+    *(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__))),
+    *_installed_on_pythonpath(),
+)
 
 
 class OwnModule(NamedTuple):

@@ -7,7 +7,6 @@ import copy
 import math
 import pickle
 import sys
-import sysconfig
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Mapping
@@ -21,13 +20,13 @@ import cloudpickle
 import numpy as np
 
 from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.scheduler.own_modules import is_own
 
 Path = tuple[Any, ...]
 MOST_ITEMS, MOST_OBJECTS = 4096, 200_000
 """The longest list or array that counts as a value, and the most objects that a survey visits."""
 _GLOBAL, _CLASS = "global ", "__class__"
 _ATOMS = (type(None), bool, int, float, str, np.integer, np.floating, np.bool_)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class _Digester(cloudpickle.Pickler):
@@ -260,4 +259,4 @@ def _is_users(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
     file = getattr(sys.modules[module], "__file__", None)
-    return bool(file and not file.startswith(_LIBRARIES) and module.partition(".")[0] != "gpujobs")
+    return bool(file and is_own(file))

@@ -128,7 +128,9 @@ def test_labels_are_placed_by_their_header_only_where_it_can_be_believed(capsys)
     assert np.array_equal(truth(placed(labels.repeat(2, 2), (2, 2, 1)), "LPS"), labels)
     assert capsys.readouterr().err.count("by world coordinates: b.nii") == 2
     for affine in (np.eye(4), np.diag([-1, -1, 1, 1]), np.diag([2, 2, 2, 1]), placed(labels).affine):
-        assert np.array_equal(truth(nibabel.Nifti1Image(right.dataobj, affine)), labels)
+        assert np.array_equal(
+            truth(nibabel.Nifti1Image(right.dataobj, affine), nibabel.aff2axcodes(affine)), labels
+        )
         assert "voxel by voxel all the same: b.nii" in capsys.readouterr().err
     with pytest.raises(InputError, match="shapes differ"):
         truth(right.slicer[:-1])

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import nibabel
 import numpy as np
@@ -28,6 +29,13 @@ REGIONS = {
     "classes": 3,
     "dataset": {"regions_class_order": [1, 3, 2]},
 }
+
+
+@pytest.fixture(autouse=True)
+def without_timm(monkeypatch):
+    """nnU-Net imports all trainers and networks to find one, and these need timm."""
+    for name in ("primus", "dinov2_eva"):
+        monkeypatch.setitem(sys.modules, f"dynamic_network_architectures.architectures.{name}", MagicMock())
 
 
 def theirs(folder, files, folds=None, probabilities=False, **options):
@@ -229,6 +237,7 @@ def test_a_real_ct():
 
 
 _TRAIN = """
+import os
 import torch
 from nnunetv2.experiment_planning import plan_and_preprocess_api as api
 from nnunetv2.run.run_training import get_trainer_from_args
@@ -237,6 +246,7 @@ if __name__ == "__main__":
     api.extract_fingerprints([4], num_processes=1)
     api.plan_experiments([4])
     api.preprocess([4], configurations=["2d"], num_processes=[1])
+    os.environ["nnUNet_n_proc_DA"] = "0"
     torch.manual_seed(0)
     trainer = get_trainer_from_args("4", "2d", 0, device=torch.device("cpu"))
     trainer.configuration_manager.configuration["batch_size"] = 8
@@ -260,9 +270,7 @@ def test_a_folder_from_its_own_planner_and_trainer():
     (raw / "dataset.json").write_text(json.dumps(dataset))
     Path("train.py").write_text(_TRAIN)
     places = {f"nnUNet_{name}": os.path.abspath(name) for name in ("raw", "preprocessed", "results")}
-    subprocess.run(
-        [sys.executable, "train.py"], env=os.environ | places | {"nnUNet_n_proc_DA": "0"}, check=True
-    )
+    subprocess.run([sys.executable, "train.py"], env=os.environ | places, check=True)
     (folder,) = Path("results").glob("*/*__2d")
     values = np.asarray(nibabel.load(scans[-1]).dataobj, np.float32)
     compare(folder, [save_scan(values)], varied=0.01)

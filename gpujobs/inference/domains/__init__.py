@@ -8,6 +8,7 @@ from gpujobs.inference.domains.grid import GridDomain
 from gpujobs.inference.domains.points import PointDomain
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.tiling import Points
+from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import open_volume
 from gpujobs.loaders.volumes.listing import is_path
@@ -20,7 +21,9 @@ def open_domain(
 
     One table may hold the positions of many volumes, so a volume `among_many` may have none.
     """
-    volume = open_volume(source, axes=options.axes, dataset=options.dataset, stack=options.stack)
+    recipe = model.description
+    guess = recipe.axes_of if isinstance(recipe, Recipe) else None
+    volume = open_volume(source, axes=options.axes, dataset=options.dataset, stack=options.stack, guess=guess)
     if options.stack and is_path(options.mask):
         options = replace(options, mask=open_volume(options.mask, stack=True))
     if isinstance(options.tiling, Points):

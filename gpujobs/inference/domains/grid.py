@@ -16,6 +16,7 @@ from gpujobs.inference.planning import choose_layout
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.planning.plan import GridPlan
+from gpujobs.inference.planning.ruled_tiles import fit_tiles
 from gpujobs.inference.preview import write_preview
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker import inspect_grid
@@ -35,6 +36,9 @@ _MOST_TRIED_WHOLE = 128**3
 class GridDomain(Domain):
     def __init__(self, volume: Volume, options: InferOptions, model: ResolvedModel) -> None:
         self._tiling = check_rank(_completed(options.tiling, model), volume)
+        self._rules = model.size_rules if isinstance(self._tiling, Tiles) else None
+        if self._rules and getattr(self._tiling, "align", None):
+            raise InputError(f"{model.name} states the sizes that it takes; leave out --align (align=)")
         self._mask = None if options.mask is None else Mask(options.mask, volume)
         self._region = _region(options.roi, volume)
         super().__init__(volume, options, model, *(self._mask.volume.files if self._mask else ()))
@@ -59,8 +63,10 @@ class GridDomain(Domain):
         profile = self._first_profile(pool, self.geometry.grid(self.volume, bounds).shape)
         grid = self.geometry.grid(self.volume, bounds, profile.sliced)
         shape = grid.shape
+        if self._rules and isinstance(self._tiling, Tiles):
+            profile = fit_tiles(self._with_resampling(profile, grid), self._rules, self._tiling, shape)
         if profile.note:
-            pool.note_once("model", profile.note)
+            pool.note_once(profile.note, profile.note)
         if profile.thin:
             profile = self._for_tiles(pool, self._with_resampling(profile, grid), shape)
         profile = self._with_resampling(profile, grid)
@@ -96,6 +102,8 @@ class GridDomain(Domain):
 
     def _first_profile(self, pool: ModelPool, shape: tuple[int, ...]) -> ModelProfile:
         """A model that refuses the trial's strips may still take just this volume's size, in one pass."""
+        if self._rules:
+            return pool.inspect(self.turned, inspect_grid.try_ruled_size, self._tiling)
         try:
             return pool.inspect(self.turned, inspect_grid.try_model, self._tiling)
         except UnsuitedModelError:
@@ -193,8 +201,6 @@ def _default_tiling(model: ResolvedModel) -> Windows | Tiles:
         raise InputError(f"{model.name} classifies patches; give their --positions")
     if isinstance(trained, Recipe) and trained.window:
         return Windows(trained.window, trained.overlap, trained.blend, trained.even)
-    if isinstance(trained, Recipe):
-        return Tiles(trained.halo, trained.tile, trained.align)
     return Windows(trained.window) if trained and trained.window else Tiles()
 
 

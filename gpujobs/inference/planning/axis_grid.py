@@ -150,7 +150,41 @@ class TileAxis:
         return Cut(start, start + width, low, high)
 
 
-Axis = WindowAxis | TileAxis
+@dataclass(frozen=True)
+class PaddedTileAxis:
+    """Tiles of one size, whose halo reaches past the volume's ends. The last moves back and is all kept."""
+
+    length: int
+    width: int
+    """Without the halo."""
+    halo: int
+    lead: int = 0
+    """The first tile begins so far before the volume. Then all keep their distance."""
+    overlap: ClassVar[int] = 0
+    seam: ClassVar[int] = 0
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.length + self.lead, self.width)
+
+    @property
+    def least_step(self) -> int:
+        return self.width
+
+    def covered(self, cuts: int) -> int:
+        return min(self.length, cuts * self.width)
+
+    def cut(self, index: int) -> Cut:
+        start = self._start(index)
+        high = self._start(index + 1) if index + 1 < self.count else self.length
+        return Cut(start - self.halo, start + self.width + self.halo, max(0, start), high)
+
+    def _start(self, index: int) -> int:
+        start = index * self.width - self.lead
+        return start if self.lead else min(start, max(0, self.length - self.width))
+
+
+Axis = WindowAxis | TileAxis | PaddedTileAxis
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ class ModelProfile:
     reference: Any = None
     """Its output on a fixed sample, unless it is random or refuses that."""
     note: str = ""
+    lead: tuple[int, ...] = ()
+    """As in `GridLayout`, for fixed tiles."""
     margin: tuple[int, ...] = ()
     """As in `GridLayout`. This and the next are set for one volume."""
     resampling_bytes: int = 0
@@ -143,7 +145,7 @@ def one_tile_voxels(profile: ModelProfile, shape: tuple[int, ...]) -> int | None
     axes, size = [axis for axis in range(len(shape)) if axis != profile.sliced], profile.tiling.size or shape
     voxels = math.prod(round_up(shape[i] + 2 * profile.crop[i], profile.thin[i]) for i in axes)
     allowed = profile.tiling.halo is None and all(size[axis] >= shape[axis] for axis in axes)
-    return voxels if allowed and voxels <= _most_tile_voxels(profile) else None
+    return voxels if allowed and voxels <= most_tile_voxels(profile) else None
 
 
 def resized_axes(profile: ModelProfile, shape: tuple[int, ...]) -> list[int]:
@@ -165,7 +167,7 @@ def _voxel_bytes(profile: ModelProfile) -> tuple[int, int]:
     return profile.voxel_bytes + 4 * (profile.channels + outputs), stored
 
 
-def _most_tile_voxels(profile: ModelProfile) -> int:
+def most_tile_voxels(profile: ModelProfile) -> int:
     return min(profile.budget // sum(_voxel_bytes(profile)), _indexable_voxels(profile))
 
 
@@ -215,10 +217,10 @@ def _tiles(layout: GridLayout, profile: ModelProfile, shape: tuple[int, ...]) ->
             raise InputError(
                 f"a halo of {max(halo)} and align {max(align)} don't fit the model's fixed input"
             )
-        return replace(layout, size=size)
+        return replace(layout, size=size, lead=profile.lead)
     if tiling.size:
         return replace(layout, size=tuple(map(round_up, tiling.size, align)))
-    return _split_tiles(replace(layout, size=whole), shape, _most_tile_voxels(profile))
+    return _split_tiles(replace(layout, size=whole), shape, most_tile_voxels(profile))
 
 
 def _split_tiles(layout: GridLayout, shape: tuple[int, ...], most_voxels: int) -> GridLayout:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import Axis, EvenWindowAxis, TileAxis, WindowAxis
+from gpujobs.inference.planning.axis_grid import Axis, EvenWindowAxis, PaddedTileAxis, TileAxis, WindowAxis
 from gpujobs.kernels.batch_runner import BatchSpec, Head
 
 
@@ -89,6 +89,8 @@ class GridLayout(Layout):
     """If scores are resampled, what a join needs of them below its own voxels."""
     bounds: tuple[tuple[int, int], ...] = ()
     """If the model gets only a part of the volume, its start and stop along the volume's own axes."""
+    lead: tuple[int, ...] = ()
+    """If the volume is padded by the tiles' halo, how far the first tile begins before it."""
 
     @property
     def margins(self) -> tuple[int, ...]:
@@ -102,6 +104,8 @@ class GridLayout(Layout):
             return [EvenWindowAxis(*n) for n in zip(shape, self.size, self.step, self.even_step, strict=True)]
         if self.method == "windows":
             return [WindowAxis(*numbers) for numbers in zip(shape, self.size, self.step, strict=True)]
+        if self.lead:
+            return [PaddedTileAxis(*n) for n in zip(shape, self.size, self.halo, self.lead, strict=True)]
         steps = self.size_steps or self.align
         columns = zip(shape, self.size, self.halo, self.align, self.crop, self.fixed, steps, strict=True)
         return [TileAxis(*numbers) for numbers in columns]

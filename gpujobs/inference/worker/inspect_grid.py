@@ -60,6 +60,24 @@ def _small_like(trial: Trial, size: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(min, size, trial.per_axis((*multiple[:-1], 2 * multiple[-1]), 1)))
 
 
+def try_ruled_size(
+    sample: np.ndarray, depth_axis: int, tiles: Tiles, threads: int, state: WorkerState
+) -> ModelProfile:
+    """For a model with `SizeRules`, on the least size that it takes. `fit_tiles` must follow."""
+    ensemble = state.runner(threads).ensemble
+    rules = ensemble.size_rules
+    assert rules is not None
+    trial = _MapTrial(ensemble, sample, depth_axis, Tiles(size=rules.least))
+    columns = list(
+        zip(trial.stated, trial.per_axis(rules.least, 1), trial.per_axis(rules.step, 0), strict=True)
+    )
+    # A network may have been exported for just one of the sizes that its description allows.
+    size = tuple(stated or least for stated, least, _ in columns)
+    halo = trial.per_axis(rules.halo if tiles.halo is None else tiles.halo, 0)
+    profile = trial.profile(Tiles(halo, size), size)
+    return replace(profile, size_steps=tuple(0 if stated else step for stated, _, step in columns))
+
+
 def _try_strips(trial: Trial, tiles: Tiles) -> ModelProfile:
     """The profile from the thinnest strip that the model takes."""
     usual, widest = _THIN[len(trial.axes)], 2 * max(trial.per_axis(tiles.halo or 0, 0)) + 16

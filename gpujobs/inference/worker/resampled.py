@@ -32,8 +32,7 @@ class ResampledContext(GridContext):
             for part, margin in zip(cast(Box, join.place), self.grid.margin, strict=True)
         )
         scores = (assembled(xp, have, join, parts, head) for head in range(len(self.writers)))
-        pairs = zip(scores, self.layout.whole_dtypes, strict=True)
-        return {FINISHED: [self._brought_back(xp, each, whole, have, box) for each, whole in pairs]}
+        return {FINISHED: [self._brought_back(xp, each, head, have, box) for head, each in enumerate(scores)]}
 
     def write(self, join: Join, parts: dict[int, list[np.ndarray]]) -> None:
         if parts:
@@ -42,12 +41,15 @@ class ResampledContext(GridContext):
     def _written(self, join: Join) -> Box:
         return overlap(self.grid.back.ending_in(cast(Box, join.place)), self.turned_region)
 
-    def _brought_back(self, xp: Any, scores: Any, whole: str | None, have: Box, box: Box) -> Any:
+    def _brought_back(self, xp: Any, scores: Any, head: int, have: Box, box: Box) -> Any:
         """Piece by piece, so that the classes' scores never take the scan's finer grid all at once."""
-        postprocess, classes = self.postprocess.for_output(whole), len(scores)
+        whole, (_, (classes,)) = self.layout.whole_dtypes[head], self.layout.heads[head]
+        postprocess = self.postprocess.for_output(whole)
         back = self.grid.back.nearest() if whole else self.grid.back
         result = xp.empty((postprocess.channels(classes), *extent(box)), postprocess.dtype(classes))
         with np.errstate(all="ignore"):
             for piece in pieces(box, 4 * classes / (_ON_A_GPU if self.layout.on_gpu else 1)):
-                result[:, *within(piece, box)] = postprocess(xp, back(xp, scores, have, piece))
+                result[:, *within(piece, box)] = postprocess.after_resampling(
+                    xp, back(xp, scores, have, piece), classes
+                )
         return result

@@ -58,7 +58,7 @@ FRAMEWORKS = [
         array_class="chainer.Variable",
         needs_cupy=True,
     ),
-    Framework(
+    ONNX := Framework(
         "ONNX Runtime",
         f"{__name__}.onnx",
         library="onnxruntime",

@@ -70,7 +70,11 @@ def _build(spec: str) -> tuple[Any, str]:
     if not home.endswith(".py") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # as under `python -m gpujobs`
     try:
-        module = _import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
+        module = (
+            import_file(Path(home), Path(home).read_bytes())
+            if home.endswith(".py")
+            else importlib.import_module(home)
+        )
         model = _call(module, name, spec)
     except GpujobsError:
         raise
@@ -85,7 +89,7 @@ def _build(spec: str) -> tuple[Any, str]:
     return model, hashlib.sha256(Path(file).read_bytes() if file else b"").hexdigest()
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path, code: bytes) -> ModuleType:
     # A name of its own, since the file may well be called model.py or test.py.
     name = f"_gpujobs_model_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     module = sys.modules[name] = ModuleType(name)
@@ -93,7 +97,7 @@ def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))  # as for a script, so that it finds its neighbours
     # Not through cached bytecode, which misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    exec(compile(code, path, "exec"), vars(module))
     cloudpickle.register_pickle_by_value(module)
     return module
 

@@ -15,11 +15,14 @@ from gpujobs.errors import InputError
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.postprocess import Postprocess
 from gpujobs.kernels.sources.base import ModelSource
+from gpujobs.kernels.sources.bioimageio.source import BioimageioSource
 from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
+from gpujobs.kernels.sources.monai_bundle.source import BundleSource
 from gpujobs.kernels.sources.nnunet.source import NnunetSource
 from gpujobs.kernels.sources.objects import BuiltInSource, ObjectSource
 from gpujobs.kernels.sources.recipe import Recipe
+from gpujobs.kernels.sources.size_rules import SizeRules
 from gpujobs.kernels.sources.trained_folder import Description, TrainedFolderSource, read_description
 from gpujobs.kernels.sources.weights import weights_file
 from gpujobs.loaders.volumes.geometry import Geometry
@@ -27,7 +30,15 @@ from gpujobs.log.stored import key_of, stamp_of
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.text import note
 
-KINDS: list[type[ModelSource]] = [BuiltInSource, NnunetSource, FileSource, TrainedFolderSource, FactorySource]
+KINDS: list[type[ModelSource]] = [
+    BuiltInSource,
+    NnunetSource,
+    BioimageioSource,
+    BundleSource,
+    FileSource,
+    TrainedFolderSource,
+    FactorySource,
+]
 """The kinds that a name or a path can stand for. The first to recognise it wins. `TrainedFolderSource`
 claims every folder, so another kind of folder goes before it."""
 
@@ -73,6 +84,10 @@ class ResolvedModel:
         ):
             return replace(described.postprocess, stored=stored or described.postprocess.stored)
         return Postprocess(activation, described.labels if described else None, stored)
+
+    @property
+    def size_rules(self) -> SizeRules | None:
+        return self.description.size_rules if isinstance(self.description, Recipe) else None
 
     @property
     def has_factory(self) -> bool:
@@ -139,7 +154,9 @@ def _with_defaults(model: Model, description: Description | None) -> Model:
         value = getattr(description, name, None) if value is None else value
         chosen[name] = None if value == "none" else value
     chosen["tta"] = bool(chosen["tta"])
-    chosen["output"] = getattr(description, "output", None) if model.output is None else model.output
+    for name in ("output", "crop"):
+        value = getattr(model, name)
+        chosen[name] = getattr(description, name, None) if value is None else value
     return replace(model, source=None, weights=None, **chosen)
 
 

@@ -198,11 +198,17 @@ def format_of_input(path: Path) -> Format | None:
 
 
 def open_volume(
-    source: Any, *, axes: str | None = None, dataset: str | None = None, stack: bool = False
+    source: Any,
+    *,
+    axes: str | None = None,
+    dataset: str | None = None,
+    stack: bool = False,
+    guess: Callable[[tuple[int, ...]], str | None] | None = None,
 ) -> Volume:
     """Read the header of a file, or wrap an array, and refuse what can't be a volume.
 
     With `stack`, a folder or a list of files are the slices of one volume, and `axes` are those of a slice.
+    `guess` may give the axes for the shape of an array that names none.
     """
     if isinstance(source, Volume):
         return source
@@ -219,6 +225,8 @@ def open_volume(
         raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
     stored, header = _open(source, dataset)
     path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
+    if guess and axes is None and header.axes is None:
+        axes = guess(stored.shape)
     return _volume(path, stored, header, axes)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -23,13 +23,20 @@ class Over:
     """Each slice along Z by itself."""
     joint: bool = False
     """Together with the other channels that have this step in the same place."""
+    stored: bool = False
+    """The statistic is of the scan's own values, whatever steps came before."""
 
     def __post_init__(self) -> None:
         if self.voxels not in VOXELS:
             raise InputError(f"statistics are over one of {', '.join(VOXELS)}, not {self.voxels!r}")
 
     def __str__(self) -> str:
-        words = {self.voxels: self.voxels != "all", "per slice": self.slices, "joint": self.joint}
+        words = {
+            self.voxels: self.voxels != "all",
+            "per slice": self.slices,
+            "joint": self.joint,
+            "stored": self.stored,
+        }
         return " ".join(word for word, applies in words.items() if applies)
 
 
@@ -190,6 +197,9 @@ class MinMax(Step):
 class ByPercentiles(Step):
     """Its statistics are two percentiles, as `np.percentile` gives them."""
 
+    STEPWISE: ClassVar[bool] = False
+    """Whether that is by its method "inverted_cdf"."""
+
     lower: float
     upper: float
     over: Over = Over()
@@ -241,6 +251,10 @@ class Resample(Step):
         return _clipped(xp, values, first, second)
 
 
+ChannelSteps = list[Step | list[Step]]
+"""An inner list has one step for each channel."""
+
+
 @dataclass(frozen=True, repr=False)
 class Normalization:
     channels: tuple[tuple[Step, ...], ...] = ((),)
@@ -254,6 +268,12 @@ class Normalization:
             raise InputError(f"padding must be one of {', '.join(PADDINGS)}, not {self.padding!r}")
         if any(sum(isinstance(step, Resample) for step in steps) > 1 for steps in self.channels):
             raise InputError(f"a channel is resampled only once, not as in '{self}'")
+
+    @classmethod
+    def of(cls, steps: ChannelSteps, padding: str) -> Self:
+        count = max((len(step) for step in steps if isinstance(step, list)), default=1)
+        rows = [step if isinstance(step, list) else [step] * count for step in steps]
+        return cls(tuple(zip(*rows, strict=True)), padding)
 
     def for_channels(self, count: int, name: str) -> tuple[tuple[Step, ...], ...]:
         if len(self.channels) not in (1, count):

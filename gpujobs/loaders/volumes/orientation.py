@@ -60,6 +60,15 @@ class Turn:
         return cls(tuple(range(rank)), (False,) * rank, volume.spatial_axes, whole(volume.shape))
 
     @classmethod
+    def by_names(cls, volume: Volume, order: str) -> Self:
+        """Its axes in this `order` of X, Y and Z. An array that names none stays as it is."""
+        turn = cls.none(volume)
+        if not (volume.header.axes and volume.keeps_space):
+            return turn
+        letters = "".join(sorted(turn.letters, key=order.index))
+        return replace(turn, order=tuple(map(turn.letters.index, letters)), letters=letters)
+
+    @classmethod
     def between(cls, volume: Volume, have: str, want: str) -> Self:
         worlds = list(map(_world_axis, want))
         order = tuple(map(list(map(_world_axis, have)).index, worlds))

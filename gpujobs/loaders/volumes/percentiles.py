@@ -1,5 +1,6 @@
 """Exact percentiles in flat memory: each pass over the values finds 16 more bits of each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -47,6 +48,7 @@ class Search:
     ranks: tuple[int, ...] = ()
     fractions: tuple[float, ...] = ()
     found: tuple[float, ...] | None = None
+    stepwise: bool = False
 
     def count(self, values: np.ndarray) -> Counts:
         """`values` are flat and finite."""
@@ -65,7 +67,7 @@ class Search:
         if not self.known:
             if not (total := int(counts.rows.sum())):
                 return kind(self.percentiles, found=(np.nan,) * len(self.percentiles))
-            ranks, fractions = _places(self.percentiles, total)
+            ranks, fractions = _places(self.percentiles, total, self.stepwise)
             prefixes *= len(ranks)
         width, longer, left = counts.rows.shape[1].bit_length() - 1, [], []
         for prefix, rank in zip(prefixes, ranks, strict=True):
@@ -80,17 +82,23 @@ class Search:
         )
 
 
-def percentiles_of(values: np.ndarray, percentiles: Sequence[float]) -> tuple[float, ...]:
+def percentiles_of(
+    values: np.ndarray, percentiles: Sequence[float], stepwise: bool = False
+) -> tuple[float, ...]:
     """What a search finds, for values that are all at hand."""
     if not values.size:
         return (np.nan,) * len(percentiles)
-    ranks, fractions = _places(percentiles, values.size)
+    ranks, fractions = _places(percentiles, values.size, stepwise)
     ordered = np.sort(values, kind="stable" if values.itemsize <= 2 else None)  # which is then by radix
     return _between(ordered[list(ranks)].astype(float).tolist(), fractions)
 
 
-def _places(percentiles: Sequence[float], count: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def _places(
+    percentiles: Sequence[float], count: int, stepwise: bool
+) -> tuple[tuple[int, ...], tuple[float, ...]]:
     places = [(count - 1) * (percentile / 100) for percentile in percentiles]
+    if stepwise:
+        places = [max(0, math.ceil(count * (percentile / 100) - 1)) for percentile in percentiles]
     ranks = tuple(min(int(place) + above, count - 1) for place in places for above in (0, 1))
     return ranks, tuple(place % 1 for place in places)
 

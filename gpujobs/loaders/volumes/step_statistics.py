@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpujobs.loaders.volumes.boxes import Box, extent, whole
-from gpujobs.loaders.volumes.intensity import ByPercentiles, Step, ZScore
+from gpujobs.loaders.volumes.intensity import ByPercentiles, Over, Step, ZScore
 from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.percentiles import Search, percentiles_of
 from gpujobs.loaders.volumes.resampling import pieces
@@ -59,7 +59,9 @@ class _Values:
         for group in groups:
             pairs = []
             for channel in group.channels:
-                values = read[channel] if self.resampled else scaling.changed(np, read[channel], channel, box)
+                values = read[channel]
+                if not (self.resampled or (group.step.measured or Over()).stored):
+                    values = scaling.changed(np, values, channel, box)
                 mask = scaling.counted(np, group.step, values, box, resampled=self.resampled)
                 if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
                     mask = finite if mask is None else finite & mask
@@ -120,7 +122,9 @@ def _of_region(source: _Values, groups: list[_Group], region: Box, in_order: InO
     """Each group's two statistics. Moments take one pass, and percentiles one for every 16 bits."""
     found: dict[_Group, Any] = {}
     waiting = {
-        group: Search((group.step.lower, group.step.upper)) if isinstance(group.step, ByPercentiles) else None
+        group: Search((step.lower, step.upper), stepwise=step.STEPWISE)
+        if isinstance(step := group.step, ByPercentiles)
+        else None
         for group in groups
     }
     while waiting:
@@ -183,7 +187,7 @@ def _of_slices(source: _Values, groups: list[_Group], axis: int, slab: Box) -> l
 
 def _of_values(step: Step, values: np.ndarray) -> tuple[float, ...]:
     if isinstance(step, ByPercentiles):
-        return percentiles_of(values, (step.lower, step.upper))
+        return percentiles_of(values, (step.lower, step.upper), step.STEPWISE)
     return _of_moments(step, Moments.of(values))
 
 

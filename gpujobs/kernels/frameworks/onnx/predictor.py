@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,19 +46,19 @@ class OnnxPredictor(Predictor):
     input_errors = (InvalidArgument, Fail, RuntimeException)
     bytes_per_element = 16
 
-    def __init__(self, path: Path, options: PredictorOptions) -> None:
+    def __init__(self, path: Path | bytes, options: PredictorOptions) -> None:
         refuse_options(options, "an ONNX file")
         self._arrays = self._choose_arrays(options.device)
         self._session = _open(path, options)
         self._without_wait = onnxruntime.RunOptions()
         self._without_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with _content(path) as content:
             if any(content.find(sign) >= 0 for sign in _TRAINING_MODE):
                 raise training_statistics()
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         if len(inputs) != 1 or inputs[0].type not in _DTYPES:
             found = ", ".join(f"{item.name}: {item.type}" for item in inputs)
-            raise InputError(f"{path} must take one input of numbers, but takes {found}")
+            raise InputError(f"an ONNX model must take one input of numbers, but takes {found}")
         self._input, self._dtype = inputs[0].name, np.dtype(_DTYPES[inputs[0].type]).type
         self._outputs = [item.name for item in outputs]
         self.output_shapes = {item.name if len(outputs) > 1 else None: _shape(item) for item in outputs}
@@ -101,7 +102,14 @@ def _shape(item: Any) -> Shape:
     return tuple(length if isinstance(length, int) else None for length in item.shape or ())
 
 
-def _open(path: Path, options: PredictorOptions) -> Any:
+def _content(path: Path | bytes) -> AbstractContextManager[bytes | mmap.mmap]:
+    if isinstance(path, bytes):
+        return nullcontext(path)
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _open(path: Path | bytes, options: PredictorOptions) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads
     settings.log_severity_level = 4  # failures are raised, so printing them would say it twice

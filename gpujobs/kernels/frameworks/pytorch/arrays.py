@@ -26,6 +26,7 @@ class TensorFunctions:
     )
     isnan, moveaxis, stack, where = torch.isnan, torch.moveaxis, torch.stack, torch.where
     expand_dims, max, repeat, rint = torch.unsqueeze, torch.amax, torch.repeat_interleave, torch.round
+    trunc = torch.trunc
 
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)

@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -38,11 +38,13 @@ class _Unopened:
         self.state = state
 
 
-def read_weights(path: Path) -> Mapping[str, Any]:
+def read_weights(path: Path, file: BinaryIO | None = None) -> Mapping[str, Any]:
+    """With `file`, the path only names it."""
     if path.suffix.lower() == ".safetensors":
-        return require("safetensors.torch", "torch", f"reading {path.name}").load_file(path)
+        safetensors = require("safetensors.torch", "torch", f"reading {path.name}")
+        return safetensors.load(file.read()) if file else safetensors.load_file(path)
     with warnings.catch_warnings(action="ignore"):  # PyTorch's, about any protocol but its own
-        saved = _load(path)
+        saved = _load(path, file)
     if not _is_module(saved):
         saved = _opened(saved, {})
     if isinstance(saved, _Unopened):
@@ -53,14 +55,16 @@ def read_weights(path: Path) -> Mapping[str, Any]:
     return {str(name): value for name, value in entries}
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, file: BinaryIO | None) -> Any:
     """Each refusal by PyTorch names one more thing that needs a stand-in."""
     stand_ins: dict[str, Any] = {}
     while True:
-        mapped = bool(stand_ins) and zipfile.is_zipfile(path)  # so that the tensors aren't read each time
+        mapped = bool(stand_ins) and not file and zipfile.is_zipfile(path)  # or tensors are read each time
+        if file:
+            file.seek(0)
         try:
             with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
-                return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+                return torch.load(file or path, map_location="cpu", weights_only=True, mmap=mapped)
         except RuntimeError as error:
             if "TorchScript" not in str(error):
                 raise
@@ -77,7 +81,7 @@ def _load(path: Path) -> Any:
             empty = OrderedDict if filled[1] == "SETITEM" else list
             stand_ins[filled[2]] = type("Container", (), {"__new__": lambda *_, empty=empty: empty()})
             continue
-        elif "Unsupported operand" in text and zipfile.is_zipfile(path):
+        elif "Unsupported operand" in text and zipfile.is_zipfile(file or path):
             raise InputError(
                 f"{path} has a pickle_protocol that PyTorch reads only by running the file's code; "
                 "save it without that argument, or if you trust it, give "

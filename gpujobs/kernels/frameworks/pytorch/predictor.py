@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class TorchPredictor(Predictor):
     def __init__(self, model: Any, options: PredictorOptions) -> None:
         self._device = device = options.device
         common.check_device(device)
-        model = _load_file(model) if isinstance(model, Path) else model
+        model = read_program(model) if isinstance(model, Path) else model
         self._saved_types: list[tuple[Any, Any]] = []
         if exported := isinstance(model, torch.export.ExportedProgram):
             from torch.export.passes import move_to_device_pass
@@ -213,9 +213,10 @@ def _load_program(file: Any) -> Any:
     return torch.jit.load(file, map_location="cpu") if "constants.pkl" in names else None
 
 
-def _load_file(path: Path) -> Any:
-    with open(path, "rb") as file:
-        program = _load_program(file) if zipfile.is_zipfile(file) else None
+def read_program(path: Path, file: BinaryIO | None = None) -> Any:
+    """With `file`, the path only names it."""
+    with file or open(path, "rb") as opened:
+        program = _load_program(opened) if zipfile.is_zipfile(opened) else None
     if program is None:
         raise InputError(
             f"{path} is no TorchScript or torch.export file. "
