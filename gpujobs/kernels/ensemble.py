@@ -89,6 +89,9 @@ class Ensemble:
         """NumPy's letter for the kind of its numbers."""
         return self.arrays.xp.result_type(array).kind
 
+    def passes(self, rank: int) -> int:
+        return len(self._members) * len(self._mirrors(rank))
+
     def _mirrors(self, rank: int) -> list[tuple[int, ...]]:
         """The batch's axes to flip for each pass."""
         chosen = (

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import MagicMock
+from unittest.mock import Mock
 
 import nibabel
 import numpy as np
@@ -34,8 +34,9 @@ REGIONS = {
 @pytest.fixture(autouse=True)
 def without_timm(monkeypatch):
     """nnU-Net imports all trainers and networks to find one, and these need timm."""
-    for name in ("primus", "dinov2_eva"):
-        monkeypatch.setitem(sys.modules, f"dynamic_network_architectures.architectures.{name}", MagicMock())
+    for name, classes in {"primus": ("", "V2B", "V2L", "V2M", "V2S"), "dinov2_eva": ()}.items():
+        module = Mock(spec=[f"Primus{ending}" for ending in classes])
+        monkeypatch.setitem(sys.modules, f"dynamic_network_architectures.architectures.{name}", module)
 
 
 def theirs(folder, files, folds=None, probabilities=False, **options):
@@ -250,7 +251,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     trainer = get_trainer_from_args("4", "2d", 0, device=torch.device("cpu"))
     trainer.configuration_manager.configuration["batch_size"] = 8
-    trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 1, 120, 1
+    trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 1, 500, 1
     trainer.run_training()
 """
 

@@ -25,6 +25,7 @@ LAYERS = 12
 """The fewest layers of blocks where windows overlap. A run that stops loses the sums of the last one."""
 _WINDOWS_IN_A_BLOCK = 2
 """A block may have the voxels of so many large windows. Adding within it is cheaper than across seams."""
+_MANY_PASSES = 4
 SMALL_SEAMS, FEW_REPEATS = 2 << 30, 1.05
 """Seams beyond this size are cut into panels even within their budget, while that adds so little work."""
 MOST_ELEMENTS = 2**31 - 1
@@ -52,6 +53,8 @@ class ModelProfile:
     """At most the elements of the model's largest tensor, for each voxel of its input."""
     batch: int | None = None
     """The batch size, if the model fixes it; 1 if its output depends on the rest of the batch."""
+    passes: int = 1
+    """How often a network runs for each input, with an ensemble and mirroring."""
     fixed: bool = False
     """Tiles must have the size in `tiling`, halo included."""
     single: bool = False
@@ -123,7 +126,7 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     layout = _windows(layout, profile) if windows else _tiles(layout, profile, shape)
     axes, (working, stored) = layout.axes(shape), _voxel_bytes(profile)
     limit = _block_limit(profile, math.prod(layout.size) * stored if windows else 0)
-    cuts = _cuts_in_a_block(axes, limit // stored, targets.units)
+    cuts = _cuts_in_a_block(axes, limit // stored, targets.units, profile.passes)
     layout = with_panels(replace(layout, blocks=_blocks(axes, cuts)), shape, profile.seam_budget)
     voxels, items = _input_voxels(axes, layout.crop), math.prod(cuts)
     batch = batch or _batch_size(profile, targets.batch_voxels, voxels, voxels * working, items)
@@ -254,7 +257,7 @@ def _input_voxels(axes: list[Axis], crop: tuple[int, ...]) -> int:
     return voxels
 
 
-def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int]:
+def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int, passes: int) -> list[int]:
     each = [axis.count for axis in axes]
     # The first axis that is long enough, as slabs across it are the quickest to read and write.
     deep = next(axis for axis, count in enumerate(each) if 2 * count >= min(max(each), 2 * LAYERS))
@@ -263,11 +266,13 @@ def _cuts_in_a_block(axes: list[Axis], most_voxels: int, units: int) -> list[int
     while True:
         too_large = math.prod(axis.covered(n) for axis, n in zip(axes, each, strict=True)) > most_voxels
         too_few = math.prod(ceil_div(axis.count, n) for axis, n in zip(axes, each, strict=True)) < units
-        # A block thinner than its seam would mostly make sums for others, which only memory is worth.
+        # A block thinner than its seam would mostly make sums for others, which only memory is worth,
+        # or windows that take many passes.
+        thin_too = too_large or passes >= _MANY_PASSES
         thick = [
             i
             for i, axis in enumerate(axes)
-            if each[i] > 1 and (too_large or axis.covered(each[i] - 1) >= 2 * axis.overlap)
+            if each[i] > 1 and (thin_too or axis.covered(each[i] - 1) >= 2 * axis.overlap)
         ]
         if not thick or not (too_large or too_few):
             return each

@@ -95,6 +95,7 @@ class Trial:
             seam_budget=ensemble.arrays.seam_budget(),
             voxel_elements=ceil_div(elements, voxels),
             batch=1 if alone else ensemble.signature.batch,
+            passes=ensemble.passes(len(self.axes)),
             whole=whole if any(whole) else (),
             is_random=is_random,
             reference=None if is_random else reference.taken(ensemble),
