@@ -44,10 +44,14 @@ def stored_otherwise(image: Path, model: Path, folder: Path) -> Iterator[Row]:
             stored_as(volume, letters).to_filename(folder / part / f"{''.join(letters)}.nii")
         stored_as(volume.slicer[:, :, ::2], "LPS").to_filename(folder / part / "thick.nii")
     command("infer", folder / "images", "--model", model, "-o", folder / "found", "--log-dir", folder / "log")
-    scores = {path.stem: np.mean(dice(path, folder / "labels" / path.name)) for path in folder.glob("found/*.nii")}
+    scores = {
+        path.stem: np.mean(dice(path, folder / "labels" / path.name)) for path in folder.glob("found/*.nii")
+    }
     thick, spread = scores.pop("thick"), float(np.ptp([*scores.values()]))
     shown = f"Dice {min(scores.values()):.3f}; {thick:.3f} with 2 mm slices"
-    yield Row(f"the last scan, stored in {len(scores)} ways", shown, f"{spread:g} apart", "0.001", spread <= 0.001)
+    yield Row(
+        f"the last scan, stored in {len(scores)} ways", shown, f"{spread:g} apart", "0.001", spread <= 0.001
+    )
 
 
 def train_and_score(rounds: int) -> Iterator[Row]:

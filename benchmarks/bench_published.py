@@ -34,7 +34,9 @@ def beside_nnunet(
         yield Row(workload, "", "make test-published installs nnU-Net", "1.5×", None)
         return
     with tempfile.TemporaryDirectory() as name:
-        folder = write_folder(Path(name, "model"), patch=(64, 64, 64), widths=(32, 64, 128, 256, 320), **plans)
+        folder = write_folder(
+            Path(name, "model"), patch=(64, 64, 64), widths=(32, 64, 128, 256, 320), **plans
+        )
         scan = save_scan(body(shape), voxel, Path(name, "scan_0000.nii.gz"))
         ours = ["infer", scan, "--model", folder, "--devices", "cpu", "cpu", "-o", f"{name}/ours.nii.gz"]
         commands = {
@@ -43,16 +45,24 @@ def beside_nnunet(
         }
         environments = {"nnU-Net": os.environ | {"PYTHONPATH": str(PEERS)}, "gpujobs": None}
         runs = [
-            {who: usage_of([sys.executable, *map(str, each)], environments[who]) for who, each in commands.items()}
+            {
+                who: usage_of([sys.executable, *map(str, each)], environments[who])
+                for who, each in commands.items()
+            }
             for _ in range(rounds)
         ]
-        equal = np.mean(np.equal(*(nibabel.load(f"{name}/{each}.nii.gz").dataobj for each in ("ours", "theirs"))))
+        equal = np.mean(
+            np.equal(*(nibabel.load(f"{name}/{each}.nii.gz").dataobj for each in ("ours", "theirs")))
+        )
     seconds, peaks = (
         {who: statistics.median(getattr(run[who], figure) for run in runs) for who in commands}
         for figure in ("seconds", "memory")
     )
     yield speedup(workload, seconds, "nnU-Net", 1.5)
-    share, shown = peaks["gpujobs"] / peaks["nnU-Net"], ", ".join(f"{who} {size(n)}" for who, n in peaks.items())
+    share, shown = (
+        peaks["gpujobs"] / peaks["nnU-Net"],
+        ", ".join(f"{who} {size(n)}" for who, n in peaks.items()),
+    )
     target = f"under {memory}×" if memory else ""
     yield Row("its peak memory", shown, f"{share:.2f}×", target, share < memory if memory else None)
     yield Row("its equal voxels", "", f"{equal:.3%}", "99.8%", bool(equal >= 0.998))

@@ -1,6 +1,7 @@
 """The calls behind the stored samples. `python -m tests.stored.samples FOLDER` writes a new version's.
 
-`format-N` has a sample of each format. `fingerprints-N` has runs that continue only if their fingerprints do.
+`format-N` has a sample of each format, and `model-N` of a model folder alone. `fingerprints-N` has runs that
+continue only if their fingerprints do.
 A folder that is there has been released: never write it again.
 """
 
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import nibabel
 import numpy as np
 
 import gpujobs
@@ -38,8 +40,13 @@ def training(epochs, **options):
     return net, gpujobs.train_multi(loader, ["cpu"], epochs, model=net, microbatch=4, **options)
 
 
-def segment():
-    return gpujobs.infer(IMAGE, gpujobs.Model("model", activation="softmax"), ["cpu"])
+def train(data):
+    options = "--width 2 --epochs 1 --validation 0 --precision fp32 --devices cpu --log-dir unused"
+    main(["train", "-o", "model", *options.split(), *data.split()])
+
+
+def segment(scan=IMAGE):
+    return gpujobs.infer(scan, gpujobs.Model("model", activation="softmax"), ["cpu"])
 
 
 def tensors():
@@ -98,16 +105,23 @@ def write_formats():
     main(["run", "commands.txt", "--devices", "cpu", "--log-dir", "commands"])
     np.save("image.npy", IMAGE)
     np.save("labels.npy", (IMAGE > 50) * 7)
-    options = (
-        "--width 2 --patch 8 8 --epochs 1 --validation 0 --precision fp32 --devices cpu --log-dir unused"
-    )
-    main(["train", "--images", "image.npy", "--labels", "labels.npy", "-o", "model", *options.split()])
+    train("--images image.npy --labels labels.npy --patch 8 8")
     np.save("segmented.npy", segment())
+
+
+def write_model():
+    scan = IMAGE.reshape(8, 6, 12)
+    for name, values in (("scan.nii", scan), ("labels.nii", (scan > 50).astype("u1"))):
+        nibabel.save(nibabel.Nifti1Image(values, np.diag([-1, -1, 2, 1])), name)
+    train(
+        "--images scan.nii --labels labels.nii --patch 8 8 8 --orientation RAS --spacing 1.5 --normalize percentiles 1 99"
+    )
+    np.save("segmented.npy", segment("scan.nii"))
 
 
 def anonymise():
     """Drop what names this machine."""
-    for name in ("image.npy", "labels.npy", "progress.json", ".gpujobs.lock"):
+    for name in ("image.npy", "labels.npy", "labels.nii", "progress.json", ".gpujobs.lock"):
         for path in Path().rglob(name):
             path.unlink()
     shutil.rmtree("unused", ignore_errors=True)
@@ -119,5 +133,6 @@ def anonymise():
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
-    write_formats() if Path.cwd().name.startswith("format") else write_fingerprints()
+    writers = {"format": write_formats, "model": write_model, "fingerprints": write_fingerprints}
+    writers[Path.cwd().name.partition("-")[0]]()
     anonymise()

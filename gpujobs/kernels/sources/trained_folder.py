@@ -106,7 +106,8 @@ class TrainedFolderSource(ModelSource):
 
 
 def write_description(folder: Path, description: Description) -> None:
-    version = 1 if description.geometry == Geometry() else FORMAT
+    has_steps = isinstance(description.normalize, str) and description.normalize not in ("zscore", "minmax")
+    version = FORMAT if has_steps or description.geometry != Geometry() else 1
     write_json(folder / FILE, {"format": version, **asdict(description)}, durable=True)
 
 
