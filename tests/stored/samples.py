@@ -113,9 +113,8 @@ def write_model():
     scan = IMAGE.reshape(8, 6, 12)
     for name, values in (("scan.nii", scan), ("labels.nii", (scan > 50).astype("u1"))):
         nibabel.save(nibabel.Nifti1Image(values, np.diag([-1, -1, 2, 1])), name)
-    train(
-        "--images scan.nii --labels labels.nii --patch 8 8 8 --orientation RAS --spacing 1.5 --normalize percentiles 1 99"
-    )
+    chosen = "--orientation RAS --spacing 1.5 --normalize percentiles 1 99"
+    train(f"--images scan.nii --labels labels.nii --patch 8 8 8 {chosen}")
     np.save("segmented.npy", segment("scan.nii"))
 
 
