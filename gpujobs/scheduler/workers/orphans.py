@@ -7,21 +7,16 @@ import signal
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 SERVER_MARK = "# gpujobs-forkserver"
-QUEUE_MARK = "gpujobs-queue"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LONGEST_SWEEP, _LONGEST_WAIT = 5.0, 1.0
 
 
-def descendants(pid: int) -> Iterator[Any]:
-    """The live ones, parents first, as psutil's processes.
-
-    Forkservers and cleanup processes are left out, to remove their files, and so is the user's queue.
-    """
+def kill_descendants(pid: int) -> bool:
+    """Return whether any was alive. Forkservers and cleanup processes are spared, to remove their files."""
     import psutil
 
     from gpujobs.log.files import CLEANUP_NAME
@@ -31,31 +26,21 @@ def descendants(pid: int) -> Iterator[Any]:
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 children[process.ppid()].append(process)
-    waiting = children[pid]
+    found, waiting = False, children[pid]
     while waiting:
         process = waiting.pop()
         with suppress(psutil.Error):
-            if any(w in (CLEANUP_NAME, QUEUE_MARK) or w.startswith(SERVER_MARK) for w in process.cmdline()):
+            if any(word == CLEANUP_NAME or word.startswith(SERVER_MARK) for word in process.cmdline()):
                 continue
-            if process.status() != psutil.STATUS_ZOMBIE:
-                yield process
-        waiting += children[process.pid]
-
-
-def kill_descendants(pid: int) -> bool:
-    """Return whether any was alive."""
-    import psutil
-
-    found = False
-    for process in descendants(pid):
-        with suppress(psutil.Error):
+            alive = process.status() != psutil.STATUS_ZOMBIE
             process.kill()
-            found = True
+            found |= alive
+        waiting += children[process.pid]
     return found
 
 
 def adopt_orphans() -> None:
-    """Become the parent of every descendant that outlives its own."""
+    """In the forkserver: become the parent of every descendant that outlives its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
 
