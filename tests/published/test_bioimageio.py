@@ -54,6 +54,7 @@ CASES = {
     "no halo": {"before": [ZSCORE], "halo": 0},
     "fixed size": {"before": [LINEAR], "size": (32, 0), "weights": "onnx"},
     "0.4": {"old": True, "before": [operation("zero_mean_unit_variance", mode="per_sample", axes="yx")]},
+    "0.4 bytes": {"old": True, "given": {"data_type": "uint8"}, "output": {"data_type": "uint8"}},
     "0.4 fixed": {
         "old": True,
         "before": [operation("zero_mean_unit_variance", mean=[90, 80, 70], std=[50, 40, 30], axes="yx")],

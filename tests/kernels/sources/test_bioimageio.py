@@ -95,6 +95,20 @@ def test_an_activation_replaces_its_postprocessing():
     close(infer(values, Model(package, activation="none"), ["cpu"]), by_hand(values))
 
 
+def test_a_finished_run_is_not_reused_without_its_postprocessing():
+    package = write_package(before=[ZSCORE], after=[SIGMOID], halo=0)
+    np.save("image.npy", values := image(20, 30))
+    command = ["infer", "image.npy", "--model", str(package), "-o", "out.npy", "--devices", "cpu"]
+    assert main(command) == main([*command, "--activation", "none"]) == 0
+    close(np.load("out.npy"), by_hand(values))
+
+
+def test_the_types_that_format_04_states_round_nothing_without_operations():
+    stated = {"data_type": "uint8"}
+    package, values = write_package(old=True, halo=0, given=stated, output=stated), image(20, 30)
+    close(infer((values - values.mean()) / values.std(), package, ["cpu"]), by_hand(values))
+
+
 def test_code_runs_only_if_it_is_trusted_and_needed():
     package = write_package(weights="pytorch_state_dict")
     (package / "net.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w').close()\n{CODE}")

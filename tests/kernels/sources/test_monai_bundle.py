@@ -22,6 +22,11 @@ from tests.nnunet_folders import body, save_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LARGEST = pred("KeepLargestConnectedComponentd")
+INNER = {
+    "_target_": "CheckpointLoader",
+    "load_path": "models/model.pt",
+    "load_dict": {"model": "@network_def"},
+}
 
 
 def by_hand(scan):
@@ -65,6 +70,11 @@ def test_a_zipped_bundle_in_yaml_gives_monais_labels_on_any_devices():
         ({"inferer": {"_target_": "scripts.Inferer"}}, "scripts.Inferer"),
         ({"initialize": ["$@network.train()"]}, r"@network.train\(\)"),
         ({"initialize": []}, "loads no weights"),
+        ({"inferer": {"_requires_": ["$scripts.patch()"]}}, r"scripts\.patch"),
+        (
+            {"network": "$torch.nn.Sequential(@network_def)", "loader": INNER},
+            "CheckpointLoader .* own network",
+        ),
         ({"run": ["$scripts.main()"]}, "scripts.main"),
         ({"sizes": "%../beside.json::sizes"}, "outside it"),
     ],
@@ -78,6 +88,21 @@ def test_an_activation_does_without_the_postprocessing_and_says_so(capsys):
     bundle = write_bundle(after=[SOFTMAX, back(), ARGMAX, LARGEST])
     assert resolve(Model(bundle, activation="argmax")).postprocess(None).activation == "argmax"
     assert "KeepLargestConnectedComponentd" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("resampling", [[], [RESAMPLE]])
+def test_a_note_says_where_monai_would_postprocess_the_padding(resampling, capsys):
+    before = [image("CropForegroundd", source_key="image"), *resampling]
+    resolve(write_bundle(before=before, after=[back(), SOFTMAX, ARGMAX]))
+    assert not capsys.readouterr().err
+    regions = [back(), pred("Activationsd", sigmoid=True), pred("AsDiscreted", threshold=0.5)]
+    resolve(write_bundle(before=before, after=regions))
+    assert "outside the foreground" in capsys.readouterr().err
+
+
+def test_a_network_of_code_without_weights_gets_a_note(capsys):
+    resolve(Model(write_bundle(network="$torch.nn.Sequential(@network_def)", initialize=[]), trust_code=True))
+    assert "they are random unless" in capsys.readouterr().err
 
 
 def test_its_own_network_runs_only_if_it_is_trusted():

@@ -33,6 +33,7 @@ class Weights:
     callable: str = ""
     """For a state dict: its name in that file, or else with its module's."""
     kwargs: dict[str, Any] = field(default_factory=dict)
+    trusted: bool = False
 
     @property
     def framework(self) -> Framework:
@@ -64,7 +65,7 @@ def choose_weights(package: Package, listed: dict[str, Any], trust_code: bool) -
 
 
 def _weights(package: Package, format: str, entry: dict[str, Any], trust_code: bool) -> Weights:
-    weights = Weights(format, own_file(package, entry["source"]), entry.get("sha256"))
+    weights = Weights(format, own_file(package, entry["source"]), entry.get("sha256"), trusted=trust_code)
     if external := entry.get("external_data"):
         if not package.path.is_dir():
             raise InputError("its ONNX weights lie in two files, which can't be read from a zip; unpack it")
@@ -97,7 +98,8 @@ def load(package: Package, weights: Weights, options: PredictorOptions) -> Predi
         if weights.framework == ONNX:
             return kind(package.root / weights.file if package.path.is_dir() else file.read(), options)
         if weights.format != STATE_DICT:
-            return kind(PYTORCH.module("predictor").read_program(package.root / weights.file, file), options)
+            read = PYTORCH.module("package_scripts").read_script
+            return kind(read(package.root / weights.file, file, weights.trusted), options)
         if options.weights is None:
             saved = PYTORCH.module("checkpoints").read_weights(package.root / weights.file, file)
             options = replace(options, weights=saved)

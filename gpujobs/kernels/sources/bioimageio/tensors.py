@@ -67,7 +67,7 @@ def read_tensors(rdf: dict[str, Any], is_old: bool) -> tuple[Tensor, list[Tensor
         )
     if is_old:
         given = _old(first, "preprocessing", next(iter(rdf.get("test_inputs") or ()), None))
-        outputs = [_old(each, "postprocessing", None) for each in rdf["outputs"]]
+        outputs = [_old(each, "postprocessing", None, not place) for place, each in enumerate(rdf["outputs"])]
     else:
         given, outputs = _new(first, None), [_new(each, first) for each in rdf["outputs"]]
     if len(given.space) not in (2, 3):
@@ -82,7 +82,7 @@ def _cast(dtype: str) -> Operation:
     return Operation("ensure_dtype", {"dtype": dtype})
 
 
-def _old(tensor: dict[str, Any], stage: str, test_file: str | None) -> Tensor:
+def _old(tensor: dict[str, Any], stage: str, test_file: str | None, is_first: bool = True) -> Tensor:
     shape, count = tensor["shape"], len(tensor["axes"])
     shape = shape if isinstance(shape, dict) else {"min": shape}
     columns = {"min": None, "step": 0, "scale": 1.0, "offset": 0}
@@ -104,9 +104,11 @@ def _old(tensor: dict[str, Any], stage: str, test_file: str | None) -> Tensor:
         )
         for id, least, step, scale, offset, halo in rows
     )
-    operations, cast = list(map(_old_operation, tensor.get(stage) or ())), _cast(tensor["data_type"])
-    operations = [cast, *operations] if stage == "preprocessing" else [*operations, cast]
-    return Tensor(str(tensor["name"]), axes, tuple(operations), test_file=test_file)
+    operations = list(map(_old_operation, tensor.get(stage) or ()))
+    # As in bioimageio.core, the stated type comes before the operations, and float32 after them.
+    if operations or not is_first:
+        operations.insert(0, _cast(tensor["data_type"]))
+    return Tensor(str(tensor["name"]), axes, (*operations, _cast("float32")), test_file=test_file)
 
 
 def _old_operation(entry: dict[str, Any]) -> Operation:

@@ -8,6 +8,7 @@ from gpujobs.errors import InputError, require
 from gpujobs.kernels.sources.monai_bundle.entries import Code, Component
 from gpujobs.kernels.sources.monai_bundle.expressions import REFERENCE, Expression
 from gpujobs.kernels.sources.packages import Package
+from gpujobs.nested import leaves
 
 INFERENCE = tuple(f"configs/inference.{suffix}" for suffix in ("json", "yaml", "yml"))
 METADATA = "configs/metadata.json"
@@ -25,6 +26,8 @@ class Config:
         self._package, self._count = package, 0
         self.files: dict[str, Any] = {}
         """Those that have been read."""
+        self.required: list[Code] = []
+        """The statements in the `_requires_` of the components that have been read."""
         self._values: dict[str, Any] = {}
         self._tree = self._file(next(filter(package.has, INFERENCE)))
         # The bundle is where it is now, wherever its author kept it.
@@ -67,7 +70,11 @@ class Config:
                 parts[key] = value
         if isinstance(raw, list):
             return list(parts.values())
-        return _component(parts, id) if "_target_" in parts else parts
+        if "_target_" not in parts:
+            return parts
+        if component := _component(parts, id):
+            self.required += [each for each in leaves(parts.get("_requires_")) if isinstance(each, Code)]
+        return component
 
     def _expanded(self, raw: Any, place: tuple[str, ...]) -> Any:
         self._count += 1

@@ -38,10 +38,12 @@ def script_file(network: Any) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def build(network: Component | Code, tree: dict[str, Any], package: Package) -> Any:
+def build(network: Component | Code, tree: dict[str, Any], package: Package, trust_code: bool) -> Any:
     """Only workers call this, and for code only if it is trusted."""
     if path := script_file(network):
-        return PYTORCH.module("predictor").read_program(package.root / path, package.open(path))
+        return PYTORCH.module("package_scripts").read_script(
+            package.root / path, package.open(path), trust_code
+        )
     if first_code(network) is None:
         return _built(network)
     parser = require("monai.bundle", "monai", "a MONAI bundle").ConfigParser(copy.deepcopy(tree))

@@ -188,11 +188,11 @@ class Postprocessing:
             dtype = self._whole_numbers.args["output_dtype"]
             raise self._whole_numbers.refusal(f"with output_dtype={dtype}, for a result that isn't labels")
         postprocess = BundlePostprocess(activation, before=operations[:back], after=operations[back:])
-        self._add_notes(postprocess)
+        self._add_notes(postprocess, operations[self._back :])
         return replace(postprocess, discrete=discrete)
 
-    def _add_notes(self, postprocess: BundlePostprocess) -> None:
-        """Where the result isn't the file that MONAI writes."""
+    def _add_notes(self, postprocess: BundlePostprocess, last: tuple[Operation, ...]) -> None:
+        """Where the result isn't the file that MONAI writes, which applies `last` after its way back."""
         geometry = self._preprocessing.geometry
         if len(set(self._saved)) > 1:
             self.notes.append("the bundle saves several results, and this is the last")
@@ -207,5 +207,8 @@ class Postprocessing:
                 "the bundle's Invertd brings back only the grid; MONAI 1.6 would also scale the result "
                 "by the scan's intensities, to undo NormalizeIntensityd"
             )
-        if geometry.foreground and _applied(np, postprocess.after, np.zeros((1, 1), np.float32)).any():
-            self.notes.append("far outside the foreground, where the model saw nothing, the result may be 0")
+        if geometry.foreground and _applied(np, last, np.zeros((2, 1), np.float32)).any():
+            self.notes.append(
+                "outside the foreground, where the model saw nothing, the result may be 0; "
+                "MONAI postprocesses scores of 0 there"
+            )

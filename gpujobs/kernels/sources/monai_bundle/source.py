@@ -27,6 +27,7 @@ class BundleSource(ModelSource):
     network: Any = None
     tree: Any = None
     checkpoint: tuple[str, str] | None = None
+    trusted: bool = False
 
     @classmethod
     def recognise(cls, name: str, path: Path) -> Self | None:
@@ -56,8 +57,10 @@ class BundleSource(ModelSource):
             )
         if self.weights is not None:
             checkpoint = None
-        elif not (checkpoint or isinstance(workflow.network, network.Code) or script):
-            raise InputError("it loads no weights, as when models/model.pt is missing; give --weights")
+        elif not (checkpoint or script):
+            if not isinstance(workflow.network, network.Code):
+                raise InputError("it loads no weights, as when models/model.pt is missing; give --weights")
+            notes.append(f"it loads no weights, so they are random unless {workflow.network} loads its own")
         named = [*config.files, *(checkpoint or ())[:1], *([script] if script else [])]
         files = self.files | package.stamps(*named)
         if code:
@@ -66,7 +69,7 @@ class BundleSource(ModelSource):
         for text in notes:
             note(f"{self.name}: {text}")
         parts = {"network": workflow.network, "tree": config.tree, "checkpoint": checkpoint}
-        return replace(self, description=recipe, files=files, **parts)
+        return replace(self, description=recipe, files=files, trusted=model.trust_code, **parts)
 
     def identity(self, given: Any) -> list[Any]:
         return [None]  # only the files' content counts, so that it may be moved
@@ -74,7 +77,7 @@ class BundleSource(ModelSource):
     def build(self) -> Any:
         if self.network is None:
             raise InputError(f"give the bundle {self.name} itself as the model, not a function that names it")
-        return network.build(self.network, self.tree, self.source)
+        return network.build(self.network, self.tree, self.source, self.trusted)
 
     def make_predictor(self, options: PredictorOptions) -> tuple[Predictor, str]:
         if self.checkpoint:

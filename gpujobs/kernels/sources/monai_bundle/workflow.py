@@ -57,7 +57,7 @@ class Workflow:
         )
         self.network = self._part(self._evaluator, "network")
         self._others = [each for each in stages if each not in runs[:1]]
-        self._others += listed(self._evaluator.args.get("val_handlers") or [])
+        self._others += listed(self._evaluator.args.get("val_handlers") or []) + config.required
 
     def checkpoint(self) -> tuple[str, str] | None:
         """The file that the network's weights are loaded from, and their key if it holds more."""
@@ -79,6 +79,8 @@ class Workflow:
                         key for key, value in dict(each.args["load_dict"]).items() if value == self.network
                     ]
                     found += [(each, each.args["load_path"], key) for key in keys]
+                if not keys:
+                    raise each.refusal("for anything but the evaluator's own network")
         for entry, path, _ in found:
             if not isinstance(path, str) or path != found[0][1]:
                 raise UnsupportedError(f"{entry} isn't supported with the path {path}")
