@@ -1,11 +1,13 @@
 """Which voxel of a label map belongs to which voxel of its scan."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from gpujobs.loaders.training_scan import Scratch
 from gpujobs.loaders.volumes import Volume, aligned
+from gpujobs.loaders.volumes.axis_names import AxisMatch
 from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.text import listed, note
 
@@ -27,7 +29,7 @@ def placement(labels: Volume, image: Volume) -> np.ndarray | None:
 
 
 def shapes_differ(labels: Volume, image: Volume) -> bool:
-    return labels.shape != image.shape and placement(labels, image) is None
+    return AxisMatch.of(labels, image).turn.shape != image.shape and placement(labels, image) is None
 
 
 def directions_differ(labels: Volume, image: Volume) -> bool:
@@ -40,22 +42,22 @@ def on_the_scan(labels: Volume, image: Volume, scratch: Scratch) -> Volume:
     """Mapped, and with a voxel for each of the image's."""
     matrix, labels = placement(labels, image), scratch.mapped(labels).unmarked()
     if matrix is None:
-        return labels
+        return AxisMatch.of(labels, image).turn.view(labels)
     placed = aligned.aligned(labels, image, matrix)
     return scratch.computed(placed, placed.shape, placed.dtype, placed.read)
 
 
 def note_placements(pairs: Sequence[tuple[Volume, Volume]]) -> None:
     """Of images and their labels, in one line for all."""
-    moved, kept = list[str](), list[str]()
+    found = defaultdict(list)
     for image, labels in pairs:
         if placement(labels, image) is not None:
-            moved.append(labels.name)
+            found["on another grid than their scans are applied by world coordinates"].append(labels.name)
+        elif remark := AxisMatch.of(labels, image).remark:
+            found[f"are applied {remark}"].append(labels.name)
         elif aligned.other_affine(labels, image):
-            kept.append(labels.name)
-    for names, text in (
-        (moved, "on another grid than their scans are applied by world coordinates"),
-        (kept, "with another affine than their scans are applied voxel by voxel all the same"),
-    ):
-        if names:
-            note(f"labels {text}: {listed(names, _MOST_NAMED)}")
+            found["with another affine than their scans are applied voxel by voxel all the same"].append(
+                labels.name
+            )
+    for text, names in found.items():
+        note(f"labels {text}: {listed(names, _MOST_NAMED)}")

@@ -7,6 +7,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes import Volume, aligned, open_volume
 from gpujobs.loaders.volumes.axes import KNOWN
+from gpujobs.loaders.volumes.axis_names import AxisMatch
 from gpujobs.loaders.volumes.formats import open_array
 from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.text import note
@@ -15,8 +16,11 @@ from gpujobs.text import note
 class Mask:
     def __init__(self, source: Any, scan: Volume) -> None:
         self.volume, self._scan = _open(source, scan), scan
-        mask, self._mapping = self.volume, _mapping(self.volume, scan)
-        if self._mapping is None and mask.shape != scan.shape:
+        mask, self._match = self.volume, AxisMatch.of(self.volume, scan)
+        self._mapping = None if self._match.remark else _mapping(mask, scan)
+        if self._match.remark:
+            note(f"{mask.name} is applied to {scan.name} {self._match.remark}")
+        if self._mapping is None and self._match.turn.shape != scan.shape:
             raise InputError(f"the mask has the shape {mask.shape}, and {scan.name} has {scan.shape}")
         if mask.times not in (None, 1, scan.times):
             raise InputError(
@@ -27,7 +31,9 @@ class Mask:
         return self.on_the_scan(self.volume).fingerprint()
 
     def on_the_scan(self, staged: Volume) -> Volume:
-        return staged if self._mapping is None else aligned.aligned(staged, self._scan, self._mapping)
+        if self._mapping is None:
+            return self._match.turn.view(staged)
+        return aligned.aligned(staged, self._scan, self._mapping)
 
 
 def _open(source: Any, scan: Volume) -> Volume:
