@@ -1,6 +1,5 @@
 """Which file of labels belongs to which image."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,18 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gpujobs.autotrain.file_names import FileNames, case_of, stem_of
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError, MissingExtraError
 from gpujobs.loaders.volumes.channel_files import channel_sets, with_sets
-from gpujobs.loaders.volumes.formats import files_in, is_folder, natural_order, split_name, volumes_in
+from gpujobs.loaders.volumes.formats import files_in, is_folder, natural_order, volumes_in
 from gpujobs.text import listed
 
 _TABLES = (".csv", ".tsv", ".txt", ".npy")
 _TABLES_NAMED = "one of " + ", ".join(_TABLES)
-_ROLES = {
-    *("image", "images", "img", "im", "raw", "scan", "volume", "vol"),
-    *("label", "labels", "lbl", "mask", "masks", "seg", "segmentation", "gt", "points", "positions"),
-}
 
 
 class Problems:
@@ -78,13 +74,13 @@ def _expand(paths: Iterable[Path], inside: Callable[[Path], list[Path]]) -> list
 
 def scans_among(images: Sequence[Path], partners: Sequence[Path]) -> dict[Path, Path | list[Path]]:
     """Each scan's name and what to open. Numbered files are channels if they have one partner in common."""
-    cases, stems = set(map(_case, partners)), set(map(_stem, partners))
+    cases, stems = set(map(_case, partners)), set(map(stem_of, partners))
     sets = {
         scan: files
         for scan, files in channel_sets(images).items()
         if (_case(scan) in cases or (len(partners) <= 1 and len(files) == len(images)))
         and scan not in images
-        and stems.isdisjoint(map(_stem, files))
+        and stems.isdisjoint(map(stem_of, files))
         and cases.isdisjoint(map(_case, files[1:]))
     }
     return {scan: sets.get(scan, scan) for scan in with_sets(images, sets)}
@@ -93,7 +89,7 @@ def scans_among(images: Sequence[Path], partners: Sequence[Path]) -> dict[Path, 
 def pair_given(
     given: Sequence[Path], images: Sequence[Path], labels: Sequence[Path], problems: Problems
 ) -> list[tuple[Path, Path]]:
-    """Pair by equal names without their suffixes, and then the rest by `_case`.
+    """Pair by equal names without their suffixes, and then the rest by their folders and by `case_of`.
 
     Images that were `given` one by one are a selection: labels that have no image are passed over, and a
     lone image takes lone labels of any name.
@@ -102,21 +98,23 @@ def pair_given(
     if selection and len(images) == len(labels) == 1:
         return [(images[0], labels[0])]
     partners: dict[Path, Path] = {}
-    for key in (_stem, _only_channel, _case):
+    scans, others = FileNames(images), FileNames(labels)
+    for key in (FileNames.name, FileNames.only_channel, FileNames.way, FileNames.folder, FileNames.case):
         taken = set(partners.values())
-        wanted = _by_key((image for image in images if image not in partners), key)
-        offered = _by_key((label for label in labels if label not in taken), key)
+        wanted = _by_key((image for image in images if image not in partners), partial(key, scans))
+        offered = _by_key((label for label in labels if label not in taken), partial(key, others))
         pairs = ((wanted[name], offered[name]) for name in wanted if name in offered)
         partners |= {ours[0]: theirs[0] for ours, theirs in pairs if len(ours) == len(theirs) == 1}
     for name, ours in wanted.items():
         if name not in offered:
             for image in ours:
-                problems.add("images without labels", image.name)
+                problems.add("images without labels", scans.shown(image))
         elif ours[0] not in partners:
-            problems.add("names that pair in several ways", " ".join(p.name for p in ours + offered[name]))
+            names = [*map(scans.shown, ours), *map(others.shown, offered[name])]
+            problems.add("names that pair in several ways", " ".join(names))
     if not selection:
         for label in (label for name in offered if name not in wanted for label in offered[name]):
-            problems.add("labels without an image", label.name)
+            problems.add("labels without an image", others.shown(label))
     return [(image, partners[image]) for image in images if image in partners]
 
 
@@ -127,16 +125,5 @@ def _by_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, list
     return dict(groups)
 
 
-def _stem(path: Path) -> str:
-    return split_name(path)[0]
-
-
-def _only_channel(path: Path) -> str:
-    """nnU-Net numbers a scan's file even if it has no other."""
-    return _stem(path).removesuffix("_0000")
-
-
 def _case(path: Path) -> str:
-    """A name without letter case, punctuation, words such as "mask", or nnU-Net's first channel, `_0000`."""
-    words = re.findall(r"\d+|[^\W\d_]+", re.sub(r"(?<=\d)_0000$", "", _stem(path)).casefold())
-    return " ".join(word for word in words if word not in _ROLES)
+    return case_of(stem_of(path))

@@ -89,7 +89,7 @@ def read_positions(source: Any, volume: Volume, *, required: bool = True) -> Pos
 def _rows_of(table: Table, volume: Volume, required: bool) -> Table:
     if not table.scans:
         return table
-    own = table.scans.get(scan_name(volume.name), [])
+    own = table.rows_of(volume)
     if own or not required:
         return table.take(np.array(own, np.intp))
     if len(table.scans) == 1:

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.positions.headings import SCAN_HEADINGS, key_of
-from gpujobs.loaders.volumes import split_name
+from gpujobs.loaders.volumes import Volume, split_name
 
 _PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
@@ -51,6 +53,31 @@ class Table:
         for cell, found in rows.items():
             scans[scan_name(cell)] += found
         return {scan: sorted(found) for scan, found in scans.items()}
+
+    def rows_of(self, volume: Volume) -> list[int]:
+        """Those that name it: by its file, with the folders before it as in `ann_study_2`, or by its UID."""
+        folders = volume.path.parent.parts if volume.path else ()
+        name = scan_name(volume.name)
+        if rows := self.scans.get(name):
+            return self._in_folder(rows, folders, name)
+        ways = ("_".join((*folders[start:], name)) for start in range(len(folders)))
+        return next(
+            (self.scans[each] for each in (*ways, volume.source.uid) if each and each in self.scans), []
+        )
+
+    def _in_folder(self, rows: list[int], folders: tuple[str, ...], name: str) -> list[int]:
+        """Scans of one name, such as `ann/ct.nii` and `bob/ct.nii`, are told apart by their folders."""
+        cells = list(map(str, self.columns[self.index_of(SCAN_HEADINGS) or 0][rows].tolist()))
+        stated = {cell: Path(cell.strip().replace("\\", "/")).parent.parts for cell in set(cells)}
+        levels = zip(*filter(None, stated.values()), strict=False)
+        common = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+        own = {cell for cell, parts in stated.items() if _ends_with(folders, parts[common:])}
+        if not own:
+            raise InputError(
+                f"{self.name} names several scans {name!r}, such as {min(cells)[:70]!r}, and none in the "
+                f"folder {Path(*folders)}: correct their folders, or keep only this scan's rows"
+            )
+        return [row for row, cell in zip(rows, cells, strict=True) if cell in own]
 
     def numbers(self, indices: Sequence[int], largest: float) -> np.ndarray:
         """The columns as floats. No value is expected beyond `largest`, which settles most cases of 1,234."""
@@ -94,6 +121,10 @@ class Positions:
         """The cells under the first of these headings that the table has, in any letter case."""
         index = self.table.index_of(names)
         return None if index is None else [str(cell) for cell in self.table.columns[index].tolist()]
+
+
+def _ends_with(parts: tuple[str, ...], end: tuple[str, ...]) -> bool:
+    return not end or parts[-len(end) :] == end
 
 
 def scan_name(text: str) -> str:

@@ -64,8 +64,11 @@ def _header(name: str, frames: Sequence[Frame], source: "DicomFrames") -> Header
     return Header(axes, spacing, None, unit, source.scaling, affine, timing=timing)
 
 
-def volumes_among(folder: Path) -> list[Path]:
-    """The folder, if its files are slices. The files, if each is an image by itself, as radiographs are."""
+def volumes_among(folder: Path, has_inner: bool) -> list[Path]:
+    """The folder, if its files are slices. The files, if each is an image by itself, as radiographs are.
+
+    A folder that `has_inner` volumes doesn't stand for a file that lies beside those, such as a dose.
+    """
     files: dict[Path, tuple[bool, ...]] = {}
     series, damaged = set(), []
     for file in files_of(folder):
@@ -81,7 +84,7 @@ def volumes_among(folder: Path) -> list[Path]:
             if frames[0].series in series:
                 return [folder]
             series.add(frames[0].series)
-    if files and list(files.values()).count(max(files.values())) > 1:
+    if has_inner or (files and list(files.values()).count(max(files.values())) > 1):
         return [*files, *damaged]
     return [folder] if files or damaged else []
 
@@ -99,6 +102,7 @@ class DicomFrames(Source):
 
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._frames, first = frames, frames[0]
+        self.uid = first.series
         self.files = tuple(dict.fromkeys(frame.path for frame in frames))
         self._rescales = len({frame.scaling for frame in frames}) > 1
         slope, intercept = first.scaling

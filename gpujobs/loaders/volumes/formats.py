@@ -25,7 +25,7 @@ from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.text_header import data_files
 from gpujobs.loaders.volumes.volume import Volume
-from gpujobs.text import listed
+from gpujobs.text import listed, note, printable
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,10 @@ def dicom_in(folder: Path, depth: int = _DEEPEST_SERIES) -> list[Path]:
         return []
     shown = entries(folder)
     has_files = any(format_named(path) in (None, DICOM) and dicom_files.is_dicom(path) for path in shown)
-    own = DICOM.load(DICOM.name, f"the DICOM folder {folder}").volumes_among(folder) if has_files else []
-    return own + [found for path in shown if depth for found in dicom_in(path, depth - 1)]
+    inner = [found for path in shown if depth for found in dicom_in(path, depth - 1)]
+    if not has_files:
+        return inner
+    return DICOM.load(DICOM.name, f"the DICOM folder {folder}").volumes_among(folder, bool(inner)) + inner
 
 
 def volumes_in(path: Path, known: Iterable[Any] = ()) -> list[Path]:
@@ -321,6 +323,9 @@ def _only_series(folder: Path, given: str) -> Path:
             f"{given} is a folder and not a Zarr store or a DICOM series: name the files in it, or add "
             "--stack (stack=True) if they are the slices of one volume"
         )
+    if folder in found and len(found) > 1:
+        inner = listed([printable(str(path.relative_to(folder))) for path in found[1:]], 8)
+        note(f"{folder.name}: its own files are one volume, without the DICOM in {inner}")
     if folder in found or all(path.parent == folder and path.is_file() for path in found):
         return folder
     if len(found) > 1:

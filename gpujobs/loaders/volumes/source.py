@@ -58,6 +58,8 @@ class Source(ABC):
     chunks: tuple[int, ...] | None = None
     files: tuple[Path, ...] = ()
     """Those that it is read from, if it is made of several."""
+    uid: str = ""
+    """A name that the file states for itself, as a DICOM series does."""
 
     @property
     def direct(self) -> bool:

@@ -237,3 +237,13 @@ def test_dicom_is_not_written_and_a_report_is_no_volume():
         plan_result(Path("out.dcm"), ResultSpec((8, 6, 5), "u1"), open_volume("ct"), "token")
     with pytest.raises(InputError, match="no DICOM image"):
         open_volume(PUBLIC / "rtstruct.dcm")
+
+
+def test_a_file_beside_the_folder_of_a_series_is_not_taken_for_the_scan(capsys):
+    series("plan/CT", scan())
+    save(image(scan()[..., 0].T, 9, Modality="RTDOSE"), "plan/RD.dcm")
+    with pytest.raises(InputError, match=r"2 DICOM volumes: name one of RD\.dcm, CT"):
+        open_volume("plan")
+    series("plan", scan(3), number=4)
+    assert open_volume("plan").shape == (8, 6, 3)
+    assert "without the DICOM in CT\n" in capsys.readouterr().err
