@@ -83,3 +83,12 @@ def test_what_is_skipped_in_a_folder_is_named_unless_it_is_hidden_or_in_use(capf
         Path(name).touch()
     assert OutputPaths(["."], "out/new", Path("log"), "", "spots.csv").sources == [Path("a.npy")]
     assert capfd.readouterr().err.endswith("reads: b.czi, dicom/\n")
+
+
+def test_channel_files_of_different_voxel_sizes_are_refused():
+    tifffile, files = pytest.importorskip("tifffile"), ["a_0000.tif", "a_0001.tif"]
+    for per_um, file in enumerate(files, 1):
+        values, metadata = np.ones((4, 5), np.uint8), {"unit": "um"}
+        tifffile.imwrite(file, values, imagej=True, resolution=(per_um, per_um), metadata=metadata)
+    with pytest.raises(InputError, match=r"a_0001\.tif has voxels of 0\.0005×0\.0005 mm"):
+        infer(files, "blobs", ["cpu"])

@@ -11,6 +11,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import arrange
 from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.geometry import shown_spacing, spacing_of
 from gpujobs.loaders.volumes.missing import real_values
 from gpujobs.loaders.volumes.source import Source
 from gpujobs.loaders.volumes.volume import Volume
@@ -45,6 +46,11 @@ def stacked(name: str, parts: Sequence[Volume]) -> Volume:
             part.affine is None or first.affine is None or np.allclose(part.affine, first.affine, atol=0.01)
         ):
             raise InputError(f"{part.name} has another affine than {first.name}; resample it to that channel")
+        if (ours := spacing_of(first)) and (own := spacing_of(part)) and not np.allclose(own, ours, 0.01, 0):
+            raise InputError(
+                f"{part.name} has voxels of {shown_spacing(own)}, and {first.name} of {shown_spacing(ours)}; "
+                "resample it to that channel"
+            )
     source, header = ChannelFiles(parts), replace(first.header, scaling=None, missing=(), valid=None)
     if source.axes != first.axes:
         at = source.axes.index("C")

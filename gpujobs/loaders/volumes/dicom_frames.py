@@ -112,6 +112,7 @@ def _frames(path: Path, stamp: Stamp, data: Any, count: int) -> Iterator[Frame]:
         cosines = facts.numbers(6, "ImageOrientationPatient")
         cosines = cosines if cosines and np.cross(cosines[:3], cosines[3:]).any() else None
         (slope,) = facts.numbers(1, "RescaleSlope", "DoseGridScaling") or (1.0,)
+        slope = slope or 1.0  # some programs write 0 for none, and ITK reads it so
         (intercept,) = facts.numbers(1, "RescaleIntercept") or (0.0,)
         if inverted:
             top = -1 if dtype.kind == "i" else 2**data.BitsStored - 1

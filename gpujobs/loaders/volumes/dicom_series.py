@@ -69,7 +69,7 @@ def choose_stack(name: str, frames: Sequence[Frame], dataset: str | None) -> Sta
 
 
 def _difference(stacks: Sequence[Stack]) -> str:
-    if (count := len({stack.frames[0].series for stack in stacks})) > 1:
+    if (count := len({(stack.frames[0].series, stack.frames[0].number) for stack in stacks})) > 1:
         return f"holds {count} series"
     if any(stack.variant for stack in stacks):
         return "has several images at each position"

@@ -139,7 +139,7 @@ class NiftiWriter(FileWriter):
         affine = self.world_frame(self.space)
         if self.affine is not None or (self.spacing and self.unit in METRES):
             header.set_xyzt_units("mm")
-        header.set_qform(affine, "aligned")
+        header.set_qform(_without_shear(affine), "aligned")
         header.set_sform(affine, "aligned")
 
     def _lay_out(self, path: Path) -> None:
@@ -150,6 +150,15 @@ class NiftiWriter(FileWriter):
         header, _ = _parse(path)
         shape = tuple(map(int, header.get_data_shape()))
         return RawArray(path, header.get_data_offset(), shape, header.get_data_dtype(), fortran=True)
+
+
+def _without_shear(affine: np.ndarray) -> np.ndarray:
+    """A qform holds none. The slices keep their plane, as when ITK reads a series with a tilted gantry."""
+    sizes, upright = np.linalg.norm(affine[:3, :3], axis=0), affine.copy()
+    directions, shear = np.linalg.qr(affine[:3, :3] / sizes)
+    if abs(np.triu(shear, 1)).max() > 1e-4:
+        upright[:3, :3] = directions * np.copysign(sizes, np.diag(shear))
+    return upright
 
 
 def _describe_time(header: Any, timing: Timing) -> None:

@@ -247,3 +247,28 @@ def test_a_file_beside_the_folder_of_a_series_is_not_taken_for_the_scan(capsys):
     series("plan", scan(3), number=4)
     assert open_volume("plan").shape == (8, 6, 3)
     assert "without the DICOM in CT\n" in capsys.readouterr().err
+
+
+def test_itk_lays_the_nifti_result_of_a_tilted_series_over_that_series():
+    itk, tilted = pytest.importorskip("SimpleITK"), AFFINE.copy()
+    tilted[1, 2] = 0.6
+    files = series("ct", scan(), tilted)
+    writer = plan_result(Path("seg.nii"), ResultSpec(scan().shape, "u1"), open_volume("ct"), "token")
+    writer.create()
+    writer.finish()
+    ours, theirs = itk.ReadImage("seg.nii"), itk.ReadImage(list(map(str, files)))
+    corners = [each.TransformIndexToPhysicalPoint((7, 5, 4)) for each in (ours, theirs)]
+    np.testing.assert_allclose(*corners, atol=1e-4)
+    np.testing.assert_allclose(nibabel.load("seg.nii").affine, tilted, atol=1e-5)
+
+
+def test_a_slope_of_zero_means_none():
+    series("ct", scan(), RescaleSlope=0, RescaleIntercept=-5)
+    check("ct", scan() - 5)
+
+
+def test_series_that_share_a_uid_are_called_series():
+    for number in (2, 3):
+        series("ct", scan(), name=f"S{number}_{{}}", number=number, SeriesInstanceUID="1.2")
+    with pytest.raises(InputError, match="holds 2 series"):
+        open_volume("ct")
