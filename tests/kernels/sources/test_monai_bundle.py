@@ -57,6 +57,16 @@ def test_a_zipped_bundle_in_yaml_gives_monais_labels_on_any_devices():
     assert np.array_equal(nibabel.load("1.nii").affine, nibabel.load(scan).affine)
 
 
+def test_the_qform_counts_where_the_sform_has_other_voxel_sizes(capsys):
+    values = body((30, 28, 12))
+    header = nibabel.Nifti1Image(values, np.diag([1.4, 1.2, 2, 1])).header
+    header.set_qform(np.diag([-0.8, 0.9, 3, 1]), "scanner")
+    nibabel.save(nibabel.Nifti1Image(values, None, header), "scan.nii")
+    found = infer("scan.nii", write_bundle(), ["cpu"])
+    assert (found == by_hand("scan.nii")).mean() > 0.999
+    assert "its qform counts" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

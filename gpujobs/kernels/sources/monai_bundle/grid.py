@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.kernels.sources.monai_bundle.frame import as_read, note_disagreement
 from gpujobs.loaders.volumes.boxes import Box, extent, whole, within
 from gpujobs.loaders.volumes.geometry import Geometry, ModelGrid, spacing_of
 from gpujobs.loaders.volumes.intensity import Step
@@ -137,9 +138,14 @@ class BundleGeometry(Geometry):
     """`Spacing` comes before `Orientation`, and so counts the file's own axes."""
     foreground: Foreground | None = None
 
+    def fitted(self, volume: Volume) -> Self:
+        if self.orientation or self.spacing:
+            note_disagreement(volume)
+        return super().fitted(volume)
+
     def turn(self, volume: Volume) -> Turn:
         turn = (
-            super().turn(volume)
+            super().turn(as_read(volume))
             if self.orientation and orientation_of(volume)
             else Turn.by_names(volume, _AS_READ)
         )
@@ -156,7 +162,7 @@ class BundleGeometry(Geometry):
         bounds = bounds or whole(volume.shape)
         turn = replace(self.turn(volume), bounds=bounds)
         first = replace(Turn.by_names(volume, _AS_READ), bounds=bounds) if self.turned_last else turn
-        axes = self._axes(first.view(volume))
+        axes = self._axes(first.view(as_read(volume)))
         places = [first.order.index(axis) for axis in turn.order]
         forward, back = (
             [
