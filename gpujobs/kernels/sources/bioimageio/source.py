@@ -20,7 +20,6 @@ from gpujobs.kernels.sources.bioimageio.sizes import PackageGeometry, rules_and_
 from gpujobs.kernels.sources.bioimageio.tensors import BATCH, Tensor, read_tensors
 from gpujobs.kernels.sources.packages import Package
 from gpujobs.kernels.sources.recipe import Recipe
-from gpujobs.log.stored import key_of
 from gpujobs.text import note
 
 _DESCRIPTIONS = ("bioimageio.yaml", "rdf.yaml")
@@ -105,8 +104,7 @@ class BioimageioSource(ModelSource):
         return None
 
     def identity(self, given: Any) -> list[Any]:
-        """Beside the files' content, so that it may be moved. The recipe doesn't hold the postprocessing."""
-        return [self.parts and key_of((self.parts[0].format, [steps for _, steps in self.parts[2]]))]
+        return [self.parts and self.parts[0].format]  # beside the files' content, so that it may be moved
 
     def make_predictor(self, options: PredictorOptions) -> tuple[Predictor, str]:
         if self.parts is None:
