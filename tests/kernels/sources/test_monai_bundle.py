@@ -76,6 +76,7 @@ def test_the_qform_counts_where_the_sform_has_other_voxel_sizes(capsys):
         ({"before": [RESAMPLE | {"novelty": 1}]}, "with novelty=1"),
         ({"before": [RESAMPLE | {"pixdim": "$numpy.ones(3)"}]}, r"with pixdim=\$numpy"),
         ({"after": [SOFTMAX, back(), ARGMAX, LARGEST]}, "KeepLargestConnectedComponentd.*--activation"),
+        ({"after": [back() | {"transform": "preprocessing"}]}, "Invertd .* another transform"),
         ({"inferer": {"mode": "gaussian", "sigma_scale": 0.5}}, "sigma_scale=0.5"),
         ({"inferer": {"_target_": "scripts.Inferer"}}, "scripts.Inferer"),
         ({"initialize": ["$@network.train()"]}, r"@network.train\(\)"),

@@ -50,11 +50,11 @@ class Preprocessing:
 
     def is_undone_by(self, transform: Any) -> bool:
         """Whether inverting `transform` leads back to the scan's grid."""
-        others = [
-            each for each in flattened(transform) if not isinstance(each, Component) or each.name in _SPATIAL
-        ]
+        others = flattened(transform)
+        if not all(isinstance(each, Component) for each in others):
+            return False
         own = [entry.id for entry in self.applied if entry.name in _SPATIAL]
-        return [each.id for each in others if isinstance(each, Code) or each.for_key(IMAGE)] == own
+        return [each.id for each in others if each.name in _SPATIAL and each.for_key(IMAGE)] == own
 
     def normalization(self, padding: str) -> Normalization:
         return Normalization.of(self._steps, padding)
