@@ -7,7 +7,6 @@ from typing import Any
 
 from gpujobs.devices import DeviceList
 from gpujobs.errors import InputError, check_positive, whole_number
-from gpujobs.loaders.volumes.geometry import Geometry
 
 DEFAULT_EPOCHS = 100
 _LEAST = {"epochs": 1, "batch_size": 2, "width": 1, "threads": 1, "jitter": 0, "seed": 0}
@@ -60,6 +59,8 @@ class TrainOptions(FixedOptions):
     quiet: bool = False
 
     def __post_init__(self) -> None:
+        from gpujobs.loaders.volumes.geometry import Geometry  # here, so that --help needs no NumPy
+
         for name, least in _LEAST.items():
             if getattr(self, name) is not None:
                 whole_number(flag(name), getattr(self, name), least)

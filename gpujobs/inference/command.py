@@ -25,7 +25,7 @@ from gpujobs.loaders.volumes import open_volume, split_name
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
-from gpujobs.text import note
+from gpujobs.text import counted, note
 
 
 def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
@@ -73,6 +73,9 @@ def _are_channels(model: Callable[[], ResolvedModel], options: InferOptions, fil
     if len(files) == 1:
         return isinstance(trained, Recipe) and trained.channels is not None
     if not (trained and trained.channels == len(files)):
+        if isinstance(trained, Recipe) and trained.channels:
+            takes = counted(trained.channels, "channels")
+            note(f"{files[0].name} to {files[-1].name} are separate scans, since the model takes {takes}")
         return False
     try:
         return (

@@ -110,9 +110,9 @@ class ModelPool(ExitStack):
 
     def inspect(self, volume: Volume, inspection: Inspection, tiling: Tiling) -> ModelProfile:
         """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
-        if isinstance(normalize := self.model.options.normalize, Normalization):
-            normalize.for_channels(volume.channels, volume.name)
         with advising(volume):
+            if isinstance(normalize := self.model.options.normalize, Normalization):
+                normalize.for_channels(volume.channels, volume.name)
             profile = self._once(
                 volume,
                 inspection,

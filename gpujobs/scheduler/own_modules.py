@@ -8,7 +8,6 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
@@ -20,20 +19,6 @@ from typing import Any, NamedTuple
 from gpujobs.scheduler.definitions import allow_module_proxies
 from gpujobs.scheduler.module_constants import is_data
 from gpujobs.text import note
-
-
-def _installed_on_pythonpath() -> Iterator[str]:
-    """What `pip install --target` has put there, perhaps beside the user's own files."""
-    for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
-        for record in () if "-packages" in folder else Path(folder).absolute().glob("*.dist-info/RECORD"):
-            tops = re.findall(r"(?m)^\w[^/,]*/?", record.read_text(errors="replace"))
-            yield from (os.path.join(record.parents[1], top) for top in set(tops))
-
-
-_INSTALLED = (
-    *(os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__))),
-    *_installed_on_pythonpath(),
-)
 
 
 class OwnModule(NamedTuple):
@@ -55,7 +40,21 @@ _lock = threading.Lock()
 
 
 def is_own(path: str) -> bool:
-    return not (path.startswith(_INSTALLED) or "/site-packages/" in path or "/dist-packages/" in path)
+    return not (
+        "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_installed(*sys.path))
+    )
+
+
+@cache
+def _installed(*folders: str) -> tuple[str, ...]:
+    """Python, gpujobs, and what `pip install --target` has put there, perhaps beside the user's own files."""
+    places = {os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__))}
+    for folder in (Path(each).absolute() for each in folders if "-packages" not in str(each)):
+        for record in folder.glob("*.dist-info/RECORD"):
+            with suppress(OSError):
+                tops = re.findall(r"(?m)^\w[^/,]*/?", record.read_text(errors="replace"))
+                places.update(os.path.join(folder, top) for top in tops)
+    return tuple(places)
 
 
 def loaded_modules() -> tuple[frozenset[str], dict[str, OwnModule]]:

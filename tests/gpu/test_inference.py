@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpujobs import Device, InputError, JobError, Model, Points, Tiles, Windows, infer
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.kernels.device_arrays import GpuArrays
+from gpujobs.scheduler.jobs.job_queue import RETIRE_AFTER
 from tests.inference.test_geometry import saved, scan, use_order
+from tests.support import wait_until
 
 VOLUME = np.random.default_rng(0).integers(0, 1000, (21, 40, 37)).astype(">u2")
 POSITIONS = np.random.default_rng(1).integers(0, VOLUME.shape, (300, 3))
@@ -226,12 +229,19 @@ def test_what_finds_no_memory_beside_the_model_is_done_between_its_calls(simulat
 
 def test_a_gpu_on_which_the_model_always_fails_is_retired(simulated_gpus, capsys):
     def model(batch):
-        if os.environ["CUDA_VISIBLE_DEVICES"] == bad and len(batch) > 2:  # which spares the trial
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        if len(batch) > 2:  # which spares the trial
+            if os.environ["CUDA_VISIBLE_DEVICES"] == bad:
+                Path(f"failed-{os.getpid()}").touch()
+                raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+            # The good GPU lets one failure pass for each share of its work, or it might finish too soon.
+            calls.append(None)
+            wait_until(lambda: len([*Path().glob("failed-*")]) >= min(RETIRE_AFTER, len(calls) // 60))
         return _three_classes(batch)
 
-    bad, options = visible_gpus()[1], {"tiling": Windows(8), "batch_size": 3}
-    found, expected = (infer(VOLUME, _on_device(model), devices, **options) for devices in ([0, 1], [0]))
+    bad, options, calls = visible_gpus()[1], {"tiling": Windows(8), "batch_size": 3}, []
+    found, expected = (
+        infer(np.tile(VOLUME, (2, 1, 1)), _on_device(model), devices, **options) for devices in ([0, 1], [0])
+    )
     assert found.tobytes() == expected.tobytes() and "(gpu 1) is retired" in capsys.readouterr().err
 
 

@@ -217,7 +217,7 @@ def open_volume(
     if isinstance(source, list | tuple) and source and all(map(is_path, source)):
         files = list(map(_absolute, source))
         if stack and not all(map(is_plain_folder, files)):
-            return _open_slices(sorted(set(files), key=natural_order), axes, dataset)
+            return _open_slices(files, axes, dataset)
         return _open_channels(files, axes, dataset, stack)
     if stack and is_path(source) and is_plain_folder(folder := _absolute(source)):
         if len(stacks := stacks_in(folder)) > 1:
@@ -243,6 +243,7 @@ def _volume(path: Path | None, stored: Source, header: Header, axes: str | None)
 
 
 def _open_slices(files: Sequence[Path], axes: str | None, dataset: str | None) -> Volume:
+    files = sorted(set(files), key=lambda file: (natural_order(Path(file.name.casefold())), file))
     """DICOM files that state their positions go by those, and not by their names."""
     folder = Path(os.path.commonpath([file.parent for file in files]))
     if all(format_of_input(file) == DICOM for file in files):

@@ -41,7 +41,7 @@ def piled(folder: Path, slices: Sequence[Volume]) -> Volume:
 
 def _doubt_about_order(names: Sequence[str]) -> str | None:
     """None if the names differ in just one number, which rises evenly."""
-    parts = [re.split(r"(\d+)", name) for name in names]
+    parts = [re.split(r"(\d+)", name.casefold()) for name in names]
     varying = [(at, column) for at, column in enumerate(zip(*parts, strict=False)) if len(set(column)) > 1]
     if len(set(map(len, parts))) > 1 or len(varying) > 1 or any(at % 2 == 0 for at, _ in varying):
         return f"the slices' names differ in more than one number; they are taken as {listed(names, 6)}"

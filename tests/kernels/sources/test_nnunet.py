@@ -50,6 +50,15 @@ def test_a_dicom_series_gives_what_its_nifti_does():
     assert found.get_fdata().any() and np.array_equal(found.dataobj, expected.dataobj)
 
 
+def test_a_missing_or_a_spare_channel_file_is_named(capsys):
+    one, two = (write_folder(f"model{n}", mirror=None, schemes=["ZScoreNormalization"] * n) for n in (1, 2))
+    files = [str(save_scan(body((16, 12, 8)), (1, 1, 1), f"case_000{n}.nii.gz")) for n in range(2)]
+    assert main(["infer", files[0], "--model", str(two), "--devices", "cpu"]) == 2
+    assert "unless its files _0000, _0001 and so on are all given" in capsys.readouterr().err
+    assert main(["infer", *files, "--model", str(one), "--devices", "cpu"]) == 0
+    assert "are separate scans, since the model takes 1 channel" in capsys.readouterr().err
+
+
 def test_folds_are_chosen_as_nnunet_does(capsys):
     folder = write_folder(folds=(0, 10, 2, "all"))
     write_folder(folds=(3,), checkpoint="checkpoint_best.pth")

@@ -129,6 +129,13 @@ def test_slices_are_stacked_by_number(name, colours, capfd):
     assert open_volume("slices", stack=True).fingerprint() != before
 
 
+def test_the_case_of_a_slices_name_does_not_count(capfd):
+    write_slices(values := pixels(3, 5, 7), "s{}.png")
+    Path("slices/s2.png").rename("slices/S2.PNG")
+    np.testing.assert_array_equal(everything(open_volume("slices", stack=True))[0], values)
+    assert not capfd.readouterr().err
+
+
 def test_doubts_about_a_stack_are_said(capfd):
     write_slices(pixels(3, 5, 7), "s{}.png", [1, 2, 4])
     np.save("slices/result.npy", 0)
