@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from contextvars import ContextVar
 from copy import deepcopy
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -37,23 +38,29 @@ class _Seen(NamedTuple):
 _seen: dict[str, _Seen] = {}
 _names: frozenset[str] = frozenset()
 _lock = threading.Lock()
+_scanning = ContextVar("scanning", default=False)
 
 
 def is_own(path: str) -> bool:
-    return not (
-        "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_installed(*sys.path))
-    )
+    # The audit hook of `file_use` asks about the files that `_installed` itself opens.
+    if "/site-packages/" in path or "/dist-packages/" in path or _scanning.get():
+        return False
+    return not path.startswith(_installed(*sys.path))
 
 
 @cache
 def _installed(*folders: str) -> tuple[str, ...]:
     """Python, gpujobs, and what `pip install --target` has put there, perhaps beside the user's own files."""
     places = {os.path.dirname(path) + os.sep for path in (os.__file__, os.path.dirname(__file__))}
-    for folder in (Path(each).absolute() for each in folders if "-packages" not in str(each)):
-        for record in folder.glob("*.dist-info/RECORD"):
+    before = _scanning.set(True)
+    try:
+        for folder in (each for each in folders if "-packages" not in str(each)):
             with suppress(OSError):
-                tops = re.findall(r"(?m)^\w[^/,]*/?", record.read_text(errors="replace"))
-                places.update(os.path.join(folder, top) for top in tops)
+                for record in Path(os.path.abspath(folder)).glob("*.dist-info/RECORD"):
+                    tops = re.findall(r"(?m)^\w[^/,]*/?", record.read_text(errors="replace"))
+                    places.update(os.path.join(record.parents[1], top) for top in tops)
+    finally:
+        _scanning.reset(before)
     return tuple(places)
 
 
