@@ -90,7 +90,7 @@ class JobQueue:
     def leave(self, rank: int) -> None:
         del self._gpus[rank]
         for job in self._reserved.pop(rank, ()):
-            self.add(job)
+            (self.put_back if job.failures else self.add)(job)
 
     def add(self, batch: JobBatch, rank: int | None = None) -> None:
         """A single job may be for one worker, as long as that is there."""
@@ -119,11 +119,12 @@ class JobQueue:
 
     def take(self, rank: int) -> JobBatch | None:
         """What an idle worker should do next, if anything."""
-        for place, batch in enumerate(self._reruns):
+        reserved = self._reserved.get(rank)
+        for place, batch in enumerate(() if reserved and reserved[0].failures else self._reruns):
             if self._may_rerun(batch, self._gpus[rank]):
                 return self._reruns.pop(place)
-        if self._reserved.get(rank):
-            return self._reserved[rank].pop(0)
+        if reserved:
+            return reserved.pop(0)
         if not self._fresh:
             return None
         batch = self._fresh.popleft()
@@ -151,7 +152,12 @@ class JobQueue:
                 self._counts[failure.gpu].unconfirmed.discard(job.key)
             return False
         self._counts[gpu].unconfirmed.add(job.key)
-        self._reruns.append(replace(job, failures=(*job.failures, FailedTry(gpu, lost))))
+        job = replace(job, failures=(*job.failures, FailedTry(gpu, lost)))
+        if lost and not job.reruns_left(lost) and set(self._gpus.values()) == {gpu}:
+            # With no other device to try, its best chance is the new worker, which has leaked nothing yet.
+            self._reserved.setdefault(rank, []).insert(0, job)
+        else:
+            self._reruns.append(job)
         return True
 
     def succeeded(self, rank: int, batch: JobBatch) -> list[int]:

@@ -154,3 +154,17 @@ def test_a_job_for_one_worker_waits_for_it_until_it_leaves():
     assert len(queue) == 3 and queue.take(0).indices == [2] and queue.take(0) is None
     queue.leave(2)
     assert queue.take(0).indices == [1] and queue.take(1).indices == [0] and not queue
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_on_one_device_a_jobs_last_try_goes_to_the_new_worker(is_replaced):
+    queue = JobQueue()
+    for rank in range(3):
+        queue.join(rank, "cpu")
+    queue.add(JobBatch(Jobs(), [0], [0]))
+    for rank in (0, 1):
+        assert queue.failed(rank, queue.take(rank), lost=True)
+    assert queue.take(2) is None
+    if not is_replaced:
+        queue.leave(1)
+    assert queue.take(1 if is_replaced else 2).indices == [0]
