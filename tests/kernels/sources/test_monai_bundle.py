@@ -67,12 +67,20 @@ def test_the_qform_counts_where_the_sform_has_other_voxel_sizes(capsys):
     assert "its qform counts" in capsys.readouterr().err
 
 
+def test_preprocessing_under_another_key_is_not_skipped():
+    config = write_bundle() / "configs/inference.json"
+    config.write_text(config.read_text().replace('"keys": "image"', '"keys": "img"'))
+    with pytest.raises(InputError, match="none of its preprocessing is for the key 'image'"):
+        resolve(config.parents[1])
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"before": [image("GaussianSmoothd")]}, "GaussianSmoothd .* isn't supported"),
         ({"before": [image("Lambdad", func="$lambda x: x")]}, "Lambdad"),
         ({"before": [RESAMPLE | {"mode": "bicubic"}]}, "Spacingd .* with mode=bicubic"),
+        ({"before": [RESAMPLE | {"pixdim": [1, 1, np.nan]}]}, "pixdim is empty or not finite"),
         ({"before": [RESAMPLE | {"novelty": 1}]}, "with novelty=1"),
         ({"before": [RESAMPLE | {"pixdim": "$numpy.ones(3)"}]}, r"with pixdim=\$numpy"),
         ({"after": [SOFTMAX, back(), ARGMAX, LARGEST]}, "KeepLargestConnectedComponentd.*--activation"),

@@ -83,6 +83,8 @@ def test_folds_are_chosen_as_nnunet_does(capsys):
         ({"plans": {"image_reader_writer": "Mine"}}, "reader Mine"),
         ({"trainer": "nnUNet_Primus_S_Trainer"}, "another network"),
         ({"dataset": {"labels": None}}, "not as nnU-Net writes it"),
+        ({"dataset": {"labels": {"background": 0, "a": np.inf}}}, "not as nnU-Net writes it"),
+        ({"dataset": {"channel_names": {}}}, "names no channel"),
     ],
 )
 def test_what_isnt_supported_is_named(changes, message):

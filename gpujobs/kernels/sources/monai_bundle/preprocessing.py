@@ -1,9 +1,11 @@
 """From a bundle's preprocessing to a geometry and the steps of a normalisation."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
 
+from gpujobs.errors import InputError
 from gpujobs.kernels.sources.monai_bundle.entries import (
     NEEDED,
     Code,
@@ -44,6 +46,8 @@ class Preprocessing:
                 with entry.reading():
                     self._add(entry)
                 self.applied.append(entry)
+        if flattened(transform) and not self.applied:
+            raise InputError(f"none of its preprocessing is for the key {IMAGE!r}, which the network gets")
 
     def has(self, name: str) -> bool:
         return any(entry.name == name for entry in self.applied)
@@ -104,8 +108,8 @@ class Preprocessing:
             tuple(map(float, listed(sizes or ())))
             for sizes in (given.pixdim, given.min_pixdim, given.max_pixdim)
         )
-        if not spacing:
-            raise ValueError("pixdim is empty")
+        if not spacing or not all(map(math.isfinite, spacing)):
+            raise ValueError("pixdim is empty or not finite")
         self._steps.append(Resample())
         order, zeros = int(given.mode != "nearest"), given.padding_mode == "zeros"
         return {"spacing": spacing, "limits": tuple(limits), "orders": (order, order), "zeros": zeros}

@@ -41,6 +41,8 @@ def read_plans(folder: Path, training: Training, trust_code: bool) -> tuple[Netw
         _known("preprocessor", configuration["preprocessor_name"], ["DefaultPreprocessor"])
         _known("label manager", plans.get("label_manager", "LabelManager"), ["LabelManager"])
         channels = len(dataset["modality"] if "modality" in dataset else dataset["channel_names"])
+        if not channels:
+            raise ValueError("it names no channel")
         classes, postprocess = outputs_of(dataset)
         network = network_of(configuration, training.trainer, channels, classes, trust_code)
         recipe = Recipe(
@@ -59,7 +61,7 @@ def read_plans(folder: Path, training: Training, trust_code: bool) -> tuple[Netw
         )
     except InputError as error:
         raise InputError(f"{folder}: {error}") from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         cause = f"the entry {error} is missing" if isinstance(error, KeyError) else error
         raise InputError(f"{PLANS} or {DATASET} in {folder} is not as nnU-Net writes it: {cause}") from None
     return network, recipe
