@@ -243,8 +243,8 @@ def _volume(path: Path | None, stored: Source, header: Header, axes: str | None)
 
 
 def _open_slices(files: Sequence[Path], axes: str | None, dataset: str | None) -> Volume:
-    files = sorted(set(files), key=lambda file: (natural_order(Path(file.name.casefold())), file))
     """DICOM files that state their positions go by those, and not by their names."""
+    files = sorted(set(files), key=lambda file: (natural_order(Path(file.name.casefold())), file))
     folder = Path(os.path.commonpath([file.parent for file in files]))
     if all(format_of_input(file) == DICOM for file in files):
         reader = DICOM.load(DICOM.name, folder.name)

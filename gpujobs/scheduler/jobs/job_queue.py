@@ -120,7 +120,9 @@ class JobQueue:
     def take(self, rank: int) -> JobBatch | None:
         """What an idle worker should do next, if anything."""
         reserved = self._reserved.get(rank)
-        for place, batch in enumerate(() if reserved and reserved[0].failures else self._reruns):
+        if reserved and reserved[0].failures:  # a last try, for which the worker must still be new
+            return reserved.pop(0)
+        for place, batch in enumerate(self._reruns):
             if self._may_rerun(batch, self._gpus[rank]):
                 return self._reruns.pop(place)
         if reserved:

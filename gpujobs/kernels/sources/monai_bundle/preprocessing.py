@@ -41,12 +41,13 @@ class Preprocessing:
         self.applied: list[Component] = []
         """The transforms of the image."""
         self._steps: ChannelSteps = []
-        for each in flattened(transform):
+        transforms = flattened(transform)
+        for each in transforms:
             if entry := known(each, *_LOADING, *_SPATIAL, *CONVERSIONS, *INTENSITIES).for_key(IMAGE):
                 with entry.reading():
                     self._add(entry)
                 self.applied.append(entry)
-        if flattened(transform) and not self.applied:
+        if transforms and not self.applied:
             raise InputError(f"none of its preprocessing is for the key {IMAGE!r}, which the network gets")
 
     def has(self, name: str) -> bool:
