@@ -71,7 +71,10 @@ class BlockDispatcher:
 
     def _close(self) -> list[Future[Done]]:
         with suppress(PoolClosedError):
-            return [self._pool.submit(close_volume, self._run.context.token, rank=n) for n in self._used]
+            return [
+                self._pool.submit(close_volume, self._run.context.token, rank=n, light=True)
+                for n in self._used
+            ]
         return []
 
     def _hand_out(self, workers: Callable[[bool], list[int]], scalings: Sequence[AnyScaling]) -> None:
@@ -86,7 +89,8 @@ class BlockDispatcher:
         for rank in ranks:
             if assignment := self.queue.take(rank, ahead, lead):
                 self._used.add(rank)
-                future = self._pool.submit(run_job, self._job(assignment, scalings), rank=rank)
+                job = self._job(assignment, scalings)
+                future = self._pool.submit(run_job, job, rank=rank, light=assignment.unit is None)
                 self._running[future] = assignment
 
     def _seam_budget(self) -> int:

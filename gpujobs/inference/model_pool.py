@@ -87,8 +87,10 @@ class ModelPool(ExitStack):
     def worker_labels(self) -> list[str]:
         return [worker.label for worker in self.engine.workers]
 
-    def submit(self, function: Callable[..., Any], *args: Any, rank: int | None = None) -> Future[Done]:
-        return self.engine.submit_unit(function, *args, rank=rank)
+    def submit(
+        self, function: Callable[..., Any], *args: Any, rank: int | None = None, light: bool = False
+    ) -> Future[Done]:
+        return self.engine.submit_unit(function, *args, rank=rank, light=light)
 
     def in_order(self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> Iterator[Done]:
         waiting: deque[Future[Done]] = deque()

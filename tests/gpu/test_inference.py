@@ -238,11 +238,20 @@ def test_a_gpu_on_which_the_model_always_fails_is_retired(simulated_gpus, capsys
             wait_until(lambda: len([*Path().glob("failed-*")]) >= min(RETIRE_AFTER, len(calls) // 60))
         return _three_classes(batch)
 
-    bad, options, calls = visible_gpus()[1], {"tiling": Windows(8), "batch_size": 3}, []
-    found, expected = (
-        infer(np.tile(VOLUME, (2, 1, 1)), _on_device(model), devices, **options) for devices in ([0, 1], [0])
-    )
-    assert found.tobytes() == expected.tobytes() and "(gpu 1) is retired" in capsys.readouterr().err
+    def result(model, devices):
+        volume = np.tile(VOLUME, (2, 1, 1))
+        return infer(volume, _on_device(model), devices, tiling=Windows(8), batch_size=3).tobytes()
+
+    def retires():
+        assert result(model, [0, 1]) == expected
+        for mark in Path().glob("failed-*"):
+            mark.unlink()
+        return "(gpu 1) is retired" in capsys.readouterr().err
+
+    bad, calls = visible_gpus()[1], []
+    expected = result(_three_classes, [0])
+    # One job may fail there twice, which counts once, and so a run can end before the third has failed.
+    assert any(retires() for _ in range(20))
 
 
 def test_nan_from_the_model_is_found_on_the_gpu_and_placed(cupy):

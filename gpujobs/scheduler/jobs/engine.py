@@ -48,12 +48,14 @@ class Engine:
         """The current workers. Those of a bad GPU are retired, and on a cluster they come and go."""
         return self.dispatcher.workers
 
-    def submit_unit(self, f: Callable[..., Any], *args: Any, rank: int | None = None) -> Future[Done]:
+    def submit_unit(
+        self, f: Callable[..., Any], *args: Any, rank: int | None = None, light: bool = False
+    ) -> Future[Done]:
         """Run `f(*args)` on whichever worker is free first. A failure is a `JobError` on the future.
 
         With a `rank` the job waits for that worker. It runs on any other if that one dies or leaves.
         """
-        return self.submit(f, args, JobOptions(), timed=True, rank=rank)
+        return self.submit(f, args, JobOptions(light=light), timed=True, rank=rank)
 
     def submit(
         self, f: Any, args: tuple[Any, ...], options: JobOptions, timed: bool = False, rank: int | None = None

@@ -166,8 +166,9 @@ class JobQueue:
         """Record a success, and return the ranks of the GPUs that it shows to be bad."""
         here = self._gpus[rank]
         self._successes[here] += len(batch)
-        self._sporadic[here] += self._counts[here].confirmed
-        self._counts[here] = _FailureCount()
+        if not batch.submission.options.light:
+            self._sporadic[here] += self._counts[here].confirmed
+            self._counts[here] = _FailureCount()
         bad = set()
         for gpu in {failure.gpu for failure in batch.failures}:
             count = self._counts[gpu]

@@ -16,6 +16,8 @@ class JobOptions:
     timeout: float | None = None
     retries: int = 0
     seed: int | None = None
+    light: bool = False
+    """The job asks so little of a GPU that its success doesn't clear one on which others keep failing."""
 
     @classmethod
     def checked(cls, timeout: Any, retries: Any, seed: Any = None) -> "JobOptions":

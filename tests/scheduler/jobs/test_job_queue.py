@@ -168,3 +168,15 @@ def test_on_one_device_a_jobs_last_try_goes_to_the_new_worker(is_replaced):
     if not is_replaced:
         queue.leave(1)
     assert queue.take(1 if is_replaced else 2).indices == [0]
+
+
+@pytest.mark.parametrize("light", [True, False])
+def test_only_a_job_that_asks_something_of_a_gpu_clears_it(light):
+    queue, retired = JobQueue(), []
+    queue.join(0, "good")
+    queue.join(1, "bad")
+    for index in range(3):
+        assert queue.failed(1, JobBatch(Jobs(), [index], [index]), lost=True)
+        retired += queue.succeeded(0, queue.take(0))
+        queue.succeeded(1, JobBatch(Jobs(JobOptions(light=light)), [0], [0]))
+    assert retired == [1] * light
