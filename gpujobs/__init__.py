@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gpujobs._lazy import lazy_exports
 from gpujobs.kernels.frameworks.chainer import repairs
+from gpujobs.scheduler import joblib_hook as _joblib_hook
 
 if TYPE_CHECKING:
     from gpujobs.comm.communicator import Communicator as Communicator
@@ -55,3 +56,4 @@ __all__, __getattr__, __dir__ = lazy_exports(
 
 # Every worker imports this package before it unpickles anything, so a Link finds Chainer repaired.
 repairs.apply_on_import()
+_joblib_hook.register_on_import()

@@ -56,6 +56,11 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.1f} TB"
 
 
+def memory_size(nbytes: int) -> str:
+    """As `--memory` takes it."""
+    return f"{nbytes / 2**30:.4g}G" if nbytes >= 1 << 30 else f"{nbytes / 2**20:.4g}M"
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

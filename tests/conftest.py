@@ -41,6 +41,8 @@ def pytest_collection_modifyitems(items):
 def own_folder_and_devices(request, tmp_path, monkeypatch):
     """Each test runs in its own folder, and sees the machine's GPUs only if it is marked `gpu`."""
     monkeypatch.chdir(tmp_path)
+    for name, folder in (("GPUJOBS_HOME", "home"), ("GPUJOBS_LOCKS", "locks")):
+        monkeypatch.setenv(name, f"{tmp_path}-{folder}")
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if torch := sys.modules.get("torch"):

@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,7 @@ def simulated_gpus(request, own_folder_and_devices, monkeypatch):
     """
     assert not request.node.get_closest_marker("gpu"), "a simulated test must not count as a real one"
     monkeypatch.setenv("SIMULATED_GPUS", "4")
+    monkeypatch.setenv("SIMULATED_PROCESSES", os.getcwd() + "-processes")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(STAND_INS), prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
     monkeypatch.syspath_prepend(STAND_INS)
@@ -115,6 +117,13 @@ def gpus(request, own_folder_and_devices, monkeypatch):
         monkeypatch.setattr(sys, "meta_path", finders())
         monkeypatch.delitem(sys.modules, "cupy", raising=False)
     return [worker % len(visible_gpus()) for worker in range(4)]
+
+
+def put_on_gpu(number, *pids):
+    """Have NVML show these processes on a simulated GPU, in place of any others."""
+    (folder := Path(os.environ["SIMULATED_PROCESSES"])).mkdir(exist_ok=True)
+    (folder / "new").write_text(" ".join(map(str, pids)))
+    (folder / "new").rename(folder / str(number))
 
 
 def need_card():

@@ -1,9 +1,10 @@
 """What the choices need to know of the devices. Nothing here starts CUDA."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpujobs import devices
 from gpujobs.autotrain import configure
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.comm import mpi
@@ -11,6 +12,7 @@ from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices import DeviceList
 from gpujobs.devices.gpus import lowest_compute_capability
 from gpujobs.devices.limits import usable_cores
+from gpujobs.devices.reservations import reserved
 
 CPU_INFO = Path("/proc/cpuinfo")
 
@@ -26,17 +28,21 @@ class Hardware:
     threads: int
 
     @classmethod
-    def find(cls, options: TrainOptions) -> "Hardware":
-        """Under MPI, every rank must call this."""
-        if on_mpi := uses_mpi(options.cluster):
-            placements = mpi.planned_placements(options.devices, options.threads)
-            own = [placements[mpi.world_rank()]]
-        else:
-            own = placements = devices.place(options.devices, threads=options.threads)
-        # As resolved, so that a fallback to the CPU is told only once.
-        local = [each.device.id if each.device.is_gpu else "cpu" for each in own]
-        on_gpu = any(each.gpu for each in own)
-        return cls(options.devices if on_mpi else local, local, len(placements), on_gpu, own[0].threads)
+    @contextmanager
+    def reserved(cls, options: TrainOptions) -> Iterator["Hardware"]:
+        """The cards stay ours from reading the data to scoring. Under MPI, every rank must call this."""
+        on_mpi = uses_mpi(options.cluster)
+        with ExitStack() as stack:
+            if on_mpi:
+                listed = stack.enter_context(mpi.free_on_node(options.devices))
+                placements = mpi.planned_placements(listed, options.threads)
+                own = [placements[mpi.world_rank()]]
+            else:
+                own = placements = stack.enter_context(reserved(options.devices, threads=options.threads))
+            # As resolved, so that a fallback to the CPU is told only once.
+            local = [each.device.id if each.device.is_gpu else "cpu" for each in own]
+            on_gpu = any(each.gpu for each in own)
+            yield cls(listed if on_mpi else local, local, len(placements), on_gpu, own[0].threads)
 
     @property
     def budget(self) -> configure.Budget:

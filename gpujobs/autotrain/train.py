@@ -49,7 +49,11 @@ class _Setup:
 
 def train(options: TrainOptions) -> list[str]:
     """The lines for stdout. Under MPI only the first rank reads the data, scores it, and has any."""
-    hardware = Hardware.find(options)
+    with Hardware.reserved(options) as hardware:
+        return _train(options, hardware)
+
+
+def _train(options: TrainOptions, hardware: Hardware) -> list[str]:
     first_rank = not options.cluster or mpi.world_rank() == 0
     dataset, setup, loaders = None, None, (None, None)
     with mpi.raised_on_all_ranks() if options.cluster else nullcontext():

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gpujobs.cli import infer, options
-from gpujobs.devices import gpu_required, parse_entries
+from gpujobs.devices import gpu_required, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.devices.limits import usable_cores
 from gpujobs.log.files import atomic
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if visible_gpus() and not find_spec("cupy") and not gpu_required():
         note("CuPy is missing, so the demo takes CPU workers; for the GPUs, add the extra cuda13 or cuda12")
-        args.devices = ["cpu"] * (len(parse_entries(args.devices)) if args.devices else usable_cores())
+        args.devices = ["cpu"] * (len(place(args.devices)) if args.devices else usable_cores())
     args.log_dir.mkdir(parents=True, exist_ok=True)
     volume = args.log_dir / "demo-volume.npy"
     _write_volume(volume)

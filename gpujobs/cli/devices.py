@@ -1,10 +1,14 @@
 """`gpujobs devices`"""
 
 import argparse
+from collections.abc import Iterator
 
 from gpujobs.devices.gpus import GpuState, gpu_states
 from gpujobs.devices.limits import usable_cores, usable_memory
-from gpujobs.text import counted, size, table
+from gpujobs.devices.processes import process_of
+from gpujobs.devices.survey import Survey
+from gpujobs.errors import DeviceError
+from gpujobs.text import counted, memory_size, note, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     states = gpu_states()
     if states:
-        print(table([["GPU", "name", "memory", "load", "processes", "state", "UUID"], *map(_row, states)]))
+        survey = _survey()
+        rows = [_row(state, survey) for state in states]
+        print(table([["GPU", "name", "memory", "load", "processes", "state", "UUID"], *rows]))
+        if users := [row for state in states for row in _users(state, survey)]:
+            print("", table([["GPU", "user", "process", "what", "command"], *users]), "", sep="\n")
     else:
         print("No GPU is visible, so work runs on CPU workers, by default one for each core.")
     cores = usable_cores()
@@ -37,13 +45,38 @@ def _check() -> int:
     return int(any(outcome.result == "FAILED" for outcome in outcomes))
 
 
-def _row(state: GpuState) -> list[str]:
+def _survey() -> Survey:
+    try:
+        return Survey()
+    except DeviceError as error:
+        note(str(error))
+        return Survey([])
+
+
+def _users(state: GpuState, survey: Survey) -> Iterator[list[str]]:
+    """Who holds the card, and who computes on it."""
+    card = survey.card(state.uuid)
+    claims = sorted((claim for claim in survey.claims if card in claim.cards), key=lambda claim: claim.since)
+    found: list[tuple[int, int | None, str]] = [
+        *(
+            (c.pid, c.user, f"holds {memory_size(c.memory) if c.memory else 'it'}")
+            for c in claims
+            if not c.count
+        ),
+        *((pid, None, "computes") for pid in state.pids or ()),
+    ]
+    for pid, uid, what in found:
+        user, command = process_of(pid, uid)
+        yield [str(state.index), user or "?", str(pid), what, command or "?"]
+
+
+def _row(state: GpuState, survey: Survey) -> list[str]:
     return [
         str(state.index),
         state.name or "?",
         "?" if state.used is None or state.total is None else f"{size(state.used)} of {size(state.total)}",
         "?" if state.load is None else f"{state.load}%",
-        "?" if state.processes is None else str(state.processes),
-        "free" if state.free else "in use",
+        "?" if state.pids is None else str(len(state.pids)),
+        "reserved" if survey.card(state.uuid) in survey.holds else "free" if state.free else "in use",
         state.uuid,
     ]

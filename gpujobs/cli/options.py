@@ -1,8 +1,15 @@
 """Options that several commands share."""
 
 import argparse
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+GRACE = 30.0
 
 
 def add_devices(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +18,7 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
         "--devices",
         nargs="+",
         metavar="N",
-        help="GPU numbers, or cpu; a repeated one is another worker (default: every GPU)",
+        help="GPU numbers or cpu, one for each worker; or free, or free:N (default: every GPU)",
     )
     group.add_argument("--threads", type=int, metavar="N", help="threads per worker (default: an even share)")
     group.add_argument("--require-gpu", action="store_true", help="fail rather than fall back to the CPU")
@@ -27,6 +34,47 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_log_dir(parser)
     parser.add_argument("--fresh", action="store_true", help="start over rather than continue an earlier run")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress and no summary")
+
+
+def add_grid(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--grid",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=A,B",
+        help="run the command after -- for every combination, with {NAME} replaced",
+    )
+
+
+def add_job_limits(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--timeout", type=float, metavar="SECONDS", help="stop a job that takes longer")
+    add("--retries", type=int, default=0, metavar="N", help="reruns of a job that fails (default: 0)")
+    add(
+        "--grace",
+        type=_seconds,
+        default=GRACE,
+        metavar="SECONDS",
+        help="a stopped job's time to save, from SIGTERM to SIGKILL (default: %(default)g)",
+    )
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+@contextmanager
+def until_pipe_closes() -> Iterator[None]:
+    """A reader such as `head` may leave early, which is no error."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def add_cluster(parser: argparse.ArgumentParser) -> None:

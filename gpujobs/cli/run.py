@@ -4,17 +4,16 @@ import argparse
 import os
 import re
 import shlex
-import shutil
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from gpujobs.cli.options import add_cluster, add_devices, add_run_options
+from gpujobs.cli.options import add_cluster, add_devices, add_grid, add_job_limits, add_run_options
 from gpujobs.errors import InputError
-from gpujobs.scheduler.shell.commands import Command, expand_grid
+from gpujobs.scheduler.shell.commands import Command, check_programs, expand_grid
 from gpujobs.scheduler.shell.shell_file import MOST_BYTES, read_commands
 
-_DEVICES = re.compile(r"(\d|cpu|free|[, ])+")
+_DEVICES = re.compile(r"(\d|cpu|free:?|[, ])+")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,18 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example: gpujobs run --grid lr=0.1,0.01 seed=1,2 -- python t.py --lr {lr} --seed {seed}"
     add = parser.add_argument
     add("words", nargs="*", metavar="FILE", help="shell commands, one on each line (default: stdin)")
-    add(
-        "--grid",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME=A,B",
-        help="run the command after -- for every combination, with {NAME} replaced",
-    )
+    add_grid(parser)
     add("--per-device", type=int, default=1, metavar="N", help="jobs that share each device (default: 1)")
     add("--gpus-per-job", type=int, default=1, metavar="N", help="GPUs that each job sees (default: 1)")
-    add("--timeout", type=float, metavar="SECONDS", help="kill a job that takes longer")
-    add("--retries", type=int, default=0, metavar="N", help="reruns of a job that fails (default: 0)")
+    add_job_limits(parser)
     add_cluster(parser)
     add_run_options(parser)
     add_devices(parser)
@@ -55,7 +46,10 @@ def run(args: argparse.Namespace) -> int:
         options,
         fresh=args.fresh or ("--" in args.argv and not args.grid),  # a lone command always runs
         show=not args.quiet,
-        **{name: getattr(args, name) for name in ("cluster", "threads", "per_device", "gpus_per_job")},
+        **{
+            name: getattr(args, name)
+            for name in ("cluster", "threads", "per_device", "gpus_per_job", "grace")
+        },
     )
     if not args.quiet:
         print(closing_table(entries))
@@ -70,11 +64,8 @@ def _from_template(args: argparse.Namespace) -> tuple[list[Command], str, Path]:
     if not template or len(args.words) > len(template):
         raise InputError("give either a file of commands, or the command after --: --grid lr=1,2 -- cmd {lr}")
     commands = expand_grid(args.grid, template)
-    for program in {command.words[0] for command in commands} if args.cluster is None else ():
-        if not shutil.which(program):
-            hint = "; give the command as separate words, since no shell reads it" * (" " in program)
-            hint = hint or f"; to set a variable, write env {program}" * ("=" in program)
-            raise InputError(f"{program!r} is not a program that can be run{hint}")
+    if args.cluster is None:
+        check_programs(commands)
     return commands, "grid", run_folder(args.log_dir, "grid", shlex.join(template), commands)
 
 

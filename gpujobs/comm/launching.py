@@ -6,7 +6,8 @@ from typing import Any
 from gpujobs.comm.communicator import Communicator
 from gpujobs.comm.group import World
 from gpujobs.comm.local_ranks import LocalRanks, uses_mpi
-from gpujobs.devices import DeviceList, place
+from gpujobs.devices import DeviceList
+from gpujobs.devices.reservations import reserved
 from gpujobs.errors import InputError
 from gpujobs.scheduler.gpu_results import GpuResults
 from gpujobs.scheduler.large_arguments import SharedCopies
@@ -48,8 +49,7 @@ def launch(
         task = pack_job((f, args), SharedCopies(), object()), script_state(modes=True)
     except Exception as error:
         raise InputError(f"the function or its arguments can't be sent to the workers: {error}") from error
-    with exit_on_sigterm():
-        placements = place(device_list, threads=threads)
+    with exit_on_sigterm(), reserved(device_list, threads=threads) as placements:
         ranks = LocalRanks(placements, _run, preload_for(placements, [__name__, *frameworks_in(f, *args)]))
         try:
             results = _run_on_all(ranks.workers, task)

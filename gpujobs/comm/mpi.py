@@ -7,14 +7,16 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from typing import Any, NamedTuple
 
 from gpujobs.comm.group import Group, World
 from gpujobs.comm.mailbox import Mailbox, RankGone
 from gpujobs.comm.mpi_device import check_launcher, choose_device, occupied_gpus
 from gpujobs.comm.transport import Transfers, Transport
-from gpujobs.devices import DeviceList, Placement
+from gpujobs.devices import DeviceList, Placement, device_words, free_count
+from gpujobs.devices.gpus import visible_gpus
+from gpujobs.devices.reservations import held_as_named, reserved
 from gpujobs.errors import GpujobsError, InputError, JobError, MissingExtraError, require
 from gpujobs.grouping import groupby
 from gpujobs.scheduler.workers.failures import Failure
@@ -108,8 +110,34 @@ def allgather(value: Any) -> list[Any]:
 @contextmanager
 def joined(device_list: DeviceList, threads: int | None) -> Iterator[tuple[Group, list[Placement]]]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
+    with free_on_node(device_list) as listed:
+        placements, gpus = _choose_devices(listed, threads)
+        with held_as_named([placements[world_rank()]]), _connected(placements, gpus) as group:
+            yield group, placements
+
+
+@contextmanager
+def free_on_node(device_list: DeviceList) -> Iterator[DeviceList]:
+    """The list, with `free` replaced by cards that the node's first rank holds. All must call this."""
+    words = device_words(device_list)
+    if (count := free_count(words)) is None:
+        yield words
+        return
+    node = library().COMM_WORLD.Split_type(library().COMM_TYPE_SHARED)
+    with ExitStack() as stack:
+        stack.callback(node.Free)
+        numbers = None
+        with raised_on_all_ranks():
+            if node.rank == 0:
+                with redirect_stderr(io.StringIO()) if not visible_gpus() else nullcontext():  # told later
+                    taken = stack.enter_context(reserved(f"free:{count or node.size}"))
+                numbers = [each.device.id for each in taken]
+        yield node.bcast(numbers)
+
+
+@contextmanager
+def _connected(placements: list[Placement], gpus: list[str]) -> Iterator[Group]:
     everyone = library().COMM_WORLD
-    placements, gpus = _choose_devices(device_list, threads)
     control, data = everyone.Dup(), everyone.Dup()  # so that the program's own messages stay apart
     mailbox, own = MpiMailbox(control), placements[everyone.rank]
     world = World(mailbox, own.device, gpus, lambda group: MpiTransport(group, data))
@@ -117,7 +145,7 @@ def joined(device_list: DeviceList, threads: int | None) -> Iterator[tuple[Group
     try:
         occupied_gpus.add(own.gpu)
         with occupy(own):
-            yield world.group(), placements
+            yield world.group()
     except BaseException as raised:
         error = raised
     first = _leave_together(mailbox, error)

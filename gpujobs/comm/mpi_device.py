@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpujobs import devices
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.devices.gpus import gpu_uuid, visible_gpus
+from gpujobs.devices.reservations import note_occupants
 from gpujobs.errors import DeviceError
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -28,7 +29,10 @@ def choose_device(
     sharing = sum(1 for theirs in cores if theirs & cores[on_node])
     share = devices.thread_share(sharing) if threads is None else threads
     with redirect_stderr(io.StringIO()) if rank else nullcontext():  # one line about a fallback is enough
-        placement = replace(devices.place(entries, threads=share)[on_node], rank=rank)
+        placements = devices.place(entries, threads=share)
+    if on_node == 0 and not occupied_gpus:  # after a first call, the other ranks would pass for strangers
+        note_occupants(placements)
+    placement = replace(placements[on_node], rank=rank)
     if placement.gpu and placement.gpu != os.environ.get("CUDA_VISIBLE_DEVICES"):
         _refuse_started_cuda(placement.gpu)
     return placement, placement.gpu and f"{host} {gpu_uuid(placement.gpu)}"

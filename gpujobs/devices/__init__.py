@@ -1,21 +1,20 @@
 """From the user's device list to one placement per worker. Nothing here starts CUDA."""
 
 import os
-import time
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gpujobs.devices.gpus import gpu_states, visible_gpus
+from gpujobs.devices.gpus import gpu_state, visible_gpus
 from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import DeviceError, require, whole_number
-from gpujobs.text import counted, inflected, note
+from gpujobs.text import counted, note
 
 DeviceList = Iterable[int | str] | int | str | None
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-PLACEMENT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPUJOBS_CORES", *THREAD_VARIABLES)
-FREE_INTERVAL = 2.0
+PLACEMENT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPUJOBS_CORES", "GPUJOBS_RESERVED", *THREAD_VARIABLES)
 MOST_WORKERS = 4096
 
 
@@ -59,6 +58,8 @@ class Placement:
     threads: int
     host: str = ""
     """Its machine, on a cluster."""
+    claim: str = ""
+    """The name of the reservation that covers its GPU, which calls from inside its jobs don't wait for."""
 
     @property
     def label(self) -> str:
@@ -69,7 +70,8 @@ class Placement:
     def environment(self) -> dict[str, str]:
         """The variables that confine a process to this placement."""
         threads = dict.fromkeys((*THREAD_VARIABLES, "GPUJOBS_CORES"), str(self.threads))
-        return {"CUDA_VISIBLE_DEVICES": self.gpu, **threads}
+        claim = {"GPUJOBS_RESERVED": self.claim} if self.claim else {}
+        return {"CUDA_VISIBLE_DEVICES": self.gpu, **threads, **claim}
 
 
 _current: Device | None = None
@@ -88,16 +90,25 @@ def set_current_device(device: Device) -> None:
 
 
 def place(
-    device_list: DeviceList, *, per_device: int = 1, threads: int | None = None, gpus_per_job: int = 1
+    device_list: DeviceList,
+    *,
+    per_device: int = 1,
+    threads: int | None = None,
+    gpus_per_job: int = 1,
+    most_workers: int | None = None,
 ) -> list[Placement]:
-    """Resolve a device list, saying so on stderr if CPU workers stand in for GPUs."""
+    """Resolve a device list, saying so on stderr if CPU workers stand in for GPUs.
+
+    It reserves nothing, and takes `free` for any GPUs. Whoever starts workers calls `reserved` instead.
+    """
     per_device = whole_number("per_device", per_device)
     gpus_per_job = whole_number("gpus_per_job", gpus_per_job)
-    entries, gpus = _choose(device_list, gpus_per_job)
+    entries, gpus = _choose(device_list, most_workers or max(usable_cores(), gpus_per_job))
     wants_gpu = any(entry != "cpu" for entry in entries)
     if (workers := len(entries) // gpus_per_job * per_device) > MOST_WORKERS:
         raise DeviceError(f"{workers:,} workers are too many for one machine; the limit is {MOST_WORKERS:,}")
     resolved = [_resolve(group, gpus) for group in _groups(entries, gpus_per_job)] * per_device
+    resolved = resolved[:most_workers]
     share = thread_share(len(resolved)) if threads is None else whole_number("threads", threads)
     if wants_gpu and not gpus and gpu_required():
         raise DeviceError("no GPU is visible, and one is required; check nvidia-smi and CUDA_VISIBLE_DEVICES")
@@ -106,22 +117,30 @@ def place(
     return [Placement(rank, device, gpu, share) for rank, (device, gpu) in enumerate(resolved)]
 
 
-def _choose(device_list: DeviceList, gpus_per_job: int) -> tuple[list[int | str], list[str]]:
+def _choose(device_list: DeviceList, cpu_workers: int) -> tuple[list[int | str], list[str]]:
     """A device list's entries, and the visible GPUs that those count."""
-    words = None if device_list is None else _words(device_list)
-    entries = None if words is None or words == ["free"] else parse_entries(words)
+    words = device_words(device_list)
+    count = free_count(words)
+    entries = parse_entries(words) if words is not None and count is None else None
     gpus = visible_gpus() if entries is None or any(entry != "cpu" for entry in entries) else []
-    if entries is None and words and len(gpus) >= gpus_per_job:
-        entries = [*_await_free(gpus_per_job)]
-    elif entries is None:
-        entries = list(range(len(gpus) or max(usable_cores(), gpus_per_job)))
-    return entries, gpus
+    return entries or list(range(count or len(gpus) or min(cpu_workers, MOST_WORKERS + 1))), gpus
 
 
-def listed_gpus(device_list: DeviceList) -> tuple[list[int | str], list[str]]:
-    """For one who must know before `place` does: a list that makes the same choice, and its GPUs."""
-    entries, gpus = _choose(device_list, 1)
-    return entries, [_gpu(entry, gpus) for entry in entries]
+def free_count(words: list[str] | None) -> int | None:
+    """The N of `free:N`, zero for `free`, and None for any other list."""
+    if not words or not any(word.startswith("free") for word in words):
+        return None
+    if not (found := re.fullmatch(r"free(?::([1-9]\d{0,2}))?", " ".join(words))):
+        raise DeviceError(f"{' '.join(words)!r} is not a device list; give free or free:2 alone")
+    return int(found[1] or 0)
+
+
+def listed_gpus(words: list[str] | None) -> list[str]:
+    """The GPUs that a list stands for just now, without waiting for any."""
+    if free_count(words) is not None:
+        return [gpu for gpu in visible_gpus() if gpu_state(gpu).free]
+    entries, gpus = _choose(words, 1)
+    return [_gpu(entry, gpus) for entry in entries]
 
 
 def _groups(entries: list[int | str], size: int) -> list[list[int | str]]:
@@ -143,7 +162,10 @@ def _resolve(group: list[int | str], gpus: list[str]) -> tuple[Device, str]:
     return Device(name, all(chosen)), ",".join(filter(None, chosen))
 
 
-def _words(device_list: Iterable[int | str] | int | str) -> list[str]:
+def device_words(device_list: DeviceList) -> list[str] | None:
+    """The same list, in a form that can be read more than once."""
+    if device_list is None:
+        return None
     listed = isinstance(device_list, Iterable) and not isinstance(device_list, str)
     items: Any = device_list if listed else [device_list]
     return [word for item in items for word in str(item).replace(",", " ").lower().split()]
@@ -151,7 +173,7 @@ def _words(device_list: Iterable[int | str] | int | str) -> list[str]:
 
 def parse_entries(device_list: Iterable[int | str] | int | str) -> list[int | str]:
     """Check a device list; digits typed as text become integers."""
-    words = _words(device_list)
+    words = device_words(device_list)
     if not words:
         raise DeviceError("the device list is empty; leave it out to use every device")
     for word in words:
@@ -173,18 +195,6 @@ def _gpu(entry: int | str, gpus: list[str]) -> str:
 
 def gpu_required() -> bool:
     return os.environ.get("GPUJOBS_REQUIRE_GPU", "0") not in ("", "0")
-
-
-def _await_free(least: int) -> list[int]:
-    """The GPUs that nobody else is using, once there are `least` of them."""
-    waiting = False
-    while len(free := [state.index for state in gpu_states() if state.free]) < least:
-        if not waiting:
-            note(f"waiting for {'a GPU' if least == 1 else f'{least} GPUs'} to become free")
-        waiting = True
-        time.sleep(FREE_INTERVAL)
-    note(f"using the free {inflected(len(free), 'GPUs')} {' '.join(map(str, free))}")
-    return free
 
 
 def thread_share(workers: int) -> int:

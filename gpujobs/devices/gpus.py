@@ -16,7 +16,7 @@ IDLE_BYTES, IDLE_LOAD = 1_500_000_000, 10
 
 
 @contextmanager
-def _nvml() -> Iterator[Any]:
+def nvml() -> Iterator[Any]:
     """NVIDIA's management library, started; or None where there is no driver."""
     import pynvml
 
@@ -36,7 +36,7 @@ def visible_gpus() -> list[str]:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask == "":
         return []
-    with _nvml() as library:
+    with nvml() as library:
         count = library.nvmlDeviceGetCount() if library else 0
         if mask is None or not count:
             # By UUID, because CUDA may number the GPUs in another order than nvidia-smi does.
@@ -67,25 +67,30 @@ class GpuState:
     used: int | None
     total: int | None
     load: int | None
-    processes: int | None
-    """How many processes compute on it, this one apart. In a container, those outside are not seen."""
+    pids: tuple[int, ...] | None
+    """The processes that compute on it, this one apart. A container sees none, or the host's numbers."""
+    has_caller: bool = False
 
     @property
     def free(self) -> bool:
-        known = self.used is not None or self.processes is not None
-        quiet = (self.used or 0) <= IDLE_BYTES and (self.load or 0) <= IDLE_LOAD
-        return known and quiet and not self.processes
+        return self.empty and (self.load or 0) <= IDLE_LOAD
+
+    @property
+    def empty(self) -> bool:
+        """Free but for its load, which is an average, and so lags behind the end of a job."""
+        known = self.used is not None or self.pids is not None
+        return known and (self.used or 0) <= IDLE_BYTES and not self.pids
 
 
 def gpu_states() -> list[GpuState]:
     gpus = visible_gpus()
     if not gpus:
         return []
-    with _nvml():  # so that it starts once for all the queries
-        return [_gpu_state(index, gpu) for index, gpu in enumerate(gpus)]
+    with nvml():  # so that it starts once for all the queries
+        return [gpu_state(gpu, index) for index, gpu in enumerate(gpus)]
 
 
-def _gpu_state(index: int, gpu: str) -> GpuState:
+def gpu_state(gpu: str, index: int = 0) -> GpuState:
     memory, rates = _query(gpu, "MemoryInfo"), _query(gpu, "UtilizationRates")
     running = _query(gpu, "ComputeRunningProcesses")
     return GpuState(
@@ -95,7 +100,8 @@ def _gpu_state(index: int, gpu: str) -> GpuState:
         memory and memory.used,
         memory and memory.total,
         rates and rates.gpu,
-        None if running is None else sum(process.pid != os.getpid() for process in running),
+        None if running is None else tuple(each.pid for each in running if each.pid != os.getpid()),
+        any(each.pid == os.getpid() for each in running or ()),
     )
 
 
@@ -106,7 +112,7 @@ def gpu_uuid(gpu: str) -> str:
 
 def _query(gpu: str, what: str) -> Any:
     """One fact about the GPU with this number or UUID, or None if the driver doesn't tell it."""
-    with _nvml() as library:
+    with nvml() as library:
         if library:
             with suppress(library.NVMLError):
                 by_index, by_uuid = library.nvmlDeviceGetHandleByIndex, library.nvmlDeviceGetHandleByUUID
@@ -116,19 +122,19 @@ def _query(gpu: str, what: str) -> Any:
 
 
 def pci_address(uuid: str) -> str:
-    with _nvml() as library:
+    with nvml() as library:
         return library.nvmlDeviceGetPciInfo(library.nvmlDeviceGetHandleByUUID(uuid)).busId
 
 
 def lowest_compute_capability() -> int:
     """The major version of the oldest GPU of this machine."""
-    with _nvml() as library:
+    with nvml() as library:
         handles = map(library.nvmlDeviceGetHandleByIndex, range(library.nvmlDeviceGetCount()))
         return int(min(library.nvmlDeviceGetCudaComputeCapability(handle)[0] for handle in handles))
 
 
 def driver_version() -> str | None:
-    with _nvml() as library:
+    with nvml() as library:
         if not library:
             return None
         major, minor = divmod(library.nvmlSystemGetCudaDriverVersion(), 1000)

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from gpujobs.comm.local_ranks import uses_mpi
-from gpujobs.devices import DeviceList, place, thread_share
+from gpujobs.devices import DeviceList, thread_share
 from gpujobs.devices.limits import usable_cores
+from gpujobs.devices.reservations import reserved
 from gpujobs.errors import GpujobsError, InputError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.kernels.frameworks.schedule import Schedule
@@ -133,10 +134,10 @@ def train_multi(
             from gpujobs.training.launchers.mpi import train_on_mpi
 
             return train_on_mpi(call.run, spec, device_list, threads)
-        placements = place(device_list, threads=threads)
-        if strategy == "async":
-            return call.run(AsyncLauncher(placements, max_staleness))[0]
-        return call.run(LocalLauncher(placements))[0]
+        with reserved(device_list, threads=threads) as placements:
+            if strategy == "async":
+                return call.run(AsyncLauncher(placements, max_staleness))[0]
+            return call.run(LocalLauncher(placements))[0]
 
 
 def _strategy_option(name: str, value: int | None, strategy: str, owner: str, least: int = 1) -> int | None:

@@ -166,6 +166,42 @@ def test_jobs_that_run_together_see_their_own_gpus(monkeypatch, options, expecte
     assert set(logs()) == expected
 
 
+SAVES = "trap 'sleep 0.2; echo saved; exit 0' TERM; sleep 1000 & touch began; wait"
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_job_that_times_out_may_save_and_has_still_failed(request, capsys, on_cluster):
+    where = ("--cluster", request.getfixturevalue("dask_cluster").scheduler_file) if on_cluster else CPUS
+    for seconds in (0.3, 3, 30):  # the trap must be set by then
+        assert run(jobs(SAVES), *where, "--timeout", seconds) == 1
+        if Path("began").exists():
+            break
+    assert logs()[0].endswith("saved\n") and "timed out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_run_lets_all_of_a_job_save_and_runs_it_again(number):
+    Path("apart.sh").write_text(SAVES.replace("saved", "apart").replace("began", "too"))
+    process = subprocess.Popen([*GPUJOBS, "run", jobs(f"setsid sh apart.sh & {SAVES}"), *CPUS])
+    wait_until(lambda: Path("began").exists() and Path("too").exists(), process)
+    process.send_signal(number)
+    assert process.wait() == 128 + number and sorted(logs()[0].split()) == ["apart", "saved"]
+    assert json.loads(next(Path("log").glob("*/commands.jsonl")).read_text())["state"] == "waiting"
+
+
+@pytest.mark.parametrize("ending", ["grace", "second Ctrl-C"])
+def test_a_job_that_ignores_sigterm_is_killed(ending):
+    deaf = "trap 'touch told' TERM; echo $$ > pid.new; mv pid.new pid; while :; do sleep 0.01; done"
+    grace = "0.2" if ending == "grace" else "1000"
+    process = subprocess.Popen([*GPUJOBS, "run", jobs(deaf), *CPUS, "--grace", grace])
+    wait_until(Path("pid").exists, process)
+    process.send_signal(signal.SIGINT)
+    if ending != "grace":
+        wait_until(Path("told").exists, process)
+        process.send_signal(signal.SIGINT)
+    assert process.wait() == 130 and eventually(lambda: gone(int(Path("pid").read_text())))
+
+
 def test_commands_run_on_a_cluster_in_the_callers_directory(dask_cluster):
     assert run(jobs("pwd", "exit 2"), "--cluster", dask_cluster.scheduler_file) == 1
     assert logs() == [f"{os.getcwd()}\n", ""]

@@ -1,6 +1,7 @@
 """NVIDIA's management library for the simulated GPUs. A handle is the GPU's number."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 _MEMORY = 16 << 30
@@ -57,7 +58,10 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return []
+    """Those that a test has listed in the file named by this number, in the folder SIMULATED_PROCESSES."""
+    folder = os.environ.get("SIMULATED_PROCESSES")
+    listed = Path(folder, str(handle)).read_text() if folder and Path(folder, str(handle)).exists() else ""
+    return [SimpleNamespace(pid=int(pid)) for pid in listed.split()]
 
 
 def nvmlDeviceGetCudaComputeCapability(handle):

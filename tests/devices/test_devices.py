@@ -71,26 +71,14 @@ def test_masks_that_hide_every_gpu_give_cpu_workers_and_one_line(monkeypatch, ca
         ([0, 0], {"gpus_per_job": 2}, "different GPUs"),
         ([0, "cpu"], {"gpus_per_job": 2}, "different GPUs"),
         ("free", {"gpus_per_job": 4}, "needs 4 GPUs"),
+        ("free:0", {}, "free:2 alone"),
+        (["free", 1], {}, "free:2 alone"),
     ],
 )
 def test_a_list_that_does_not_fit_is_refused(monkeypatch, device_list, options, words):
     install(monkeypatch, [FakeGpu()] * 8, "4,6,7")
     with pytest.raises(InputError, match=words):
         place(device_list, **options)
-
-
-def test_free_leaves_out_gpus_with_a_process_memory_in_use_or_load(monkeypatch):
-    busy = [FakeGpu(processes=[1]), FakeGpu(used=9 * 10**9), FakeGpu(load=90)]
-    install(monkeypatch, [*busy, FakeGpu(), FakeGpu(load=None), FakeGpu(processes=[os.getpid()])])
-    assert gpus(place("free")) == ["GPU-3", "GPU-4", "GPU-5"]
-
-
-def test_free_waits_for_a_gpu(monkeypatch, capsys):
-    both = [FakeGpu(processes=[1]), FakeGpu(processes=[1, 1, 1])]
-    install(monkeypatch, both)
-    monkeypatch.setattr(devices.time, "sleep", lambda _: both[1].processes.pop())
-    assert gpus(place(["free"])) == ["GPU-1"]
-    assert capsys.readouterr().err.count("waiting for a GPU") == 1
 
 
 def test_the_devices_command_lists_gpus_or_the_fallback(monkeypatch, capsys):

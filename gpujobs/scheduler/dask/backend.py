@@ -53,7 +53,7 @@ class _DaskWorker:
 class DaskBackend:
     """It begins once a worker is fit to run. If all that are there are unfit, that is an error."""
 
-    local = False
+    local, capacity = False, 0
 
     def __init__(self, cluster: Any, options: RemoteOptions, paths: Sequence[str | os.PathLike[str]]) -> None:
         self._per_worker, self._options = options.per_device, pickle.dumps(options, protocol=5)
@@ -87,11 +87,20 @@ class DaskBackend:
         if worker := self._workers.get(rank):
             self._loop.call_soon_threadsafe(worker.task.cancel)
 
+    def admits(self, rank: int) -> bool:
+        return True
+
+    def interrupt(self, rank: int) -> None:
+        """Its process ends with its lease, and the Dask worker then joins again under another rank."""
+        if worker := self._workers.get(rank):
+            worker.expired = True
+            self.dismiss(rank)
+
     def close(self) -> None:
         with suppress(RuntimeError):  # the client's loop has been closed
             self._stack.close()
 
-    def poll(self) -> list[tuple[int, Event]]:
+    def poll(self, unserved: int = 0) -> list[tuple[int, Event]]:
         try:
             rank, events = self._events.get(timeout=POLL_SECONDS)
         except Empty:

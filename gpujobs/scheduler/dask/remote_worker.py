@@ -44,6 +44,7 @@ class RemoteOptions:
     threads: int | None
     per_device: int
     gpus_per_job: int
+    grace: float = 0.0
     needs_gpu: bool = field(default_factory=gpu_required)
     directory: str = field(default_factory=os.getcwd)
     path: list[str] = field(default_factory=_own_path)
@@ -58,7 +59,13 @@ class _RemoteWorker:
         caller = CallerState(directory=directory, path=path, script=options.script)
         self._events: list[Event] = []
         self._backend = LocalBackend(
-            [placement], options.setup, options.preload, BATCH_LIMIT, caller, self._events.append
+            [placement],
+            options.setup,
+            options.preload,
+            BATCH_LIMIT,
+            caller,
+            self._events.append,
+            options.grace,
         )
         self._rank = placement.rank
         self.shares_worker = options.per_device > 1

@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,6 +63,7 @@ class Dispatcher:
 
     def __init__(self, backend: Backend, batch_seconds: float) -> None:
         self.workers: tuple[Placement, ...] = ()
+        self.capacity = backend.capacity
         self.note: Callable[[str], None] = note
         self._backend, self._target = backend, batch_seconds
         self._queue = JobQueue()
@@ -95,6 +97,16 @@ class Dispatcher:
             return
         self._request(partial(self._queue.remove, lambda each: submission in (None, each) and each.cancel()))
 
+    def stop(self, unwanted: Callable[[Submission], bool]) -> None:
+        """Give up these submissions, and return once their running jobs have been ended too."""
+        over = threading.Event()
+        self._request(partial(self._stop, unwanted))
+        self._request(over.set)
+        while (
+            self._thread.is_alive() and threading.current_thread() is not self._thread and not over.wait(0.1)
+        ):
+            pass
+
     def close(self, *, kill: bool = False, wait: bool = True) -> None:
         """End the workers once their jobs are done or, with `kill`, now."""
         with self._lock:
@@ -117,7 +129,7 @@ class Dispatcher:
         reason: BaseException = PoolClosedError("the pool was shut down before the job had ended")
         try:
             while self._step():
-                for rank, event in self._backend.poll():
+                for rank, event in self._backend.poll(self._unserved()):
                     if isinstance(event, Joined):
                         self._join(event.placement)
                     elif rank in self._states:
@@ -141,16 +153,33 @@ class Dispatcher:
         if self._start_error:
             self._abort_all(self._start_error)
         for worker in self._states.values():
-            if worker.ready and worker.batch is None:
+            if worker.ready and worker.batch is None and self._queue:
                 self._send_jobs(worker)
         return not closing or bool(self._queue) or any(w.batch is not None for w in self._states.values())
+
+    def _unserved(self) -> int:
+        waiting = len(self._queue)
+        return waiting and max(0, waiting - sum(not worker.ready for worker in self._states.values()))
+
+    def _stop(self, unwanted: Callable[[Submission], bool]) -> None:
+        batches = self._queue.remove(unwanted)
+        for worker in self._states.values():
+            if worker.batch is not None and unwanted(worker.batch.submission):
+                self._backend.interrupt(worker.placement.rank)
+                batches.append(worker.batch)
+                worker.batch, worker.ready = None, False
+        for submission in {batch.submission for batch in batches}:
+            if not submission.cancel():
+                submission.abort(CancelledError("the job was stopped"))
 
     def _read_inbox(self) -> None:
         while self._inbox:
             self._inbox.popleft()()
 
     def _send_jobs(self, worker: _WorkerState) -> None:
-        while batch := self._queue.take(rank := worker.placement.rank):
+        if not self._backend.admits(rank := worker.placement.rank):
+            return
+        while batch := self._queue.take(rank):
             if batch.submission.begin():
                 function, options = batch.submission.function, batch.submission.options
                 unseen = None if worker.function is function else function
@@ -185,7 +214,7 @@ class Dispatcher:
         self.workers = tuple(other.placement for other in self._states.values())
 
     def _handle(self, worker: _WorkerState, event: Event) -> None:
-        if isinstance(event, JobResults):
+        if isinstance(event, JobResults) and worker.batch is not None:  # else its jobs have been stopped
             self._on_results(worker, event)
         elif isinstance(event, Ready):
             worker.ready, worker.function, worker.script = True, None, None

@@ -4,10 +4,13 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-from gpujobs.devices import DeviceList, Placement, place
+from gpujobs.devices import DeviceList, Placement, device_words, free_count
+from gpujobs.devices.gpus import visible_gpus
+from gpujobs.devices.reservations import reserved
 from gpujobs.errors import InputError, check_function, whole_number
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.job_queue import JobBatch
@@ -19,7 +22,7 @@ from gpujobs.scheduler.large_arguments import SharedCopies
 from gpujobs.scheduler.pickling import Packed, pack_job
 from gpujobs.scheduler.seeding import seeded_setup
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.script_state import ScriptWatcher
+from gpujobs.scheduler.workers.script_state import ScriptState, ScriptWatcher
 from gpujobs.text import note
 
 BATCH_SECONDS = 0.008
@@ -58,7 +61,13 @@ class Engine:
         return self.submit(f, args, JobOptions(light=light), timed=True, rank=rank)
 
     def submit(
-        self, f: Any, args: tuple[Any, ...], options: JobOptions, timed: bool = False, rank: int | None = None
+        self,
+        f: Any,
+        args: tuple[Any, ...],
+        options: JobOptions,
+        timed: bool = False,
+        rank: int | None = None,
+        script: ScriptState | None = None,
     ) -> Future[Any]:
         index, moment = next(self._numbers), object()
         try:
@@ -67,7 +76,7 @@ class Engine:
             refused: Future[Any] = Future()
             refused.set_exception(Failure.of(error, "it could not be pickled").error(index, ""))
             return refused
-        single = SingleJob(packed, options, None if timed else self.script.now(), timed)
+        single = SingleJob(packed, options, None if timed else script or self.script.now(), timed)
         self.dispatcher.add(JobBatch(single, [index], [job]), rank)
         return single.future
 
@@ -83,11 +92,14 @@ def open_engine(
     paths: Sequence[str | os.PathLike[str]] = (),
     setup: Callable[..., Any] | None = None,
     seed: int | None = None,
+    grace: float = 0.0,
+    elastic: bool = False,
+    most_workers: int | None = None,
 ) -> Engine:
     """An engine whose workers are starting.
 
     `preload` names the frameworks that they will use, and modules of ours. `paths` are what a cluster's
-    workers must be able to see.
+    workers must be able to see. An `elastic` engine takes and leaves `free` cards as it goes.
     """
     packed = None
     if setup is not None:
@@ -95,8 +107,9 @@ def open_engine(
         setup = setup if seed is None else partial(seeded_setup, setup, seed)
         packed = pack_function("setup", setup, SharedCopies() if cluster is None else None)
     if cluster is None:
-        placements = place(device_list, per_device=per_device, threads=threads, gpus_per_job=gpus_per_job)
-        return Engine(LocalBackend(placements, packed, preload))
+        words, options = device_words(device_list), {"setup": packed, "preload": preload, "grace": grace}
+        sizes = {"threads": threads, "per_device": per_device, "gpus_per_job": gpus_per_job}
+        return Engine(_local_backend(words, elastic, most_workers, sizes, options))
     from gpujobs.scheduler.dask.backend import DaskBackend
     from gpujobs.scheduler.dask.remote_worker import RemoteOptions
 
@@ -104,7 +117,21 @@ def open_engine(
     counts = whole_number("per_device", per_device), whole_number("gpus_per_job", gpus_per_job)
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
-    return Engine(DaskBackend(cluster, RemoteOptions(packed, preload, threads, *counts), paths))
+    return Engine(DaskBackend(cluster, RemoteOptions(packed, preload, threads, *counts, grace), paths))
+
+
+def _local_backend(
+    words: list[str] | None, elastic: bool, most: int | None, sizes: dict[str, Any], options: dict[str, Any]
+) -> Backend:
+    if elastic and free_count(words) == 0 and (gpus := visible_gpus()):
+        from gpujobs.scheduler.jobs.free_backend import FreeBackend
+
+        return FreeBackend(gpus, most, **sizes, **options)
+    with ExitStack() as stack:
+        placements = stack.enter_context(reserved(words, most_workers=most, **sizes))
+        backend = LocalBackend(placements, **options)
+        backend.on_close.push(stack.pop_all())
+    return backend
 
 
 def pack_function(name: str, function: Any, shared: SharedCopies | None) -> Packed:

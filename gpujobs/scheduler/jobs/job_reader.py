@@ -132,6 +132,9 @@ class JobReader(Submission):
                         held -= sizes.pop(wanted, 0)
                     yield early.pop(wanted)
                     wanted += 1
+        except KeyboardInterrupt:  # in a notebook the pool lives on, and these jobs would keep its cards
+            self._engine.dispatcher.stop(lambda submission: submission is self)
+            raise
         finally:
             self._withdraw()
 
@@ -153,7 +156,7 @@ class JobReader(Submission):
         return outcomes
 
     def _read_ahead(self, room: Callable[[], int]) -> None:
-        batches = BATCHES_PER_WORKER * max(1, len(self._engine.workers))
+        batches = BATCHES_PER_WORKER * max(1, len(self._engine.workers), self._engine.dispatcher.capacity)
         while not self._exhausted:
             size = self.batch_size if self._weight < ARGUMENT_BYTES else 1
             count = min(size, room())

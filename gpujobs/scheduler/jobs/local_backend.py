@@ -5,7 +5,7 @@ import signal
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from gpujobs.devices import Placement
@@ -20,6 +20,7 @@ from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.preload import preload_for
 from gpujobs.scheduler.workers.process import Death, Worker, receive, stop
 from gpujobs.scheduler.workers.startup import CallerState
+from gpujobs.scheduler.workers.termination import INTERVAL, Termination
 
 MOST_STARTS = 3
 MOST_KILLED_STARTS = 10
@@ -32,8 +33,10 @@ NOT_BEGUN = -1
 class _LocalWorker:
     """One placement, and the process that fills it now."""
 
-    def __init__(self, placement: Placement, caller: CallerState) -> None:
-        self.placement, self.caller = placement, caller
+    def __init__(self, placement: Placement, caller: CallerState, grace: float) -> None:
+        self.placement, self.caller, self._grace = placement, caller, grace
+        self.termination: Termination | None = None
+        """Set while its job has time to save. Whatever the process still sends doesn't count."""
         self.segment = Segment(16)
         self.progress = memoryview(self.segment.memory).cast("d")
         self.process: Worker | None = None
@@ -45,25 +48,37 @@ class _LocalWorker:
         """How many have died since one last finished a batch."""
 
     def time_left(self) -> float | None:
+        if self.termination:
+            return INTERVAL
         if not self.busy or self.timeout is None:
             return None
         started = self.progress[STARTED]
         return started + self.timeout - time.monotonic() if started else max(self.timeout, 0.01)
 
+    def terminate(self) -> None:
+        if self.process and self.busy and self._grace and not self.termination:
+            self.termination = Termination(self.process.pid, self._grace)
+
     def kill(self) -> None:
         if self.process:
             self.process.kill()
-        self.process, self.ready, self.busy = None, False, False
+        self.process, self.termination, self.ready, self.busy = None, None, False, False
 
     def check_timeout(self) -> Event | None:
         position, left = self.progress[POSITION], self.time_left()
-        if left is None or left > 0 or self.progress[POSITION] != position:  # a later job began meanwhile
+        # If the position differs now, a later job has begun meanwhile.
+        if not self.termination and (left is None or left > 0 or self.progress[POSITION] != position):
+            return None
+        self.terminate()
+        if self.termination and not self.termination.is_over():
             return None
         self.kill()
         return Lost(int(position), Failure.timeout(self.timeout or 0.0))
 
 
 class LocalBackend:
+    """With a `grace`, a job that is stopped gets SIGTERM, and SIGKILL only so many seconds later."""
+
     local = True
 
     def __init__(
@@ -74,15 +89,29 @@ class LocalBackend:
         batch_limit: float = BATCH_LIMIT,
         caller: CallerState | None = None,
         on_record: Callable[[Logged], None] = Logged.handle,
+        grace: float = 0.0,
     ) -> None:
-        self.placements = list(placements)
+        self.placements, self.capacity = list(placements), len(placements)
+        self._grace, self.on_close = grace, ExitStack()
         self._setup, self._batch_limit, self._on_record = setup, batch_limit, on_record
         self._preload = preload_for(placements, [serve.__module__, *preload])
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         weakref.finalize(self, os.close, self._wakeup).atexit = False
         forkserver.warm_up(self._preload)
-        caller = caller or CallerState()
-        self._workers = {placement.rank: _LocalWorker(placement, caller) for placement in placements}
+        self._caller = caller or CallerState()
+        self._workers: dict[int, _LocalWorker] = {}
+        for placement in placements:
+            self._add(placement)
+
+    def _add(self, placement: Placement) -> None:
+        self._workers[placement.rank] = _LocalWorker(placement, self._caller, self._grace)
+
+    def admits(self, rank: int) -> bool:
+        return True
+
+    def interrupt(self, rank: int) -> None:
+        if worker := self._workers.get(rank):
+            worker.kill()
 
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
@@ -102,20 +131,25 @@ class LocalBackend:
 
     def close(self) -> None:
         workers, self._workers = self._workers.values(), {}
-        for worker in workers:
-            if worker.busy or not worker.ready:
-                worker.kill()
-        stop(worker.process for worker in workers if worker.process)
+        with self.on_close:
+            for worker in workers:
+                worker.terminate()
+            while [worker for worker in workers if worker.termination and not worker.termination.is_over()]:
+                time.sleep(INTERVAL)
+            for worker in workers:
+                if worker.busy or not worker.ready:
+                    worker.kill()
+            stop(worker.process for worker in workers if worker.process)
 
-    def poll(self) -> list[tuple[int, Event]]:
+    def poll(self, unserved: int = 0, longest: float | None = None) -> list[tuple[int, Event]]:
         workers = list(self._workers.values())
         # One start at a time, so that the first worker gets jobs while the others are still to come.
         empty = [worker for worker in workers if worker.process is None]
         if empty and (event := self._start(empty[0])):
             return [(empty[0].placement.rank, event)]
         limits = [left for worker in workers if (left := worker.time_left()) is not None]
-        timeout = 0.0 if empty[1:] else min(limits, default=None)
-        running = [worker.process for worker in workers if worker.process]
+        timeout = 0.0 if empty[1:] else min(limits if longest is None else [*limits, longest], default=None)
+        running = [worker.process for worker in workers if worker.process and not worker.termination]
         received = dict(receive(running, timeout, [self._wakeup]))
         with suppress(BlockingIOError):
             os.eventfd_read(self._wakeup)

@@ -58,7 +58,7 @@ class Lost(NamedTuple):
 
 
 class Left(NamedTuple):
-    """The worker is gone for good: it can't start (`failure`), or it has left the cluster."""
+    """The worker is gone for good: it can't start (`failure`), or it has left its cluster or its card."""
 
     failure: Failure | None = None
 
@@ -72,9 +72,17 @@ class Backend(Protocol):
     local: bool
     placements: list[Placement]
     """The workers that it begins with."""
+    capacity: int
+    """The most that it can have, or zero where nobody knows."""
 
-    def poll(self) -> list[tuple[int, Event]]:
-        """Wait until something has happened, or for `wake`."""
+    def poll(self, unserved: int = 0) -> list[tuple[int, Event]]:
+        """Wait until something has happened, or for `wake`. So many jobs have no worker in sight."""
+
+    def admits(self, rank: int) -> bool:
+        """Whether an idle worker may have more jobs. If not, it is about to leave."""
+
+    def interrupt(self, rank: int) -> None:
+        """End the worker's process now. It is replaced."""
 
     def wake(self) -> None: ...
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from gpujobs.devices import Device, DeviceList, listed_gpus
+from gpujobs.devices import Device, DeviceList, device_words, listed_gpus
 from gpujobs.errors import JobError, check_function
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -58,11 +58,14 @@ def task_parallel(
         todo: Iterable[tuple[int, Any]] = enumerate(jobs)
         preload, label = frameworks_in(f, setup), _name(f)
         if run:
-            device_list, gpus = listed_gpus(device_list) if cluster is None else (device_list, [])
+            device_list = device_words(device_list)
+            gpus = listed_gpus(device_list) if cluster is None else []
             todo = results.reuse(stack, run, gpus, jobs, f, setup, options.seed)
             f, setup = Watched(f), Watched(setup) if callable(setup) else setup
         workers = {"cluster": cluster, "threads": threads, "per_device": per_device, "setup": setup}
-        engine = stack.enter_context(open_engine(device_list, preload=preload, seed=options.seed, **workers))
+        engine = stack.enter_context(
+            open_engine(device_list, preload=preload, seed=options.seed, elastic=True, **workers)
+        )
         reader = JobReader(engine, f, todo, options, is_fixed(jobs))
         with track(engine, run, label, total, len(results.values), progress) as results.tracker:
             results.gather(reader, collect)

@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from gpujobs.devices import Device, DeviceList
-from gpujobs.errors import check_function
+from gpujobs.errors import InputError, check_function, whole_number
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.engine import open_engine
 from gpujobs.scheduler.jobs.job_reader import JobReader, check_jobs, collects_errors, is_fixed
 from gpujobs.scheduler.jobs.random_draws import warn_of_draws
-from gpujobs.scheduler.jobs.submission import JobOptions
+from gpujobs.scheduler.jobs.submission import JobOptions, SingleJob
 from gpujobs.scheduler.workers.preload import frameworks_in
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class DevicePool(Executor):
     """A `concurrent.futures.Executor` whose workers each have a device. The options are `task_parallel`'s.
 
     A failed job's future holds a `JobError`. Leaving a `with` block by an exception stops the running
-    jobs rather than waiting for them.
+    jobs rather than waiting for them. `max_workers` takes only the first so many workers of the device list.
     """
 
     def __init__(
@@ -41,7 +41,10 @@ class DevicePool(Executor):
         threads: int | None = None,
         seed: int | None = None,
         cluster: Any = None,
+        max_workers: int | None = None,
     ) -> None:
+        if max_workers is not None and cluster is not None:
+            raise InputError("max_workers can't limit a cluster, where each Dask worker takes jobs")
         self._options = JobOptions.checked(timeout, retries, seed)
         self._engine = open_engine(
             device_list,
@@ -51,6 +54,8 @@ class DevicePool(Executor):
             setup=setup,
             seed=self._options.seed,
             preload=frameworks_in(setup),
+            elastic=True,
+            most_workers=None if max_workers is None else whole_number("max_workers", max_workers),
         )
         self._dispatcher = self._engine.dispatcher
         self._setup = setup
@@ -86,6 +91,21 @@ class DevicePool(Executor):
         reader.deadline = None if timeout is None else time.monotonic() + timeout
         reader.read_all()
         return self._while_alive(reader.in_order(collect=False))
+
+    @property
+    def max_workers(self) -> int:
+        """How many jobs can run at a time."""
+        return self._dispatcher.capacity or len(self._dispatcher.workers)
+
+    def stop(self, futures: Future[Any] | Iterable[Future[Any]] | None = None) -> None:
+        """End these jobs, or all, even if they are running. Their results raise `CancelledError`.
+
+        A running job's worker is killed with all that it started, and replaced. The pool stays open.
+        """
+        chosen = None if futures is None else {futures} if isinstance(futures, Future) else set(futures)
+        self._dispatcher.stop(
+            lambda each: chosen is None or (isinstance(each, SingleJob) and each.future in chosen)
+        )
 
     def _check(self, name: str, f: Any, jobs: Any = None) -> None:
         check_function(name, f)

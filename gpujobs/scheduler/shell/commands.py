@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,14 @@ class Command:
 def check_count(count: int, source: str) -> None:
     if count > MOST_COMMANDS:
         raise InputError(f"{source} has {count:,} commands; the limit for one run is {MOST_COMMANDS:,}")
+
+
+def check_programs(commands: Sequence[Command]) -> None:
+    for program in {command.words[0] for command in commands}:
+        if not shutil.which(program):
+            hint = "; give the command as separate words, since no shell reads it" * (" " in program)
+            hint = hint or f"; to set a variable, write env {program}" * ("=" in program)
+            raise InputError(f"{program!r} is not a program that can be run{hint}")
 
 
 def expand_grid(axes: Sequence[str], template: Sequence[str]) -> list[Command]:

@@ -93,7 +93,7 @@ def run_commands(
                 return entries
         warn_of_named_gpus(commands, engine_options.get("gpus_per_job", 1))
         paths = [Path.cwd(), run.path]
-        engine = stack.enter_context(open_engine(device_list, paths=paths, **engine_options))
+        engine = stack.enter_context(open_engine(device_list, paths=paths, elastic=True, **engine_options))
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
         for _, stage in groupby(sorted(todo, key=order.stages.__getitem__), order.stages.__getitem__):

@@ -21,7 +21,7 @@ from typing import Any
 
 from multiprocess import context, forkserver, popen_forkserver, reduction, util
 
-from gpujobs.scheduler.workers.orphans import SERVER_MARK
+from gpujobs.devices.processes import SERVER_MARK
 from gpujobs.scheduler.workers.preload import FRAMEWORKS, Preload, skip_slow_finalizers
 
 # The interpreter or NumPy reads these once, so another value needs another server.

@@ -7,16 +7,22 @@ import signal
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
-SERVER_MARK = "# gpujobs-forkserver"
+from gpujobs.devices.processes import SERVER_MARK
+
+QUEUE_MARK, SUPERVISOR_MARK = "gpujobs-queue", "gpujobs-job"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LONGEST_SWEEP, _LONGEST_WAIT = 5.0, 1.0
 
 
-def kill_descendants(pid: int) -> bool:
-    """Return whether any was alive. Forkservers and cleanup processes are spared, to remove their files."""
+def descendants(pid: int) -> Iterator[Any]:
+    """The live ones, parents first, as psutil's processes.
+
+    Forkservers and cleanup processes are left out, to remove their files, and so is the user's queue.
+    """
     import psutil
 
     from gpujobs.log.files import CLEANUP_NAME
@@ -26,21 +32,32 @@ def kill_descendants(pid: int) -> bool:
         for process in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 children[process.ppid()].append(process)
-    found, waiting = False, children[pid]
+    waiting, spared = children[pid], {CLEANUP_NAME, QUEUE_MARK, SUPERVISOR_MARK}
     while waiting:
         process = waiting.pop()
         with suppress(psutil.Error):
-            if any(word == CLEANUP_NAME or word.startswith(SERVER_MARK) for word in process.cmdline()):
+            words = process.cmdline()
+            if spared.intersection(words) or any(word.startswith(SERVER_MARK) for word in words):
                 continue
-            alive = process.status() != psutil.STATUS_ZOMBIE
-            process.kill()
-            found |= alive
+            if process.status() != psutil.STATUS_ZOMBIE:
+                yield process
         waiting += children[process.pid]
+
+
+def kill_descendants(pid: int) -> bool:
+    """Return whether any was alive."""
+    import psutil
+
+    found = False
+    for process in descendants(pid):
+        with suppress(psutil.Error):
+            process.kill()
+            found = True
     return found
 
 
 def adopt_orphans() -> None:
-    """In the forkserver: become the parent of every descendant that outlives its own."""
+    """Become the parent of every descendant that outlives its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     warnings.filterwarnings("ignore", "forkserver: waitpid returned unexpected pid")
 
@@ -62,13 +79,14 @@ def when_orphaned(parent: int, alive: int, leave: Callable[[], None]) -> None:
 
 
 def kill_orphans() -> None:
-    """In the forkserver, once the caller and its workers are gone."""
+    """In one who adopts orphans, once those that it started are gone."""
     deadline = time.monotonic() + _LONGEST_SWEEP
-    while _has_children() and kill_descendants(os.getpid()) and time.monotonic() < deadline:
+    while has_children() and kill_descendants(os.getpid()) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
-def _has_children() -> bool:
+def has_children() -> bool:
+    """It collects those that have ended."""
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,7 +1,6 @@
 """Worker processes: start one, wait for the messages and deaths of several, and stop them."""
 
 import os
-import signal
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from gpujobs.scheduler.workers.forkserver import Child
 from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.orphans import kill_descendants
 from gpujobs.scheduler.workers.preload import Preload
+from gpujobs.scheduler.workers.termination import ending
 
 GRACE = 2.0
 KILL_WAIT = 10.0
@@ -36,12 +36,7 @@ class Death:
     """Minus a signal's number, or None if even SIGKILL did not end the process."""
 
     def __str__(self) -> str:
-        if self.code is None:
-            return "stopped answering"
-        if self.code >= 0:
-            return f"exited with code {self.code}"
-        names = {-number: number.name for number in signal.Signals}
-        return f"was killed by {names.get(self.code, f'signal {-self.code}')}"
+        return "stopped answering" if self.code is None else ending(self.code)
 
 
 class Worker:

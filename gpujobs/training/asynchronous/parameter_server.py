@@ -4,11 +4,12 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from gpujobs.devices import DeviceList, place
+from gpujobs.devices import DeviceList
+from gpujobs.devices.reservations import reserved
 from gpujobs.errors import GpujobsError, InputError, JobError, whole_number
 from gpujobs.kernels.frameworks.learner import learner_for
 from gpujobs.scheduler.workers.process import GRACE
@@ -96,8 +97,11 @@ class ParameterServer:
             raise InputError(f"{names[0]} has no size yet; run the model once, or give its layer one")
         self._waits, self._stats, self._fetched = when_busy == "wait", ServerStats(), 0
         self._lock = threading.RLock()
-        self._launcher = AsyncLauncher(place(device_list, threads=threads), max_staleness)
-        self._finalizer = weakref.finalize(self, self._launcher.close, 0)
+        with ExitStack() as stack:
+            placements = stack.enter_context(reserved(device_list, threads=threads))
+            self._launcher = AsyncLauncher(placements, max_staleness)
+            stack.callback(self._launcher.close, 0)
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
         with self._running():
             self._launcher.start(self._spec, {})
 

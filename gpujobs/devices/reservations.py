@@ -1,0 +1,184 @@
+"""Taking cards, and waiting for them.
+
+Whoever wants a free card first posts its claim, and then looks for others. Of two who do so at once, at least
+one sees the other and steps back, so no card is held twice and nobody can block the rest by stopping halfway.
+"""
+
+import os
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from gpujobs.devices import DeviceList, Placement, device_words, free_count, place
+from gpujobs.devices.claims import Claim, PostedClaim, kind_of, read_claims
+from gpujobs.devices.gpus import IDLE_BYTES, gpu_uuid, nvml, visible_gpus
+from gpujobs.devices.processes import is_ours
+from gpujobs.devices.survey import Survey, holders, mark_held, usage
+from gpujobs.devices.turns import ahead_of, choose, holds_by_card
+from gpujobs.errors import DeviceError
+from gpujobs.text import counted, inflected, note
+
+INTERVAL = 0.05
+"""The least time between two looks at the cards, for one who waits."""
+LOOKING_SHARE = 0.05
+"""Looks are so far apart that they take at most this share of a core."""
+
+_note_once = cache(note)
+_kept: weakref.WeakSet[PostedClaim] = weakref.WeakSet()
+"""What this process holds until a call ends, or a pool is closed."""
+
+
+class Waiter:
+    """A place in the line for some cards. It is posted only once a first attempt has failed."""
+
+    def __init__(self, wait: Claim) -> None:
+        self.wait = replace(wait, since=time.time())
+        self._posted: PostedClaim | None = None
+
+    def attempt(self, survey: Survey, *, most: int | None = None) -> PostedClaim | None:
+        """Take the cards if it is our turn, and up to `most` if more are to be had."""
+        rooms = {card: survey.room(card) for card in self.wait.cards}
+        counts = range(most or self.wait.count, self.wait.count - 1, -1)
+        choices = (choose(replace(self.wait, count=count), survey.claims, rooms) for count in counts)
+        if (cards := next(filter(None, choices), None)) and (hold := self._take(cards, survey)):
+            self.close()
+            return hold
+        # It keeps no card idle for itself while it depends on somebody who doesn't take turns.
+        if self.wait.count > 1 and sum(map(survey.will_be_free, self.wait.cards)) < self.wait.count:
+            self.close()
+        elif not (self._posted and self._posted.renew()):
+            self.close()
+            self._posted = PostedClaim(self.wait)
+            self.wait = self._posted.claim
+        return None
+
+    @property
+    def is_in_line(self) -> bool:
+        return self._posted is not None
+
+    def close(self) -> None:
+        if self._posted:
+            self._posted.withdraw()
+        self._posted = None
+
+    def _take(self, cards: list[str], survey: Survey) -> PostedClaim | None:
+        hold = PostedClaim(replace(self.wait, cards=tuple(cards), count=0, holds_more=False))
+        now = holds_by_card(claim for claim in read_claims() if claim.name != hold.claim.name)
+        if all(each in survey.holds.get(card, ()) for card in cards for each in now.get(card, ())):
+            return hold
+        hold.withdraw()
+        return None
+
+
+def release(hold: PostedClaim) -> None:
+    mark_held(hold.claim.cards)
+    hold.withdraw()
+
+
+def pause_after(look_began: float) -> float:
+    return max(INTERVAL, min(1.0, (time.monotonic() - look_began) / LOOKING_SHARE))
+
+
+def obstacles(wait: Claim, labels: Sequence[object], survey: Survey, *, commands: bool = True) -> str:
+    """Why it can't be served, as "0 1 reserved by ann; 2 in use by bo". `labels` are its cards' numbers."""
+    groups: dict[str, list[str]] = {}
+    ahead = [other for other in ahead_of(wait, survey.claims) if other.party != wait.party]
+    for label, card in zip(labels, wait.cards, strict=True):
+        first = [other for other in ahead if card in other.cards][:1]
+        kept = f"kept for {holders(first, commands=commands)}" if first else ""
+        is_own = {hold.party for hold in survey.holds.get(card, ())} == {wait.party} and not commands
+        text = "taken by your jobs" if is_own else survey.occupants(card, commands=commands) or kept
+        groups.setdefault(text, []).append(str(label))
+    return "; ".join(f"{' '.join(dict.fromkeys(numbers))} {text}" for text, numbers in groups.items() if text)
+
+
+@contextmanager
+def reserved(device_list: DeviceList, **options: Any) -> Iterator[list[Placement]]:
+    """The placements that `place` gives, with their GPUs reserved until the block ends."""
+    words = device_words(device_list)
+    count = free_count(words)
+    with ExitStack() as stack:
+        if count is not None and (gpus := visible_gpus()):
+            size = options.get("gpus_per_job", 1)
+            place(range(min(len(gpus), count or size, size)), **options)  # bad options needn't wait
+            hold, numbers = wait_for_free(gpus, count or size, count or len(gpus))
+            stack.callback(release, hold)
+            _kept.add(hold)
+            note(f"using the free {inflected(len(numbers), 'GPUs')} {' '.join(map(str, numbers))}")
+            yield [replace(each, claim=hold.claim.name) for each in place(numbers, **options)]
+        else:
+            placements = place(words, **options)
+            note_occupants(placements)
+            yield stack.enter_context(held_as_named(placements))
+
+
+def wait_for_free(gpus: list[str], least: int, most: int, party: str = "") -> tuple[PostedClaim, list[int]]:
+    """A reservation of some of the visible `gpus`, and their numbers."""
+    with nvml():
+        cards, told = tuple(map(Survey().card, map(gpu_uuid, gpus))), False
+        if len(set(cards)) < least:
+            raise DeviceError(f"{least} free GPUs are needed, but only {len(set(cards))} can be seen")
+        wait = Claim(cards, least, holds_more=any(hold.close.alive for hold in list(_kept)))
+        with closing(Waiter(replace(wait, party=party or wait.party))) as waiter:
+            while True:
+                began, survey = time.monotonic(), Survey()
+                if hold := waiter.attempt(survey, most=most):
+                    return hold, [cards.index(card) for card in hold.claim.cards]
+                if not told and (told := bool(why := obstacles(waiter.wait, range(len(cards)), survey))):
+                    note(f"waiting for {'a GPU' if least == 1 else counted(least, 'GPUs')}: {why}")
+                time.sleep(pause_after(began))
+
+
+@contextmanager
+def held_as_named(placements: list[Placement]) -> Iterator[list[Placement]]:
+    """Keep those who wait for free cards off these, whoever else may be on them."""
+    hold = None
+    if gpus := _numbered_gpus(placements):
+        try:
+            hold = PostedClaim(Claim(tuple(map(Survey().card, map(gpu_uuid, gpus))), named=True))
+            _kept.add(hold)
+        except DeviceError as error:
+            _note_once(f"the GPUs are not reserved, as we {error}")
+    try:
+        yield [replace(each, claim=hold.claim.name) for each in placements] if hold else placements
+    finally:
+        if hold:
+            release(hold)
+
+
+def note_occupants(placements: list[Placement]) -> None:
+    """One note on those of the GPUs that somebody else has."""
+    if not (gpus := _numbered_gpus(placements)):
+        return
+    try:
+        survey = Survey()
+    except DeviceError:
+        survey = Survey([])
+    with nvml():
+        found = [(number, _others_on(survey.card(gpu_uuid(gpu)), survey)) for gpu, number in gpus.items()]
+    if busy := [f"GPU {number} is {text}" for number, text in found if text]:
+        _note_once(f"{'; '.join(busy)}; going on as told (--devices free would wait)")
+
+
+def _others_on(card: str, survey: Survey) -> str:
+    if kind_of(card) != "gpu":
+        return ""
+    if holds := survey.holds.get(card):
+        others = [hold for hold in holds if hold.pid != os.getpid()]
+        if others:
+            return f"reserved by {holders(others)}"
+    state = survey.state(card)
+    if strangers := tuple(pid for pid in state.pids or () if not is_ours(pid)):
+        return usage(replace(state, pids=strangers))
+    unseen = not (holds or state.pids or state.has_caller) and (state.used or 0) > IDLE_BYTES
+    return usage(state) if unseen else ""
+
+
+def _numbered_gpus(placements: list[Placement]) -> dict[str, str]:
+    on_gpus = (each for each in placements if each.gpu)
+    pairs = (zip(each.gpu.split(","), str(each.device.id).split(","), strict=True) for each in on_gpus)
+    return {gpu: number for each in pairs for gpu, number in each}
