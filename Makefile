@@ -4,7 +4,7 @@ CUDA_WHEELS ?= .venv-cuda
 PUBLISHED ?= .venv-published
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy test-published gpu-evidence lint bench soak
+.PHONY: demo test test-cupy test-published gpu-evidence lint bench soak soak-queue
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -45,6 +45,9 @@ bench: .venv/.ready
 
 soak: .venv/.ready
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+soak-queue: .venv/.ready
+	$(BIN)/python -m benchmarks.soak_queue $(ARGS)
 
 .venv-demo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

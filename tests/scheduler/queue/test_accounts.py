@@ -2,23 +2,40 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import GPUJOBS, wait_until
+from tests.gpus import STAND_INS
+from tests.support import ROOT, wait_until
 
 FIRST, SECOND = 1, 65534  # daemon and nobody, which every Linux has
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 
 
+@pytest.fixture(scope="module")
+def python():
+    """A copy that anybody can run, since root's Python may lie in root's own home."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        library = Path(sysconfig.get_path("stdlib"))
+        unused = shutil.ignore_patterns("site-packages", "test", "config-*", "idlelib", "*.opt-?.pyc")
+        shutil.copytree(library, Path(folder, "lib", library.name), ignore=unused)
+        for shared in library.parent.glob("libpython*.so.*"):
+            shutil.copy(shared, Path(folder, "lib"))
+        Path(folder, "bin").mkdir()
+        yield Path(shutil.copy(sys.executable, Path(folder, "bin/python")))
+
+
 @pytest.fixture
-def run_as(simulated_gpus, monkeypatch):
-    def run(user, *words, code=0, program=GPUJOBS):
+def run_as(python, simulated_gpus, monkeypatch):
+    def run(user, *words, code=0, program=(python, "-m", "gpujobs")):
         options = {"user": user, "group": user, "extra_groups": [], "umask": 0o077}
         done = subprocess.run([*program, *map(str, words)], capture_output=True, text=True, **options)
         assert done.returncode == code, done.stderr
@@ -34,10 +51,14 @@ def run_as(simulated_gpus, monkeypatch):
         ):
             monkeypatch.setenv(name, value)
         monkeypatch.delenv("SIMULATED_PROCESSES")
+        monkeypatch.setenv(
+            "PYTHONPATH", os.pathsep.join(map(str, (STAND_INS, ROOT, sysconfig.get_path("purelib"))))
+        )
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(python.parent.parent / "lib"))
         try:
-            run(FIRST, "-c", "import gpujobs, pynvml", program=[sys.executable])
+            run(FIRST, "-c", "import gpujobs, pynvml", program=[python])
         except (PermissionError, AssertionError):
-            pytest.skip("other users can't read this Python or this checkout")
+            pytest.skip("other users can't read this checkout")
         yield run
         Path("go").touch()
 
