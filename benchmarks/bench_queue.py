@@ -13,7 +13,7 @@ from benchmarks.harness import Row, alternate, speedup, timed
 from benchmarks.simulated_machine import GPUJOBS, simulated_machine
 
 COMMANDS = 500
-SPOOLER = f"tsp -S 2; for n in $(seq {COMMANDS}); do tsp true; done; tsp -w; tsp -K"
+SPOOLER = f"tsp -S 2; for n in $(seq {COMMANDS}); do tsp true $n; done; tsp -w; tsp -K"
 
 
 def commands(rounds):
@@ -23,7 +23,7 @@ def commands(rounds):
 
     def race(script):
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "jobs.txt").write_text("true\n" * COMMANDS)
+            Path(folder, "jobs.txt").write_text("".join(f"true {n}\n" for n in range(COMMANDS)))
             own = {"TS_SOCKET": f"{folder}/socket", "TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
             own |= {"GPUJOBS_HOME": folder, "GPUJOBS_LOCKS": f"{folder}/locks"}
             options = {"cwd": folder, "env": os.environ | own, "stdout": subprocess.DEVNULL, "check": True}

@@ -33,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gpujobs.scheduler.workers.forkserver import Preload, warm_up
+
+    if args.cluster is None:  # its imports then pass while ours do
+        warm_up(Preload(("gpujobs.scheduler.jobs.worker_loop", "gpujobs.scheduler.shell.execute")))
     from gpujobs.scheduler.jobs.submission import JobOptions
     from gpujobs.scheduler.shell.run import closing_table, run_commands
 

@@ -9,7 +9,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -93,15 +93,20 @@ def run_commands(
                 return entries
         warn_of_named_gpus(commands, engine_options.get("gpus_per_job", 1))
         paths = [Path.cwd(), run.path]
-        engine = stack.enter_context(open_engine(device_list, paths=paths, elastic=True, **engine_options))
+        engine = stack.enter_context(
+            open_engine(
+                device_list, paths=paths, preload=[execute.__module__], elastic=True, **engine_options
+            )
+        )
         _begin(run, label, [entries[index] for index in todo])
         tracker = stack.enter_context(track(engine, run, label, len(entries), reused, show))
+        digest_once = cache(current_digest)
         for _, stage in groupby(sorted(todo, key=order.stages.__getitem__), order.stages.__getitem__):
             reader = JobReader(
                 engine, execute, [(index, todo[index]) for index in stage], options, fixed=True
             )
             reader.batched = False  # so that no command runs twice because its neighbour timed out
-            reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker))
+            reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker, digest_once))
     return entries
 
 
@@ -159,7 +164,13 @@ def _begin(run: RunDir, label: str, waiting: list[CommandRecord]) -> None:
     _append_entries(run.path, waiting)  # from here on, their earlier successes don't count
 
 
-def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, tracker: Tracker) -> None:
+def _record(
+    outcomes: Outcomes,
+    entries: list[CommandRecord],
+    run: RunDir,
+    tracker: Tracker,
+    digest: Callable[[str], Any],
+) -> None:
     """Commands are not batched, so there is one outcome, or none for a try that will be repeated."""
     command = ""
     for index, value in zip(outcomes.indices, outcomes.values, strict=True):
@@ -174,7 +185,7 @@ def _record(outcomes: Outcomes, entries: list[CommandRecord], run: RunDir, track
             note(f"{error}; see {_shown(entry.log)}")
         else:
             files, variables = value  # the values are the caller's, since a cluster's worker has others
-            files |= {name: current_digest(name) for name in sorted(variables)}
+            files |= {name: digest(name) for name in sorted(variables)}
             entries[index] = replace(entry, state="done", files=files)
         _append_entries(run.path, [entries[index]])
     track_outcomes(tracker, outcomes, command)

@@ -25,13 +25,21 @@ _HIDDEN = re.compile(r"""\\.|'[^']*'|"(?:\\.|\$\([^()]*\)|[^"\\])*"|`[^`]*`|(?<!
 _NESTED = re.compile(r"\$\{[^{}]*\}|\$\(\([^()]*\)\)|(?:\$|<|(?<==))\([^()]*\)")
 _CLOSED = re.compile(r"\([^()'\"`]+\)|\{[^{}'\"`]+\}")
 _OPENS = re.compile(r"""['"`({]|<<|(&&|\|)\s*$|(^|[;&|])\s*(if|for|while|until|case|select)\b""")
+_PLAIN = re.compile(r"[\w@+,./-]+(?: +[\w@%+=:,./-]+)*", re.ASCII)
 
 
 def bash() -> str:
     return shutil.which("bash") or "/bin/sh"
 
 
+def is_plain(command: str) -> bool:
+    """Whether it is only words between spaces, in which a shell has nothing to expand."""
+    return bool(_PLAIN.fullmatch(command))
+
+
 def words_of(command: str) -> list[str]:
+    if is_plain(command):
+        return command.split()
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
