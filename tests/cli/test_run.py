@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,11 @@ import pytest
 from gpujobs.cli import main
 from gpujobs.errors import InputError
 from gpujobs.scheduler.shell.command_inputs import candidates
-from gpujobs.scheduler.shell.commands import expand_grid
+from gpujobs.scheduler.shell.commands import Command, expand_grid
+from gpujobs.scheduler.shell.execute import CommandError, execute
 from gpujobs.scheduler.shell.order import Order
 from gpujobs.scheduler.shell.shell_file import read_commands
+from gpujobs.scheduler.shell.statements import bash
 from tests.fake_nvml import FakeGpu, install
 from tests.support import GPUJOBS, command, eventually, gone, wait_until
 
@@ -164,6 +167,31 @@ def test_jobs_that_run_together_see_their_own_gpus(monkeypatch, options, expecte
     meet = "touch {0}; until test -e {1}; do sleep 0.01; done; printf $CUDA_VISIBLE_DEVICES"
     assert run(jobs(meet.format("a", "b"), meet.format("b", "a")), *options) == 0
     assert set(logs()) == expected
+
+
+def test_no_quick_command_runs_twice_because_a_neighbour_kills_their_worker():
+    lines = [f"echo {n} >> ran" if n % 40 else "kill -KILL $PPID" for n in range(1, 130)]
+    assert run(jobs(*lines), "--devices", "cpu") == 1
+    assert ran() == sorted(str(n) for n in range(1, 130) if n % 40)
+
+
+@pytest.mark.parametrize(
+    "line", ["./bare a", "printenv PWD", "echo -e a", "missing-program", "greet x", "pwd", "./folder", "if"]
+)
+@pytest.mark.parametrize("pwd", ["true", "stale"])
+def test_a_plain_command_does_what_it_does_in_bash(monkeypatch, line, pwd):
+    Path("bare").write_text("echo no interpreter line $1")
+    Path("bare").chmod(0o755)
+    Path("folder").mkdir()
+    monkeypatch.setenv("BASH_FUNC_greet%%", "() { echo function $1; }")
+    monkeypatch.setenv("PWD", os.getcwd() if pwd == "true" else "/")
+    expected = subprocess.run(
+        [bash(), "-c", line], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    with suppress(CommandError):
+        execute(Command(line), "log")
+        assert expected.returncode == 0
+    assert Path("log").read_text() == expected.stdout
 
 
 SAVES = "trap 'sleep 0.2; echo saved; exit 0' TERM; sleep 1000 & touch began; wait"

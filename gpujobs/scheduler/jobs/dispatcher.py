@@ -185,7 +185,14 @@ class Dispatcher:
                 unseen = None if worker.function is function else function
                 script = None if worker.script is batch.submission.script else batch.submission.script
                 message = RunJobs(
-                    unseen, batch.indices, batch.jobs, options.timeout, options.seed, script, rank
+                    unseen,
+                    batch.indices,
+                    batch.jobs,
+                    options.timeout,
+                    options.seed,
+                    script,
+                    rank,
+                    batch.submission.reports_each,
                 )
                 worker.script = batch.submission.script
                 worker.batch, worker.function, worker.last_contact = batch, function, time.time()
@@ -247,8 +254,9 @@ class Dispatcher:
         size, submission = batch.submission.batch_size, batch.submission
         if results.returned:
             submission.batch_size = 1
-        elif results.last and submission.batched:
-            submission.batch_size = next_batch_size(size, worker.reported, worker.seconds, self._target)
+        elif results.last:
+            target = self._target * (2 if submission.reports_each else 1)  # no outcome waits for its batch
+            submission.batch_size = next_batch_size(size, worker.reported, worker.seconds, target)
         if count:
             self._deliver(worker, batch.part(0, count), results.values, results.start, results.end)
         worker.batch = None if results.last else batch.part(count, kept)

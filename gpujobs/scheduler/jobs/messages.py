@@ -22,6 +22,7 @@ class RunJobs(NamedTuple):
     script: ScriptState | None = None
     """None if the worker follows it already."""
     rank: int = -1
+    reports_each: bool = False
 
 
 class Remark(str):

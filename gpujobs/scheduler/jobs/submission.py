@@ -61,7 +61,8 @@ class Submission(ABC):
     def __init__(self, function: Packed, options: JobOptions, script: ScriptState | None) -> None:
         self.function, self.options, self.script = function, options, script
         self.batch_size = 1
-        self.batched = True
+        self.reports_each = False
+        """Each job's outcome is sent before the next starts, so that none runs twice for another's sake."""
 
     @abstractmethod
     def begin(self) -> bool:

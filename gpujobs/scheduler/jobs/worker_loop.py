@@ -150,7 +150,7 @@ class _JobRunner:
             values.append(value)
             if type(value) is Failure and (restarting := value.spoils_worker):
                 break
-            if type(value) is Packed and value.buffers and batch.jobs:
+            if (message.reports_each or (type(value) is Packed and value.buffers)) and batch.jobs:
                 batch.report()
         _flush_output()
         batch.report(give_back=True, last=True, restarting=restarting)

@@ -105,7 +105,7 @@ def run_commands(
             reader = JobReader(
                 engine, execute, [(index, todo[index]) for index in stage], options, fixed=True
             )
-            reader.batched = False  # so that no command runs twice because its neighbour timed out
+            reader.reports_each = True
             reader.drain(lambda outcomes: _record(outcomes, entries, run, tracker, digest_once))
     return entries
 
@@ -171,7 +171,7 @@ def _record(
     tracker: Tracker,
     digest: Callable[[str], Any],
 ) -> None:
-    """Commands are not batched, so there is one outcome, or none for a try that will be repeated."""
+    """Each command is reported alone, so there is one outcome, or none for a try that will be repeated."""
     command = ""
     for index, value in zip(outcomes.indices, outcomes.values, strict=True):
         seconds, command = round(outcomes.end - outcomes.start, 3), entries[index].command
