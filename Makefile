@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_WHEELS ?= .venv-cuda
 PUBLISHED ?= .venv-published
+HUB ?= .venv-hub
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy test-published gpu-evidence lint bench soak soak-queue
+.PHONY: demo test test-cupy test-published test-hub bench-hub gpu-evidence lint bench soak soak-queue
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,6 +30,16 @@ test-published: .venv/.ready
 		$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(PUBLISHED) \
 			--requirement requirements-published.txt && cp requirements-published.txt $(PUBLISHED); }
 	PYTHONPATH=$(abspath $(PUBLISHED)) $(BIN)/pytest tests/published $(ARGS)
+
+test-hub: $(HUB)/requirements-hub.txt
+	PYTHONPATH=$(abspath $(HUB)) $(BIN)/pytest tests/hub $(ARGS)
+
+bench-hub: $(HUB)/requirements-hub.txt
+	PYTHONPATH=$(abspath $(HUB)) $(BIN)/python -m benchmarks $(or $(ARGS),rows finetuning)
+
+$(HUB)/requirements-hub.txt: requirements-hub.txt .venv/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(HUB) --requirement $<
+	cp $< $@
 
 # The user's own Python, since the PyTorch in .venv may have no CUDA and the machine no network.
 gpu-evidence:
