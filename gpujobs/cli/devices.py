@@ -65,7 +65,7 @@ def _users(state: GpuState, survey: Survey) -> Iterator[list[str]]:
         ),
         *((pid, None, "computes") for pid in state.pids or ()),
     ]
-    for pid, uid, what in found:
+    for pid, uid, what in dict.fromkeys(found):
         user, command = process_of(pid, uid)
         yield [str(state.index), user or "?", str(pid), what, command or "?"]
 

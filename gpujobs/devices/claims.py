@@ -38,6 +38,8 @@ class Claim:
     """The cards were named by number, and taken without waiting for a turn."""
     holds_more: bool = False
     """Its process keeps other cards until this wait is over."""
+    collects: bool = False
+    """It has been first in line for several cards, so no later wait passes it any more."""
     since: float = 0.0
     party: str = field(default_factory=lambda: str(os.getpid()))
     """A process or a queue. One user's parties take turns, as users do."""
@@ -156,7 +158,7 @@ def _read(folder: int, name: str) -> Claim | None:
 def _parse(data: bytes, user: int, name: str) -> Claim | None:
     """The last whole line counts. A later release may add fields, and keeps the meaning of these."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        stored = json.loads(data.split(b"\n")[-2])
+        stored = {"collects": False, **json.loads(data.split(b"\n")[-2])}
         blank = Claim((), user=user, name=name)
         values = {key: stored[key] for key in vars(blank) if key not in ("cards", "user", "name")}
         if all(type(value) is type(getattr(blank, key)) for key, value in values.items()):

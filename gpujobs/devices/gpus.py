@@ -115,10 +115,20 @@ def _query(gpu: str, what: str) -> Any:
     with nvml() as library:
         if library:
             with suppress(library.NVMLError):
-                by_index, by_uuid = library.nvmlDeviceGetHandleByIndex, library.nvmlDeviceGetHandleByUUID
-                handle = by_index(int(gpu)) if gpu.isdecimal() else by_uuid(gpu)
-                return getattr(library, f"nvmlDeviceGet{what}")(handle)
+                return getattr(library, f"nvmlDeviceGet{what}")(_handle(library, gpu))
     return None
+
+
+def _handle(library: Any, gpu: str) -> Any:
+    if gpu.isdecimal():
+        return library.nvmlDeviceGetHandleByIndex(int(gpu))
+    try:
+        return library.nvmlDeviceGetHandleByUUID(gpu)
+    except library.NVMLError:  # CUDA takes the beginning of a UUID too, and NVML doesn't
+        uuids = (_uuid(library, index) or "" for index in range(library.nvmlDeviceGetCount()))
+        if len(matches := [uuid for uuid in uuids if uuid.startswith(gpu)]) != 1:
+            raise
+        return library.nvmlDeviceGetHandleByUUID(matches[0])
 
 
 def pci_address(uuid: str) -> str:

@@ -4,10 +4,11 @@ Whoever wants a free card first posts its claim, and then looks for others. Of t
 one sees the other and steps back, so no card is held twice and nobody can block the rest by stopping halfway.
 """
 
+import gc
 import os
+import threading
 import time
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -15,10 +16,10 @@ from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, device_words, free_count, place
 from gpujobs.devices.claims import Claim, PostedClaim, kind_of, read_claims
-from gpujobs.devices.gpus import IDLE_BYTES, gpu_uuid, nvml, visible_gpus
+from gpujobs.devices.gpus import IDLE_BYTES, gpu_state, gpu_uuid, nvml, visible_gpus
 from gpujobs.devices.processes import is_ours
 from gpujobs.devices.survey import Survey, holders, mark_held, usage
-from gpujobs.devices.turns import ahead_of, choose, holds_by_card
+from gpujobs.devices.turns import ahead_of, choose, holds_by_card, may_collect
 from gpujobs.errors import DeviceError
 from gpujobs.text import counted, inflected, note
 
@@ -28,8 +29,9 @@ LOOKING_SHARE = 0.05
 """Looks are so far apart that they take at most this share of a core."""
 
 _note_once = cache(note)
-_kept: weakref.WeakSet[PostedClaim] = weakref.WeakSet()
-"""What this process holds until a call ends, or a pool is closed."""
+_kept: dict[str, tuple[Claim, threading.Thread]] = {}
+"""By name, what this process holds until a call ends or a pool is closed, and the thread that took it."""
+os.register_at_fork(after_in_child=_kept.clear)
 
 
 class Waiter:
@@ -47,14 +49,21 @@ class Waiter:
         if (cards := next(filter(None, choices), None)) and (hold := self._take(cards, survey)):
             self.close()
             return hold
-        # It keeps no card idle for itself while it depends on somebody who doesn't take turns.
-        if self.wait.count > 1 and sum(map(survey.will_be_free, self.wait.cards)) < self.wait.count:
-            self.close()
-        elif not (self._posted and self._posted.renew()):
-            self.close()
-            self._posted = PostedClaim(self.wait)
-            self.wait = self._posted.claim
+        self._stay_in_line(survey)
         return None
+
+    def _stay_in_line(self, survey: Survey) -> None:
+        wait, in_hand = self.wait, _kept_cards()
+        coming = (card not in in_hand and survey.will_be_free(card) for card in wait.cards)
+        if wait.count > 1 and sum(coming) < wait.count:
+            self.close()  # it keeps no card idle while it depends on somebody who doesn't take turns
+            return
+        collects = wait.collects or may_collect(wait, survey.claims)
+        wait = replace(wait, holds_more=bool(in_hand), collects=collects)
+        if not (self._posted and self._posted.claim == wait and self._posted.renew()):
+            posted = PostedClaim(wait)  # before the old one goes, so that nobody slips through
+            self.close()
+            self._posted, self.wait = posted, posted.claim
 
     @property
     def is_in_line(self) -> bool:
@@ -66,7 +75,7 @@ class Waiter:
         self._posted = None
 
     def _take(self, cards: list[str], survey: Survey) -> PostedClaim | None:
-        hold = PostedClaim(replace(self.wait, cards=tuple(cards), count=0, holds_more=False))
+        hold = PostedClaim(replace(self.wait, cards=tuple(cards), count=0, holds_more=False, collects=False))
         now = holds_by_card(claim for claim in read_claims() if claim.name != hold.claim.name)
         if all(each in survey.holds.get(card, ()) for card in cards for each in now.get(card, ())):
             return hold
@@ -75,8 +84,23 @@ class Waiter:
 
 
 def release(hold: PostedClaim) -> None:
+    _kept.pop(hold.claim.name, None)
     mark_held(hold.claim.cards)
     hold.withdraw()
+
+
+def expect_release(placements: Collection[Placement]) -> None:
+    """Their pool is closing, so its cards will come free without anything more from the caller."""
+    for placement in placements:
+        _kept.pop(placement.claim, None)
+
+
+def _keep(hold: PostedClaim) -> None:
+    _kept[hold.claim.name] = hold.claim, threading.current_thread()
+
+
+def _kept_cards(thread: threading.Thread | None = None) -> set[str]:
+    return {card for claim, taker in _kept.copy().values() if thread in (None, taker) for card in claim.cards}
 
 
 def pause_after(look_began: float) -> float:
@@ -107,7 +131,7 @@ def reserved(device_list: DeviceList, **options: Any) -> Iterator[list[Placement
             place(range(min(len(gpus), count or size, size)), **options)  # bad options needn't wait
             hold, numbers = wait_for_free(gpus, count or size, count or len(gpus))
             stack.callback(release, hold)
-            _kept.add(hold)
+            _keep(hold)
             note(f"using the free {inflected(len(numbers), 'GPUs')} {' '.join(map(str, numbers))}")
             yield [replace(each, claim=hold.claim.name) for each in place(numbers, **options)]
         else:
@@ -122,8 +146,8 @@ def wait_for_free(gpus: list[str], least: int, most: int, party: str = "") -> tu
         cards, told = tuple(map(Survey().card, map(gpu_uuid, gpus))), False
         if len(set(cards)) < least:
             raise DeviceError(f"{least} free GPUs are needed, but only {len(set(cards))} can be seen")
-        wait = Claim(cards, least, holds_more=any(hold.close.alive for hold in list(_kept)))
-        with closing(Waiter(replace(wait, party=party or wait.party))) as waiter:
+        _refuse_waiting_for_caller(cards, least)
+        with closing(Waiter(Claim(cards, least, party=party or str(os.getpid())))) as waiter:
             while True:
                 began, survey = time.monotonic(), Survey()
                 if hold := waiter.attempt(survey, most=most):
@@ -133,14 +157,36 @@ def wait_for_free(gpus: list[str], least: int, most: int, party: str = "") -> tu
                 time.sleep(pause_after(began))
 
 
+def _refuse_waiting_for_caller(cards: Sequence[str], least: int) -> None:
+    """As when a notebook's cell makes a pool for the second time, and the first is still open."""
+
+    def own_cards() -> set[str]:
+        states = {card: gpu_state(card) for card in cards if kind_of(card) == "gpu"}
+        filled = {card for card, s in states.items() if s.has_caller and not s.pids and not s.empty}
+        return filled | _kept_cards(threading.current_thread())
+
+    if len(set(cards) - own_cards()) < least:
+        gc.collect()  # a pool that nobody refers to any more closes
+        if len(set(cards) - (own := own_cards())) < least:
+            numbers = [str(number) for number, card in enumerate(cards) if card in own]
+            raise DeviceError(
+                f"waiting for {counted(least, 'free GPUs')} would never end, as this program itself has "
+                f"{inflected(len(numbers), 'GPUs')} {' '.join(numbers)}; close its pool or free its memory "
+                "there first, or name the GPUs by number"
+            )
+
+
 @contextmanager
 def held_as_named(placements: list[Placement]) -> Iterator[list[Placement]]:
     """Keep those who wait for free cards off these, whoever else may be on them."""
     hold = None
     if gpus := _numbered_gpus(placements):
         try:
-            hold = PostedClaim(Claim(tuple(map(Survey().card, map(gpu_uuid, gpus))), named=True))
-            _kept.add(hold)
+            cards = tuple(map(Survey().card, map(gpu_uuid, gpus)))
+            # A step of a call that has waited for these cards names them too, as in `gpujobs train`.
+            waited = {card for claim, _ in _kept.copy().values() if not claim.named for card in claim.cards}
+            hold = PostedClaim(Claim(cards, named=not waited.issuperset(cards)))
+            _keep(hold)
         except DeviceError as error:
             _note_once(f"the GPUs are not reserved, as we {error}")
     try:

@@ -8,7 +8,7 @@ from functools import cache
 from gpujobs.devices.claims import Claim, kind_of, read_claims
 from gpujobs.devices.gpus import GpuState, gpu_state
 from gpujobs.devices.processes import who
-from gpujobs.devices.turns import Room, holds_by_card
+from gpujobs.devices.turns import Room, holds_by_card, takes_turns
 from gpujobs.text import size
 
 SETTLING = 3.0
@@ -45,7 +45,7 @@ class Survey:
     def will_be_free(self, card: str) -> bool:
         """Whether whoever has it takes turns. Others may keep it for weeks, or take it again at once."""
         if holds := self.holds.get(card):
-            return not any(hold.named for hold in holds)
+            return all(takes_turns(hold, self.claims) for hold in holds)
         return _is_settling(card) or self.room(card).whole
 
     def occupants(self, card: str, *, commands: bool = True) -> str:

@@ -2,7 +2,8 @@
 
 Those who hold the fewest cards come first, and of those whoever has waited longest. One who can't be served
 yet keeps later ones off all the cards that it could use, so a job for many cards collects them without
-holding any.
+holding any. Once it has begun to, it counts as holding none: or else one whose small jobs have just ended for
+its sake would come first again, every time.
 """
 
 from collections import Counter
@@ -48,6 +49,20 @@ def choose(wait: Claim, claims: Sequence[Claim], rooms: Mapping[str, Room]) -> l
     return _pick(wait, left)
 
 
+def may_collect(wait: Claim, claims: Sequence[Claim]) -> bool:
+    """Whether it is first in line for several cards, and needs none of those that its own user holds."""
+    cards = set(wait.cards)
+    own = {card for claim in claims if not claim.count and claim.user == wait.user for card in claim.cards}
+    is_first = all(cards.isdisjoint(other.cards) for other in ahead_of(wait, claims))
+    return is_first and 1 < wait.count <= len(cards - own)
+
+
+def takes_turns(hold: Claim, claims: Sequence[Claim]) -> bool:
+    """Not if its cards were named, nor while their holder waits for more: that may be for those kept idle."""
+    waiting = {(claim.user, str(claim.pid)) for claim in claims if claim.holds_more}
+    return not hold.named and (hold.user, hold.party) not in waiting
+
+
 def is_wanted(hold: Claim, claims: Sequence[Claim], now: float, *, idle: bool) -> bool:
     """Whether another would come before its holder, if that gave its cards back and asked for them again."""
     rest = [claim for claim in claims if claim.name != hold.name]
@@ -61,9 +76,8 @@ def _place_in_line(claims: Sequence[Claim]) -> Callable[[Claim], tuple[object, .
         held.update({(kind_of(card), hold.user, party) for hold in holds for party in (None, hold.party)})
 
     def place(wait: Claim) -> tuple[object, ...]:
-        counts = (held[kind_of(wait.cards[0]), wait.user, party] for party in (None, wait.party))
-        # One that waits with cards in hand goes first, since those before it may be waiting for just these.
-        return not wait.holds_more, *counts, wait.since, wait.name
+        counts = [held[kind_of(wait.cards[0]), wait.user, party] for party in (None, wait.party)]
+        return [0, 0] if wait.collects else counts, wait.since, wait.name
 
     return place
 

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +137,42 @@ def test_a_wait_for_many_cards_keeps_later_ones_off_unless_a_stranger_blocks_it(
     put_on_gpu(3)
     first.kill()
     assert large.stdout.readline() == "0 1 2 3\n"
+
+
+def test_small_jobs_do_not_starve_a_large_one_whose_user_holds_a_card(simulated_gpus):
+    cards = tuple(f"GPU-simulated-{n}" for n in range(4))
+    own, theirs = Claim(cards[:1], user=1), [Claim((card,), user=2) for card in cards[1:]]
+    with closing(Waiter(Claim(cards, 3, user=1))) as large, closing(Waiter(Claim(cards, 1, user=2))) as small:
+        assert not large.attempt(Survey([own, *theirs]))
+        assert not small.attempt(Survey([own, *(replace(each, user=1) for each in waits())]))
+
+
+def test_a_call_does_not_wait_for_its_own_callers_cards(simulated_gpus):
+    with gpujobs.DevicePool("free:3") as pool:
+        with pytest.raises(DeviceError, match="this program itself has GPUs 0 1 2;"):
+            gpujobs.DevicePool("free:2")
+        pool.submit(wait_until, lambda: Path("go").exists())
+        pool.shutdown(wait=False)
+        with ThreadPoolExecutor() as threads:
+            threads.submit(lambda: (wait_until(waits), Path("go").touch()))
+            assert numbers("free:4") == [0, 1, 2, 3]
+
+
+def test_nor_for_its_own_callers_memory(monkeypatch):
+    install(monkeypatch, [FakeGpu(used=9 * 10**9, processes=[os.getpid()])])
+    with pytest.raises(DeviceError, match="this program itself has GPU 0;"):
+        numbers("free")
+
+
+def test_cards_that_were_waited_for_still_take_turns_when_a_step_names_them(simulated_gpus):
+    with reserved("free:1"), reserved([0]), reserved([1]):
+        assert [Survey().will_be_free(f"GPU-simulated-{n}") for n in (0, 1)] == [True, False]
+
+
+def test_a_mask_may_give_only_the_beginning_of_a_uuid(monkeypatch):
+    install(monkeypatch, [FakeGpu()], "GPU-")
+    with reserved("free"):
+        assert [claim.cards for claim in read_claims()] == [("GPU-0",)]
 
 
 def test_a_stopped_waiter_loses_its_place(holder):

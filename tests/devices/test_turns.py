@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gpujobs.devices.claims import Claim
-from gpujobs.devices.turns import Room, choose, holds_by_card, is_wanted
+from gpujobs.devices.turns import Room, choose, holds_by_card, is_wanted, may_collect, takes_turns
 
 CARDS = tuple(f"GPU-{n}" for n in range(8))
 MEMORY = 16
@@ -68,10 +68,22 @@ def test_shares_pack_onto_the_fullest_card_that_fits():
     assert [chosen(wait(2, memory=size), *claims) for size in (6, 7, 13)] == [[5], [2], [0]]
 
 
-def test_one_who_waits_with_a_card_in_hand_passes_those_who_wait_for_that_card():
-    claims = hold(1, 0), wait(2, 8)
-    assert chosen(wait(1, since=1.0), *claims) == []
-    assert chosen(wait(1, since=1.0, holds_more=True), *claims) == [1]
+def test_a_card_is_not_counted_on_while_its_holder_waits_for_more():
+    more = wait(1, holds_more=True, pid=1)
+    assert takes_turns(hold(1, 0), [wait(1, pid=1)]) and not takes_turns(hold(1, 0), [more])
+    assert takes_turns(hold(2, 1), [more])
+
+
+def test_a_large_job_whose_user_holds_cards_keeps_those_that_it_has_collected():
+    large, small = wait(1, 5), wait(2, since=1.0)
+    assert not may_collect(large, [hold(1, 0, 1, 2), hold(2, 3, 4), small])
+    assert may_collect(large, [hold(1, 0, 1, 2), hold(2, 3, 4, 5), small])
+    claims = hold(1, 0, 1, 2), hold(2, 3, 4), replace(large, collects=True)
+    assert chosen(small, *claims) == []
+
+
+def test_a_job_that_waits_for_its_own_users_cards_does_not_shut_out_a_colleague():
+    assert not may_collect(wait(1, 8), [hold(1, 0)])
 
 
 def test_a_sweep_gives_way_to_one_who_has_less_and_when_idle_to_anybody():

@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from gpujobs.devices import Placement
+from gpujobs.devices.reservations import expect_release
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.gpu_results import GpuResults
 from gpujobs.scheduler.jobs.job_queue import JobBatch, JobQueue, next_batch_size
@@ -112,6 +113,7 @@ class Dispatcher:
         with self._lock:
             self._closing = True
             self._killed |= kill
+        expect_release(self._backend.placements)
         self._backend.wake()
         if wait and threading.current_thread() is not self._thread:
             try:

@@ -78,8 +78,12 @@ class JobReader(Submission):
 
     def read_all(self) -> None:
         """Pass on every job now, so that they run whether or not anyone asks for the results."""
-        while not self._exhausted:
-            self._read_batch(LARGEST_BATCH)
+        try:
+            while not self._exhausted:
+                self._read_batch(LARGEST_BATCH)
+        except KeyboardInterrupt:
+            self._stop()
+            raise
         if self._reading_error:
             self._withdraw()
             raise self._reading_error
@@ -132,11 +136,15 @@ class JobReader(Submission):
                         held -= sizes.pop(wanted, 0)
                     yield early.pop(wanted)
                     wanted += 1
-        except KeyboardInterrupt:  # in a notebook the pool lives on, and these jobs would keep its cards
-            self._engine.dispatcher.stop(lambda submission: submission is self)
+        except KeyboardInterrupt:
+            self._stop()
             raise
         finally:
             self._withdraw()
+
+    def _stop(self) -> None:
+        """After Ctrl-C in a notebook the pool lives on, and these jobs would keep its cards."""
+        self._engine.dispatcher.stop(lambda submission: submission is self)
 
     def _withdraw(self) -> None:
         if self._unfinished and not self._cancelled:

@@ -1,6 +1,8 @@
 """Sweeps on `free` cards."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -88,6 +90,15 @@ def test_an_endless_sweep_lets_another_have_a_turn_and_goes_on(monkeypatch):
         assert pool.submit(card).result() in range(4)
         Path("enough").touch()
         assert sweep.result() <= {0, 1, 2, 3}
+
+
+def test_a_sweep_does_not_wait_behind_one_who_waits_for_its_callers_card():
+    script = "from gpujobs.devices.reservations import reserved\nwith reserved('free:4'): pass"
+    with reserved("free:1"), DevicePool("free") as pool:
+        large = subprocess.Popen([sys.executable, "-c", script])
+        wait_until(lambda: sorted(claim.count for claim in read_claims()) == [0, 4], large)
+        assert pool.submit(card).result() == 1
+    assert large.wait() == 0
 
 
 def test_an_idle_pool_gives_its_card_to_whoever_waits():

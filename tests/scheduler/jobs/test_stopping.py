@@ -65,6 +65,19 @@ def test_ctrl_c_in_map_ends_its_running_jobs_and_keeps_the_pool():
         assert all(map(killed, pids("a"))) and pool.submit(abs, -1).result() == 1
 
 
+def test_so_does_ctrl_c_while_map_still_reads_its_jobs(monkeypatch):
+    def jobs():
+        yield "a"
+        pids("a")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gpujobs.scheduler.jobs.job_reader.LARGEST_BATCH", 1)
+    with DevicePool(["cpu"]) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            pool.map(stall, jobs())
+        assert all(map(killed, pids("a")))
+
+
 def test_max_workers(request):
     assert [DevicePool(listed, max_workers=3).max_workers for listed in (None, ["cpu"] * 5, "cpu")] == [
         3,
