@@ -3,12 +3,13 @@
 import argparse
 import os
 
-from gpujobs.cli.options import add_grid, add_job_limits
+from gpujobs.cli.options import add_grid, add_job_limits, until_pipe_closes
 from gpujobs.devices.claims import read_claims
 from gpujobs.errors import InputError, check_positive, whole_number
 from gpujobs.scheduler.queue.client import job_environment, named_jobs, open_queue
 from gpujobs.scheduler.queue.daemons import keep_going
 from gpujobs.scheduler.queue.job import Need, Settings
+from gpujobs.scheduler.queue.nesting import enclosing_job, leave_placement
 from gpujobs.scheduler.shell.commands import Command, check_programs, expand_grid
 from gpujobs.text import note, printable
 
@@ -35,12 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     commands, settings = _commands(args), _settings(args)
-    need = Need.of(args.devices, args.gpus, args.memory)
     read_claims()  # so that a folder of reservations that can't be used is an error now
     with open_queue() as store:
+        if own := enclosing_job(store):
+            leave_placement(store, own)
+        need = Need.of(args.devices, args.gpus, args.memory)
         after, words = named_jobs(store, args.after), [command.words for command in commands]
         ids = store.add(words, settings, job_environment(need), need, args.priority, after)
-        print(*ids, sep="\n", flush=True)
+        with until_pipe_closes():
+            print(*ids, sep="\n")
         keep_going(store)
         for job in store.jobs(ids[:1], ["skipped"]):
             note(f"it is skipped, since {job.reason}")

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
 from gpujobs.devices import THREAD_VARIABLES, thread_share
@@ -13,7 +13,8 @@ from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import InputError
 from gpujobs.scheduler.queue.daemons import keep_going
 from gpujobs.scheduler.queue.job import ACTIVE, Job, Need
-from gpujobs.scheduler.queue.store import Store, queue_folder
+from gpujobs.scheduler.queue.nesting import enclosing_job, waiting_inside
+from gpujobs.scheduler.queue.store import QueueError, Store, queue_folder
 
 INTERVAL = 0.03
 CHECK_SECONDS = 0.5
@@ -56,22 +57,36 @@ def wait_for(
     store: Store, ids: Collection[int] | None, meanwhile: Callable[[], None] = lambda: None
 ) -> list[Job]:
     """Until these jobs have ended, or all, with any that are added by then. No job waits for itself."""
-    own, checked = _own_job(store), time.monotonic()
+    own, known, ended = enclosing_job(store), set(ids or ()), dict[int, Job]()
+    itself = {own.id} if own else set()
+    with waiting_inside(store, own, ids) if own else nullcontext():
+        for _ in _changes(store, meanwhile):
+            states = store.states()
+            known.update(states if ids is None else ())
+            awaited = known - itself - ended.keys()
+            # Each outcome is taken as it comes, since `queue --clear` may forget it before the last one.
+            over = {id for id in awaited if states.get(id) not in ACTIVE}
+            ended |= {job.id: job for job in store.jobs(over)}
+            if cleared := over - ended.keys():
+                raise QueueError(f"job {min(cleared)} was cleared before its outcome could be read")
+            if over == awaited:
+                break
+    return [ended[id] for id in sorted(ended)]
+
+
+def _changes(store: Store, meanwhile: Callable[[], None]) -> Iterator[None]:
+    """At once, and then whenever the queue has changed."""
+    checked = time.monotonic()
+    store.has_changed()
+    yield
     while True:
         if store.has_changed():
-            active = store.ids(ACTIVE) - own
-            if not (active if ids is None else active.intersection(ids)):
-                return [job for job in store.jobs(ids) if job.state not in ACTIVE]
+            yield
         meanwhile()
         time.sleep(INTERVAL)
         if time.monotonic() - checked > CHECK_SECONDS:
             keep_going(store)
             checked = time.monotonic()
-
-
-def _own_job(store: Store) -> set[int]:
-    id = os.environ.get("GPUJOBS_JOB_ID", "")
-    return {int(id)} & store.ids(["running"]) if id.isdecimal() else set()
 
 
 def copy_log(store: Store, id: int, out: BinaryIO, *, follow: bool) -> None:

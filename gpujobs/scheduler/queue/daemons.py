@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from gpujobs.devices.claims import folder_path
-from gpujobs.scheduler.queue.job import Outcome
+from gpujobs.scheduler.queue.job import UNKNOWN_END, Outcome
 from gpujobs.scheduler.queue.store import QueueError, Store
 from gpujobs.scheduler.workers.orphans import QUEUE_MARK
 
@@ -71,8 +71,8 @@ def record_interruptions(store: Store) -> None:
     """End the jobs that are marked as running, and of which nothing is left."""
     for job in store.jobs(states=["running"]):
         if not (is_alive(job.supervisor) or is_alive(job.process)):
-            how = "along with its supervisor" if job.process.endswith(_boot()) else "by a reboot"
-            store.finish(job.id, job.supervisor, Outcome("failed", None, f"interrupted {how}"))
+            reboot = Outcome("failed", None, "interrupted by a reboot")
+            store.finish(job.id, job.supervisor, UNKNOWN_END if job.process.endswith(_boot()) else reboot)
 
 
 def keep_going(store: Store) -> None:

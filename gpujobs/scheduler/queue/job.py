@@ -155,3 +155,9 @@ class Outcome(NamedTuple):
     exit_code: int | None = None
     reason: str = ""
     may_retry: bool = True
+
+
+UNKNOWN_END = Outcome(
+    "failed", None, "its exit code is unknown, as its supervisor was killed", may_retry=False
+)
+"""It may well have succeeded, so it is not tried again."""

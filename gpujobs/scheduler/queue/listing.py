@@ -114,7 +114,8 @@ def _why_first_waits(store: Store, job: Job, earlier: list[Job]) -> str:
         kept = {card for claim in posted for card in claim.cards}.intersection(wait.cards)
         for other in (other for other in earlier if kept.intersection(_need(other.need).wait("").cards)):
             return f"behind job {other.id}"
-    wait = replace(wait, since=min((claim.since for claim in own), default=time.time()))
+    since = min((claim.since for claim in own), default=time.time())
+    wait = replace(wait, since=since, collects=any(claim.collects for claim in own))
     with nvml():
         why = obstacles(wait, [slot.entry for slot in need.slots], survey, commands=False)
     return f"needs {need}: {why}" if why else "about to start"

@@ -104,10 +104,10 @@ class Store:
         return [*map(Job._make, rows)]
 
     def ids(self, states: Collection[str] | None = None) -> set[int]:
-        where = "" if states is None else f"WHERE state {_AMONG}"
-        return {
-            id for (id,) in self._run(f"SELECT id FROM jobs {where}", *[_listed(states)] if states else ())
-        }
+        return {id for id, state in self.states().items() if states is None or state in states}
+
+    def states(self) -> dict[int, str]:
+        return dict(self._run("SELECT id, state FROM jobs"))
 
     def has_work(self) -> bool:
         return bool(self._run("SELECT 1 FROM jobs WHERE state IN ('waiting', 'running') LIMIT 1"))

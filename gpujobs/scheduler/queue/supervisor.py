@@ -11,11 +11,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from gpujobs.devices.claims import PostedClaim
 from gpujobs.scheduler.queue.daemons import identity, is_alive, keep_going, pid_of, private, set_title
-from gpujobs.scheduler.queue.job import Job, Need, Outcome, Settings
+from gpujobs.scheduler.queue.job import UNKNOWN_END, Job, Need, Outcome, Settings
 from gpujobs.scheduler.queue.store import QueueError, Store
 from gpujobs.scheduler.workers.orphans import SUPERVISOR_MARK, adopt_orphans, has_children, kill_orphans
 from gpujobs.scheduler.workers.termination import Termination, ending
@@ -24,6 +25,8 @@ STOP = signal.SIGUSR1
 SIGNALS = (signal.SIGCHLD, STOP)
 """They are blocked from the scheduler's start, so that none is missed."""
 _NOT_FOUND, _NOT_STARTED = 127, 126
+_MANAGERS = ("systemd", "slurmstepd")
+"""They send SIGTERM to all processes at once, when the machine, the login or the allocation ends."""
 
 
 def start(store: Store, job: Job, need: Need, hold: PostedClaim) -> None:
@@ -112,8 +115,7 @@ def _supervise_orphan(store: Store, job: Job, adopted: int) -> None:
         lambda: not is_alive(job.process), settings.timeout, time.time() - (job.started or 0), 0.1
     )
     Termination(pid_of(job.process), settings.grace).wait()
-    lost = Outcome("failed", None, "its exit code is unknown, as its supervisor was killed", may_retry=False)
-    _record(store, job, ourselves, stopped or lost, lambda: None)
+    _record(store, job, ourselves, stopped or UNKNOWN_END, lambda: None)
 
 
 def _become(store: Store, job: Job, settings: Settings, environment: dict[bytes, bytes]) -> NoReturn:
@@ -180,6 +182,8 @@ def _watch(
 
 def _record(store: Store, job: Job, ourselves: str, outcome: Outcome, release: Callable[[], None]) -> None:
     """The cards go once the end is recorded, so that the jobs which waited for this one can have them."""
+    if shutdown := _is_shutting_down():  # a job that has saved and left with code 0 is still not done
+        outcome = Outcome("failed", outcome.exit_code, "interrupted by a shutdown", outcome.may_retry)
     while store.path.exists():
         try:
             store.finish(job.id, ourselves, outcome)
@@ -189,5 +193,14 @@ def _record(store: Store, job: Job, ourselves: str, outcome: Outcome, release: C
             store.close()
             time.sleep(1.0)
     release()
-    if store.path.exists():
+    if store.path.exists() and not shutdown:  # the next jobs would start only to be killed
         keep_going(store)
+
+
+def _is_shutting_down() -> bool:
+    """A SIGTERM from anybody else, as by `pkill gpujobs`, means nothing to a supervisor."""
+    if not (received := signal.sigtimedwait([signal.SIGTERM], 0)):
+        return False
+    with suppress(OSError):
+        return Path(f"/proc/{received.si_pid}/comm").read_text().strip() in _MANAGERS
+    return received.si_pid == 1  # other users' processes may be hidden

@@ -12,11 +12,13 @@ import pytest
 
 from gpujobs.devices.claims import read_claims
 from gpujobs.devices.reservations import reserved
-from gpujobs.scheduler.queue.store import DATABASE, queue_folder
+from gpujobs.scheduler.queue.client import open_queue, wait_for
+from gpujobs.scheduler.queue.store import DATABASE, QueueError, queue_folder
 from tests.gpus import put_on_gpu
 from tests.support import GPUJOBS, command, eventually, gone, wait_until
 
 ONE = ("--devices", 0)
+INNER = " ".join(GPUJOBS)
 
 
 def started():
@@ -138,11 +140,43 @@ def test_logs_follows_a_job_from_before_its_start_to_its_end(queue):
         assert reader.stdout.read() == "two" and reader.wait() == 0
 
 
-def test_a_job_may_submit_and_wait_for_others(queue):
-    inner = f"{sys.executable} -m gpujobs"
-    queue.submit(f"{inner} submit --devices 1 -- touch inner && {inner} wait && test -e inner", *ONE)
+@pytest.mark.parametrize(("gpus", "expected"), [(0, "GPU-simulated-0"), (1, "GPU-simulated-1")])
+def test_what_a_job_submits_is_not_confined_to_its_devices(queue, simulated_gpus, gpus, expected):
+    queue.submit(f"{INNER} submit -- printenv CUDA_VISIBLE_DEVICES && {INNER} wait", "--gpus", gpus)
     queue("wait")
-    assert queue.states() == ["done", "done"]
+    assert queue("logs", 2).strip() == expected
+
+
+def test_a_job_that_waits_for_another_is_not_held_up_by_a_large_one_that_waits_for_it(queue, simulated_gpus):
+    queue.submit(f"until test -e go; do sleep 0.01; done; {INNER} wait $({INNER} submit -- true)")
+    queue.submit("true", "--gpus", 4)
+    wait_until(lambda: any(claim.count == 4 for claim in read_claims()))
+    Path("go").touch()
+    queue("wait")
+
+
+@pytest.mark.parametrize("options", ["--devices 0", "--devices 1 --after 1"])
+def test_a_job_is_refused_to_wait_for_one_that_must_follow_it(queue, options):
+    queue("wait", queue.submit(f"{INNER} submit {options} -- true && {INNER} wait", *ONE), code=1)
+    assert "job 1 can't wait for job 2" in queue("logs", 1)
+
+
+def test_the_id_of_another_queues_job_is_not_taken_for_ones_own(queue, monkeypatch):
+    queue.until(id := queue.gated("go"), "running")
+    monkeypatch.setenv("GPUJOBS_JOB_ID", str(id))
+    with open_queue() as store:
+        assert [job.state for job in wait_for(store, [id], Path("go").touch)] == ["done"]
+
+
+def test_wait_remembers_a_failure_that_is_cleared_meanwhile(queue):
+    queue.until(queue.submit("false"), "failed")
+    queue.gated("go")
+    with open_queue() as store:
+        steps = iter([store.clear, Path("go").touch])
+        jobs = wait_for(store, None, lambda: next(steps, bool)())
+        assert [job.state for job in jobs] == ["failed", "done"]
+        with pytest.raises(QueueError, match="job 1 was cleared"):
+            wait_for(store, [1])
 
 
 def test_jobs_get_their_own_gpus_and_a_large_one_is_not_overtaken(queue, simulated_gpus):

@@ -4,14 +4,16 @@ import os
 import random
 import signal
 import sqlite3
+import subprocess
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from gpujobs.devices.claims import read_claims
-from gpujobs.scheduler.queue.store import DATABASE, queue_folder
+from gpujobs.scheduler.queue.store import DATABASE, Store, queue_folder
 from tests.support import gone, wait_until
 
 ONE = ("--devices", 0)
@@ -65,6 +67,34 @@ def test_a_job_whose_exit_code_is_lost_is_neither_called_done_nor_repeated(queue
     Path("go").touch()
     queue("wait", code=1)
     assert "exit code is unknown" in queue.err and Path("started").read_text() == "go\n"
+
+
+def test_nor_is_one_that_ended_before_anybody_missed_its_supervisor(queue):
+    queue.until(id := queue.gated("go", "--retries", 1), "running")
+    supervisor, job = queue.pids(id)
+    kill(wait_until(queue.scheduler).pid)
+    kill(supervisor)
+    Path("go").touch()
+    wait_until(lambda: gone(job))
+    queue("wait", code=1)
+    assert "exit code is unknown" in queue.err and Path("started").read_text() == "go\n"
+
+
+@pytest.mark.parametrize("sender", ["systemd", "pkill"])
+def test_at_a_shutdown_a_job_that_saves_is_not_done_and_no_other_starts(queue, sender):
+    id = queue.submit("trap 'exit 0' TERM; touch began; sleep 1000 & wait", *ONE)
+    following = queue.submit("true", *ONE)
+    wait_until(Path("began").exists)
+    supervisor, job = queue.pids(id)
+    kill(wait_until(queue.scheduler).pid)
+    Path(sender).symlink_to("/bin/sh")
+    with subprocess.Popen([f"./{sender}", "-c", f"kill {supervisor} {job}; read _"], stdin=subprocess.PIPE):
+        wait_until(lambda: gone(supervisor))
+    if sender == "systemd":
+        with closing(Store(queue_folder())) as store:
+            assert [each.state for each in store.jobs()] == ["failed", "waiting"] and not queue.scheduler()
+    queue("wait", following)
+    assert queue.jobs()[id]["reason"] == ("interrupted by a shutdown" if sender == "systemd" else "")
 
 
 def test_after_a_reboot_waiting_jobs_go_on_and_interrupted_ones_say_so(queue):
