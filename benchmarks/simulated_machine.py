@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 GPUJOBS = [sys.executable, "-m", "gpujobs"]
-STAND_INS = Path(__file__).parent.parent / "tests" / "cupy_on_host"
+ROOT = Path(__file__).parent.parent
+STAND_INS = ROOT / "tests" / "cupy_on_host"
 
 
 class Machine:
@@ -17,7 +18,7 @@ class Machine:
         self.folder = folder
         self.environment = {**os.environ, "GPUJOBS_LOCKS": f"{folder}/locks", "SIMULATED_GPUS": str(cards)}
         self.environment.pop("CUDA_VISIBLE_DEVICES", None)
-        self.environment["PYTHONPATH"] = str(STAND_INS)
+        self.environment["PYTHONPATH"] = f"{STAND_INS}{os.pathsep}{ROOT}"
 
     def start(self, *words: object, home: str = "home", **options: object) -> subprocess.Popen:
         environment = {**self.environment, "GPUJOBS_HOME": f"{self.folder}/{home}"}

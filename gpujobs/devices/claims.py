@@ -39,7 +39,7 @@ class Claim:
     holds_more: bool = False
     """Its process keeps other cards until this wait is over."""
     collects: bool = False
-    """It has been first in line for several cards, so no later wait passes it any more."""
+    """A card has stood idle for it, so no later wait passes it any more."""
     since: float = 0.0
     party: str = field(default_factory=lambda: str(os.getpid()))
     """A process or a queue. One user's parties take turns, as users do."""

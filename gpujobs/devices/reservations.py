@@ -19,7 +19,7 @@ from gpujobs.devices.claims import Claim, PostedClaim, kind_of, read_claims
 from gpujobs.devices.gpus import IDLE_BYTES, gpu_state, gpu_uuid, nvml, visible_gpus
 from gpujobs.devices.processes import is_ours
 from gpujobs.devices.survey import Survey, holders, mark_held, usage
-from gpujobs.devices.turns import ahead_of, choose, holds_by_card, may_collect
+from gpujobs.devices.turns import Room, ahead_of, choose, holds_by_card, is_collecting
 from gpujobs.errors import DeviceError
 from gpujobs.text import counted, inflected, note
 
@@ -49,16 +49,16 @@ class Waiter:
         if (cards := next(filter(None, choices), None)) and (hold := self._take(cards, survey)):
             self.close()
             return hold
-        self._stay_in_line(survey)
+        self._stay_in_line(survey, rooms)
         return None
 
-    def _stay_in_line(self, survey: Survey) -> None:
+    def _stay_in_line(self, survey: Survey, rooms: dict[str, Room]) -> None:
         wait, in_hand = self.wait, _kept_cards()
         coming = (card not in in_hand and survey.will_be_free(card) for card in wait.cards)
         if wait.count > 1 and sum(coming) < wait.count:
             self.close()  # it keeps no card idle while it depends on somebody who doesn't take turns
             return
-        collects = wait.collects or may_collect(wait, survey.claims)
+        collects = wait.collects or is_collecting(wait, survey.claims, rooms)
         wait = replace(wait, holds_more=bool(in_hand), collects=collects)
         if not (self._posted and self._posted.claim == wait and self._posted.renew()):
             posted = PostedClaim(wait)  # before the old one goes, so that nobody slips through

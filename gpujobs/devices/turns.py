@@ -49,12 +49,12 @@ def choose(wait: Claim, claims: Sequence[Claim], rooms: Mapping[str, Room]) -> l
     return _pick(wait, left)
 
 
-def may_collect(wait: Claim, claims: Sequence[Claim]) -> bool:
-    """Whether it is first in line for several cards, and needs none of those that its own user holds."""
+def is_collecting(wait: Claim, claims: Sequence[Claim], rooms: Mapping[str, Room]) -> bool:
+    """Whether a card stands idle for it, and it needs none of those that its own user holds."""
     cards = set(wait.cards)
     own = {card for claim in claims if not claim.count and claim.user == wait.user for card in claim.cards}
     is_first = all(cards.isdisjoint(other.cards) for other in ahead_of(wait, claims))
-    return is_first and 1 < wait.count <= len(cards - own)
+    return is_first and any(rooms[card].whole for card in cards) and 1 < wait.count <= len(cards - own)
 
 
 def takes_turns(hold: Claim, claims: Sequence[Claim]) -> bool:

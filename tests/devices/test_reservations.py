@@ -141,7 +141,7 @@ def test_a_wait_for_many_cards_keeps_later_ones_off_unless_a_stranger_blocks_it(
 
 def test_small_jobs_do_not_starve_a_large_one_whose_user_holds_a_card(simulated_gpus):
     cards = tuple(f"GPU-simulated-{n}" for n in range(4))
-    own, theirs = Claim(cards[:1], user=1), [Claim((card,), user=2) for card in cards[1:]]
+    own, theirs = Claim(cards[:1], user=1), [Claim((card,), user=2) for card in cards[2:]]
     with closing(Waiter(Claim(cards, 3, user=1))) as large, closing(Waiter(Claim(cards, 1, user=2))) as small:
         assert not large.attempt(Survey([own, *theirs]))
         assert not small.attempt(Survey([own, *(replace(each, user=1) for each in waits())]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gpujobs.devices.claims import Claim
-from gpujobs.devices.turns import Room, choose, holds_by_card, is_wanted, may_collect, takes_turns
+from gpujobs.devices.turns import Room, choose, holds_by_card, is_collecting, is_wanted, takes_turns
 
 CARDS = tuple(f"GPU-{n}" for n in range(8))
 MEMORY = 16
@@ -28,6 +28,10 @@ def rooms(claims):
 
 def chosen(claim, *claims):
     return [CARDS.index(card) for card in choose(claim, claims, rooms(claims))]
+
+
+def collects(claim, *claims):
+    return is_collecting(claim, claims, rooms(claims))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -76,14 +80,15 @@ def test_a_card_is_not_counted_on_while_its_holder_waits_for_more():
 
 def test_a_large_job_whose_user_holds_cards_keeps_those_that_it_has_collected():
     large, small = wait(1, 5), wait(2, since=1.0)
-    assert not may_collect(large, [hold(1, 0, 1, 2), hold(2, 3, 4), small])
-    assert may_collect(large, [hold(1, 0, 1, 2), hold(2, 3, 4, 5), small])
+    assert not collects(large, hold(1, 0, 1, 2), hold(2, 3, 4), small)
+    assert not collects(large, hold(1, 0, 1, 2), hold(2, 3, 4, 5, 6, 7), small)
+    assert collects(large, hold(1, 0, 1, 2), hold(2, 3, 4, 5), small)
     claims = hold(1, 0, 1, 2), hold(2, 3, 4), replace(large, collects=True)
     assert chosen(small, *claims) == []
 
 
 def test_a_job_that_waits_for_its_own_users_cards_does_not_shut_out_a_colleague():
-    assert not may_collect(wait(1, 8), [hold(1, 0)])
+    assert not collects(wait(1, 8), hold(1, 0))
 
 
 def test_a_sweep_gives_way_to_one_who_has_less_and_when_idle_to_anybody():
