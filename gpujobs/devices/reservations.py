@@ -16,7 +16,7 @@ from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, device_words, free_count, place
 from gpujobs.devices.claims import Claim, PostedClaim, kind_of, read_claims
-from gpujobs.devices.gpus import IDLE_BYTES, gpu_state, gpu_uuid, nvml, visible_gpus
+from gpujobs.devices.gpus import IDLE_BYTES, gpu_state, gpu_states, gpu_uuid, nvml, visible_gpus
 from gpujobs.devices.processes import is_ours
 from gpujobs.devices.survey import Survey, holders, mark_held, usage
 from gpujobs.devices.turns import Room, ahead_of, choose, holds_by_card, is_collecting
@@ -123,7 +123,7 @@ def obstacles(wait: Claim, labels: Sequence[object], survey: Survey, *, commands
 @contextmanager
 def reserved(device_list: DeviceList, **options: Any) -> Iterator[list[Placement]]:
     """The placements that `place` gives, with their GPUs reserved until the block ends."""
-    words = device_words(device_list)
+    words = words_to_reserve(device_list)
     count = free_count(words)
     with ExitStack() as stack:
         if count is not None and (gpus := visible_gpus()):
@@ -138,6 +138,16 @@ def reserved(device_list: DeviceList, **options: Any) -> Iterator[list[Placement
             placements = place(words, **options)
             note_occupants(placements)
             yield stack.enter_context(held_as_named(placements))
+
+
+def words_to_reserve(device_list: DeviceList) -> list[str] | None:
+    """Where the caller's own open pools have every card, `free` means those that they leave idle."""
+    words = device_words(device_list)
+    if free_count(words) == 0 and (kept := _kept_cards(threading.current_thread())):
+        states, survey = gpu_states(), Survey()
+        if all(survey.card(state.uuid) in kept for state in states):
+            return [str(state.index) for state in states if state.free] or words
+    return words
 
 
 def wait_for_free(gpus: list[str], least: int, most: int, party: str = "") -> tuple[PostedClaim, list[int]]:

@@ -158,7 +158,13 @@ def test_a_call_does_not_wait_for_its_own_callers_cards(simulated_gpus):
             assert numbers("free:4") == [0, 1, 2, 3]
 
 
-def test_nor_for_its_own_callers_memory(monkeypatch):
+def test_free_takes_what_the_callers_pool_on_every_card_leaves_idle(simulated_gpus):
+    with gpujobs.DevicePool() as pool:
+        put_on_gpu(0, pool.submit(os.getpid).result())
+        assert numbers("free") == [1, 2, 3] and gpujobs.task_parallel(abs, [-1], "free") == [1]
+
+
+def test_a_call_does_not_wait_for_its_own_callers_memory(monkeypatch):
     install(monkeypatch, [FakeGpu(used=9 * 10**9, processes=[os.getpid()])])
     with pytest.raises(DeviceError, match="this program itself has GPU 0;"):
         numbers("free")

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
-from gpujobs.devices import DeviceList, Placement, device_words, free_count
+from gpujobs.devices import DeviceList, Placement, free_count
 from gpujobs.devices.gpus import visible_gpus
-from gpujobs.devices.reservations import reserved
+from gpujobs.devices.reservations import reserved, words_to_reserve
 from gpujobs.errors import InputError, check_function, whole_number
 from gpujobs.scheduler.jobs.dispatcher import Dispatcher
 from gpujobs.scheduler.jobs.job_queue import JobBatch
@@ -107,7 +107,7 @@ def open_engine(
         setup = setup if seed is None else partial(seeded_setup, setup, seed)
         packed = pack_function("setup", setup, SharedCopies() if cluster is None else None)
     if cluster is None:
-        words, options = device_words(device_list), {"setup": packed, "preload": preload, "grace": grace}
+        words, options = words_to_reserve(device_list), {"setup": packed, "preload": preload, "grace": grace}
         sizes = {"threads": threads, "per_device": per_device, "gpus_per_job": gpus_per_job}
         return Engine(_local_backend(words, elastic, most_workers, sizes, options))
     from gpujobs.scheduler.dask.backend import DaskBackend

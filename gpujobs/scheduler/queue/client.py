@@ -13,7 +13,7 @@ from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import InputError
 from gpujobs.scheduler.queue.daemons import keep_going
 from gpujobs.scheduler.queue.job import ACTIVE, Job, Need
-from gpujobs.scheduler.queue.nesting import enclosing_job, waiting_inside
+from gpujobs.scheduler.queue.nesting import enclosing_job, refuse_deadlock, waiting_inside
 from gpujobs.scheduler.queue.store import QueueError, Store, queue_folder
 
 INTERVAL = 0.03
@@ -57,12 +57,14 @@ def wait_for(
     store: Store, ids: Collection[int] | None, meanwhile: Callable[[], None] = lambda: None
 ) -> list[Job]:
     """Until these jobs have ended, or all, with any that are added by then. No job waits for itself."""
-    own, known, ended = enclosing_job(store), set(ids or ()), dict[int, Job]()
+    own, known, ended = enclosing_job(store), set[int](), dict[int, Job]()
     itself = {own.id} if own else set()
-    with waiting_inside(store, own, ids) if own else nullcontext():
+    with waiting_inside(store, own) if own else nullcontext():
         for _ in _changes(store, meanwhile):
             states = store.states()
-            known.update(states if ids is None else ())
+            known |= (new := set(states if ids is None else ids) - known)
+            if own and new:
+                refuse_deadlock(store, own, new)
             awaited = known - itself - ended.keys()
             # Each outcome is taken as it comes, since `queue --clear` may forget it before the last one.
             over = {id for id in awaited if states.get(id) not in ACTIVE}

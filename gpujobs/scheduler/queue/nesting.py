@@ -43,12 +43,12 @@ def leave_placement(store: Store, job: Job) -> None:
 
 
 @contextmanager
-def waiting_inside(store: Store, job: Job, ids: Collection[int] | None) -> Iterator[None]:
+def waiting_inside(store: Store, job: Job) -> Iterator[None]:
     """Meanwhile its cards count as named, or a large job that waits for them would keep the others off."""
-    holds = [c for c in read_claims() if c.party == store.party and c.pid == pid_of(job.process)]
-    _refuse_deadlock(store, job, ids, holds)
     # A token share, so that a shared card is no fuller than it was.
-    named = [PostedClaim(replace(hold, named=True, memory=min(hold.memory, 1))) for hold in holds]
+    named = [
+        PostedClaim(replace(hold, named=True, memory=min(hold.memory, 1))) for hold in _holds(store, job)
+    ]
     try:
         yield
     finally:
@@ -56,11 +56,16 @@ def waiting_inside(store: Store, job: Job, ids: Collection[int] | None) -> Itera
             each.withdraw()
 
 
-def _refuse_deadlock(store: Store, job: Job, ids: Collection[int] | None, holds: list[Claim]) -> None:
-    unmet, held = store.unmet(), {card for hold in holds for card in hold.cards}
-    shares = any(hold.memory for hold in holds)
+def refuse_deadlock(store: Store, job: Job, ids: Collection[int]) -> None:
+    """If one of these needs its cards, or comes after it."""
+    unmet, held = store.unmet(), {card for hold in _holds(store, job) for card in hold.cards}
+    shares = Need.parse(job.need).memory
     for other in store.jobs(ids, ["waiting"]):
         need = Need.parse(other.need)
         fits = (shares and need.memory) or sum(slot.card not in held for slot in need.slots) >= need.count
         if not fits or job.id in unmet.get(other.submission, ()):
             raise InputError(f"job {job.id} can't wait for job {other.id}, which can't start before it ends")
+
+
+def _holds(store: Store, job: Job) -> list[Claim]:
+    return [each for each in read_claims() if each.party == store.party and each.pid == pid_of(job.process)]

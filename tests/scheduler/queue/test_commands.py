@@ -161,6 +161,15 @@ def test_a_job_is_refused_to_wait_for_one_that_must_follow_it(queue, options):
     assert "job 1 can't wait for job 2" in queue("logs", 1)
 
 
+def test_so_it_is_for_one_that_is_added_while_it_waits(queue):
+    queue.gated("go", "--devices", 1)
+    waiter = queue.submit(f"{INNER} wait", *ONE)
+    wait_until(lambda: any(claim.named for claim in read_claims()))
+    queue.submit("true", *ONE)
+    queue("wait", waiter, code=1)
+    assert "job 2 can't wait for job 3" in queue("logs", waiter)
+
+
 def test_the_id_of_another_queues_job_is_not_taken_for_ones_own(queue, monkeypatch):
     queue.until(id := queue.gated("go"), "running")
     monkeypatch.setenv("GPUJOBS_JOB_ID", str(id))
