@@ -221,12 +221,14 @@ def test_a_stopped_run_lets_all_of_a_job_save_and_runs_it_again(number):
 def test_a_job_that_ignores_sigterm_is_killed(ending):
     deaf = "trap 'touch told' TERM; echo $$ > pid.new; mv pid.new pid; while :; do sleep 0.01; done"
     grace = "0.2" if ending == "grace" else "1000"
-    process = subprocess.Popen([*GPUJOBS, "run", jobs(deaf), *CPUS, "--grace", grace])
+    process = subprocess.Popen([*GPUJOBS, "run", jobs(deaf), *CPUS, "--grace", grace], stderr=subprocess.PIPE)
     wait_until(Path("pid").exists, process)
     process.send_signal(signal.SIGINT)
     if ending != "grace":
         wait_until(Path("told").exists, process)
+        assert any(b"giving 1 job up to 1000 s to save" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
+    process.communicate()
     assert process.wait() == 130 and eventually(lambda: gone(int(Path("pid").read_text())))
 
 

@@ -1,5 +1,6 @@
 """A pool's worker processes on this machine: started, timed, and replaced when they die."""
 
+import math
 import os
 import signal
 import time
@@ -21,6 +22,7 @@ from gpujobs.scheduler.workers.preload import preload_for
 from gpujobs.scheduler.workers.process import Death, Worker, receive, stop
 from gpujobs.scheduler.workers.startup import CallerState
 from gpujobs.scheduler.workers.termination import INTERVAL, Termination
+from gpujobs.text import counted, note
 
 MOST_STARTS = 3
 MOST_KILLED_STARTS = 10
@@ -28,6 +30,8 @@ MOST_KILLED_STARTS = 10
 BATCH_LIMIT = 0.02
 """Seconds after which a worker gives back the jobs of its batch that it has not started."""
 NOT_BEGUN = -1
+QUIET_SECONDS = 0.5
+"""Stopped jobs that take longer to end get a note, or the wait would pass for a hang."""
 
 
 class _LocalWorker:
@@ -134,12 +138,19 @@ class LocalBackend:
         with self.on_close:
             for worker in workers:
                 worker.terminate()
-            while [worker for worker in workers if worker.termination and not worker.termination.is_over()]:
-                time.sleep(INTERVAL)
+            self._let_save([worker.termination for worker in workers if worker.termination])
             for worker in workers:
                 if worker.busy or not worker.ready:
                     worker.kill()
             stop(worker.process for worker in workers if worker.process)
+
+    def _let_save(self, terminations: list[Termination]) -> None:
+        note_at = time.monotonic() + QUIET_SECONDS
+        while terminations := [each for each in terminations if not each.is_over()]:
+            if time.monotonic() >= note_at:
+                jobs, note_at = counted(len(terminations), "jobs"), math.inf
+                note(f"giving {jobs} up to {self._grace:g} s to save; Ctrl-C kills at once")
+            time.sleep(INTERVAL)
 
     def poll(self, unserved: int = 0, longest: float | None = None) -> list[tuple[int, Event]]:
         workers = list(self._workers.values())
