@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpujobs.grouping import groupby as groupby
     from gpujobs.inference.api import infer as infer
     from gpujobs.inference.api import multi_inference as multi_inference
+    from gpujobs.inference.rows.api import map_batches as map_batches
     from gpujobs.inference.tiling import Points as Points
     from gpujobs.inference.tiling import Tiles as Tiles
     from gpujobs.inference.tiling import Windows as Windows
@@ -42,6 +43,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "errors": ["CollectiveError", "GpujobsError", "InputError", "JobError"],
         "grouping": ["groupby"],
         "inference.api": ["infer", "multi_inference"],
+        "inference.rows.api": ["map_batches"],
         "inference.tiling": ["Points", "Tiles", "Windows"],
         "kernels.model": ["Model"],
         "scheduler.jobs.parallel": ["task_parallel"],

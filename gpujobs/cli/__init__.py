@@ -13,6 +13,7 @@ from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 COMMANDS = {
     "infer": "run a model over volumes",
+    "map": "run a model over texts, pictures or the rows of a table",
     "train": "train a model on a folder of scans and their labels",
     "run": "run shell commands, each on its own GPU",
     "submit": "add a command to this machine's queue, to start when a GPU is free",

@@ -17,6 +17,11 @@ _CAUSES = {
         "getting their data",
         "a faster or prefetching loader would shorten it",
     ),
+    "read rows": (
+        "Reading and preparing rows",
+        "waiting for their next batch",
+        "a quicker prepare, or more workers on each device, would shorten it",
+    ),
     "write": ("Writing the result", "writing", "a faster disk or a smaller result would shorten it"),
     "exchange": (
         "Exchanging gradients",

@@ -132,7 +132,7 @@ class _JobRunner:
             try:
                 if message.script:
                     follow(message.script)
-                self._call = _taking_a_job(function := message.function.unpack(), self._extras)
+                self._call = taking_a_job(function := message.function.unpack(), self._extras)
                 self._shared.give_to(function)
                 if (name := str(getattr(function, "__qualname__", ""))) not in self._checked:
                     self._checked.add(name)
@@ -192,7 +192,7 @@ def _flush_output() -> None:
             stream.flush()
 
 
-def _taking_a_job(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
+def taking_a_job(function: Callable[..., Any], extras: dict[str, Any]) -> Callable[[Any], Any]:
     """Wrap `function` to take one job. It gets the extras that it names, and `state` also by `**kwargs`."""
     parameters: dict[str, inspect.Parameter] = {}
     code = function.__code__ if type(function) is FunctionType and not vars(function) else None

@@ -1,0 +1,183 @@
+"""Rows that the caller has in hand: sequences, arrays, tables, data sets and generators."""
+
+import copy
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks import is_instance
+from gpujobs.scheduler.fingerprints import Fingerprinter
+from gpujobs.scheduler.inputs import stamp
+from gpujobs.scheduler.pickling import dump
+from gpujobs.scheduler.workers.failures import Failure
+
+_HASHED_ROWS, _HASHED_BYTES = 1024, 8 << 20
+
+
+class Unreadable(NamedTuple):
+    """It stands in the place of a row that couldn't be read."""
+
+    reason: str
+    traceback: str = ""
+
+
+class Rows:
+    """A source of rows. Each process asks for ever later ones, but for a second pass."""
+
+    name = "the rows"
+    count: int | None = None
+    in_workers = False
+    """Workers get this object, and read for themselves. Otherwise the caller sends them the rows."""
+    files: tuple[Path, ...] = ()
+    """What a result must not overwrite, and a cluster must see."""
+    lone_column: str | None = None
+    """What a row that is no dict is called in a table."""
+
+    def read(self, start: int, stop: int) -> Any:
+        """A list or an array, which is shorter at the end."""
+        raise NotImplementedError
+
+    def identity(self) -> Any:
+        """Something that changes when any row does. None if only reading them would tell."""
+        digest = hashlib.sha256()
+        step = max(1, min(_HASHED_ROWS, _HASHED_BYTES // max(1, getattr(self.read(0, 1), "nbytes", 0))))
+        for start in range(0, self.count or 0, step):
+            digest.update(digest_of(self.read(start, start + step)))
+        return digest.digest()
+
+    def place(self, index: int) -> str:
+        """How a message names a row."""
+        return f"row {index}"
+
+    def column_types(self) -> Any:
+        """An Arrow schema, if the source has one."""
+
+
+def digest_of(rows: Any) -> bytes:
+    """It covers the files that the rows name, too."""
+    fingerprint = (digest := Fingerprinter([], fixed=False))(rows)
+    if isinstance(rows, np.ndarray) and rows.dtype.kind == "U":
+        digest.texts.update(rows.ravel().tolist())
+    return fingerprint + digest([stamp(text) for text in sorted(digest.texts) if "\n" not in text])
+
+
+class _Sliced(Rows):
+    def __init__(self, rows: Any) -> None:
+        self._rows, self.count = rows, len(rows) if hasattr(rows, "__len__") else rows.shape[0]
+        if isinstance(rows, np.memmap) and rows.filename:
+            self.files = (Path(rows.filename),)
+
+
+class _Sequence(_Sliced):
+    def read(self, start: int, stop: int) -> Any:
+        return list(self._rows[start:stop])
+
+
+class _Array(_Sliced):
+    """Of NumPy, PyTorch, Zarr or h5py."""
+
+    def read(self, start: int, stop: int) -> Any:
+        rows = self._rows[start : min(stop, self.count or 0)]
+        return rows if hasattr(rows, "__dlpack__") else np.asarray(rows)
+
+
+class _Pandas(_Sliced):
+    def read(self, start: int, stop: int) -> Any:
+        rows = self._rows.iloc[start:stop]
+        return rows.to_dict("records") if rows.ndim == 2 else rows.tolist()
+
+
+class _Arrow(_Sliced):
+    def read(self, start: int, stop: int) -> Any:
+        return self._rows.slice(start, stop - start).to_pylist()
+
+    def column_types(self) -> Any:
+        return getattr(self._rows, "schema", None)
+
+
+class _Dataset(_Sliced):
+    """PyTorch's or Hugging Face's. Getting a row may be most of the work, so workers do it."""
+
+    def __init__(self, rows: Any) -> None:
+        super().__init__(rows)
+        with suppress(Exception):  # one that holds an open file can be read only here
+            dump(rows, cloudpickle.Pickler)
+            self.in_workers = True
+
+    def read(self, start: int, stop: int) -> Any:
+        indices = list(range(start, min(stop, self.count or 0)))
+        if several := getattr(self._rows, "__getitems__", None):
+            with suppress(Exception):  # which of them it was shows below
+                if isinstance(rows := several(indices), list) and len(rows) == len(indices):
+                    return rows
+        return [*map(self._row, indices)]
+
+    def _row(self, index: int) -> Any:
+        try:
+            return self._rows[index]
+        except Exception as error:
+            return Unreadable((failure := Failure.of(error)).reason, failure.traceback)
+
+    def identity(self) -> Any:
+        """Hugging Face keeps a hash of the data and of all that was done to it."""
+        if is_instance(self._rows, "datasets.Dataset"):
+            return self._rows._fingerprint, self._rows.format, self._rows.cache_files
+        return self._rows
+
+
+class _Stream(Rows):
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self._rows: Iterator[Any] = iter(rows)
+        self._ahead: list[Any] = []
+        self._first = 0
+
+    def read(self, start: int, stop: int) -> Any:
+        """The last rows stay, since the sample and the first job begin at the same one."""
+        del self._ahead[: start - self._first]
+        self._first = start
+        # A generator may fill the same array or dict again, so each row is copied when it comes.
+        more = islice(self._rows, max(0, stop - start - len(self._ahead)))
+        self._ahead += map(_snapshot, more)
+        return self._ahead[: stop - start]
+
+    def identity(self) -> Any:
+        return None
+
+
+def _snapshot(row: Any) -> Any:
+    return row if type(row) in (str, int, float, bytes) else copy.deepcopy(row)
+
+
+def rows_in_hand(rows: Any) -> Rows:
+    if is_instance(rows, "pandas.DataFrame", "pandas.Series"):
+        return _Pandas(rows)
+    if hasattr(rows, "to_pylist") and hasattr(rows, "slice"):
+        return _Arrow(rows)
+    if isinstance(rows, Mapping):
+        first = repr(next(iter(rows), "name"))
+        raise InputError(f"rows can't be a dict; give one of its values, as in rows[{first}], or a table")
+    if isinstance(rows, Set | bytes):
+        raise InputError(f"rows can't be a {type(rows).__name__}; give a list, whose order is the result's")
+    if hasattr(rows, "dtype") and hasattr(rows, "shape"):
+        if not rows.shape:
+            raise InputError("an array of rows needs at least one axis")
+        return _Array(rows)
+    if type(rows) in (list, tuple, range):
+        return _Sequence(rows)
+    streams = is_instance(rows, "torch.utils.data.IterableDataset", "datasets.IterableDataset")
+    if hasattr(rows, "__len__") and hasattr(rows, "__getitem__") and not streams:
+        return _Dataset(rows)
+    if is_instance(rows, "torch.utils.data.DataLoader"):
+        raise InputError("a DataLoader gives batches, not rows; give its .dataset, and collate in prepare=")
+    if not isinstance(rows, Iterable):
+        raise InputError(
+            f"rows must be a sequence, a data set, a generator or a path, not {type(rows).__name__}"
+        )
+    return _Stream(rows)

@@ -1,0 +1,121 @@
+"""`gpujobs map` against the libraries' own `encode` and pipelines, with tiny random models."""
+
+import json
+import random
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose
+from PIL import Image
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from gpujobs import map_batches
+from gpujobs.cli import main
+
+WORDS = [*"abcdefghij"]
+TEXTS = ["", " a ", *(" ".join(random.Random(n).choices(WORDS, k=n % 41)) for n in range(600))]
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def run(*args):
+    return main(["map", *map(str, args), "--devices", "cpu", "-q"])
+
+
+def bert(kind, **settings):
+    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=24).save_pretrained("model")
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=15, initializer_range=0.5, **TINY, **settings)
+    getattr(transformers, kind)(config).save_pretrained("model")
+
+
+@pytest.fixture(autouse=True)
+def corpus():
+    pd.DataFrame({"id": range(len(TEXTS)), "text": TEXTS, "other": TEXTS[::-1]}).to_parquet("t.parquet")
+
+
+def test_embeddings_are_those_of_encode_and_follow_a_change_of_the_model(capsys):
+    bert("BertModel")
+    model = SentenceTransformer("model", prompts={"q": "a b "}, default_prompt_name="q", truncate_dim=9)
+    model.save("saved")
+    assert run("t.parquet", "--model", "saved", "-o", "x.npy") == 0
+    assert_allclose(np.load("x.npy"), SentenceTransformer("saved").encode(TEXTS), atol=1e-5)
+    assert run("t.parquet", "--model", "saved", "-o", "x.npy") == 0
+    assert "finished already" in capsys.readouterr().err
+    with torch.no_grad():
+        next(model.parameters())[14] += torch.arange(16)
+    model.save("saved")
+    assert run("t.parquet", "--model", "saved", "-o", "x.npy") == 0
+    assert_allclose(np.load("x.npy"), SentenceTransformer("saved").encode(TEXTS), atol=1e-5)
+
+
+def test_a_plain_model_over_a_folder_of_texts():
+    bert("BertForMaskedLM")
+    Path("d").mkdir()
+    for n, text in enumerate(TEXTS[:20]):
+        Path(f"d/{n:02}.txt").write_text(f"{text}\nb")
+    assert run("d", "--model", "model", "--prompt", "c ", "-o", "x.parquet") == 0
+    table, expected = (
+        pd.read_parquet("x.parquet"),
+        SentenceTransformer("model").encode([f"c {t}\nb" for t in TEXTS[:20]]),
+    )
+    assert table.path[3] == "d/03.txt"
+    assert_allclose(np.stack(table.embedding), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
+def test_class_scores_are_the_pipelines(problem):
+    bert("BertForSequenceClassification", id2label=dict(enumerate("xyz")), problem_type=problem)
+    assert run("t.parquet", "--model", "model", "--keep", "id", "-o", "x.jsonl") == 0
+    pipeline = transformers.pipeline("text-classification", "model", top_k=None, truncation=True)
+    for n, (line, right) in enumerate(
+        zip(Path("x.jsonl").read_text().splitlines(), pipeline(TEXTS), strict=True)
+    ):
+        row, scores = json.loads(line), {each["label"]: each["score"] for each in right}
+        assert (row["id"], row["prediction"]) == (n, right[0]["label"])
+        assert_allclose(row["scores"], [scores[label] for label in "xyz"], atol=1e-5)
+
+
+def test_pairs_are_scored_as_by_a_cross_encoder():
+    bert("BertForSequenceClassification", num_labels=1)
+    CrossEncoder("model").save("saved")
+    assert run("t.parquet", "--model", "saved", "--column", "text", "other", "-o", "x.npy") == 0
+    expected = CrossEncoder("saved").predict([*zip(TEXTS, TEXTS[::-1], strict=True)])
+    assert_allclose(np.load("x.npy")[:, 0], expected, atol=1e-5)
+
+
+def test_pictures_are_classified_as_by_the_pipeline(capsys):
+    config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=3, initializer_range=0.5, **TINY)
+    transformers.ViTForImageClassification(config).save_pretrained("model")
+    transformers.ViTImageProcessor(size=16).save_pretrained("model")
+    Path("d").mkdir()
+    for n in range(20):
+        Image.fromarray(np.random.default_rng(n).integers(0, 256, (20 + n, 30, 3), np.uint8)).save(
+            f"d/{n:02}.jpg"
+        )
+    assert run("d", "--model", "model", "-o", "x.npy") == 0
+    right = transformers.pipeline("image-classification", "model")([f"d/{n:02}.jpg" for n in range(20)])
+    expected = [[each["score"] for each in sorted(row, key=lambda each: each["label"])] for row in right]
+    assert_allclose(np.load("x.npy"), expected, atol=1e-5)
+    assert (
+        run("t.parquet", "--model", "model", "-o", "y.npy") == 2
+        and "takes no texts" in capsys.readouterr().err
+    )
+
+
+def test_data_sets_and_data_frames_are_rows():
+    frame = pd.read_parquet("t.parquet")[::-1]
+    table = datasets.Dataset.from_pandas(frame, preserve_index=False)
+
+    def f(batch):
+        return np.array([row["id"] for row in batch])
+
+    for rows in (frame, table, table.with_format("numpy"), table.to_iterable_dataset()):
+        assert map_batches(f, rows, ["cpu"], run_dir="run").tolist() == frame.id.tolist()
+    for rows in (table.shuffle(0), table.select(range(5)), table.map(lambda row: {"id": row["id"] % 500})):
+        assert map_batches(f, rows, ["cpu"], run_dir="run").tolist() == list(rows["id"])
