@@ -96,6 +96,9 @@ def test_pictures_named_in_a_table_and_rows_of_numbers(net, paths):
     np.save("a.npy", numbers := np.random.default_rng(0).random((20, 3, 8, 8)))
     assert run("a.npy", "--model", "net.py:build", "-o", "x.npy") == 0
     assert_allclose(np.load("x.npy"), net(torch.tensor(numbers).float()).detach(), atol=1e-5)
+    Path("net.py").write_text("build = lambda: lambda x: x.sum((1, 2, 3))")
+    assert run("a.npy", "--model", "net.py:build", "-o", "x.npy") == 0
+    assert_allclose(np.load("x.npy"), numbers.sum((1, 2, 3)), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from argparse import Namespace
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
 from gpujobs.kernels.sources.resolve import source_for
 from gpujobs.log.files import atomic
+from gpujobs.scheduler.inputs import with_imports
 from gpujobs.text import listed, note
 
 TEXT_SIZES = (32, 1024), (256, 32768)
@@ -52,6 +53,7 @@ def map_files(args: Namespace) -> Finished:
         args.batch_size,
         keep=keep,
         default_sizes=TEXT_SIZES if options.takes == "texts" else PICTURE_SIZES,
+        key=_key(options, source),
     )
     check_out(out, task)
     run = RunOptions(
@@ -73,6 +75,15 @@ def map_files(args: Namespace) -> Finished:
             hidden.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in rows.paths))
         note(f"{listing.name} names the file of each row")
     return finished
+
+
+def _key(options: ModelOptions, source: ModelSource | None) -> dict[str, Any]:
+    """Files that it names count by their stamps. An option counts only while it is set."""
+    values = {**asdict(options), **asdict(options.steps), "steps": None, "trust_code": None}
+    if source:
+        home = str(source.source).rpartition(":")[0]
+        values["files"] = [*map(str, source.files), *with_imports([home] * home.endswith(".py"), ["."])]
+    return {name: value for name, value in values.items() if value}
 
 
 def _network_file(args: Namespace) -> ModelSource | None:

@@ -70,9 +70,12 @@ class KeptWork(ExitStack):
         """A stream is known only as it comes, so each part has a digest of its rows."""
         with ExitStack() as stack:
             records = stack.enter_context(open_result_file(run))
-            self._store = ResultStore(records, NamedFiles(run.path), task.f, task.setup, task.seed, True)
+            f, setup, *others = (
+                (None, None, task.key) if task.key else (task.f, task.setup, task.prepare, task.sort_by)
+            )
+            self._store = ResultStore(records, NamedFiles(run.path), f, setup, task.seed, True)
             stack.callback(self._store.close)
-            job = (task.prepare, task.sort_by, task.keep, task.batch_size, task.batch_length, identity)
+            job = (*others, task.keep, task.batch_size, task.batch_length, identity)
             list(self._store.unfinished([job], self._found))
             self._file = stack.enter_context(open(run.path / PARTS, "a+b"))
             self.push(stack.pop_all())

@@ -51,6 +51,8 @@ class Task:
     seed: int | None = None
     default_sizes: tuple[tuple[int, float | None], ...] = ((BATCH_SIZE, None),) * 2
     """The batch size and length on CPUs, and on GPUs."""
+    key: Any = None
+    """Plain values that stand for the functions where those are ours, so that an upgrade restarts no run."""
 
     def __post_init__(self) -> None:
         check_function("f", self.f)
