@@ -14,6 +14,8 @@ EXAMPLES = {
     "training.py": ("torch", [], (0.9, 1)),
     "membranes.py": ("chainer", ["--epochs", "1"], (0.8, 1)),
 }
+IN_HUB = {"embeddings.py", "lora.py"}
+"""These need the Hugging Face libraries, and run in tests/hub."""
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def last_figure(monkeypatch, capfd):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in (ROOT / "examples").glob("*.py")} - IN_HUB))
 def test_example(name, last_figure):
     _, arguments, (low, high) = EXAMPLES[name]
     assert low <= last_figure(name, *arguments) <= high

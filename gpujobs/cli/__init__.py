@@ -29,7 +29,11 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    runs_commands = False
+
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and self.runs_commands:
+            message += "; a command to run goes after --"
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
@@ -53,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="gpujobs", description="Put all your GPUs to work with one command.")
+    parser.runs_commands = argv[:1] in (["submit"], ["run"])
     parser.add_argument("--version", action="version", version=f"gpujobs {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

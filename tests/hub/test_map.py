@@ -2,6 +2,8 @@
 
 import json
 import random
+import runpy
+import sys
 from pathlib import Path
 
 import datasets
@@ -16,6 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from gpujobs import map_batches
 from gpujobs.cli import main
+from tests.support import ROOT
 
 WORDS = [*"abcdefghij"]
 TEXTS = ["", " a ", *(" ".join(random.Random(n).choices(WORDS, k=n % 41)) for n in range(600))]
@@ -106,6 +109,16 @@ def test_pictures_are_classified_as_by_the_pipeline(capsys):
         run("t.parquet", "--model", "model", "-o", "y.npy") == 2
         and "takes no texts" in capsys.readouterr().err
     )
+
+
+def test_the_example_finds_the_nearest_text(monkeypatch, capfd):
+    bert("BertModel")
+    pd.DataFrame({"text": ["a b", "How do I leave a loop early?", "c"]}).to_json(
+        "t.jsonl", orient="records", lines=True
+    )
+    monkeypatch.setattr(sys, "argv", ["embeddings.py", "t.jsonl", "model"])
+    runpy.run_path(str(ROOT / "examples" / "embeddings.py"), run_name="__main__")
+    assert capfd.readouterr().out.endswith("early?\nsimilarity 1.00\n")
 
 
 def test_data_sets_and_data_frames_are_rows():

@@ -56,7 +56,7 @@ class _Parts(ResultFile):
 class KeptWork(ExitStack):
     def __init__(self, run: RunDir, task: Task, rows: Rows, threads: int | None, fresh: bool) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._inputs = run, set(rows.files)
         self._sample: Any = None
         """The earlier run's token, and what its first rows gave."""
         stored = run.manifest() or {}
@@ -102,8 +102,9 @@ class KeptWork(ExitStack):
             self.manifest = Manifest(secrets.token_hex(8), layout, threads)
             self._save_manifest()
             value = (self.manifest.token, pieces)
-            record = sample._replace(value=value) if type(sample) is WithFiles else value
-            self._store.save(Outcomes([0], [record], []))
+            # The input has an identity of its own.
+            opened = {p for p in getattr(sample, "paths", ()) if Path(p).absolute() not in self._inputs}
+            self._store.save(Outcomes([0], [WithFiles(value, opened)], []))
         self._parts = _Parts(self._file, ())
         self.ranges = self._parts.ranges()
 

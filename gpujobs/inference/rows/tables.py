@@ -188,6 +188,8 @@ class CsvFile(TableFile):
             raise InputError(f"{self.name} is empty")
         self._header_line, names = top[_header_index([cells for _, cells in top])]
         self.headings = [name.strip() for name in names]
+        # Only the header tells a space that was typed after each separator from one that begins a text.
+        self._dialect["skipinitialspace"] = all(name.startswith(" ") for name in names[1:] or [""])
         if twice := [name for name, count in Counter(self.headings).items() if name and count > 1]:
             raise InputError(f"{self.name}, line {self._header_line}: two columns are called {twice[0]!r}")
         below = (cells for line, cells in self._cells(**self._dialect) if line > self._header_line)

@@ -68,6 +68,7 @@ def test_every_line_of_a_text_file_is_a_row():
         "id,text\n1,a\n2,b\n",
         "id | text\n1|a\n\n2|b",
         "My corpus\n\nid;text\n1;a\n;\n2;b\n",
+        'id, text\n1, "a"\n2, b',
         "sep=,\nid,text\n1,a\n2,b\n",
         "Title,,\nid,text,\n1,a,\n2,b,\n,,\n",
         ",id,text\n0,1,a\n1,2,b\n",

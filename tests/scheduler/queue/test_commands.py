@@ -288,6 +288,7 @@ def test_jobs_outlive_the_terminal(queue):
     ("words", "message"),
     [
         ("submit true", "after --"),
+        ("submit python t.py --lr 1", "after --"),
         ("submit -- no-such-program", "not a program"),
         ("submit --gpus 5 -- true", "needs 5 devices, and only 4"),
         ("submit --gpus 2 --devices 1 1 -- true", "only 1"),
