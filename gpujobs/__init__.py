@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gpujobs.grouping import groupby as groupby
     from gpujobs.inference.api import infer as infer
     from gpujobs.inference.api import multi_inference as multi_inference
+    from gpujobs.inference.objects.api import find_peaks as find_peaks
+    from gpujobs.inference.objects.api import label_objects as label_objects
     from gpujobs.inference.rows.api import map_batches as map_batches
     from gpujobs.inference.tiling import Points as Points
     from gpujobs.inference.tiling import Tiles as Tiles
@@ -43,6 +45,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "errors": ["CollectiveError", "GpujobsError", "InputError", "JobError"],
         "grouping": ["groupby"],
         "inference.api": ["infer", "multi_inference"],
+        "inference.objects.api": ["find_peaks", "label_objects"],
         "inference.rows.api": ["map_batches"],
         "inference.tiling": ["Points", "Tiles", "Windows"],
         "kernels.model": ["Model"],

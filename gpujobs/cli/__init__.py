@@ -13,6 +13,7 @@ from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 COMMANDS = {
     "infer": "run a model over volumes",
+    "objects": "number and measure the objects in a volume, or list its peaks",
     "map": "run a model over texts, pictures or the rows of a table",
     "train": "train a model on a folder of scans and their labels",
     "run": "run shell commands, each on its own GPU",

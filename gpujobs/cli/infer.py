@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from gpujobs.cli import options
+from gpujobs.cli.objects import add_object_options, object_options
 from gpujobs.errors import InputError
 
 
@@ -23,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--mask", metavar="FILE", help="work only where this is not zero")
     group.add_argument("--roi", type=_roi, metavar="A:B,...", help="only this region, such as 0:100,:,50:")
     group.add_argument("--dtype", help="of the result, such as float16")
+    group = parser.add_argument_group("objects in the result")
+    add_object_options(group)
+    group.add_argument("--labels", metavar="FILE", help="a volume with their ids")
 
 
 def _add_model(group: Any) -> None:
@@ -55,6 +59,7 @@ def _add_model(group: Any) -> None:
     )
     group.add_argument("--batch-size", type=int, metavar="N", help="inputs in one call (default: by size)")
     group.add_argument("--on-device", action="store_true", help="give a plain function CuPy arrays on a GPU")
+    group.add_argument("--instances", action="store_true", help="the model numbers the objects of each tile")
     group.add_argument("--output-key", metavar="KEY", help="the one to keep, of several outputs")
     group.add_argument(
         "--crop", nargs="+", type=int, metavar="N", help="voxels that the output loses per side"
@@ -89,6 +94,7 @@ def run(args: argparse.Namespace) -> int:
         args.threads,
         args.fresh,
         stack=args.stack,
+        objects=object_options(args, args.labels).if_wanted(args.instances),
     )
     return 1 if infer_files(_model(args), infer_options, args) else 0
 
@@ -116,6 +122,7 @@ def _model(args: argparse.Namespace) -> Any:
         spacing=args.spacing and " ".join(args.spacing),
         folds=args.folds,
         trust_code=args.trust_code,
+        instances=args.instances,
     )
 
 

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from gpujobs.devices import DeviceList
-from gpujobs.errors import InputError
 from gpujobs.inference.domains import open_domain
 from gpujobs.inference.model_pool import ModelPool
-from gpujobs.inference.options import InferOptions
+from gpujobs.inference.objects.options import ObjectOptions
+from gpujobs.inference.options import InferOptions, as_path
 from gpujobs.inference.tiling import Points, Size, Tiling
 from gpujobs.inference.volume_run import run_volume
 from gpujobs.kernels.sources.resolve import resolve
@@ -39,6 +38,9 @@ def infer(
     stack: bool = False,
     dtype: Any = None,
     fresh: bool = False,
+    table: PathLike | None = None,
+    threshold: float | None = None,
+    min_size: int = 0,
 ) -> Any:
     """Run a model over a volume on all devices. The device list changes the speed, never the answer.
 
@@ -60,18 +62,25 @@ def infer(
         stack: take a folder or a list of 2-D images as the slices of one volume, in the order of their names.
         dtype: of the result. Whole numbers are rounded and clipped.
         fresh: ignore what `run_dir` holds.
+        table: a .csv or .parquet file for the result's objects. For it, `threshold` and `min_size` are as
+            in `label_objects`. The latter also applies to a model that numbers objects.
 
     Returns:
         `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
         position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
     """
-    options = InferOptions(tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh, stack=stack)
     resolved = resolve(model, fingerprint=run_dir is not None)
+    objects = ObjectOptions(threshold, min_size=min_size, table=as_path("table", table)).if_wanted(
+        resolved.options.instances
+    )
+    options = InferOptions(
+        tiling, axes, dataset, mask, roi, dtype, batch_size, threads, fresh, stack=stack, objects=objects
+    )
     domain = open_domain(volume, options, resolved)
     with (
         exit_on_sigterm(),
         ModelPool(resolved, device_list, cluster, options.threads) as pool,
-        run_volume(pool, domain, _path("out", out), _path("run_dir", run_dir), progress) as results,
+        run_volume(pool, domain, as_path("out", out), as_path("run_dir", run_dir), progress) as results,
     ):
         return results.value()
 
@@ -95,9 +104,3 @@ def multi_inference(
     )
     predictions = infer(img, checkpoint, device_list, tiling=Points(pos, patch), **options)
     return predictions, read_positions(pos, img).voxels if isinstance(pos, str | os.PathLike) else pos
-
-
-def _path(name: str, given: Any) -> Path | None:
-    if given is not None and not isinstance(given, str | os.PathLike):
-        raise InputError(f"{name} must be a path, not a {type(given).__name__}")
-    return None if given is None else Path(given).expanduser().absolute()

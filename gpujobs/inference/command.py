@@ -9,9 +9,13 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.inference.domains import open_domain
 from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.objects.options import ObjectOptions
+from gpujobs.inference.objects.table_file import TABLE, check_table_path, write_table
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.output_paths import OutputPaths
 from gpujobs.inference.tiling import Points
@@ -22,6 +26,7 @@ from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel, resolve
 from gpujobs.loaders.positions import read_table
 from gpujobs.loaders.volumes import open_volume, split_name
+from gpujobs.loaders.volumes.destination import refuse_overwriting
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
@@ -51,11 +56,30 @@ def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
         options = replace(options, tiling=replace(options.tiling, positions=read_table(table)))
     resolved = resolve(model, fingerprint=not args.dry_run)
     with ModelPool(resolved, args.devices, args.cluster, options.threads) as pool:
-        infer_one = partial(_infer_one, pool, paths, options, args)
-        if paths.several:
-            return _infer_several(pool, paths, args, infer_one)
-        infer_one(paths.sources[0])
-        return 0
+        if not paths.several:
+            _infer_one(pool, paths, options, args, paths.sources[0])
+            return 0
+        objects = options.objects
+        options = replace(options, objects=objects and _for_each_volume(objects, paths))
+        failed = _infer_several(pool, paths, args, partial(_infer_one, pool, paths, options, args))
+    if objects and objects.table and not (failed or args.dry_run):
+        _join_tables(objects.table, paths)
+    return failed
+
+
+def _for_each_volume(objects: ObjectOptions, paths: OutputPaths) -> ObjectOptions:
+    if objects.labels:
+        raise InputError("--labels names one file; for several volumes, run gpujobs objects on each result")
+    if objects.table:
+        refuse_overwriting(objects.table, paths.inputs)
+        check_table_path(objects.table)
+    return replace(objects, table=None)
+
+
+def _join_tables(path: Path, paths: OutputPaths) -> None:
+    """Each volume's table lies in its run directory."""
+    write_table(path, {str(source): np.load(paths.of(source)[1] / TABLE, "r") for source in paths.sources})
+    _print([_as_typed(path)])
 
 
 def _each(*values: Any) -> list[Any]:
@@ -100,6 +124,7 @@ def _infer_one(
 ) -> None:
     domain = open_domain(paths.to_open(source), options, pool.model, among_many=paths.several)
     out, run_dir = paths.of(source)
+    table = options.objects and options.objects.table
     if args.dry_run:
         if args.out is None or paths.folder:  # a new folder will be on its parent's disk
             out = next(folder for folder in out.parents if folder.exists()) / f"planned{split_name(out)[1]}"
@@ -109,7 +134,9 @@ def _infer_one(
     if paths.folder:
         paths.folder.mkdir(parents=True, exist_ok=True)
     with run_volume(pool, domain, out, run_dir, not (args.quiet or paths.several)) as results:
-        _print(map(_as_typed, results.paths))
+        _print(
+            map(_as_typed, filter(None, [*results.paths, options.objects and options.objects.labels, table]))
+        )
 
 
 def _infer_several(

@@ -1,6 +1,8 @@
 """The options that all volumes of one call share, checked before any file is opened."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ class InferOptions(Keyed):
     stack: bool = field(default=False, kw_only=True)
     inputs: frozenset[str] = field(default=frozenset(), repr=False)
     """The real paths of other files that the command reads."""
+    objects: Any = field(default=None, repr=False)
+    """The `ObjectOptions`, if the result is to be searched for objects."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiling, Tiling | None):
@@ -34,11 +38,21 @@ class InferOptions(Keyed):
             raise InputError(
                 "every position gets its row, so a mask or roi has no meaning; filter the positions"
             )
+        if isinstance(self.tiling, Points) and self.objects:
+            raise InputError(
+                "objects are found in a map, and positions give a table already; write that with -o"
+            )
         for name in ("batch_size", "threads"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         if self.dtype is not None:
             object.__setattr__(self, "dtype", _dtype(self.dtype))
+
+
+def as_path(name: str, given: Any) -> Path | None:
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise InputError(f"{name} must be a path, not a {type(given).__name__}")
+    return None if given is None else Path(given).expanduser().absolute()
 
 
 def _dtype(given: Any) -> str:

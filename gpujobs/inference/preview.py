@@ -3,6 +3,7 @@
 import colorsys
 import struct
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,24 @@ def write_preview(path: str | Path, volume: Volume, result: Any, spec: ResultSpe
     _save(Path(path), volume, spec.shape, planes, rows)
 
 
+def write_outlines_preview(path: Path, volume: Volume, labels_in: Callable[[Box], np.ndarray]) -> None:
+    """The volume's central planes, its objects in colours, and their outlines on it."""
+    planes, rows = _planes(volume, volume.shape), []
+    images = _photos([_flat(volume.read(index), *axes) for index, axes in planes])
+    lengths = np.multiply(volume.shape, volume.spacing or 1.0)
+    for image, (index, axes) in zip(images, planes, strict=True):
+        # Outlines are drawn on the picture's own pixels, so that they are thin and unbroken at any scale.
+        image, labels = (
+            _fitted(each, lengths[list(axes)], PANEL)
+            for each in (image, _flat(labels_in(index)[None], *axes)[0])
+        )
+        padded, ((colour, _),) = np.pad(labels, 1, "edge"), _coloured([labels[None]])
+        beside = (padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:])
+        outline = (labels != 0) & np.any([each != labels for each in beside], axis=0)
+        rows.append([image, colour, np.where(outline[..., None], colour, image)])
+    _save(path, volume, volume.shape, planes, rows, PANEL)
+
+
 def write_positions_preview(path: str | Path, volume: Volume, voxels: np.ndarray) -> None:
     """The volume's central planes, each beside a copy on which `voxels` are marked."""
     planes = _planes(volume, volume.shape)
@@ -42,10 +61,17 @@ def write_positions_preview(path: str | Path, volume: Volume, voxels: np.ndarray
     _save(Path(path), volume, volume.shape, planes, rows)
 
 
-def _save(path: Path, volume: Volume, shape: tuple[int, ...], planes: list[Plane], rows: list[Any]) -> None:
+def _save(
+    path: Path,
+    volume: Volume,
+    shape: tuple[int, ...],
+    planes: list[Plane],
+    rows: list[Any],
+    least: int = SMALL_PANEL,
+) -> None:
     lengths = np.multiply(shape, volume.spacing or 1.0)
     # The time goes into compressing pixels, so a small scan is enlarged no more than the eye needs.
-    side = min(PANEL, max(SMALL_PANEL, *shape))
+    side = min(PANEL, max(least, *shape))
     for row, (_, axes) in zip(rows, planes, strict=True):
         row[:] = [_resized(panel, lengths[list(axes)], side)[:: _vertical(volume, axes[0])] for panel in row]
     with atomic(path) as partial:
@@ -127,9 +153,12 @@ def _marked(image: np.ndarray, voxels: np.ndarray, index: Box, down: int, across
 
 
 def _resized(panel: np.ndarray, size: np.ndarray, side: int) -> np.ndarray:
-    pixels = np.rint(panel).astype(np.uint8)
+    return _fitted(np.rint(panel).astype(np.uint8), size, side)
+
+
+def _fitted(panel: np.ndarray, size: np.ndarray, side: int) -> np.ndarray:
     height, width = np.maximum(np.rint(size / size.max() * side), 8).astype(int)
-    pixels = pixels.take(np.arange(width) * panel.shape[1] // width, axis=1)
+    pixels = panel.take(np.arange(width) * panel.shape[1] // width, axis=1)
     return pixels.take(np.arange(height) * panel.shape[0] // height, axis=0)
 
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains import Domain
@@ -13,10 +14,11 @@ from gpujobs.inference.manifest import KIND, Manifest
 from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.resource_estimate import ResourceEstimate
-from gpujobs.inference.results import Results, check_destination
+from gpujobs.inference.results import check_destination
 from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import ComputeBlocks
 from gpujobs.inference.stages.result_files import (
+    BuildPyramid,
     CreateResults,
     DrawPreview,
     FillBackground,
@@ -28,10 +30,11 @@ from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.inference.tiling import Points
 from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.orientation import orientation_of
+from gpujobs.loaders.volumes.volume import check_stores, store_stamps
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
-from gpujobs.log.stored import folder_stamp
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
@@ -40,6 +43,7 @@ STAGES = (
     GatherStatistics,
     ComputeBlocks,
     FillBackground,
+    BuildPyramid,
     DrawPreview,
     SyncResults,
     RenameResults,
@@ -51,10 +55,17 @@ _AGAIN = "--fresh (fresh=True) starts over"
 @contextmanager
 def run_volume(
     pool: ModelPool, domain: Domain, out: Path | None, run_path: Path | None, show: bool | None
-) -> Iterator[Results]:
+) -> Iterator[Any]:
     """Yield the finished results. Those that the caller gets in memory must be read before leaving."""
+    if pool.model.options.instances:
+        from gpujobs.inference.objects.stage import run_instances
+
+        with run_instances(pool, domain, out, run_path, show) as numbered:
+            yield numbered
+        return
     with _open_run_dir(pool, domain, out, run_path) as run_dir, OutputLocks() as locks:
-        locks.take(out)
+        objects = domain.options.objects
+        locks.take(out, objects and objects.table, objects and objects.labels)
         stores = _store_stamps(domain, run_dir)
         run, stages = _continued_or_new(pool, domain, out, run_dir)
         locks.take(*run.results.paths if out else ())  # a model with several outputs has a file for each
@@ -77,13 +88,13 @@ def _open_run_dir(pool: ModelPool, domain: Domain, out: Path | None, path: Path 
             check_destination(out, domain)
         if path is None:
             # Scratch goes beside the result, where there is room and a cluster can see it.
-            beside = out.parent if out else Path.cwd() if pool.cluster is not None else None
+            beside = folder_beside(out) if out else Path.cwd() if pool.cluster is not None else None
             run_dir = RunDir(stack.enter_context(temporary_folder(beside)), KIND, temporary=True)
         else:
             run_dir = stack.enter_context(open_run(path, KIND))
         if out is not None and out.parent == path:  # whose folder exists only now
             check_destination(out, domain)
-        pool.start([*(volume.path for volume in domain.volumes), run_dir.path, out and out.parent])
+        pool.start([*(volume.path for volume in domain.volumes), run_dir.path, out and folder_beside(out)])
         yield run_dir
 
 
@@ -97,15 +108,25 @@ def _continued_or_new(
         fingerprint = hashlib.sha256(repr((parts, out and os.path.realpath(out))).encode()).hexdigest()
     earlier = Manifest.read(run_dir)
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
-        run = VolumeRun(pool, domain, out, run_dir, earlier, STAGES)
+        run = VolumeRun(pool, domain, out, run_dir, earlier, _stages(domain))
         done = [index for index, stage in enumerate(run.stages) if stage.is_done()]
         intact = done and run.stages[done[-1]].is_intact(run) and run.stage(ComputeBlocks).is_as_left(run)
         if intact and _same_model(pool, domain, earlier):
             return run, run.stages[done[-1] + 1 :]
     layout, profile = domain.choose_layout(pool)
-    run = VolumeRun(pool, domain, out, run_dir, Manifest(fingerprint, layout, profile.reference), STAGES)
+    run = VolumeRun(
+        pool, domain, out, run_dir, Manifest(fingerprint, layout, profile.reference), _stages(domain)
+    )
     run.superseded = earlier
     return run, run.stages
+
+
+def _stages(domain: Domain) -> tuple[type[Stage], ...]:
+    if domain.options.objects is None:
+        return STAGES
+    from gpujobs.inference.objects.stage import FindObjects  # which imports SciPy
+
+    return (*STAGES, FindObjects)
 
 
 def _may_continue(domain: Domain, earlier: Manifest) -> bool:
@@ -123,16 +144,17 @@ def _same_model(pool: ModelPool, domain: Domain, earlier: Manifest) -> bool:
 
 
 def _store_stamps(domain: Domain, run_dir: RunDir) -> dict[Path, str]:
-    """A file is checked at each read. A store takes a `stat` a chunk, too much for a quick look."""
+    """They take a `stat` a chunk, which is too much for a quick look."""
     if run_dir.temporary and (domain.options.roi is not None or isinstance(domain.options.tiling, Points)):
         return {}
-    paths = (getattr(volume.source, "path", None) for volume in domain.volumes)
-    return {path: folder_stamp(path)[0] for path in paths if path and path.is_dir()}
+    return store_stamps(domain.volumes)
 
 
 def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: dict[Path, str]) -> None:
-    name, total, workers = run.domain.volume.name, run.plan.count, run.pool.worker_labels()
-    reused = total - sum(stage.prepare(run) for stage in stages)
+    name, workers = run.domain.volume.name, run.pool.worker_labels()
+    left = sum(stage.prepare(run) for stage in stages)
+    total = run.plan.count + sum(stage.blocks() for stage in stages)
+    reused = total - left
     if reused:
         note(f"{name}: {reused:,} of {total:,} blocks are reused; {_AGAIN}")
     if show:
@@ -145,18 +167,15 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
         try:
             for stage in stages:
                 stage.run(run)
-                for path, stamp in stores.items() if isinstance(stage, ComputeBlocks) else ():
-                    if folder_stamp(path)[0] != stamp:
-                        raise InputError(
-                            f"{path} changed while it was being read: run again when it is complete"
-                        )
+                check_stores(stores if isinstance(stage, ComputeBlocks) else {})
                 run.save()
         except SeamError as error:
             remove_attempt(run.run_dir, run.manifest)
             raise InputError(*error.args) from None
         except InputError:
             # Finished blocks stay, since the cause may pass: a file server that was away, say.
-            if stages is run.stages and not any(run.stage(ComputeBlocks).progress(run)[:2]):
+            has_ended = run.stage(RenameResults).is_done()
+            if stages is run.stages and not (has_ended or any(run.stage(ComputeBlocks).progress(run)[:2])):
                 remove_attempt(run.run_dir, run.manifest)
             raise
         except JobError as error:
@@ -194,6 +213,8 @@ def _facts(run: VolumeRun) -> dict[str, str]:
 @contextmanager
 def dry_run(pool: ModelPool, domain: Domain, out: Path) -> Iterator[list[str]]:
     """Yield lines on the plan and its needs, and then refuse it if a run would."""
+    if pool.model.options.instances:
+        raise InputError("--dry-run has no plan for a model that numbers objects (instances)")
     with _open_run_dir(pool, domain, out, None) as run_dir:
         run, _ = _continued_or_new(pool, domain, out, run_dir)
         estimate = ResourceEstimate(run)

@@ -45,6 +45,7 @@ class Model(Keyed):
             The scan is resampled to that. The result lies on the scan's own grid.
         folds: those of an nnU-Net folder to use. The default is all that it has.
         trust_code: allow a package's own code to run.
+        instances: the model gives object ids for its tile, which are matched across seams and never blended.
 
     `normalize`, `activation`, `orientation`, `spacing`, `tta`, `mirror_axes` and `output` default to what a
     model's folder says. `"none"` turns the first four off.
@@ -72,13 +73,14 @@ class Model(Keyed):
     spacing: Any = None
     folds: Any = None
     trust_code: bool = field(default=False, repr=False)
+    instances: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.source, Model):
             raise InputError("a Model's source can't be another Model; give the options to one Model")
         _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
         _choose("precision", self.precision, PRECISIONS)
-        for name in ("compile", "cuda_graphs", "trust_code"):
+        for name in ("compile", "cuda_graphs", "trust_code", "instances"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}")
         if self.normalize is not None:

@@ -46,7 +46,7 @@ class Tracker:
         show: bool | None = None,
     ) -> None:
         self._run = None if run is None or run.temporary else run
-        self._label, self._unit, self._show = label, unit, bool(show)
+        self._label, self._unit, self.show = label, unit, bool(show)
         self.total, self.done, self.failed = total, int(done), 0
         self._detail, self._started = "", time.time()
         self._opened = min(self._started, run.opened) if run else self._started
@@ -99,7 +99,7 @@ class Tracker:
             self._over.set()
             self._writer.join()
             self._record_end(self._events, error)
-        if self._show and error is None:
+        if self.show and error is None:
             print(self.summary(), file=sys.stderr, flush=True)
 
     def work(self, worker: str, count: int, start: float, end: float, **seconds: float) -> None:

@@ -46,6 +46,10 @@ class Stage(ABC):
         """Refuse what can't work, before any stage changes a file. Returns the blocks left to compute."""
         return 0
 
+    def blocks(self) -> int:
+        """Those that it counts beyond the plan's, once it is prepared."""
+        return 0
+
     @abstractmethod
     def run(self, run: "VolumeRun") -> None:
         """Do the work, and set the fields. They are saved afterwards."""
@@ -55,23 +59,23 @@ class Reporter:
     """Passes what jobs did to a volume's tracker, and to that of all volumes if there is one."""
 
     def __init__(self, tracker: Tracker, overall: Tracker | None) -> None:
-        self._tracker, self._overall = tracker, overall
+        self.tracker, self._overall = tracker, overall
         self._noted: set[str] = set()
         self._last_worker = ""
 
     def credit(self, done: Done, blocks: int, seconds: dict[str, float]) -> None:
         self._last_worker = done.worker
-        self._tracker.work(done.worker, blocks, done.start, done.end, **seconds)
+        self.tracker.work(done.worker, blocks, done.start, done.end, **seconds)
         if self._overall:
             self._overall.work(done.worker, 0, done.start, done.end, **seconds)
 
     def blocks(self, done: Done, count: int) -> None:
         self.credit(done, count, done.value.seconds)
-        self._tracker.advance(count)
+        self.tracker.advance(count)
         for text in done.value.notes:
             if text not in self._noted:
                 self._noted.add(text)
-                self._tracker.note(text)
+                self.tracker.note(text)
 
     def volume_done(self) -> None:
         """Among all volumes, it counts for the worker that ended it."""

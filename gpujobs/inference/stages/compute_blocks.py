@@ -15,7 +15,7 @@ from pathlib import Path
 from gpujobs.inference.dispatch import BlockDispatcher
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.inference.stages.statistics import GatherStatistics
+from gpujobs.inference.stages.statistics import GatherStatistics, ToMeasure
 from gpujobs.log.files import read_json, sync, write_json
 from gpujobs.log.stored import folder_stamp
 
@@ -62,7 +62,8 @@ class ComputeBlocks(Stage):
         run.save()
         with ThreadPoolExecutor(1, "gpujobs-sync") as background:
             try:
-                with closing(self._dispatcher.run(run.stage(GatherStatistics).for_jobs(run))) as joins:
+                scalings = run.stage(GatherStatistics).scalings_of(ToMeasure.of(run))
+                with closing(self._dispatcher.run(scalings)) as joins:
                     self._record(run, joins, background)
             except BaseException:
                 self._dispatcher.halt()

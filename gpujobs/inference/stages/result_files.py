@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.loaders.volumes import Writer
 from gpujobs.loaders.volumes.boxes import extent
 from gpujobs.loaders.volumes.resampling import pieces
 from gpujobs.log.files import PARTIAL_SUFFIX
@@ -48,6 +50,24 @@ class FillBackground(Stage):
                     values = np.zeros((spec.channels or 1, *extent(piece)), writer.dtype)
                     values[0] = 1
                     writer.write(piece, values, time)
+
+
+class BuildPyramid(Stage):
+    """The smaller levels of an OME-Zarr result."""
+
+    def run(self, run: VolumeRun) -> None:
+        def on_workers(function: Callable[..., None], jobs: Iterable[tuple[Any, ...]]) -> None:
+            for done in run.pool.in_order(function, jobs):
+                run.reporter.credit(done, 0, {"write": done.end - done.start})
+
+        for writer in run.results.writers:
+            build_pyramid(writer, on_workers)
+
+
+def build_pyramid(writer: Writer, on_workers: Callable[[Any, Iterable[tuple[Any, ...]]], object]) -> None:
+    """Each level is made from the one before, so `on_workers` must return only when its jobs have ended."""
+    for level, boxes in enumerate(writer.create_levels(), 1):
+        on_workers(writer.downsample, ((level, box) for box in boxes))
 
 
 class DrawPreview(Stage):

@@ -10,9 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.loaders.volumes import Volume, normalize
 from gpujobs.loaders.volumes.body import body_of
+from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.step_scaling import StepScaling
@@ -22,6 +24,28 @@ from gpujobs.log.stored import read_record
 
 _MOST_ROWS_SENT = 64
 """A table for more slices lies in a file, and doesn't travel with every job."""
+
+
+@dataclass(frozen=True)
+class ToMeasure:
+    """A volume that a model is to get through `resampler`, and the workers that can measure it."""
+
+    volume: Volume
+    method: Any
+    resampler: Any
+    scratch: Path
+    in_order: Callable[[Callable[..., Any], Iterable[tuple[Any, ...]]], Iterator[Any]]
+
+    @classmethod
+    def of(cls, run: VolumeRun) -> Self:
+        method = run.pool.model.options.normalize
+        return cls(run.context.volume, method, run.grid.forward, run.scratch, partial(_in_order, run))
+
+    @classmethod
+    def plain(cls, volume: Volume, pool: ModelPool, scratch: Path) -> Self:
+        """On its own grid, and with no report."""
+        method, resampler = pool.model.options.normalize, Geometry().grid(volume).forward
+        return cls(volume, method, resampler, scratch, lambda *call: (d.value for d in pool.in_order(*call)))
 
 
 @dataclass
@@ -40,25 +64,28 @@ class GatherStatistics(Stage):
         return self.scalings is not None or self.step_statistics is not None
 
     def run(self, run: VolumeRun) -> None:
-        volume, method, scalings = run.context.volume, run.pool.model.options.normalize, []
+        self.gather(ToMeasure.of(run))
+
+    def gather(self, scan: ToMeasure) -> None:
+        volume, method, scalings = scan.volume, scan.method, []
         if isinstance(method, Normalization):
-            self.step_statistics = [_gathered(run, *each) for each in enumerate(_unfitted(run, method))]
+            self.step_statistics = [_gathered(scan, *each) for each in enumerate(_unfitted(scan, method))]
             return
         for time in range(volume.times or 1):
             totals = [Moments()] * volume.channels
             groups = box_groups(volume.shape) if isinstance(method, str) else ()
-            for parts in _in_order(run, normalize.measure, ((volume, time, boxes) for boxes in groups)):
+            for parts in scan.in_order(normalize.measure, ((volume, time, boxes) for boxes in groups)):
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
             scalings.append(normalize.scaling_for(method, totals))
         self.scalings = scalings
 
-    def for_jobs(self, run: VolumeRun) -> Sequence[normalize.AnyScaling]:
+    def scalings_of(self, scan: ToMeasure) -> Sequence[normalize.AnyScaling]:
         """One for each time point. The files that they refer to are made again if they are gone."""
-        if not isinstance(steps := run.pool.model.options.normalize, Normalization):
+        if not isinstance(steps := scan.method, Normalization):
             return self.scalings or []
         return [
-            replace(scaling, tables=dict(_read_table(run, *entry) for entry in record.items()))
-            for scaling, record in zip(_unfitted(run, steps), self.step_statistics or [], strict=True)
+            replace(scaling, tables=dict(_read_table(scan, *entry) for entry in record.items()))
+            for scaling, record in zip(_unfitted(scan, steps), self.step_statistics or [], strict=True)
         ]
 
 
@@ -83,13 +110,13 @@ def _in_order(run: VolumeRun, function: Callable[..., Any], jobs: Iterable[tuple
         yield done.value
 
 
-def _unfitted(run: VolumeRun, steps: Normalization) -> list[StepScaling]:
-    volume = run.context.volume
-    scaling, times = StepScaling.of(steps, volume, run.grid.forward), range(volume.times or 1)
+def _unfitted(scan: ToMeasure, steps: Normalization) -> list[StepScaling]:
+    volume = scan.volume
+    scaling, times = StepScaling.of(steps, volume, scan.resampler), range(volume.times or 1)
     if not steps.needs_body:
         return [scaling for _ in times]
-    files = [_InFile(run.scratch.absolute() / f"body-{time}.npy") for time in times]
-    list(_in_order(run, _write_body, ((volume, t, files[t]) for t in times if not files[t].path.exists())))
+    files = [_InFile(scan.scratch.absolute() / f"body-{time}.npy") for time in times]
+    list(scan.in_order(_write_body, ((volume, t, files[t]) for t in times if not files[t].path.exists())))
     return [replace(scaling, body=file) for file in files]
 
 
@@ -97,24 +124,24 @@ def _write_body(volume: Volume, time: int, file: _InFile) -> None:
     file.write(body_of(volume, time))
 
 
-def _gathered(run: VolumeRun, time: int, scaling: StepScaling) -> dict[str, str]:
-    volume = normalize.NormalizedVolume(run.context.volume, time, resampler=run.grid.forward)
-    tables = fitted(volume, scaling, partial(_in_order, run), partial(_sendable, run)).tables
+def _gathered(scan: ToMeasure, time: int, scaling: StepScaling) -> dict[str, str]:
+    volume = normalize.NormalizedVolume(scan.volume, time, resampler=scan.resampler)
+    tables = fitted(volume, scaling, scan.in_order, partial(_sendable, scan)).tables
     return {
         f"{channel} {step}": base64.b64encode(table[:].astype("<f8").tobytes()).decode()
         for (channel, step), table in tables.items()
     }
 
 
-def _read_table(run: VolumeRun, key: str, text: str) -> tuple[tuple[int, int], Any]:
+def _read_table(scan: ToMeasure, key: str, text: str) -> tuple[tuple[int, int], Any]:
     channel, step = map(int, key.split())
-    return (channel, step), _sendable(run, np.frombuffer(base64.b64decode(text), "<f8").reshape(-1, 2))
+    return (channel, step), _sendable(scan, np.frombuffer(base64.b64decode(text), "<f8").reshape(-1, 2))
 
 
-def _sendable(run: VolumeRun, table: np.ndarray) -> np.ndarray | _InFile:
+def _sendable(scan: ToMeasure, table: np.ndarray) -> np.ndarray | _InFile:
     if len(table) <= _MOST_ROWS_SENT:
         return table
-    file = _InFile(run.scratch.absolute() / f"slices-{hashlib.sha256(table.tobytes()).hexdigest()[:32]}.npy")
+    file = _InFile(scan.scratch.absolute() / f"slices-{hashlib.sha256(table.tobytes()).hexdigest()[:32]}.npy")
     if not file.path.exists():
         file.write(table)
     return file

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, require
 from gpujobs.loaders.positions.headings import Coordinates, find_coordinates, key_of, unit_of
 from gpujobs.loaders.positions.read_csv import read_text
 from gpujobs.loaders.positions.table import Positions, Table, scan_name
@@ -36,6 +36,10 @@ def read_table(source: Any) -> Table:
     with reading(path.name):
         if path.suffix.lower() == ".npy":
             return _array_table(path.name, np.lib.format.open_memmap(path, mode="r"))
+        if path.suffix.lower() == ".parquet":
+            table = require("pyarrow.parquet", "parquet", path.name).read_table(path)
+            columns = [column.to_numpy() for column in table.columns]
+            return Table(path.name, tuple(table.column_names), columns, np.arange(len(table)))
         return read_text(path)
 
 

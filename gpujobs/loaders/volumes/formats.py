@@ -16,6 +16,7 @@ from gpujobs.loaders.volumes.arrays import array_source
 from gpujobs.loaders.volumes.axes import resolve_axes
 from gpujobs.loaders.volumes.channel_files import channel_sets, stacked
 from gpujobs.loaders.volumes.coordinates import with_coordinates
+from gpujobs.loaders.volumes.label_group import image_around
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.listing import entries, note_skipped
 from gpujobs.loaders.volumes.listing import is_path as is_path
@@ -99,7 +100,7 @@ def split_name(name: str | os.PathLike) -> tuple[str, str]:
 
 
 def format_named(path: Path) -> Format | None:
-    return _BY_SUFFIX.get(split_name(path)[1].lower())
+    return _BY_SUFFIX.get(".zarr" if image_around(path) else split_name(path)[1].lower())
 
 
 def _format_of(path: Path) -> Format | None:

@@ -1,12 +1,14 @@
 """A stored array with a meaning for each axis."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from gpujobs.errors import InputError
 from gpujobs.loaders.volumes import npy
 from gpujobs.loaders.volumes.arrays import HeldArray
 from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
@@ -15,7 +17,7 @@ from gpujobs.loaders.volumes.missing import real_type, real_values
 from gpujobs.loaders.volumes.source import Header, Source
 from gpujobs.loaders.volumes.units import Timing
 from gpujobs.log.files import atomic
-from gpujobs.log.stored import key_of
+from gpujobs.log.stored import folder_stamp, key_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,3 +148,15 @@ class Volume:
         parts.update(T=slice(time, time + 1), C=slice(0, self.channels))
         values = self.source.read(tuple(parts.get(letter, slice(0, 1)) for letter in self.axes))
         return real_values(arrange(values, self.axes, "C" + self.spatial_axes), self.header)
+
+
+def store_stamps(volumes: Iterable[Volume]) -> dict[Path, str]:
+    """Of those that are folders of chunks, which unlike a file aren't checked at each read."""
+    paths = (getattr(volume.source, "path", None) for volume in volumes)
+    return {path: folder_stamp(path)[0] for path in paths if path and path.is_dir()}
+
+
+def check_stores(stamps: dict[Path, str]) -> None:
+    for path, stamp in stamps.items():
+        if folder_stamp(path)[0] != stamp:
+            raise InputError(f"{path} changed while it was being read: run again when it is complete")

@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -134,6 +135,14 @@ class Writer(ABC):
         parts = dict(zip(self.space, box, strict=True), T=slice(time, time + 1), C=slice(0, len(values)))
         stored = tuple(parts.get(letter, slice(0, 1)) for letter in self.stored_axes)
         self._write_box(stored, arrange(values, "C" + self.space, self.stored_axes))
+
+    def create_levels(self) -> list[Iterable[Box]]:
+        """Make a pyramid's smaller levels, where the format has one. Returns each level's boxes to fill."""
+        return []
+
+    def downsample(self, level: int, box: Box) -> None:
+        """Fill one of those boxes from the level before. Other processes may be filling other boxes."""
+        raise NotImplementedError
 
     @abstractmethod
     def _write_box(self, box: Box, values: np.ndarray) -> None: ...

@@ -69,7 +69,7 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
         return _describe(path, node)
     key = (dataset or "").strip("/")
     chosen = node.get(key) if key else node
-    if isinstance(chosen, zarr.Group) and (image := _multiscale(chosen.attrs)):
+    if isinstance(chosen, zarr.Group) and (image := multiscale_of(chosen.attrs)):
         key = f"{key}/{image['datasets'][0]['path']}".strip("/")
     elif not isinstance(chosen, zarr.Array):
         arrays = {name: one for name, one in node.members(max_depth=None) if isinstance(one, zarr.Array)}
@@ -83,7 +83,7 @@ def adopt(array: Any) -> tuple[Source, Header] | None:
     return None
 
 
-def _multiscale(attributes: Any) -> Any:
+def multiscale_of(attributes: Any) -> Any:
     """OME-Zarr's description of an image. From version 0.5 on, it is under the key "ome"."""
     return (attributes.get("ome", attributes).get("multiscales") or [None])[0]
 
@@ -128,7 +128,7 @@ def _ome_level(path: Path) -> tuple[Any, Any] | None:
     for parent in path.parents[:2]:
         if not _is_group(parent):
             return None
-        image = _multiscale(zarr.open_group(parent, mode="r").attrs) or {}
+        image = multiscale_of(zarr.open_group(parent, mode="r").attrs) or {}
         for level in image.get("datasets", ()):
             if parent / level["path"] == path:
                 return image, level

@@ -12,7 +12,7 @@ from gpujobs import __version__
 from gpujobs.errors import InputError
 from gpujobs.log.events import cause_of
 from gpujobs.log.files import atomic
-from gpujobs.log.report import curves, timeline
+from gpujobs.log.report import curves, objects, timeline
 from gpujobs.log.report.bottleneck import bottleneck
 from gpujobs.log.report.markup import Child, Markup, tag
 from gpujobs.log.report.read_events import Attempt, read_attempts
@@ -59,6 +59,7 @@ def _page(folder: Path, attempt: Attempt, earlier: list[Attempt]) -> str:
         tag("p", bottleneck(attempt), cls="bottleneck"),
         _totals(attempt),
         _section("Failures", _failures(attempt)),
+        _section("What was found", attempt.objects and objects.figures(attempt.objects)),
         _section("Curves by epoch", (found := curves.figures(folder)) and tag("div", found, cls="curves")),
         _section("Where the time went", _time_spent(attempt)),
         _section("Throughput", attempt.spans and timeline.throughput(attempt)),

@@ -33,6 +33,7 @@ class Attempt:
     traceback: str = ""
     failures: list[dict[str, Any]] = field(default_factory=list)
     notes: list[tuple[float, str]] = field(default_factory=list)
+    objects: dict[str, Any] | None = None
 
     @property
     def seconds(self) -> float:
@@ -60,6 +61,9 @@ class Attempt:
             self.failed = max(self.failed, len(self.failures))
         elif kind == "note":
             self.notes.append((time, str(event["text"])))
+        elif kind == "objects":
+            numbers = {name: [*map(int, event[name])] for name in ("sizes", "doublings")}
+            self.objects = {"what": str(event["what"]), "count": int(event["count"]), **numbers}
         elif kind == "facts":
             self.facts.update({name: str(text) for name, text in dict(event["facts"]).items()})
 

@@ -1,0 +1,280 @@
+"""One search for objects, from labelling its blocks to its finished files.
+
+It is part of a run of its own or of a model's, and keeps its record beside that run's manifest.
+"""
+
+import itertools
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gpujobs.errors import InputError
+from gpujobs.inference.model_pool import outcome
+from gpujobs.inference.objects import fragments
+from gpujobs.inference.objects.block_grid import BlockGrid, default_block
+from gpujobs.inference.objects.finders import Finder
+from gpujobs.inference.objects.fragments import Search
+from gpujobs.inference.objects.instances import TOO_LARGE
+from gpujobs.inference.objects.merge import Merged, merge
+from gpujobs.inference.objects.options import ObjectOptions, for_each_axis
+from gpujobs.inference.objects.summary import draw_preview, report_sizes
+from gpujobs.inference.objects.table import Frame, object_table, peak_table
+from gpujobs.inference.objects.table_file import TABLE, check_table_path, write_table
+from gpujobs.inference.stages.base import Reporter
+from gpujobs.inference.stages.result_files import build_pyramid
+from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, plan_result
+from gpujobs.loaders.volumes.destination import refuse_overwriting
+from gpujobs.loaders.volumes.volume import check_stores, store_stamps
+from gpujobs.log.files import PARTIAL_SUFFIX, atomic, read_json, removed_afterwards, write_json
+from gpujobs.log.rundir import RunDir
+from gpujobs.log.stored import check_format, folder_stamp, read_record, result_stamp
+from gpujobs.scheduler.jobs.engine import Done, Engine
+from gpujobs.text import counted, note
+
+FORMAT, RECORD = 1, "objects.json"
+Sources = Callable[[Path], tuple[Finder, Volume | None]]
+"""Given a scratch folder: the finder and the intensities, as workers can read them."""
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
+_LABEL_TYPES = (("int32", 2**31), ("int64", 2**63), ("uint16", 2**16), ("float32", 2**24))
+"""The first that the format has is taken, if it holds that many ids."""
+
+
+@dataclass
+class _Record:
+    key: str = ""
+    block: list[int] = field(default_factory=list)
+    token: str = field(default_factory=lambda: secrets.token_hex(6))
+    hidden: list[str] = field(default_factory=list)
+    """The labels' files while they grow."""
+    painted: int = 0
+    """The blocks before this one are in there, unless the host has restarted since `boot`."""
+    boot: str = ""
+    finished: list[Any] | None = None
+    """The stamps of the table in the run directory, and of the labels."""
+    notes: list[str] = field(default_factory=list)
+    objects_format: int = FORMAT
+
+
+def check_destinations(options: ObjectOptions, frame: Frame, shape: tuple[int, ...], inputs: Any) -> None:
+    for path in filter(None, (options.labels, options.table)):
+        refuse_overwriting(path, inputs)
+    if options.table:
+        check_table_path(options.table)
+    if options.labels:
+        writer = _labels_writer(options.labels, frame, shape, 0, "check")
+        for path in writer.beside:
+            refuse_overwriting(path, inputs)
+        if lost := writer.lost_geometry():
+            note(f"{options.labels.name} can't keep {frame.like.name}'s {lost}")
+
+
+def _labels_writer(path: Path, frame: Frame, shape: tuple[int, ...], count: int, token: str) -> Writer:
+    errors = []
+    for dtype in (dtype for dtype, limit in _LABEL_TYPES if count < limit):
+        try:
+            return plan_result(
+                path, ResultSpec(shape, dtype, origin=frame.origin, whole=True), frame.like, token
+            )
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+class ObjectRun:
+    """`key` changes whenever the searched values, or the intensities, may have."""
+
+    def __init__(
+        self,
+        run_dir: RunDir,
+        options: ObjectOptions,
+        frame: Frame,
+        shape: tuple[int, ...],
+        key: str,
+        fresh: bool,
+    ) -> None:
+        self._run_dir, self._options, self._frame, self._shape = run_dir, options, frame, shape
+        key = f"{key} {options.key()}"
+        self._earlier = earlier = _read_record(run_dir.path)
+        block = for_each_axis("block", options.block, len(shape)) if options.block else None
+        continues = (
+            not fresh and earlier.key == key and (earlier.finished or block in (None, tuple(earlier.block)))
+        )
+        self.is_finished = bool(continues) and earlier.finished == self._stamps()
+        if continues and (self.is_finished or not earlier.finished):
+            self._record = earlier
+        else:
+            self._record = _Record(key, list(block or default_block(shape, frame.like.source.fortran)))
+        self.grid = BlockGrid(shape, tuple(self._record.block))
+        self._scratch = run_dir.path / f"objects-{self._record.token}"
+        blocks = () if self.is_finished else range(self.grid.count)
+        is_new = not self._scratch.exists()
+        self._todo = [index for index in blocks if is_new or not fragments.is_whole(self._scratch, index)]
+        self.total = self.grid.count * (1 + bool(options.labels))
+        if self._todo or self._record.boot != _BOOT.read_text():
+            self._record.painted = 0
+        self.left = len(self._todo) + len(blocks[self._record.painted :]) * bool(options.labels)
+
+    def run(self, engine: Engine, sources: Sources, reporter: Reporter) -> None:
+        """Finish what is left, and write the table even if that is nothing."""
+        self._engine, self._reporter, options = engine, reporter, self._options
+        if not self.is_finished:
+            self._search(sources)
+        elif options.table:
+            write_table(options.table, {None: self.table()})
+        for text in self._record.notes:
+            reporter.tracker.note(text)
+        report_sizes(reporter.tracker, self.table(), is_peaks=bool(options.min_distance))
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def table(self) -> np.memmap[Any, Any]:
+        return np.load(self._run_dir.path / TABLE, "r")
+
+    def summary(self) -> str:
+        return counted(len(self.table()), "peaks" if self._options.min_distance else "objects")
+
+    def labels(self) -> Any:
+        assert self._options.labels
+        return self._writer(len(self.table())).open_finished()
+
+    def _search(self, sources: Sources) -> None:
+        options, record = self._options, self._record
+        if record is not self._earlier:
+            _remove_attempt(self._run_dir.path, self._earlier)
+            self._save()
+        finder, intensity = sources(self._scratch)
+        search = Search(finder, self.grid, options.min_size, intensity, self._scratch)
+        stores = store_stamps(filter(None, (finder.volume, intensity)))
+        for _ in self._on_workers(fragments.label_block, ((index, search, index) for index in self._todo)):
+            pass
+        check_stores(stores)
+        merged = merge(search)
+        record.notes = [TOO_LARGE] * merged.any_marked
+        with ExitStack() as stack:
+            # The caller would only wait while the workers paint.
+            tabulating = stack.enter_context(ThreadPoolExecutor(1, "gpujobs-table")).submit(
+                self._tabulate, search, merged
+            )
+            if options.labels:
+                writer = self._writer(merged.count)
+                if self._run_dir.temporary:
+                    stack.enter_context(removed_afterwards(*writer.paths))
+                self._paint(merged, writer)
+                build_pyramid(
+                    writer, lambda f, jobs: list(self._on_workers(f, ((0, *job) for job in jobs), 0))
+                )
+                if not (self._run_dir.temporary and writer.out.parent == self._run_dir.path):
+                    writer.sync()
+                tabulating.result()
+                writer.finish()
+            tabulating.result()
+        record.finished = self._stamps()
+        self._save()
+
+    def _tabulate(self, search: Search, merged: Merged) -> None:
+        options, frame, run_dir = self._options, self._frame, self._run_dir
+        if options.min_distance:
+            table = peak_table(
+                search, merged, frame, for_each_axis("min_distance", options.min_distance, len(frame.origin))
+            )
+        else:
+            table = object_table(search, merged, frame)
+        with (
+            atomic(run_dir.path / TABLE, durable=not run_dir.temporary) as partial,
+            open(partial, "wb") as file,
+        ):
+            np.save(file, table)
+        if options.table:
+            write_table(options.table, {None: table})
+        if not run_dir.temporary:
+            draw_preview(run_dir.path, search, merged, frame, table if options.min_distance else None)
+
+    def _paint(self, merged: Merged, writer: Writer) -> None:
+        record, hidden = self._record, [*map(str, writer.paths)]
+        if not (record.painted and record.hidden == hidden and writer.exists()):
+            self._reporter.tracker.advance(-record.painted)
+            _remove_hidden(record)
+            record.hidden, record.painted, record.boot = hidden, 0, _BOOT.read_text()
+            self._save()
+            writer.create()
+        blocks, done = range(record.painted, self.grid.count), set()
+        jobs = ((n, self._scratch, n, self.grid.box(n), merged.of_block(n), writer) for n in blocks)
+        for index in self._on_workers(fragments.paint_block, jobs):
+            done.add(index)
+            while record.painted in done:
+                done.remove(record.painted)
+                record.painted += 1
+            self._save(durable=False)
+
+    def _on_workers(
+        self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]], count: int = 1
+    ) -> Iterator[int]:
+        """Each job is a block's number and the arguments. Yields those numbers as the jobs end."""
+        waiting, running = iter(jobs), dict[Future[Done], int]()
+        try:
+            while True:
+                room = 2 * max(1, len(self._engine.workers)) - len(running)
+                running |= {
+                    self._engine.submit_unit(function, *args): index
+                    for index, *args in itertools.islice(waiting, max(0, room))
+                }
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    index = running.pop(future)
+                    done = outcome(future, f"block {index} of {self._frame.like.name}", index)
+                    if count:
+                        self._reporter.blocks(done, count)
+                    else:
+                        self._reporter.credit(done, 0, {"write": done.end - done.start})
+                    yield index
+        finally:
+            if running:  # so that nothing writes after the run has ended
+                self._engine.dispatcher.stop(lambda job: getattr(job, "future", None) in running)
+
+    def _writer(self, count: int) -> Writer:
+        assert self._options.labels
+        return _labels_writer(self._options.labels, self._frame, self.grid.shape, count, self._record.token)
+
+    def _stamps(self) -> list[Any]:
+        stamps: list[Any] = [result_stamp(self._run_dir.path / TABLE)]
+        if (labels := self._options.labels) and not self._run_dir.temporary:
+            beside = _labels_writer(labels, self._frame, self._shape, 0, "check").beside
+            stamps += [
+                str(labels),
+                *map(result_stamp, [labels, *beside]),
+                labels.is_dir() and folder_stamp(labels)[0],
+            ]
+        return stamps
+
+    def _save(self, durable: bool = True) -> None:
+        if not self._run_dir.temporary:
+            write_json(self._run_dir.path / RECORD, asdict(self._record), durable=durable)
+
+
+def _read_record(folder: Path) -> _Record:
+    """A blank one, if it is missing or damaged."""
+    record = _Record()
+    with suppress(ValueError, TypeError):
+        record = read_record(_Record, read_json(folder / RECORD))
+    check_format(record.objects_format, FORMAT, folder)
+    return record if re.fullmatch("[0-9a-f]{12}", record.token) else _Record()
+
+
+def _remove_hidden(record: _Record) -> None:
+    for path in map(Path, record.hidden):
+        if path.name.endswith(PARTIAL_SUFFIX) and record.token in path.name:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _remove_attempt(folder: Path, record: _Record) -> None:
+    _remove_hidden(record)
+    for scratch in folder.glob(f"objects-{'[0-9a-f]' * 12}"):
+        shutil.rmtree(scratch)
