@@ -10,6 +10,7 @@ from tests.support import DATA, ROOT, needs_data
 # The framework that it needs, its arguments, and the bounds of the last number that it prints.
 EXAMPLES = {
     "jobs.py": ("numpy", [], (10, 1000)),
+    "objects.py": ("numpy", [], (120, 120)),
     "volumes.py": ("numpy", [], (0.9 * 32**3, 1.1 * 32**3)),
     "training.py": ("torch", [], (0.9, 1)),
     "membranes.py": ("chainer", ["--epochs", "1"], (0.8, 1)),

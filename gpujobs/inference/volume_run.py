@@ -124,7 +124,7 @@ def _continued_or_new(
 def _stages(domain: Domain) -> tuple[type[Stage], ...]:
     if domain.options.objects is None:
         return STAGES
-    from gpujobs.inference.objects.stage import FindObjects  # which imports SciPy
+    from gpujobs.inference.objects.stage import FindObjects  # which few runs need
 
     return (*STAGES, FindObjects)
 

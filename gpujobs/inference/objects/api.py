@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +142,7 @@ def search_volume(
         stack.enter_context(OutputLocks()).take(options.labels, options.table)
         paths = [*(each.path for each in volumes), run_dir.path, named and folder_beside(named)]
         engine = stack.enter_context(_open_engine(device_list, cluster, [*filter(None, paths)]))
+        import_module("scipy.sparse.csgraph")  # for the merge, while the workers start
         key = "" if run_dir.temporary else " ".join(each.fingerprint() for each in volumes)
         if not run_dir.temporary:
             run_dir.write_manifest()
@@ -197,4 +199,5 @@ def _open_engine(device_list: DeviceList, cluster: Any, paths: list[Path]) -> En
         words = ["cpu"] * (
             len(place(words)) if words is not None and count is None else count or usable_cores()
         )
-    return open_engine(words, cluster=cluster, threads=1, preload=[fragments.__name__], paths=paths)
+    preload = [fragments.__name__, "scipy.ndimage"]
+    return open_engine(words, cluster=cluster, threads=1, preload=preload, paths=paths)

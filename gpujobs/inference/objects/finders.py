@@ -1,10 +1,12 @@
-"""What labels one block: connected components, or the flat tops of local maxima."""
+"""What labels one block: connected components, or the flat tops of local maxima.
+
+SciPy is imported on use, so that the caller starts its workers without waiting for it.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 from gpujobs.errors import InputError
 from gpujobs.inference.objects.block_grid import BlockGrid
@@ -56,6 +58,8 @@ class Components(Finder):
     connectivity: int
 
     def find(self, grid: BlockGrid, core: Box, box: Box, state: Any) -> Found:
+        from scipy import ndimage
+
         values = self.volume.read(box)[self.channel]
         structure = ndimage.generate_binary_structure(values.ndim, self.connectivity)
         if self.threshold is not None:
@@ -75,6 +79,8 @@ class Components(Finder):
 
 def _label_classes(numbers: np.ndarray, structure: np.ndarray) -> tuple[np.ndarray, int]:
     """One class after another, each within its own bounds."""
+    from scipy import ndimage
+
     labels, total = np.zeros(numbers.shape, np.int32), 0
     for number, bounds in enumerate(ndimage.find_objects(numbers), 1):
         own = numbers[bounds] == number
@@ -95,6 +101,8 @@ class Peaks(Finder):
     min_distance: tuple[int, ...]
 
     def find(self, grid: BlockGrid, core: Box, box: Box, state: Any) -> Found:
+        from scipy import ndimage
+
         reach = tuple(distance + 1 for distance in self.min_distance)
         values = self.volume.read(read := grid.widened(box, reach, reach))[self.channel]
         high = values > self.threshold

@@ -4,6 +4,7 @@ It is part of a run of its own or of a model's, and keeps its record beside that
 """
 
 import itertools
+import platform
 import re
 import secrets
 import shutil
@@ -60,6 +61,8 @@ class _Record:
     finished: list[Any] | None = None
     """The stamps of the table in the run directory, and of the labels."""
     notes: list[str] = field(default_factory=list)
+    machine: str = field(default_factory=platform.machine)
+    """The fragments hold long doubles, which each kind of processor lays out in its own way."""
     objects_format: int = FORMAT
 
 
@@ -108,7 +111,9 @@ class ObjectRun:
             not fresh and earlier.key == key and (earlier.finished or block in (None, tuple(earlier.block)))
         )
         self.is_finished = bool(continues) and earlier.finished == self._stamps()
-        if continues and (self.is_finished or not earlier.finished):
+        if continues and (
+            self.is_finished or (not earlier.finished and earlier.machine == platform.machine())
+        ):
             self._record = earlier
         else:
             self._record = _Record(key, list(block or default_block(shape, frame.like.source.fortran)))
