@@ -21,8 +21,8 @@ def build():
 """
 
 
-def run(*args):
-    return main(["map", *map(str, args), "--devices", "cpu", "-q"])
+def run(*args, devices=("cpu",)):
+    return main(["map", *map(str, args), "--devices", *map(str, devices), "-q"])
 
 
 @pytest.fixture
@@ -86,12 +86,21 @@ def test_a_pytorch_network_with_the_usual_steps_and_a_broken_picture(net, paths,
     assert_allclose([row["output"] for row in rows], right, atol=1e-5)
 
 
+def test_on_gpus(gpus, net, paths):
+    assert run("d", "--model", "net.py:build", "--resize", 8, 8, "-o", "x.npy", devices=gpus[:2]) == 0
+    assert_allclose(np.load("x.npy"), expected(net, paths), atol=1e-5)
+
+
 def test_pictures_named_in_a_table_and_rows_of_numbers(net, paths):
     Path("t.csv").write_text("ID;File\n" + "".join(f"0{n};{path}\n" for n, path in enumerate(paths)))
     words = ("--model", "net.py:build", "--resize", 8, 8, "--pictures", "--column", "file", "--keep", "id")
     assert run("t.csv", *words, "-o", "x.jsonl") == 0
     last = json.loads(Path("x.jsonl").read_text().splitlines()[-1])
     assert last["ID"] == "036"
+    assert_allclose(last["output"], expected(net, paths)[-1], atol=1e-5)
+    Image.new("RGB", (9, 9)).save(paths[-1])
+    assert run("t.csv", *words, "-o", "x.jsonl") == 0
+    last = json.loads(Path("x.jsonl").read_text().splitlines()[-1])
     assert_allclose(last["output"], expected(net, paths)[-1], atol=1e-5)
     np.save("a.npy", numbers := np.random.default_rng(0).random((20, 3, 8, 8)))
     assert run("a.npy", "--model", "net.py:build", "-o", "x.npy") == 0

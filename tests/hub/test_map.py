@@ -14,7 +14,7 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 from PIL import Image
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
 from gpujobs import map_batches
 from gpujobs.cli import main
@@ -25,8 +25,8 @@ TEXTS = ["", " a ", *(" ".join(random.Random(n).choices(WORDS, k=n % 41)) for n 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 
 
-def run(*args):
-    return main(["map", *map(str, args), "--devices", "cpu", "-q"])
+def run(*args, device="cpu"):
+    return main(["map", *map(str, args), "--devices", str(device), "-q"])
 
 
 def bert(kind, **settings):
@@ -57,6 +57,12 @@ def test_embeddings_are_those_of_encode_and_follow_a_change_of_the_model(capsys)
     assert_allclose(np.load("x.npy"), SentenceTransformer("saved").encode(TEXTS), atol=1e-5)
 
 
+def test_embeddings_on_a_gpu(gpus):
+    bert("BertModel")
+    assert run("t.parquet", "--model", "model", "-o", "x.npy", device=gpus[1]) == 0
+    assert_allclose(np.load("x.npy"), SentenceTransformer("model", device="cpu").encode(TEXTS), atol=1e-5)
+
+
 def test_a_plain_model_over_a_folder_of_texts():
     bert("BertForMaskedLM")
     Path("d").mkdir()
@@ -84,12 +90,37 @@ def test_class_scores_are_the_pipelines(problem):
         assert_allclose(row["scores"], [scores[label] for label in "xyz"], atol=1e-5)
 
 
-def test_pairs_are_scored_as_by_a_cross_encoder():
-    bert("BertForSequenceClassification", num_labels=1)
-    CrossEncoder("model").save("saved")
-    assert run("t.parquet", "--model", "saved", "--column", "text", "other", "-o", "x.npy") == 0
-    expected = CrossEncoder("saved").predict([*zip(TEXTS, TEXTS[::-1], strict=True)])
-    assert_allclose(np.load("x.npy")[:, 0], expected, atol=1e-5)
+@pytest.mark.parametrize("saved_by", ["today", "an older release"])
+def test_pairs_are_scored_as_by_a_cross_encoder(saved_by):
+    identity = "torch.nn.modules.linear.Identity"
+    bert("BertForSequenceClassification", num_labels=1, sbert_ce_default_activation_function=identity)
+    if saved_by == "today":
+        CrossEncoder("model", activation_fn=torch.nn.Tanh()).save("saved")
+    name = "saved" if saved_by == "today" else "model"
+    assert run("t.parquet", "--model", name, "--column", "text", "other", "-o", "x.npy") == 0
+    expected = CrossEncoder(name).predict([*zip(TEXTS, TEXTS[::-1], strict=True)])
+    assert_allclose(np.load("x.npy"), expected, atol=1e-5, strict=True)
+
+
+def test_a_sparse_encoder_is_not_taken_for_a_dense_one(capsys):
+    bert("BertForMaskedLM")
+    SparseEncoder("model").save("saved")
+    assert run("t.parquet", "--model", "saved", "-o", "x.npy") == 2
+    assert "is a SparseEncoder" in capsys.readouterr().err
+
+
+def test_a_model_without_a_padding_token_gives_what_each_text_gives_alone():
+    vocabulary = {word: n for n, word in enumerate(["<|endoftext|>", "Ġ", *WORDS])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained("model")
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=12, n_embd=8, n_layer=1, n_head=2)
+    ).eval()
+    model.save_pretrained("model")
+    Path("t.txt").write_text("\n".join(texts := TEXTS[3:20]))
+    assert run("t.txt", "--model", "model", "-o", "x.npy") == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    alone = [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).detach() for text in texts]
+    assert_allclose(np.load("x.npy"), torch.stack(alone), atol=1e-5)
 
 
 def test_pictures_are_classified_as_by_the_pipeline(capsys):
@@ -119,6 +150,16 @@ def test_the_example_finds_the_nearest_text(monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", ["embeddings.py", "t.jsonl", "model"])
     runpy.run_path(str(ROOT / "examples" / "embeddings.py"), run_name="__main__")
     assert capfd.readouterr().out.endswith("early?\nsimilarity 1.00\n")
+
+
+def test_kept_columns_of_a_data_frame_keep_their_types_and_gaps():
+    columns = {"s": ["a", None], "i": np.int8([1, 2]), "f": np.float32([0.1, np.nan]), "o": [[1], None]}
+    frame = pd.DataFrame({**columns, "t": pd.to_datetime(["2020-01-01 00:00:00.000000001", None])})
+    frame["c"] = pd.Categorical(["high", "low"], ["low", "high"], ordered=True)
+    for out in ("x.parquet", "x.jsonl"):
+        map_batches(lambda batch: [0] * len(batch), frame, ["cpu"], keep=list(frame), out=out)
+    pd.testing.assert_frame_equal(pd.read_parquet("x.parquet")[list(frame)], frame.astype({"c": "str"}))
+    assert '"t": null' in Path("x.jsonl").read_text()
 
 
 def test_data_sets_and_data_frames_are_rows():

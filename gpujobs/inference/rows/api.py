@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.devices import Device, DeviceList
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.rows.files import open_rows
-from gpujobs.inference.rows.run import RunOptions, check_out, own_files, run_rows
+from gpujobs.inference.rows.run import RunOptions, check_out, run_rows
 from gpujobs.inference.rows.task import Task
 from gpujobs.scheduler.jobs.job_reader import collects_errors
 from gpujobs.scheduler.jobs.random_draws import warn_of_draws
@@ -70,7 +70,7 @@ def map_batches(
     options = RunOptions(
         label, device_list, path, run_dir, on_bad_row, threads, cluster, progress, fresh, preload
     )
-    finished = run_rows(task, open_rows(rows, own_files(path, run_dir)), options)
+    finished = run_rows(task, open_rows(rows, path, run_dir), options)
     if path is None or path.suffix.lower() != ".npy":
         return path or finished.value
     maps = {key: np.load(file, "r") for key, file in finished.paths.items()}

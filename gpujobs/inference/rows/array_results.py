@@ -1,7 +1,6 @@
 """Results as arrays and lists: in memory, or in .npy files."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -133,14 +132,22 @@ class _ColumnInFile:
 
     def _as_array(self, column: Column) -> np.ndarray:
         values = column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind in "OT" else column
-        with suppress(ValueError):  # ragged
+        try:
             array = np.asarray(values)
-            mixed = array.dtype.kind in "US" and not all(
-                isinstance(v, str | bytes | np.ndarray) for v in leaves(values)
+        except ValueError:  # ragged
+            array = np.empty(0, object)
+        if array.dtype.hasobject or (array.dtype.kind in "US" and not self._are_texts(values)):
+            raise OutputError(f"{self._path.name} can't hold rows of different shapes or types; {_USE_TABLE}")
+        return array
+
+    def _are_texts(self, values: Column) -> bool:
+        """NumPy would turn numbers among them into text, and drop zero bytes from their ends."""
+        texts = leaves(values)
+        if any(isinstance(text, str | bytes) and text[-1:] in ("\0", b"\0") for text in texts):
+            raise OutputError(
+                f"{self._path.name} can't hold text that ends in a zero byte; write to .parquet"
             )
-            if not (array.dtype.hasobject or mixed):
-                return array
-        raise OutputError(f"{self._path.name} can't hold rows of different shapes or types; {_USE_TABLE}")
+        return all(isinstance(text, str | bytes | np.ndarray) for text in texts)
 
     def _begin(self, like: np.ndarray) -> None:
         self._file, self._like, self._length = self._destination.open(self._path), like, 0

@@ -11,10 +11,11 @@ from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.inference.rows import models, pictures
-from gpujobs.inference.rows.files import ArrayFile, PathRows, TableRows, rows_at
+from gpujobs.inference.rows.files import ArrayFile, PathRows, TableRows, listing_file, rows_at
 from gpujobs.inference.rows.models import ModelOptions
-from gpujobs.inference.rows.run import Finished, RunOptions, check_out, own_files, run_rows
+from gpujobs.inference.rows.run import Finished, RunOptions, check_out, run_rows
 from gpujobs.inference.rows.sources import Rows
+from gpujobs.inference.rows.tables import CsvFile
 from gpujobs.inference.rows.task import Task
 from gpujobs.kernels.frameworks import PRECISIONS
 from gpujobs.kernels.sources.base import ModelSource
@@ -36,7 +37,7 @@ def map_files(args: Namespace) -> Finished:
     digest = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:8]
     run_dir = args.log_dir / f"map-{re.sub(r'[^A-Za-z0-9_]+', '-', out.stem)[:40]}-{digest}"
     source = _network_file(args)
-    rows = rows_at(args.inputs, own_files(out, args.log_dir), pictures.SUFFIXES)
+    rows = rows_at(args.inputs, out, args.log_dir, pictures.SUFFIXES)
     if not rows.count:
         raise InputError(f"{rows.name} has no rows")
     options = _model_options(args, rows, source, labelled=out.suffix.lower() != ".npy")
@@ -71,9 +72,11 @@ def map_files(args: Namespace) -> Finished:
     )
     finished = run_rows(task, rows, run)
     if isinstance(rows, PathRows) and not options.labelled:
-        with atomic(listing := out.with_name(f"{out.name}.files.txt")) as hidden:
+        with atomic(listing := listing_file(out)) as hidden:
             hidden.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in rows.paths))
         note(f"{listing.name} names the file of each row")
+    else:
+        listing_file(out).unlink(missing_ok=True)  # an earlier result's
     return finished
 
 
@@ -83,7 +86,9 @@ def _key(options: ModelOptions, source: ModelSource | None) -> dict[str, Any]:
     if source:
         home = str(source.source).rpartition(":")[0]
         values["files"] = [*map(str, source.files), *with_imports([home] * home.endswith(".py"), ["."])]
-    return {name: value for name, value in values.items() if value}
+    # Others are quoted, lest a word such as "pictures" be taken for the folder of that name.
+    paths = ("name", "processor", "files")
+    return {name: value if name in paths else repr(value) for name, value in values.items() if value}
 
 
 def _network_file(args: Namespace) -> ModelSource | None:
@@ -158,6 +163,8 @@ def _text_columns(rows: TableRows, names: list[str]) -> tuple[str, ...]:
         raise InputError("--column takes one name, or two for pairs of texts")
     if not names and len(headings) > 1 and "text" not in map(str.casefold, headings):
         raise InputError(f"say with --column which of these is the model's input: {listed(headings)}")
+    if not names and isinstance(rows.tables[0], CsvFile) and "text" not in map(str.casefold, headings):
+        note(f"taking {headings[0][:60]!r} for the column's name; if it is a row, add a header above it")
     return _columns(rows, names or (headings if len(headings) == 1 else ["text"]), "--column")
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import InputError, JobError
-from gpujobs.inference.rows.columns import Bad
-from gpujobs.inference.rows.kept_work import KeptWork, Pieces
-from gpujobs.inference.rows.sources import Rows, digest_of
+from gpujobs.inference.rows.kept_work import KeptWork, Pieces, any_bad
+from gpujobs.inference.rows.sources import Rows
 from gpujobs.inference.rows.task import Layout
 from gpujobs.inference.rows.worker import BatchError, Job, Report, run_job
 from gpujobs.log.tracker import Tracker
@@ -20,6 +19,8 @@ from gpujobs.scheduler.workers.failures import Failure
 
 JOB_SECONDS, JOB_BYTES, GROWTH = 2.0, 4 << 20, 4
 """A job is sized to take so long and to carry so much at most. A kill loses one for each worker."""
+LEADS, LONGEST_SECONDS = 10, 10.0
+"""Nothing overlaps the preparing of a job's first batch. So a job lasts so many of those, up to a limit."""
 RUNNING, HELD = 2, 6
 """For each worker: the jobs that are handed out, and those that may wait for an earlier one besides."""
 HALVED = (
@@ -40,13 +41,8 @@ class RowDispatcher:
     def __init__(
         self, engine: Engine, rows: Rows, first: Job, kept: KeptWork | None, tracker: Tracker
     ) -> None:
-        self._engine, self._rows, self._template, self._kept, self._tracker = (
-            engine,
-            rows,
-            first,
-            kept,
-            tracker,
-        )
+        self._engine, self._rows, self._template = engine, rows, first
+        self._kept, self._tracker = kept, tracker
         self._layout: Layout = first.layout
         self._kept_starts = sorted(kept.ranges) if kept else []
         self._parts: deque[_Part] = deque()
@@ -82,7 +78,7 @@ class RowDispatcher:
             return
         self._parts.append(part)
         if kept:
-            part.digest = digest_of(rows) if kept.checks_parts else b""
+            part.digest = kept.digest(rows)
             if (pieces := kept.load(start, part.digest)) is not None:
                 part.pieces = pieces
                 self._tracker.advance((part.stop - start) * kept.checks_parts)
@@ -106,20 +102,25 @@ class RowDispatcher:
         done = outcome(future, self._rows, part.start, part.stop)
         report: Report = done.value.value if type(done.value) is WithFiles else done.value
         part.pieces, part.worker, count = report.pieces, done.worker, part.stop - part.start
-        if not self._template.goes_on and any(isinstance(piece, Bad) for piece in report.pieces):
+        if not self._template.goes_on and any_bad(report.pieces):
             self._is_read = True  # it has stopped at that row, and so will the run
             return
         if self._kept:
             self._kept.save(part.start, part.stop, part.digest, report.pieces)
         seconds = max(done.end - done.start, 1e-6)
-        factor = min(GROWTH, JOB_SECONDS / seconds, JOB_BYTES / report.nbytes)
-        self._stretches = max(1, int(count / self._layout.stretch * factor))
+        self._stretches = max(1, int(count / self._layout.stretch * growth(report, seconds)))
         waited = min(seconds, report.waited)
         self._tracker.work(done.worker, count, done.start, done.end, read=waited, compute=seconds - waited)
         self._tracker.advance(count)
         if report.halved and not self._has_halved:
             self._has_halved = True
             self._tracker.note(HALVED)
+
+
+def growth(report: Report, seconds: float) -> float:
+    """How many times larger than this one the next job is to be."""
+    wanted = max(JOB_SECONDS, min(LEADS * report.lead, LONGEST_SECONDS))
+    return min(GROWTH, wanted / seconds, JOB_BYTES / report.nbytes)
 
 
 def outcome(future: Future[Done], rows: Rows, start: int, stop: int) -> Done:

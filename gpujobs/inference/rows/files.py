@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,9 @@ class PathRows(Rows):
             digest.update(repr((path, os.path.exists(path) and stamp_of(path))).encode())
         return digest.digest()
 
+    def has_file(self, path: Path) -> bool:
+        return any(each.endswith(path.name) and Path(each).resolve() == path.resolve() for each in self.paths)
+
     def place(self, index: int) -> str:
         return self.paths[index]
 
@@ -48,29 +51,32 @@ class TableRows(Rows):
         self.count, self.files = self._starts[-1], tuple(table.path for table in tables)
         self.in_workers = all(table.in_workers for table in tables)
         self.lone_column = tables[0].lone_column
+        self._open: dict[str, TableFile] = {}
         if any(table.lone_column != self.lone_column for table in tables):
             raise InputError(f"{name} mixes text files with tables; give either")
 
     def read(self, start: int, stop: int) -> Any:
         rows: list[Any] = []
         while (index := start + len(rows)) < min(stop, self._starts[-1]):
-            table, first = self._table_of(index)
+            table, first = self._table_of(index, "rows")
             if not (more := table.read(index - first, min(stop - first, table.count))):
                 raise InputError(f"{table.name} has fewer rows than it had")
             rows += more
         return rows
 
-    def _table_of(self, index: int) -> tuple[TableFile, int]:
+    def _table_of(self, index: int, purpose: str) -> tuple[TableFile, int]:
+        """One stays open for each purpose. A worker seldom reads a file to its end."""
         number = bisect_right(self._starts, index) - 1
-        if number:
-            self.tables[number - 1].close()
+        if (last := self._open.get(purpose)) and last is not self.tables[number]:
+            last.close(purpose)
+        self._open[purpose] = self.tables[number]
         return self.tables[number], self._starts[number]
 
     def identity(self) -> Any:
         return [table.identity() for table in self.tables]
 
     def place(self, index: int) -> str:
-        table, first = self._table_of(index)
+        table, first = self._table_of(index, "places")
         return table.place(index - first)
 
     def column_types(self) -> Any:
@@ -102,14 +108,25 @@ class ArrayFile(Rows):
         return f"{self.name}, row {index}"
 
 
-def open_rows(rows: Any, is_ours: Callable[[str], bool]) -> Rows:
-    return rows_at([os.fspath(rows)], is_ours) if isinstance(rows, str | os.PathLike) else rows_in_hand(rows)
+def bad_rows_file(out: Path) -> Path:
+    return out.with_name(f"{out.name}.errors.jsonl")
 
 
-def rows_at(names: Sequence[str], is_ours: Callable[[str], bool], images: Sequence[str] = ()) -> Rows:
-    """`is_ours` tells the run's own files. Any files with the endings `images` are the rows."""
+def listing_file(out: Path) -> Path:
+    return out.with_name(f"{out.name}.files.txt")
+
+
+def open_rows(rows: Any, out: Path | None, run_dir: Any) -> Rows:
+    is_path = isinstance(rows, str | os.PathLike)
+    return rows_at([os.fspath(rows)], out, run_dir) if is_path else rows_in_hand(rows)
+
+
+def rows_at(
+    names: Sequence[str], out: Path | None = None, run_dir: Any = None, images: Sequence[str] = ()
+) -> Rows:
+    """Any files with the endings `images` are the rows."""
     name = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
-    paths = [path for each in names for path in _files(os.path.expanduser(each), is_ours)]
+    paths = [path for each in names for path in _files(os.path.expanduser(each), out, run_dir)]
     are_named = all(os.path.isfile(os.path.expanduser(each)) for each in names)
     if pictures := [path for path in paths if path.lower().endswith(tuple(images))]:
         if others := len(paths) - len(pictures):
@@ -123,7 +140,7 @@ def rows_at(names: Sequence[str], is_ours: Callable[[str], bool], images: Sequen
     return PathRows(name, paths)
 
 
-def _files(name: str, is_ours: Callable[[str], bool]) -> list[str]:
+def _files(name: str, out: Path | None, run_dir: Any) -> list[str]:
     """In the order of `sorted`, and without hidden ones."""
     if os.path.isfile(name):
         return [name]
@@ -131,10 +148,24 @@ def _files(name: str, is_ours: Callable[[str], bool]) -> list[str]:
         problem = "is neither a file nor a folder" if os.path.exists(name) else "doesn't exist"
         raise InputError(f"{name[:200]} {problem}; a text that is given as the rows is taken for a path")
     roots = [name] if os.path.isdir(name) else glob.glob(name, recursive=True)
-    paths = sorted({path for root in roots for path in _below(root, "**" not in name) if not is_ours(path)})
+    paths = _without_ours({path for root in roots for path in _below(root, "**" not in name)}, out, run_dir)
     if not paths:
         raise InputError(f"there is no file in {name}")
-    return paths
+    return sorted(paths)
+
+
+def _without_ours(paths: set[str], out: Path | None, run_dir: Any) -> list[str]:
+    """What a run writes must not pass for input when it lies in the input's folder."""
+    folder = os.path.join(os.path.abspath(run_dir), "") if isinstance(run_dir, str | os.PathLike) else "\0"
+    ours = {*map(os.path.abspath, (out, bad_rows_file(out), listing_file(out)))} if out else set()
+    others = [p for p in paths if not ((whole := os.path.abspath(p)) in ours or whole.startswith(folder))]
+    is_found = out and os.path.abspath(out) in map(os.path.abspath, paths)
+    if out and is_found and any(path.endswith(out.suffix) for path in others):
+        raise InputError(
+            f"the result would overwrite {out}, which lies among inputs of its kind: "
+            "write to another folder, or delete it if it is an earlier result"
+        )
+    return others
 
 
 def _below(root: str, descend: bool) -> Iterator[str]:

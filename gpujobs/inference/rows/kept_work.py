@@ -17,6 +17,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.inference.rows.columns import Bad, Good
+from gpujobs.inference.rows.digests import FileColumns, digest_of, digest_of_all
 from gpujobs.inference.rows.sources import Rows
 from gpujobs.inference.rows.task import Layout, Task
 from gpujobs.log.rundir import RunDir
@@ -45,6 +46,11 @@ class Manifest:
     threads: int | None = None
     finished: dict[str, Any] = field(default_factory=dict)
     """The result's path, and its files' keys, paths and stamps. The parts are gone then."""
+    file_columns: list[str] = field(default_factory=list)
+    files_digest: str = ""
+    """Of the files that those columns of a table name."""
+    retries: bool = False
+    """A run has ended with bad rows. Their cause may be gone, so parts that have any no longer count."""
     rows_format: int = FORMAT
 
 
@@ -57,6 +63,7 @@ class KeptWork(ExitStack):
     def __init__(self, run: RunDir, task: Task, rows: Rows, threads: int | None, fresh: bool) -> None:
         super().__init__()
         self._run, self._inputs = run, set(rows.files)
+        self._has_bad_rows = False
         self._sample: Any = None
         """The earlier run's token, and what its first rows gave."""
         stored = run.manifest() or {}
@@ -65,9 +72,11 @@ class KeptWork(ExitStack):
         check_format(stored.get("rows_format", FORMAT), FORMAT, run.path)
         layout = stored.get("layout") and read_record(Layout, stored["layout"])
         self.manifest = earlier = read_record(Manifest, stored, layout=layout)
-        identity = rows.identity()
-        self.checks_parts = identity is None
+        self.checks_parts = rows.count is None
         """A stream is known only as it comes, so each part has a digest of its rows."""
+        if (identity := rows.identity()) is None and not self.checks_parts:
+            identity = digest_of_all(rows, run.path)
+        self._file_columns = FileColumns(rows)
         with ExitStack() as stack:
             records = stack.enter_context(open_result_file(run))
             f, setup, *others = (
@@ -80,7 +89,7 @@ class KeptWork(ExitStack):
             self._file = stack.enter_context(open(run.path / PARTS, "a+b"))
             self.push(stack.pop_all())
         same = self._sample and self._sample[0] == earlier.token and threads in (None, earlier.threads)
-        if fresh or not same:
+        if fresh or not same or self._file_columns.digest(earlier.file_columns) != earlier.files_digest:
             if earlier.token and not fresh:
                 note(f"the code, options or input of the run in {run.path} have changed; starting afresh")
             self.manifest, self._sample = Manifest(), None
@@ -100,6 +109,8 @@ class KeptWork(ExitStack):
             self._file.truncate(0)
             os.fsync(self._file.fileno())
             self.manifest = Manifest(secrets.token_hex(8), layout, threads)
+            self.manifest.file_columns = self._file_columns.inputs()
+            self.manifest.files_digest = self._file_columns.digest(self.manifest.file_columns)
             self._save_manifest()
             value = (self.manifest.token, pieces)
             # The input has an identity of its own.
@@ -107,15 +118,32 @@ class KeptWork(ExitStack):
             self._store.save(Outcomes([0], [WithFiles(value, opened)], []))
         self._parts = _Parts(self._file, ())
         self.ranges = self._parts.ranges()
+        for start in list(self.ranges) if self.manifest.retries else ():
+            if any_bad(self._load(start)[1]):
+                del self.ranges[start]
+
+    def digest(self, rows: Any) -> bytes:
+        return digest_of(rows, self._run.path) if self.checks_parts else b""
 
     def load(self, start: int, digest: bytes) -> Pieces | None:
+        stored_digest, pieces = self._load(start)
+        self._has_bad_rows |= any_bad(pieces)
+        return pieces if stored_digest == digest else None
+
+    def _load(self, start: int) -> tuple[bytes | None, Pieces]:
         with suppress(KeyError):
-            stored_digest, pieces = self._parts.load(_KEY.pack(start, self.ranges[start]))
-            if stored_digest == digest:
-                return [Good(*each) if len(each) == len(Good._fields) else Bad(*each) for each in pieces]
-        return None
+            digest, pieces = self._parts.load(_KEY.pack(start, self.ranges[start]))
+            return digest, [Good(*each) if len(each) == len(Good._fields) else Bad(*each) for each in pieces]
+        return None, []
+
+    def retry_bad_rows(self) -> None:
+        """From the next call on. A run that was only stopped keeps them, and so loses no work."""
+        if self._has_bad_rows:
+            self.manifest.retries = True
+            self._save_manifest()
 
     def save(self, start: int, stop: int, digest: bytes, pieces: Pieces) -> None:
+        self._has_bad_rows |= any_bad(pieces)
         self._parts.append([(_KEY.pack(start, stop), (digest, [*map(tuple, pieces)]))])
 
     def finished_files(self, out: Path) -> dict[Any, Path] | None:
@@ -138,6 +166,10 @@ class KeptWork(ExitStack):
 
     def _save_manifest(self) -> None:
         self._run.write_manifest(**asdict(self.manifest))
+
+
+def any_bad(pieces: Pieces) -> bool:
+    return any(isinstance(piece, Bad) for piece in pieces)
 
 
 def _agree(old: Any, new: Any) -> bool:

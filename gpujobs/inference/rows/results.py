@@ -20,7 +20,7 @@ class Destination(ExitStack):
 
     def __init__(self, out: Path, rows: Rows) -> None:
         super().__init__()
-        self.out, self._inputs = out, rows.files
+        self.out, self._rows = out, rows
         self._locks, self._hidden = OutputLocks(), dict[Path, Path]()
         if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
             raise InputError(f"can't write {out}: its folder doesn't exist, or isn't writable")
@@ -30,7 +30,7 @@ class Destination(ExitStack):
     def _claim(self, path: Path) -> None:
         if path.is_dir():
             raise InputError(f"{path} is a folder: choose another name")
-        if path.exists() and any(path.samefile(each) for each in self._inputs):
+        if path.exists() and self._rows.has_file(path):
             raise InputError(f"the result would overwrite the input {path}: choose another name")
         self._locks.take(path)
 
@@ -45,12 +45,11 @@ class Destination(ExitStack):
         self._hidden[path] = hidden
         return self.enter_context(open(hidden, "w+b"))
 
-    def rename_all(self) -> list[Path]:
+    def rename_all(self) -> None:
         for hidden in self._hidden.values():
             sync(hidden)
         for path, hidden in self._hidden.items():
             os.replace(hidden, os.path.realpath(path))
-        return list(self._hidden)
 
 
 class Result:

@@ -1,7 +1,6 @@
 """One run over rows, from its run directory to its finished result."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from gpujobs.errors import InputError, JobError
 from gpujobs.inference.rows.array_results import InMemory, NpyResult
 from gpujobs.inference.rows.columns import Bad, Good
 from gpujobs.inference.rows.dispatch import RowDispatcher, outcome
+from gpujobs.inference.rows.files import bad_rows_file
 from gpujobs.inference.rows.kept_work import KIND, SAMPLE_ROWS, KeptWork, Pieces
 from gpujobs.inference.rows.results import Destination, Result
 from gpujobs.inference.rows.sources import Rows
@@ -58,17 +58,6 @@ class Finished:
     bad_rows: int = 0
 
 
-def bad_rows_file(out: Path) -> Path:
-    return out.with_name(f"{out.name}.errors.jsonl")
-
-
-def own_files(out: Path | None, run_dir: Any) -> Callable[[str], bool]:
-    """Tells what a run writes, which must not pass for input when it lies in the input's folder."""
-    folder = os.path.join(os.path.abspath(run_dir), "") if isinstance(run_dir, str | os.PathLike) else "\0"
-    stems = (os.path.abspath(out), folder) if out else (folder,)
-    return lambda path: os.path.abspath(path).startswith(stems)
-
-
 def check_out(out: Path | None, task: Task) -> None:
     if out and out.suffix.lower() not in FORMATS:
         raise InputError(f"can't write {out.name}: the result's formats are {listed(list(FORMATS))}")
@@ -108,7 +97,11 @@ def run_rows(task: Task, rows: Rows, options: RunOptions) -> Finished:
                 _write(RowDispatcher(engine, rows, first, kept, tracker).parts(), result, bad_rows)
             except JobError as error:
                 tracker.failure(error)
+                if kept:
+                    kept.retry_bad_rows()
                 raise
+            if kept:
+                kept.retry_bad_rows()
             finished = Finished(result.finish(), bad_rows=bad_rows.count)
             if destination:
                 bad_rows.finish()
@@ -146,12 +139,8 @@ class _BadRows:
     def __init__(
         self, rows: Rows, options: RunOptions, tracker: Tracker, destination: Destination | None
     ) -> None:
-        self._rows, self._tell, self._tracker, self._destination = (
-            rows,
-            options.on_bad_row,
-            tracker,
-            destination,
-        )
+        self._rows, self._tell = rows, options.on_bad_row
+        self._tracker, self._destination = tracker, destination
         self.count = 0
         self._file: Any = None
         self._first: JobError | None = None

@@ -1,7 +1,6 @@
 """Rows that the caller has in hand: sequences, arrays, tables, data sets and generators."""
 
 import copy
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from itertools import islice
@@ -13,12 +12,8 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import is_instance
-from gpujobs.scheduler.fingerprints import Fingerprinter
-from gpujobs.scheduler.inputs import stamp
 from gpujobs.scheduler.pickling import dump
 from gpujobs.scheduler.workers.failures import Failure
-
-_HASHED_ROWS, _HASHED_BYTES = 1024, 8 << 20
 
 
 class Unreadable(NamedTuple):
@@ -36,7 +31,7 @@ class Rows:
     in_workers = False
     """Workers get this object, and read for themselves. Otherwise the caller sends them the rows."""
     files: tuple[Path, ...] = ()
-    """What a result must not overwrite, and a cluster must see."""
+    """What the rows are read from."""
     lone_column: str | None = None
     """What a row that is no dict is called in a table."""
 
@@ -46,11 +41,10 @@ class Rows:
 
     def identity(self) -> Any:
         """Something that changes when any row does. None if only reading them would tell."""
-        digest = hashlib.sha256()
-        step = max(1, min(_HASHED_ROWS, _HASHED_BYTES // max(1, getattr(self.read(0, 1), "nbytes", 0))))
-        for start in range(0, self.count or 0, step):
-            digest.update(digest_of(self.read(start, start + step)))
-        return digest.digest()
+
+    def has_file(self, path: Path) -> bool:
+        """Whether a file that exists is part of the input."""
+        return any(map(path.samefile, self.files))
 
     def place(self, index: int) -> str:
         """How a message names a row."""
@@ -58,14 +52,6 @@ class Rows:
 
     def column_types(self) -> Any:
         """An Arrow schema, if the source has one."""
-
-
-def digest_of(rows: Any) -> bytes:
-    """It covers the files that the rows name, too."""
-    fingerprint = (digest := Fingerprinter([], fixed=False))(rows)
-    if isinstance(rows, np.ndarray) and rows.dtype.kind == "U":
-        digest.texts.update(rows.ravel().tolist())
-    return fingerprint + digest([stamp(text) for text in sorted(digest.texts) if "\n" not in text])
 
 
 class _Sliced(Rows):
@@ -92,6 +78,15 @@ class _Pandas(_Sliced):
     def read(self, start: int, stop: int) -> Any:
         rows = self._rows.iloc[start:stop]
         return rows.to_dict("records") if rows.ndim == 2 else rows.tolist()
+
+    def column_types(self) -> Any:
+        """Without those of object columns, which only their values tell."""
+        import pyarrow
+
+        with suppress(Exception):  # then the values tell for all
+            schema = pyarrow.Schema.from_pandas(self._rows.iloc[:0], preserve_index=False)
+            return pyarrow.schema(field for field in schema if field.type != pyarrow.null())
+        return None
 
 
 class _Arrow(_Sliced):
@@ -147,9 +142,6 @@ class _Stream(Rows):
         self._ahead += map(_snapshot, more)
         return self._ahead[: stop - start]
 
-    def identity(self) -> Any:
-        return None
-
 
 def _snapshot(row: Any) -> Any:
     return row if type(row) in (str, int, float, bytes) else copy.deepcopy(row)
@@ -165,6 +157,8 @@ def rows_in_hand(rows: Any) -> Rows:
         raise InputError(f"rows can't be a dict; give one of its values, as in rows[{first}], or a table")
     if isinstance(rows, Set | bytes):
         raise InputError(f"rows can't be a {type(rows).__name__}; give a list, whose order is the result's")
+    if hasattr(rows, "tocsr"):
+        raise InputError("rows can't be a sparse matrix; give range(its rows), and index it in the function")
     if hasattr(rows, "dtype") and hasattr(rows, "shape"):
         if not rows.shape:
             raise InputError("an array of rows needs at least one axis")

@@ -51,6 +51,8 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike | Decimal | date | time | UUID):
+        if value != value:  # pandas' NaT
+            return None
         return value.isoformat() if isinstance(value, date | time) else str(value)
     raise OutputError(f"JSONL can't hold a {type(value).__name__}; return numbers, text, lists or dicts")
 
@@ -69,17 +71,26 @@ class ParquetResult(_TableResult):
     def add(self, piece: Good | Bad) -> None:
         with self._explained():
             columns = {
-                name: self._array(c, name in piece.kept and name) for name, c in self._columns(piece).items()
+                name: self._kept(name, column) if name in piece.kept else self._array(column)
+                for name, column in self._columns(piece).items()
             }
             self._waiting.append(table := self._arrow.table(columns))
             self._bytes += table.nbytes
             if self._bytes >= _ROW_GROUP_BYTES or len(self._waiting) >= _ROW_GROUP_PIECES:
                 self._write_group()
 
-    def _array(self, column: Any, kept: Any = None) -> Any:
+    def _kept(self, name: str, column: list[Any]) -> Any:
+        """In the input's type, if it has any. pandas marks a missing value of any type with NaN."""
         arrow = self._arrow
-        if kept and self._types is not None and kept in self._types.names:
-            return arrow.array(column, self._types.field(kept).type)
+        if self._types is None or name not in self._types.names:
+            return arrow.array([map_leaves(_for_arrow, row) for row in column], from_pandas=True)
+        kind = self._types.field(name).type
+        if getattr(kind, "ordered", False):  # categories, whose order the values alone don't tell
+            kind = kind.value_type
+        return arrow.array(column, kind, from_pandas=not arrow.types.is_floating(kind))
+
+    def _array(self, column: Any) -> Any:
+        arrow = self._arrow
         if isinstance(column, np.ndarray) and column.ndim > 1:
             inner = self._array(column.reshape(len(column) * column.shape[1], *column.shape[2:]))
             return arrow.ListArray.from_arrays(np.arange(len(column) + 1) * column.shape[1], inner)

@@ -21,6 +21,7 @@ from gpujobs.text import counted, listed, note
 
 _MARK_EVERY = 256
 _TOP_ROWS = 200
+_PARQUET_ROWS, _PARQUET_BYTES = 256, 4 << 20
 _BOM = b"\xef\xbb\xbf"
 _NOT_UTF8 = Unreadable("it is not UTF-8 text; save the file as UTF-8")
 
@@ -57,8 +58,8 @@ class TableFile(Rows):
     def place(self, index: int) -> str:
         return f"{self.name}, line {self._between('places', index, index + 1)[0][0]}"
 
-    def close(self) -> None:
-        self._cursors.clear()
+    def close(self, purpose: str) -> None:
+        self._cursors.pop(purpose, None)
 
     def identity(self) -> Any:
         return type(self).__name__, file_fingerprint(self.path)
@@ -192,14 +193,15 @@ class CsvFile(TableFile):
         self._dialect["skipinitialspace"] = all(name.startswith(" ") for name in names[1:] or [""])
         if twice := [name for name, count in Counter(self.headings).items() if name and count > 1]:
             raise InputError(f"{self.name}, line {self._header_line}: two columns are called {twice[0]!r}")
-        below = (cells for line, cells in self._cells(**self._dialect) if line > self._header_line)
-        counts = Counter(map(self._is_row, below))
-        self.count = counts[True]
-        if counts[False]:
-            note(f"{self.name}: passing over {counted(counts[False], 'rows')} in which every cell is empty")
-
-    def _is_row(self, cells: list[str]) -> bool:
-        return len(self.headings) == 1 or any(map(str.strip, cells))
+        self.count = total = 0
+        for total, (_, cells) in enumerate(self.records(0)[1], 1):
+            # Spreadsheets leave empty rows at the end. Without one further up, all later rows would shift.
+            if len(self.headings) == 1 or any(map(str.strip, cells)):
+                self.count = total
+        if top[0][0] < self._header_line:
+            note(f"{self.name}: taking line {self._header_line} for the header, and those above for titles")
+        if empty := total - self.count:
+            note(f"{self.name}: passing over {counted(empty, 'rows')} of empty cells at its end")
 
     def _cells(self, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
         opener: Any = gzip.open if self._is_packed else open
@@ -215,7 +217,7 @@ class CsvFile(TableFile):
 
     def records(self, near: int) -> tuple[int, Iterator[tuple[int, Any]]]:
         rows = self._cells(**self._dialect)
-        return 0, (each for each in rows if each[0] > self._header_line and self._is_row(each[1]))
+        return 0, (each for each in rows if each[0] > self._header_line)
 
     def parse(self, raw: Any) -> Any:
         width = len(self.headings)
@@ -261,7 +263,10 @@ class ParquetFile(TableFile):
     def _from_group(self, first: int) -> Iterator[tuple[int, Any]]:
         with self._parquet() as file:
             for group in range(first, len(self._groups)):
-                for batch in file.iter_batches(_MARK_EVERY, [group], self.columns, use_threads=False):
+                facts = file.metadata.row_group(group)
+                fitting = _PARQUET_BYTES * facts.num_rows // max(1, facts.total_byte_size)
+                size = max(1, min(_PARQUET_ROWS, fitting))
+                for batch in file.iter_batches(size, [group], self.columns, use_threads=False):
                     converted = cache(batch.to_pylist)  # never, for rows that other workers have
                     yield from ((0, (converted, index)) for index in range(len(batch)))
 

@@ -56,6 +56,8 @@ class Report:
     """Of its results, and of its rows if they were sent."""
     waited: float = 0.0
     """The seconds in which the function had no batch."""
+    lead: float = 0.0
+    """Those before its first."""
     halved: bool = False
 
 
@@ -249,6 +251,7 @@ def _timed(batches: Iterator[_Batch], report: Report) -> _Batch | None:
     began = time.perf_counter()
     batch = next(batches, None)
     report.waited += time.perf_counter() - began
+    report.lead = report.lead or report.waited
     return batch
 
 

@@ -103,7 +103,7 @@ def test_after_a_change_it_starts_afresh(change, capsys):
     assert seen() == 100 and "starting afresh" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("given_as", ["folder", "list", "stream", "data set"])
+@pytest.mark.parametrize("given_as", ["folder", "list", "stream", "data set", "p.txt"])
 def test_a_file_that_a_late_row_names_counts(given_as):
     class Files:
         root = "d"
@@ -115,15 +115,38 @@ def test_a_file_that_a_late_row_names_counts(given_as):
             return f"{self.root}/{index:02}"
 
     def sizes():
-        rows = {"folder": "d", "list": paths, "stream": iter(paths), "data set": Files()}[given_as]
+        rows = {"folder": "d", "list": paths, "stream": iter(paths), "data set": Files()}.get(
+            given_as, given_as
+        )
         return run(rows, lambda batch: [os.path.getsize(path) for path in batch]).tolist()
 
     os.mkdir("d")
     for path in (paths := [f"d/{n:02}" for n in range(80)]):
         Path(path).touch()
+    Path("p.txt").write_text("\n".join(paths))
     assert sizes() == [0] * 80
     Path(paths[70]).write_text("a")
     assert sizes() == [n == 70 for n in range(80)]
+
+
+def test_files_that_the_function_writes_and_words_that_name_the_runs_folder_restart_nothing(capsys):
+    Path("t.csv").write_text("from,to\n" + "".join(f"t.csv,{n}.out\n" for n in range(40)))
+    Path("0.out").touch()
+    for _ in range(2):
+        run("t.csv", lambda batch: [Path(row["to"]).write_text("a") for row in batch], run_dir="log/a")
+        run(["log", "book"], list, out="y.npy", run_dir="log/b")
+    assert capsys.readouterr().err.count("finished already") == 2
+
+
+def test_rows_that_failed_are_tried_again_once_the_run_has_ended():
+    def f(batch):
+        return scaled([1 / (n != 950 or os.access("up".upper(), os.F_OK)) for n in batch])
+
+    assert np.isnan(run(range(1000), f, on_error="collect")).sum() == 1
+    Path("UP").touch()
+    seen()
+    assert run(range(1000), f, on_error="collect").sum() == 1000 and seen() < 500
+    assert not os.path.exists("x.npy.errors.jsonl")
 
 
 def test_a_stream_that_has_grown_or_shrunk():

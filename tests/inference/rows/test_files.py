@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ ROWS = [{"id": f"{n:04}", "text": f'é, "{n}";\u2028' + "\nmore" * (n % 7 == 0)}
 
 
 def opened(*names):
-    return rows_at(names, lambda _: False)
+    return rows_at(names)
 
 
 def everything(name, content):
@@ -67,7 +68,7 @@ def test_every_line_of_a_text_file_is_a_row():
     [
         "id,text\n1,a\n2,b\n",
         "id | text\n1|a\n\n2|b",
-        "My corpus\n\nid;text\n1;a\n;\n2;b\n",
+        "My corpus\n\nid;text\n1;a\n2;b\n;\n",
         'id, text\n1, "a"\n2, b',
         "sep=,\nid,text\n1,a\n2,b\n",
         "Title,,\nid,text,\n1,a,\n2,b,\n,,\n",
@@ -76,6 +77,31 @@ def test_every_line_of_a_text_file_is_a_row():
 )
 def test_csv_as_people_save_it(content):
     assert everything("a.csv", content) == [{"id": "1", "text": "a"}, {"id": "2", "text": "b"}]
+
+
+def test_an_empty_row_shifts_no_other_and_titles_get_a_note(capsys):
+    rows = everything("a.csv", "Title\nid,text\n1,a\n,\n2,b\n,\n,\n")
+    assert [row["text"] for row in rows] == ["a", "", "b"]
+    assert "line 2 for the header" in (err := capsys.readouterr().err) and "2 rows of empty cells" in err
+
+
+def test_a_worker_that_jumps_between_shards_keeps_one_open():
+    for n in range(30):
+        Path(f"{n:02}.jsonl").write_text("{}\n" * 9)
+    rows, before = opened("*.jsonl"), len(os.listdir("/dev/fd"))
+    for start in range(0, 270, 18):
+        assert rows.read(start, start + 2) == [{}, {}] and rows.place(start).endswith("line 1")
+    assert len(os.listdir("/dev/fd")) <= before + 2
+
+
+def test_large_rows_of_parquet_are_not_read_by_the_hundred():
+    pq.write_table(pa.table({"a": [os.urandom(1 << 18) for _ in range(200)]}), "a.parquet")
+    rows = opened("a.parquet")
+    tracemalloc.start()
+    try:
+        assert len(rows.read(0, 2)) == 2 and tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_one_column_and_plain_quotes():
@@ -129,11 +155,29 @@ def test_shards_follow_each_other_and_keep_their_types():
     for n, part in enumerate((range(40), range(0), range(40, 100))):
         pq.write_table(pa.table({"n": pa.array(part, pa.int8())}), f"d/{n}.parquet")
     Path("d/_SUCCESS").touch()
-    for _ in range(2):  # the result is no input the second time
-        path = map_batches(lambda b: [-r["n"] for r in b], "d", ["cpu"], keep="n", out="d/out.parquet")
+    path = map_batches(lambda b: [-r["n"] for r in b], "d", ["cpu"], keep="n", out="out.parquet")
     assert (table := pq.read_table(path))["n"].type == pa.int8()
     assert table.to_pydict() == {"n": [*range(100)], "output": [-n for n in range(100)]}
     assert opened("d/?.parquet").place(41) == "d/2.parquet, row 1"
+
+
+def test_a_result_in_the_inputs_folder_neither_replaces_an_input_nor_becomes_one():
+    os.mkdir("d")
+    for name in ("d/a.jsonl", "d/b.jsonl"):
+        write(name, ROWS[:2])
+    with pytest.raises(InputError, match="would overwrite"):
+        map_batches(list, "d", ["cpu"], out="d/b.jsonl")
+    for name in ("d/x.npy", "d/x.npy.errors.jsonl", "d/x.npy.jsonl"):
+        write(name.replace("x.npy", "y.jsonl"), ROWS[:2])
+        os.rename(name.replace("x.npy", "y.jsonl"), name)
+    assert [path.name for path in rows_at(["d"], Path("d/x.npy")).files] == [
+        "a.jsonl",
+        "b.jsonl",
+        "x.npy.jsonl",
+    ]
+    os.rename("d/x.npy", "d/x_key.npy")
+    with pytest.raises(InputError, match="would overwrite"):
+        map_batches(lambda batch: {"key": batch}, "d", ["cpu"], out="d/x.npy")
 
 
 def test_a_folder_or_pattern_gives_sorted_paths():

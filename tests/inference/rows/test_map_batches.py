@@ -14,7 +14,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpujobs import InputError, JobError, map_batches
+from gpujobs.inference.rows.dispatch import growth
 from gpujobs.inference.rows.task import Layout
+from gpujobs.inference.rows.worker import Report
 from tests.support import wait_until
 
 TWO = ["cpu", "cpu"]
@@ -121,6 +123,11 @@ def test_prepare_runs_while_the_function_works():
         f, range(16), ["cpu"], prepare=prepare, setup=lambda _: [], batch_size=1, sort_by=lambda _: 0
     )
     assert found == [-n for n in range(16)]
+
+
+def test_jobs_grow_until_slow_preparing_has_something_to_overlap():
+    assert growth(Report(nbytes=1), 2.0) == 1 and growth(Report(nbytes=1, lead=1.0), 2.0) == 4
+    assert growth(Report(nbytes=1, lead=30.0), 60.0) < 1 and growth(Report(nbytes=1 << 30, lead=1.0), 2.0) < 1
 
 
 def test_all_workers_build_the_same_model_and_a_seed_fixes_the_draws():
@@ -285,6 +292,7 @@ def test_a_fault_that_is_no_rows_is_not_passed_over():
         (list, [1], {"batch_size": 0}, "batch_size"),
         (list, [1], {"batch_length": 9}, "needs sort_by"),
         (lambda b: [{1}], [1], {"out": "x.jsonl"}, "can't hold a set"),
+        (lambda b: [b"a\0"], [1], {"out": "x.npy"}, "zero byte"),
         (lambda b: [1, "a"], [1, 2], {"out": "x.parquet"}, "try .jsonl"),
     ],
 )
