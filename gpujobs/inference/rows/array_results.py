@@ -127,8 +127,12 @@ class _ColumnInFile:
             raise OutputError(f"{self._path.name} can't hold rows of {old} and of {new}; {_USE_TABLE}")
         elif (dtype := np.promote_types(self._like.dtype, array.dtype)) != self._like.dtype:
             self._widen(dtype)
-        self._append(_blank(missing, self._like))
+        self._skip(missing)
         self._append(array)
+
+    def _skip(self, count: int) -> None:
+        for _ in range(count):  # one at a time, since there may be any number
+            self._append(_blank(1, self._like))
 
     def _as_array(self, column: Column) -> np.ndarray:
         values = column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind in "OT" else column
@@ -184,7 +188,7 @@ class _ColumnInFile:
         if self._file is None:
             self._begin(self._like)
         assert self._file
-        self._append(_blank(missing, self._like))
+        self._skip(missing)
         self._write_header()
         self._file.flush()
 

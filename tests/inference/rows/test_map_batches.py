@@ -4,6 +4,7 @@ import json
 import os
 import random
 import threading
+import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -261,6 +262,18 @@ def test_on_request_it_goes_on_and_lists_bad_rows(out):
         assert [row["row"] for row in jsonl(f"{out}.errors.jsonl")] == [0, 1, 53, 55]
         map_batches(inverse, [1], TWO, out=out)
         assert os.listdir() == [out]
+
+
+def test_many_bad_rows_on_end_take_no_memory():
+    def f(batch):
+        return np.repeat(inverse(batch)[:, None], 1 << 16, 1)
+
+    tracemalloc.start()
+    try:
+        found = map_batches(f, [1] + [0] * 100, ["cpu"], out="x.npy", on_error="collect")
+        assert tracemalloc.get_traced_memory()[1] < found.nbytes / 2 and np.isnan(found[1:]).all()
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_fault_that_is_no_rows_is_not_passed_over():
