@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA_WHEELS ?= .venv-cuda
 PUBLISHED ?= .venv-published
+SLURM ?= .venv-slurm
 HUB ?= .venv-hub
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy test-published test-hub bench-hub gpu-evidence lint bench soak soak-queue
+.PHONY: demo test test-cupy test-published test-hub test-slurm bench-hub gpu-evidence lint bench soak soak-queue
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -33,6 +34,13 @@ test-published: .venv/.ready
 
 test-hub: $(HUB)/requirements-hub.txt
 	PYTHONPATH=$(abspath $(HUB)) $(BIN)/pytest tests/hub $(ARGS)
+
+# It starts a Slurm of its own, and so needs root and Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: .venv/.ready
+	cmp -s requirements-slurm.txt $(SLURM)/requirements-slurm.txt || { \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target $(SLURM) --requirement requirements-slurm.txt \
+		&& cp requirements-slurm.txt $(SLURM); }
+	PYTHONPATH=$(abspath $(SLURM)) $(BIN)/pytest tests/slurm $(ARGS)
 
 bench-hub: $(HUB)/requirements-hub.txt
 	PYTHONPATH=$(abspath $(HUB)) $(BIN)/python -m benchmarks $(or $(ARGS),rows finetuning)

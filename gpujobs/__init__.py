@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gpujobs.inference.tiling import Tiles as Tiles
     from gpujobs.inference.tiling import Windows as Windows
     from gpujobs.kernels.model import Model as Model
+    from gpujobs.scheduler.dask.slurm_settings import Slurm as Slurm
     from gpujobs.scheduler.jobs.parallel import task_parallel as task_parallel
     from gpujobs.scheduler.jobs.pool import DevicePool as DevicePool
     from gpujobs.training.asynchronous.parameter_server import ParameterServer as ParameterServer
@@ -49,6 +50,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "inference.rows.api": ["map_batches"],
         "inference.tiling": ["Points", "Tiles", "Windows"],
         "kernels.model": ["Model"],
+        "scheduler.dask.slurm_settings": ["Slurm"],
         "scheduler.jobs.parallel": ["task_parallel"],
         "scheduler.jobs.pool": ["DevicePool"],
         "training.asynchronous.parameter_server": ["ParameterServer"],

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from gpujobs import __version__
+from gpujobs.cli.options import with_slurm
 from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = _parse(list(sys.argv[1:] if argv is None else argv))
             if getattr(args, "require_gpu", False):
                 os.environ["GPUJOBS_REQUIRE_GPU"] = "1"
-            return int(args.run(args))
+            return int(args.run(with_slurm(args)))
     except (GpujobsError, OSError) as error:
         if isinstance(error, JobError) and error.traceback and not isinstance(error, InputError):
             print(error.traceback.rstrip(), file=sys.stderr)

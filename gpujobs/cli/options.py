@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from gpujobs.errors import InputError
+
 GRACE = 30.0
 
 
@@ -78,7 +80,25 @@ def until_pipe_closes() -> Iterator[None]:
 
 
 def add_cluster(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cluster", metavar="ADDRESS", help="a Dask scheduler's address or scheduler file")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="slurm, or a Dask scheduler's address or file")
+    parser.add_argument(
+        "--slurm",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="jobs, gpus, or a setting of dask-jobqueue such as queue, walltime, cores or memory",
+    )
+
+
+def with_slurm(args: argparse.Namespace) -> argparse.Namespace:
+    if getattr(args, "slurm", None):
+        from gpujobs.scheduler.dask.slurm_settings import Slurm
+
+        if (args.cluster or "slurm").lower() != "slurm":
+            raise InputError("--slurm goes with --cluster slurm")
+        args.cluster = Slurm.parse(args.slurm)
+    return args
 
 
 def add_normalize(group: Any) -> None:

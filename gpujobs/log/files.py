@@ -6,12 +6,12 @@ import secrets
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-# The script waits until its stdin closes. The second `rm` catches what a dying worker still wrote.
-_CLEANUP_SCRIPT = 'trap "" TERM HUP INT; read -r _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
+# The script waits until its stdin closes. A second try catches what a dying worker still wrote.
+_CLEANUP_SCRIPT = 'trap "" TERM HUP INT; read -r _; "$@" || { sleep 1; "$@"; }'
 CLEANUP_NAME = "gpujobs-cleanup"
 PARTIAL_SUFFIX = ".partial"
 
@@ -59,11 +59,15 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
         yield folder
 
 
+def removed_afterwards(*paths: Path) -> AbstractContextManager[None]:
+    return run_afterwards("rm", "-rf", "--", *paths)
+
+
 @contextmanager
-def removed_afterwards(*paths: Path) -> Iterator[None]:
-    """Have a small watcher process remove these files or folders on exit, even if we are killed."""
+def run_afterwards(*command: str | Path) -> Iterator[None]:
+    """Have a small watcher process run this on exit, even if we are killed."""
     watcher = subprocess.Popen(
-        ["/bin/sh", "-c", _CLEANUP_SCRIPT, CLEANUP_NAME, *paths],
+        ["/bin/sh", "-c", _CLEANUP_SCRIPT, CLEANUP_NAME, *command],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

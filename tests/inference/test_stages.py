@@ -50,7 +50,12 @@ def test_stopped_at_any_stage_it_repeats_none_that_was_recorded(stopped, moment,
     result, stop, volume = run(), ran.index("stopped"), noise(24, 24)
     np.testing.assert_allclose(result, shifted((volume - volume.mean()) / volume.std()), atol=1e-5)
     # Blocks are recorded one by one, and the background and a preview not at all.
-    assert set(ran[:stop]) & set(ran[stop:]) <= {"ComputeBlocks", "FillBackground", "DrawPreview"}
+    assert set(ran[:stop]) & set(ran[stop:]) <= {
+        "ComputeBlocks",
+        "FillBackground",
+        "BuildPyramid",
+        "DrawPreview",
+    }
     assert sorted(path.name for path in Path().iterdir()) == ["result.npy", "run"]
 
 

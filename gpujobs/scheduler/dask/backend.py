@@ -65,7 +65,7 @@ class DaskBackend:
         self._error: GpujobsError | None = None
         self.placements: list[Placement] = []
         self._stack = ExitStack()
-        self._client = self._stack.enter_context(connect(cluster))
+        self._client = self._stack.enter_context(connect(cluster, options.gpus_per_job, self._fail))
         self._loop = self._client.loop.asyncio_loop
         self._stack.callback(self._close_processes)
         self._stack.callback(asyncio.run_coroutine_threadsafe(self._run(), self._loop).cancel)
@@ -107,6 +107,9 @@ class DaskBackend:
             rank, events = 0, []
         self._check()
         return [(rank, event) for event in (pickle.loads(events) if isinstance(events, bytes) else events)]
+
+    def _fail(self, error: GpujobsError) -> None:
+        self._error = error
 
     def _check(self) -> None:
         if self._error:

@@ -4,18 +4,31 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from typing import Any
 
-from gpujobs.errors import InputError, require
+from gpujobs.errors import GpujobsError, InputError, require
+from gpujobs.scheduler.dask.slurm_settings import Slurm
 
 CONNECT_SECONDS = 10
 _ADDRESS = re.compile(r"\w+://.+|[^/]+:\d+")
 
 
 @contextmanager
-def connect(cluster: Any) -> Iterator[Any]:
+def connect(cluster: Any, gpus_per_job: int, fail: Callable[[GpujobsError], None]) -> Iterator[Any]:
+    """A client, with a cluster of our own for Slurm. `fail` hears if that will have no more workers."""
+    with ExitStack() as stack:
+        cluster = Slurm() if isinstance(cluster, str) and cluster.lower() == "slurm" else cluster
+        if isinstance(cluster, Slurm):
+            from gpujobs.scheduler.dask.slurm import slurm_cluster
+
+            cluster = stack.enter_context(slurm_cluster(cluster, gpus_per_job, fail))
+        yield stack.enter_context(_client(cluster))
+
+
+@contextmanager
+def _client(cluster: Any) -> Iterator[Any]:
     """The caller's own client, or a new one, which takes its TLS settings from Dask's configuration."""
     if isinstance(cluster, str) and cluster.lower() == "mpi":
         raise InputError(

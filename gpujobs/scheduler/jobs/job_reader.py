@@ -20,7 +20,7 @@ ARGUMENT_BYTES = 128 << 20
 """Once unfinished jobs hold this many bytes, only as many are read as keep the workers busy."""
 RESULT_BYTES = 1 << 30
 """`in_order` reads no further while this much in results waits for an earlier job."""
-READING_SECONDS = 0.005
+READING_SECONDS, JOINING_SECONDS = 0.005, 0.25
 
 
 def collects_errors(on_error: Any) -> bool:
@@ -94,7 +94,8 @@ class JobReader(Submission):
             self._read_ahead(room)
             if not self._unfinished:
                 break
-            yield self._receive()
+            if outcomes := self._receive():
+                yield outcomes
         if self._reading_error:
             raise self._reading_error
 
@@ -151,10 +152,15 @@ class JobReader(Submission):
             self._cancelled = True
             self._engine.dispatcher.withdraw(self)
 
-    def _receive(self) -> Outcomes:
+    def _receive(self) -> Outcomes | None:
+        """None if it is time to look whether workers have joined, who would need jobs of their own."""
+        left = self.deadline and max(0.0, self.deadline - time.monotonic())
+        looks = not self._engine.local and not self._exhausted and (left is None or left > JOINING_SECONDS)
         try:
-            outcomes = self._arrived.get(timeout=self.deadline and max(0.0, self.deadline - time.monotonic()))
+            outcomes = self._arrived.get(timeout=JOINING_SECONDS if looks else left)
         except Empty:
+            if looks:
+                return None
             raise TimeoutError from None
         if isinstance(outcomes, BaseException):
             raise outcomes

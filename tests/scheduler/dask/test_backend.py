@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -144,6 +145,19 @@ def test_work_outlives_every_worker_and_goes_to_one_that_joins(dask_cluster):
         dask_cluster.add_worker()
         assert [future.result() for future in futures] == list(range(20))
     assert eventually(lambda: gone(pid))
+
+
+def test_workers_that_join_get_jobs_before_any_has_ended(dask_cluster):
+    def meet(index):
+        Path(f"on-{index}").touch()
+        wait_until(lambda: len([*Path().glob("on-*")]) == 3)
+
+    dask_cluster.reset(1)
+    with ThreadPoolExecutor() as threads:
+        done = threads.submit(task_parallel, meet, range(3), cluster=dask_cluster.client)
+        wait_until(Path("on-0").exists)
+        dask_cluster.reset(3)
+        assert done.result() == [None] * 3
 
 
 def test_tls_settings_are_honoured_and_a_lost_scheduler_is_an_error(tmp_path):
