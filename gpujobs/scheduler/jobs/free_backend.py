@@ -10,12 +10,21 @@ from gpujobs.devices import MOST_WORKERS, Placement, place, thread_share
 from gpujobs.devices.claims import Claim, PostedClaim, kind_of
 from gpujobs.devices.gpus import IDLE_BYTES, gpu_uuid, nvml
 from gpujobs.devices.processes import is_ours
-from gpujobs.devices.reservations import INTERVAL, LOOKING_SHARE, Waiter, pause_after, release, wait_for_free
+from gpujobs.devices.reservations import (
+    INTERVAL,
+    LOOKING_SHARE,
+    Waiter,
+    obstacles,
+    pause_after,
+    release,
+    wait_for_free,
+)
 from gpujobs.devices.survey import Survey
 from gpujobs.devices.turns import is_wanted
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Ready, Remark
 from gpujobs.scheduler.workers.process import stop
+from gpujobs.text import note
 
 TENURE = 5.0
 """A busy worker keeps its card for so many times as long as it took to start, whoever waits for it."""
@@ -62,6 +71,7 @@ class FreeBackend(LocalBackend):
         self._groups: list[_Group] = []
         self._waiter: Waiter | None = None
         self._next_look, self._sees_own = 0.0, True
+        self._has_said_why = False
         self._told: list[tuple[int, Event]] = []
         with ExitStack() as stack:
             stack.enter_context(nvml())
@@ -121,6 +131,8 @@ class FreeBackend(LocalBackend):
         ):
             self._waiter = self._waiter or Waiter(self._wait)
             if not (hold := self._waiter.attempt(survey)):
+                if not (self._workers or self._has_said_why):
+                    self._has_said_why = self._say_why(self._waiter.wait, survey)
                 break
             for placement in self._place(hold, self.capacity - len(self._workers)):
                 self._add(placement)
@@ -130,6 +142,12 @@ class FreeBackend(LocalBackend):
         else:
             self._stop_waiting()
         self._next_look = time.monotonic() + pause_after(began)
+
+    def _say_why(self, wait: Claim, survey: Survey) -> bool:
+        """Once, since a sweep that takes turns may be without a card again and again."""
+        if why := obstacles(wait, [*map(self._cards.index, wait.cards)], survey):
+            note(f"waiting for a GPU again: {why}")
+        return bool(why)
 
     def _place(self, hold: PostedClaim, most: int) -> list[Placement]:
         """A card that is taken again has the same ranks as before, so that summaries name it once."""

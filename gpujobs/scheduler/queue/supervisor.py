@@ -3,6 +3,7 @@
 It is a fork of the scheduler in a session of its own, and needs nothing of the scheduler afterwards.
 """
 
+import errno
 import math
 import os
 import signal
@@ -132,7 +133,7 @@ def _become(store: Store, job: Job, settings: Settings, environment: dict[bytes,
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.umask(settings.umask)
         os.chdir(settings.directory)
-        os.execvpe(words[0], words, environment)
+        _execute(words, environment)
     except OSError as error:
         subject = (
             error.filename if error.filename in (settings.directory, str(store.log(job.id))) else words[0]
@@ -141,6 +142,16 @@ def _become(store: Store, job: Job, settings: Settings, environment: dict[bytes,
         os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_STARTED)
     finally:
         os._exit(_NOT_STARTED)
+
+
+def _execute(words: list[bytes], environment: dict[bytes, bytes]) -> None:
+    """A script without a #! line goes to sh, as it does from a shell. `env` knows how."""
+    try:
+        os.execvpe(words[0], words, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execve("/usr/bin/env", [b"env", b"--", *words], environment)
 
 
 class _Child:

@@ -64,6 +64,16 @@ def test_it_leaves_a_card_that_a_stranger_has_taken(how, capsys):
     assert ("leaving GPU 0, which is now in use by" in capsys.readouterr().err) == (how == "computes")
 
 
+def test_a_sweep_that_has_lost_every_card_says_why_it_waits(capsys):
+    with DevicePool("free") as pool:
+        pool.submit(card).result()
+        occupy(0, 1, 2, 3)
+        future = pool.submit(card)
+        wait_until(lambda: "waiting for a GPU again: 0 1 2 3 in use" in capsys.readouterr().err)
+        put_on_gpu(3)
+        assert future.result() == 3
+
+
 def test_its_own_workers_are_no_strangers():
     with DevicePool("free") as pool:
         put_on_gpu(0, pid := pool.submit(os.getpid).result())

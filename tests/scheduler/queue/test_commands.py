@@ -48,6 +48,13 @@ def test_a_job_inherits_no_signal_mask_and_no_ignored_signal(queue):
     assert queue("logs", 1).split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
 
 
+def test_a_script_needs_no_interpreter_line(queue):
+    Path("bare").write_text('echo "$1"')
+    Path("bare").chmod(0o755)
+    queue("wait", queue("submit", "--", "./bare", "a b"))
+    assert queue("logs", 1) == "a b\n"
+
+
 def test_outcomes_and_exit_codes(queue):
     with queue.hold_scheduler_back():
         for script in ("echo out; echo err >&2", "exit 3", "kill -KILL $$"):
