@@ -9,6 +9,7 @@ import numpy as np
 
 from gpujobs.errors import InputError, require
 from gpujobs.loaders.positions.headings import Coordinates, find_coordinates, key_of, unit_of
+from gpujobs.loaders.positions.object_tables import object_coordinates
 from gpujobs.loaders.positions.read_csv import read_text
 from gpujobs.loaders.positions.table import Positions, Table, scan_name
 from gpujobs.loaders.positions.write_csv import write_predictions
@@ -81,7 +82,9 @@ def read_positions(source: Any, volume: Volume, *, required: bool = True) -> Pos
     if table.headings is None:
         table = _name_by_order(table, volume)
     assert table.headings is not None
-    found = find_coordinates(table.name, table.headings, volume.spatial_axes, volume.axes)
+    found = object_coordinates(table, volume) or find_coordinates(
+        table.name, table.headings, volume.spatial_axes, volume.axes
+    )
     values = table.numbers(found.columns, max(volume.shape))
     exact = (_from_world if found.world else _scaled)(values, table, found, volume)
     # Fiji puts a pixel's centre at .0 for points and at .5 for areas. Rounding halves down suits both.
