@@ -10,7 +10,7 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.inference.objects.block_grid import BlockGrid
-from gpujobs.inference.objects.runs import painted, runs_of
+from gpujobs.inference.objects.runs import connected, painted, runs_of
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.boxes import Box, within
 
@@ -66,28 +66,15 @@ class Components(Finder):
             return Found(*ndimage.label(np.ascontiguousarray(values > self.threshold), structure))
         values = np.ascontiguousarray(values)
         runs = runs_of(values, labelled=False)
-        classes, numbers = np.unique(values.ravel()[runs["start"]], return_inverse=True)
+        classes = np.unique(values.ravel()[runs["start"]])
         if classes.dtype.kind == "f" and len(
             odd := classes[~(abs(classes) < 2**53) | (classes != classes.round())]
         ):
             raise InputError(f"{self.volume.name} holds {odd[0]:g}, which is no class; give a threshold")
         if len(classes) <= 1:
             return Found(*ndimage.label(values != 0, structure))._replace(values=values)
-        numbers = painted(runs, numbers.astype(np.int32) + 1, values.shape)
-        return Found(*_label_classes(numbers, structure), values)
-
-
-def _label_classes(numbers: np.ndarray, structure: np.ndarray) -> tuple[np.ndarray, int]:
-    """One class after another, each within its own bounds."""
-    from scipy import ndimage
-
-    labels, total = np.zeros(numbers.shape, np.int32), 0
-    for number, bounds in enumerate(ndimage.find_objects(numbers), 1):
-        own = numbers[bounds] == number
-        found, count = ndimage.label(own, structure)
-        np.add(found, total, out=labels[bounds], where=own)
-        total += count
-    return labels, total
+        count, pieces = connected(runs, values, structure)
+        return Found(painted(runs, pieces + 1, values.shape), count, values)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,28 @@ def painted(runs: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> np.
     return np.repeat(levels, np.diff(edges)).reshape(shape)
 
 
+def connected(runs: np.ndarray, values: np.ndarray, structure: np.ndarray) -> tuple[int, np.ndarray]:
+    """How many pieces the runs of `values` form, and each run's, from 0. A piece has one value throughout.
+
+    Of two runs that touch, the one that starts later has the other beside its first voxel. So only those
+    voxels are looked at, and the time doesn't depend on the number of values.
+    """
+    from scipy.sparse import coo_array, csgraph
+
+    numbers = np.pad(painted(runs, np.arange(1, len(runs) + 1, dtype=np.int32), values.shape), 1)
+    strides, own = np.array(numbers.strides) // numbers.itemsize, values.ravel()[runs["start"]]
+    starts = (np.stack(np.unravel_index(runs["start"], values.shape), 1) + 1) @ strides
+    edges = []
+    for step in np.argwhere(structure) - 1:
+        if step[:-1].any() and step[-1] <= 0:
+            beside = numbers.ravel()[starts + step @ strides] - 1
+            joined = np.flatnonzero((beside >= 0) & (own[beside] == own))
+            edges.append(np.array([joined, beside[joined]], np.int32))
+    pairs = np.hstack(edges)
+    graph = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (len(runs),) * 2)
+    return csgraph.connected_components(graph, directed=False)
+
+
 def labels_at(runs: np.ndarray, places: np.ndarray) -> np.ndarray:
     if not len(runs):
         return np.zeros(places.shape, np.uint32)

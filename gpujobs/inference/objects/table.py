@@ -153,8 +153,10 @@ def _spaced(places: np.ndarray, min_distance: tuple[int, ...]) -> np.ndarray:
 
     kept = np.ones(len(places), bool)
     if max(min_distance) > 1 and len(places):
-        pairs = KDTree(places / (np.array(min_distance) - 0.5)).query_pairs(1, np.inf, output_type="ndarray")
-        for first, second in pairs[np.argsort(pairs[:, 0])].tolist():
-            if kept[first]:
-                kept[second] = False
+        tree = KDTree(scaled := places / (np.array(min_distance) - 0.5))
+        # Only those that stay are asked for their neighbours, since all pairs may be far too many.
+        for index in np.flatnonzero(np.isfinite(tree.query(scaled, [2], 0, np.inf, 1)[0])).tolist():
+            if kept[index]:
+                kept[tree.query_ball_point(scaled[index], 1, np.inf)] = False
+                kept[index] = True
     return kept
