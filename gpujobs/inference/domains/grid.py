@@ -21,6 +21,7 @@ from gpujobs.inference.preview import write_preview
 from gpujobs.inference.tiling import Tiles, Windows
 from gpujobs.inference.worker import inspect_grid
 from gpujobs.inference.worker.blocks import GridContext
+from gpujobs.inference.worker.object_ids import ASK_FOR_INSTANCES
 from gpujobs.inference.worker.resampled import ResampledContext
 from gpujobs.kernels.sources.recipe import Recipe
 from gpujobs.kernels.sources.resolve import ResolvedModel
@@ -134,7 +135,8 @@ class GridDomain(Domain):
         if profile.is_global:
             raise InputError(
                 "the model's output depends on far-away voxels or on where they lie, as with instance norm "
-                f"or attention, so tiles can't be exact; {inspect_grid.ASK_FOR_WINDOWS}"
+                f"or attention, so tiles can't be exact; {inspect_grid.ASK_FOR_WINDOWS}, "
+                f"or {ASK_FOR_INSTANCES}"
             )
         if choose_layout.resized_axes(profile, shape):
             pool.note_once(

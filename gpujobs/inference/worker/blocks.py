@@ -15,6 +15,7 @@ from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.planning.plan import FINISHED, Block, Join, Shard
 from gpujobs.inference.worker.inspect_grid import ASK_FOR_WINDOWS
 from gpujobs.inference.worker.jobs import Computed, JobContext
+from gpujobs.inference.worker.object_ids import ASK_FOR_INSTANCES, NUMBERED_ANEW, look_like_ids
 from gpujobs.inference.worker.probing import agree, spread_of
 from gpujobs.inference.worker.seams import SeamError, pieces_to_check
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, call, check_finite, has_missing
@@ -105,7 +106,7 @@ class BlockWork:
             return Computed([[] for _ in shards], list)
         xp, layout, shape = self._arrays.xp, self._context.layout, self._volume.shape
         values = self._volume.prepare(xp, self._stored, self._box)
-        sums = self._sums(runner, values, shards)
+        sums, samples = self._sums(runner, values, shards)
         tiles = self._windows if layout.checked else ()
         pieces = [piece for tile in tiles for piece in pieces_to_check(layout, shape, tile)]
         alone = [self._alone(runner, piece, values) for piece in pieces]
@@ -118,6 +119,8 @@ class BlockWork:
             check_finite(runner.ensemble, sums, values, self._name_voxel)
             is_whole = len(shards) == len(self._unit.shards)  # or else it has been looked at before
             notes = [self._context.missing_note] if is_whole and self._spreads_missing(values, sums) else []
+            if any(look_like_ids(self._arrays.download(sample)) for sample in samples):
+                notes.append(NUMBERED_ANEW)
             for piece, output in zip(pieces, alone, strict=True):
                 if output is not None and not has_missing(xp, values[:, *self._input_within(piece)]):
                     notes += self._check_seam(
@@ -130,11 +133,13 @@ class BlockWork:
     def _gather(self, values: Any, windows: Sequence[Window]) -> Any:
         return self._arrays.xp.stack([values[:, *self._input_within(window)] for window in windows])
 
-    def _sums(self, runner: BatchRunner, values: Any, shards: Sequence[Shard]) -> Any:
+    def _sums(self, runner: BatchRunner, values: Any, shards: Sequence[Shard]) -> tuple[Any, list[Any]]:
+        """With one window's outputs of those that may be object ids."""
         xp, layout, reach = self._arrays.xp, self._context.layout, self._unit.reach
         weights = window_weights(xp, layout.size, layout.blend) if layout.blend else None
         sums = Sums(xp, layout.channels, extent(reach), weights, layout.sum_dtype, layout.threads)
         are_whole = [bool(dtype) for dtype in layout.whole_dtypes]
+        samples: list[Any] = []
 
         def needed(window: Window) -> bool:
             return any(all(extent(overlap(self._used(window), shard.box))) for shard in shards)
@@ -147,8 +152,16 @@ class BlockWork:
                         output = tuple(slice(cut.start, cut.stop) for cut in window)
                         parts = within(used, output), within(used, reach), self._own(window, used)
                         sums.add([head[row] for head in outputs], are_whole, *parts)
+                samples = samples or [xp.copy(outputs[head][0, 0], "C") for head in self._may_be_ids()]
                 del outputs  # before the next batch needs the memory
-        return sums.array
+        return sums.array, samples
+
+    def _may_be_ids(self) -> list[int]:
+        """The outputs with one channel of whole numbers. Tiles need no such look: their seams are checked."""
+        layout = self._context.layout
+        if not (layout.blend and np.greater(self._volume.shape, layout.size).any()):
+            return []
+        return [n for n, dtype in enumerate(layout.whole_dtypes) if dtype and layout.heads[n][1] == (1,)]
 
     def _own(self, window: Window, used: Box) -> Box:
         """Within `used`, the voxels that take their whole numbers from this window."""
@@ -187,12 +200,15 @@ class BlockWork:
             return []
         halo = max(map(sum, zip(layout.halo, layout.crop, strict=True)))
         problem = f"tiles with the halo {halo} disagree at a seam of {self._volume.volume.name}"
+        advice = f", or {ASK_FOR_INSTANCES}" if (tiled == tiled.round()).all() else ""
         if layout.spread is not None:
             raise SeamError(
                 f"{problem}: the model looks further than probing showed. Give a larger --halo, or a "
-                f"--tile as large as the volume, or {ASK_FOR_WINDOWS}"
+                f"--tile as large as the volume, or {ASK_FOR_WINDOWS}{advice}"
             )
-        return [f"{problem}, so the result differs from one pass; leave out the halo to have it found"]
+        return [
+            f"{problem}, so the result differs from one pass; leave out the halo to have it found{advice}"
+        ]
 
     def _wanted(self, box: Box) -> bool:
         back = self._context.grid.back
