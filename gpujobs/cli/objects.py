@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", help="the labels' file (default: under ./log, or none with --table)")
     add_object_options(parser)
     add("--intensity", metavar="FILE", help="a volume on the same grid, to measure in each object")
+    add("--intensity-dataset", metavar="NAME", help="its array or DICOM series, of several")
     add("--block", nargs="+", type=int, metavar="N", help="the size of a unit of work")
     add("--axes", help="a letter of TCZYX for each axis, such as YXC")
     add("--dataset", metavar="NAME", help="the array or DICOM series to read, of several")
@@ -67,13 +68,16 @@ def object_options(args: argparse.Namespace, labels: str | None, block: Any = No
 
 def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.objects.api import search_volume
+    from gpujobs.inference.objects.search_setup import open_intensity
     from gpujobs.loaders.volumes import open_volume, split_name
 
     chosen = object_options(args, args.out, args.block)
     volume = open_volume(args.volume, axes=args.axes, dataset=args.dataset, stack=args.stack)
+    intensity = args.intensity and open_intensity(args.intensity, volume, args.intensity_dataset, args.stack)
     # A result has one run directory, whatever the options are.
     named = chosen.labels or chosen.table
-    key = os.path.realpath(named or args.volume) + ("" if named else f"{chosen.key()} {args.intensity}")
+    what = chosen.key(), args.dataset, args.axes, args.intensity, args.intensity_dataset
+    key = os.path.realpath(named or args.volume) + ("" if named else repr(what))
     stem = re.sub(r"[^\w.-]", "_", split_name(named or volume.name)[0])[:40]
     folder = args.log_dir.absolute() / f"objects-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
     if not chosen.table:
@@ -83,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
             labels=named or (None if args.peaks else folder / "labels.npy"),
         )
     with search_volume(
-        volume, chosen, args.intensity, args.devices, args.cluster, folder, not args.quiet, args.fresh
+        volume, chosen, intensity or None, args.devices, args.cluster, folder, not args.quiet, args.fresh
     ):
         paths = [chosen.table, chosen.labels] if not args.table else [chosen.labels, chosen.table]
     for path in filter(None, paths):

@@ -16,7 +16,7 @@ from gpujobs.errors import InputError
 from gpujobs.inference.objects import fragments
 from gpujobs.inference.objects.options import ObjectOptions
 from gpujobs.inference.objects.run import ObjectRun, check_destinations
-from gpujobs.inference.objects.search_setup import Intensity, check_searchable, finder_for
+from gpujobs.inference.objects.search_setup import Intensity, check_searchable, finder_for, open_intensity
 from gpujobs.inference.objects.table import Frame
 from gpujobs.inference.options import as_path
 from gpujobs.inference.output_locks import OutputLocks
@@ -54,6 +54,7 @@ def label_objects(
     channel: int | None = None,
     axes: str | None = None,
     dataset: str | None = None,
+    intensity_dataset: str | None = None,
     fresh: bool = False,
 ) -> tuple[Any, np.ndarray]:
     """Number a volume's connected objects as `scipy.ndimage.label` would, and measure them.
@@ -70,6 +71,7 @@ def label_objects(
         block: the size of a unit of work.
         run_dir: keeps the run, so that the same call continues it, unless `fresh`.
         channel: the one to search, of several.
+        intensity_dataset: the array of `intensity` to read, if that file holds several.
 
     Returns:
         The labels, and a structured array with a row for each object.
@@ -79,6 +81,7 @@ def label_objects(
         threshold, connectivity, min_size, None, channel, block, labels, as_path("table", table)
     )
     opened = open_volume(volume, axes=axes, dataset=dataset)
+    intensity = None if intensity is None else open_intensity(intensity, opened, intensity_dataset)
     with search_volume(
         opened, options, intensity, device_list, cluster, as_path("run_dir", run_dir), progress, fresh
     ) as run:
@@ -118,7 +121,7 @@ def find_peaks(
 def search_volume(
     volume: Volume,
     options: ObjectOptions,
-    intensity: Any,
+    intensity: Volume | None,
     device_list: DeviceList,
     cluster: Any,
     run_path: Path | None,
@@ -180,6 +183,8 @@ def tracked(
             else f"has {reused:,} blocks that are"
         )
         note(f"{volume.name} {what} reused; --fresh (fresh=True) starts over")
+    elif run.is_superseding:
+        note(f"{volume.name}: the input, model or options changed; starting afresh")
     workers = [worker.label for worker in engine.workers]
     with Tracker(
         run_dir, volume.name, total=run.total, unit="blocks", workers=workers, done=reused, show=show

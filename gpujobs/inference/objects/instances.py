@@ -1,6 +1,7 @@
 """A finder for a model that numbers the objects of each tile, as Cellpose and StarDist do."""
 
 import hashlib
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +14,21 @@ from gpujobs.inference.objects.finders import Finder, Found
 from gpujobs.inference.objects.runs import painted, runs_of
 from gpujobs.loaders.volumes.boxes import Box, extent, within
 from gpujobs.loaders.volumes.normalize import AnyScaling, NormalizedVolume
+from gpujobs.text import counted
 
 TILE, HALO = {2: 1024, 3: 192}, {2: 64, 3: 32}
+_SAMPLE_VOXELS, _SAMPLES = 1 << 18, {2: 9, 3: 5}
 TOO_LARGE = (
     "some objects reach beyond the halo, so the model never saw them whole, and they may be cut or "
     "merged at the seams; give a larger --halo (Tiles(halo=))"
 )
+
+
+def disputed_note(ids: np.ndarray) -> str:
+    return (
+        f"neighbouring tiles disagree about {counted(len(ids), 'objects')}, which may be cut at a seam "
+        f"(id {', '.join(map(str, ids[:5]))}{', ...' * (len(ids) > 5)}); a larger --halo or --tile may help"
+    )
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,14 @@ class Instances(Finder):
         return (lower != 0) & (upper != 0) & (mutual | arms[0] | arms[1])
 
 
-def sample_digest(finder: Instances, tile: Box, state: Any) -> str:
-    """The model's objects on one tile, by which a later attempt knows whether it is the same model."""
+def sample_digest(finder: Instances, largest: tuple[int, ...], state: Any) -> str:
+    """The model's objects on one tile, by which a later attempt knows whether it is the same model.
+
+    Of tiles all over the volume it is that with the most contrast, since all models agree on an empty one.
+    """
+    volume, rank = finder.volume, len(largest)
+    sides = np.minimum(np.minimum(largest, volume.shape), round(_SAMPLE_VOXELS ** (1 / rank)))
+    lows = [np.unique(np.linspace(0, room, _SAMPLES[rank], dtype=int)) for room in volume.shape - sides]
+    tiles = (tuple(map(slice, map(int, low), map(int, low + sides))) for low in itertools.product(*lows))
+    tile = max(tiles, key=lambda box: np.nan_to_num(volume.read(box)).std(dtype=float))
     return hashlib.sha256(runs_of(finder.numbered(tile, state)[0]).tobytes()).hexdigest()

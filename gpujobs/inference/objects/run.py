@@ -23,12 +23,12 @@ from gpujobs.inference.objects import fragments
 from gpujobs.inference.objects.block_grid import BlockGrid, default_block
 from gpujobs.inference.objects.finders import Finder
 from gpujobs.inference.objects.fragments import Search
-from gpujobs.inference.objects.instances import TOO_LARGE
+from gpujobs.inference.objects.instances import TOO_LARGE, disputed_note
 from gpujobs.inference.objects.merge import Merged, merge
 from gpujobs.inference.objects.options import ObjectOptions, for_each_axis
 from gpujobs.inference.objects.summary import draw_preview, report_sizes
 from gpujobs.inference.objects.table import Frame, object_table, peak_table
-from gpujobs.inference.objects.table_file import TABLE, check_table_path, write_table
+from gpujobs.inference.objects.table_file import TABLE, check_table_path, pending_table, write_table
 from gpujobs.inference.stages.base import Reporter
 from gpujobs.inference.stages.result_files import build_pyramid
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, plan_result
@@ -110,6 +110,7 @@ class ObjectRun:
         continues = (
             not fresh and earlier.key == key and (earlier.finished or block in (None, tuple(earlier.block)))
         )
+        self.is_superseding = not fresh and earlier.key not in ("", key)
         self.is_finished = bool(continues) and earlier.finished == self._stamps()
         if continues and (
             self.is_finished or (not earlier.finished and earlier.machine == platform.machine())
@@ -162,10 +163,14 @@ class ObjectRun:
         check_stores(stores)
         merged = merge(search)
         record.notes = [TOO_LARGE] * merged.any_marked
+        if len(merged.disputed):
+            record.notes.append(disputed_note(merged.disputed))
         with ExitStack() as stack:
+            # It is named last, so that a new table never describes an earlier run's labels.
+            export = stack.enter_context(pending_table(options.table)) if options.table else None
             # The caller would only wait while the workers paint.
             tabulating = stack.enter_context(ThreadPoolExecutor(1, "gpujobs-table")).submit(
-                self._tabulate, search, merged
+                self._tabulate, search, merged, export
             )
             if options.labels:
                 writer = self._writer(merged.count)
@@ -183,7 +188,7 @@ class ObjectRun:
         record.finished = self._stamps()
         self._save()
 
-    def _tabulate(self, search: Search, merged: Merged) -> None:
+    def _tabulate(self, search: Search, merged: Merged, export: Callable[..., None] | None) -> None:
         options, frame, run_dir = self._options, self._frame, self._run_dir
         if options.min_distance:
             table = peak_table(
@@ -196,8 +201,8 @@ class ObjectRun:
             open(partial, "wb") as file,
         ):
             np.save(file, table)
-        if options.table:
-            write_table(options.table, {None: table})
+        if export:
+            export({None: table})
         if not run_dir.temporary:
             draw_preview(run_dir.path, search, merged, frame, table if options.min_distance else None)
 

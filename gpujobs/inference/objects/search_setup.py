@@ -9,7 +9,7 @@ from gpujobs.inference.objects.finders import Components, Finder, Peaks
 from gpujobs.inference.objects.options import ObjectOptions, for_each_axis
 from gpujobs.loaders.volumes import Volume, aligned, open_volume
 from gpujobs.loaders.volumes.axis_names import AxisMatch
-from gpujobs.loaders.volumes.formats import open_array
+from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.text import counted, note
 
 MOST_CHANNELS = 64
@@ -38,17 +38,21 @@ def finder_for(volume: Volume, options: ObjectOptions) -> Finder:
     return Components(volume, channel, options.threshold, options.connectivity)
 
 
+def open_intensity(source: Any, scan: Volume, dataset: str | None = None, stack: bool = False) -> Volume:
+    """An array of the scan's shape that names no axes has the scan's."""
+    try:
+        return open_volume(source, dataset=dataset, stack=stack, guess={scan.source.shape: scan.axes}.get)
+    except DatasetChoiceError as error:
+        raise InputError(
+            str(error).replace("--dataset", "--intensity-dataset (intensity_dataset=)")
+        ) from None
+
+
 class Intensity:
     """A second volume on the same grid, whose axes may be stored in another order."""
 
-    def __init__(self, source: Any, scan: Volume) -> None:
-        is_alike = (
-            not isinstance(source, Volume)
-            and open_array(source, None, "the intensities").shape == scan.source.shape
-        )
-        self.volume = volume = open_volume(source)
-        if is_alike and not volume.header.axes:
-            self.volume = volume = open_volume(source, axes=scan.axes)
+    def __init__(self, volume: Volume, scan: Volume) -> None:
+        self.volume = volume
         self._match = match = AxisMatch.of(volume, scan)
         if match.turn.shape != scan.shape or (volume.times or 1) > 1:
             raise InputError(

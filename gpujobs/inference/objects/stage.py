@@ -35,7 +35,6 @@ from gpujobs.text import note
 
 MEASURED_CHANNELS = 4
 """The scan's intensities are measured if it has no more channels."""
-_SAMPLE_VOXELS = 1 << 18
 
 
 @dataclass
@@ -180,11 +179,7 @@ def _instance_options(pool: ModelPool, domain: Domain) -> tuple[ObjectOptions, t
 def _instances_key(
     pool: ModelPool, volume: Volume, finder: instances.Instances, options: ObjectOptions
 ) -> str:
-    side = round(_SAMPLE_VOXELS ** (1 / len(volume.shape)))
-    sides = [
-        min(n, side, b + 2 * h) for n, b, h in zip(volume.shape, options.block, finder.halo, strict=True)
-    ]
-    middle = tuple(slice((n - s) // 2, (n - s) // 2 + s) for n, s in zip(volume.shape, sides, strict=True))
-    sample = outcome(pool.submit(instances.sample_digest, finder, middle)).value
+    tile = tuple(size + 2 * halo for size, halo in zip(options.block, finder.halo, strict=True))
+    sample = outcome(pool.submit(instances.sample_digest, finder, tile)).value
     parts = volume.fingerprint(), pool.model.fingerprint, pool.digest(), options.block, finder.halo, sample
     return hashlib.sha256(key_of(parts).encode()).hexdigest()

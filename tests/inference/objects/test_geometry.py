@@ -1,5 +1,7 @@
 """Tiny blocks against the whole volume, without processes."""
 
+import importlib
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ from scipy import ndimage
 
 from gpujobs.inference.objects import fragments
 from gpujobs.inference.objects.block_grid import BlockGrid, default_block
-from gpujobs.inference.objects.instances import Instances
+from gpujobs.inference.objects.instances import Instances, sample_digest
 from gpujobs.inference.objects.merge import merge
 from gpujobs.inference.objects.options import ObjectOptions
 from gpujobs.inference.objects.search_setup import bit_histogram, finder_for, spot_threshold
@@ -98,6 +100,17 @@ def test_peaks_are_the_whole_volumes(seed):
     assert_array_equal(table["value"], volume[tuple(places.T)])
 
 
+def test_crowded_peaks_of_one_height_take_little_memory():
+    volume = np.zeros((100, 100), np.uint8)
+    volume[::2, ::2] = 1
+    parts = searched(finder_for(open_volume(volume), ObjectOptions(0, min_distance=50)), (100, 100))[1]
+    importlib.import_module("scipy.spatial")
+    tracemalloc.start()
+    table, most = peak_table(*parts, (50, 50)), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert table[["y", "x"]].tolist() == [(0, 0), (0, 50), (50, 0), (50, 50)] and most < 5e6
+
+
 def test_one_object_may_wind_through_every_block():
     snake = np.zeros((31, 30), bool)
     snake[::2] = snake[1::4, -1] = snake[3::4, 0] = True
@@ -124,7 +137,7 @@ def test_touching_instances_come_out_once_and_whole(seed):
     finder = Instances(open_volume(truth), Scaling(), (7,) * len(shape), 1)
     labels, (_, merged, _) = searched(finder, rng.integers(7, 20, len(shape)), state=numbering(model))
     assert_array_equal(labels, renumbered(truth))
-    assert not merged.any_marked
+    assert not merged.any_marked and not len(merged.disputed)
 
 
 def test_instances_that_tiles_see_a_little_differently_are_still_one():
@@ -138,6 +151,39 @@ def test_instances_that_tiles_see_a_little_differently_are_still_one():
         Instances(open_volume(truth), Scaling(), (12, 12), 1), (15, 17), state=numbering(model)
     )
     assert len({*zip(labels[labels > 0], truth[labels > 0], strict=True)}) == labels.max() == 30
+
+
+@pytest.mark.parametrize("shape", [(70, 80), (24, 26, 25)])
+def test_instances_that_a_neighbouring_tile_misses_are_named(shape):
+    truth, _ = balls(shape, 30, 3)
+    rng = np.random.default_rng(0)
+
+    def model(tile):
+        return tile.astype(int) * (rng.random(31) < 0.7)[tile.astype(int)]
+
+    finder = Instances(open_volume(truth), Scaling(), (7,) * len(shape), 1)
+    labels, (_, merged, _) = searched(finder, (13,) * len(shape), state=numbering(model))
+    cut = [
+        n for n in range(1, labels.max() + 1) if (labels == n).sum() < (truth == truth[labels == n][0]).sum()
+    ]
+    assert cut and set(cut) <= set(merged.disputed) and len(merged.disputed) < labels.max()
+
+
+def test_a_change_of_model_shows_though_the_middle_is_empty():
+    volume = np.zeros((200, 200))
+    volume[:30, -30:] = smooth((30, 30))
+    finder = Instances(open_volume(volume), Scaling(), (5, 5), 1)
+    models = [numbering(lambda tile, level=level: ndimage.label(tile > level)[0]) for level in (1, 1, 0.5)]
+    first, same, other = (sample_digest(finder, (40, 40), model) for model in models)
+    assert first == same != other
+
+
+def test_thousands_of_scattered_classes_take_one_pass(monkeypatch):
+    volume = np.random.default_rng(0).integers(0, 3000, (10, 20, 30)).repeat(2, 0)
+    expected = by_scipy(volume, connectivity=2)
+    monkeypatch.delattr(ndimage, "label")
+    finder = finder_for(open_volume(volume), ObjectOptions(connectivity=2))
+    assert_array_equal(searched(finder, (9, 20, 30))[0], expected)
 
 
 def test_an_instance_beyond_the_halo_is_whole_and_marked():

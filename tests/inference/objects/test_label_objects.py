@@ -14,11 +14,12 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 
-from gpujobs import InputError, Model, Points, Tiles, find_peaks, infer, label_objects
+from gpujobs import InputError, Model, Points, Tiles, Windows, find_peaks, infer, label_objects
 from gpujobs.cli import main
 from gpujobs.inference.objects import run as object_run
 from gpujobs.loaders.positions import read_positions
 from gpujobs.loaders.volumes import open_volume
+from gpujobs.loaders.volumes.boxes import whole
 from tests.inference.objects.oracles import balls, by_scipy, renumbered, smooth
 
 VOLUME = smooth((20, 33, 41))
@@ -65,6 +66,45 @@ def test_sizes_and_world_coordinates_and_the_way_back_into_positions(name):
     stored = rows(name) if name == "t.csv" else pq.read_table(name).to_pylist()
     assert [tuple(float(row[key]) for key in table.dtype.names) for row in stored] == table.tolist()
     assert_array_equal(read_positions(name, open_volume("scan.nii")).voxels, np.rint(centroids))
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_table_finds_its_objects_in_the_same_scan_stored_otherwise(name, capsys):
+    scan = nibabel.Nifti1Image(VOLUME, np.array([[-2, 0, 0, 9], [0, 1, 0, -4], [0, 0, 3, 1], [0, 0, 0, 1]]))
+    nibabel.save(scan, "scan.nii")
+    nibabel.save(scan.as_reoriented([[2, -1], [0, 1], [1, -1]]), "turned.nii")
+    nibabel.save(nibabel.Nifti1Image(VOLUME, np.eye(4)), "bare.nii")
+    tifffile.imwrite("stack.tif", VOLUME.T, imagej=True, metadata={"axes": "ZYX"})
+    table = find_peaks("scan.nii", ["cpu"], threshold=1, table=name)
+    notes = {"scan.nii": "", "turned.nii": "another grid", "bare.nii": "don't fit", "stack.tif": "by name"}
+    for other, words in notes.items():
+        volume = open_volume(other)
+        values = volume.read(whole(volume.shape))[0]
+        assert_array_equal(values[*read_positions(name, volume).voxels.T], table["value"])
+        assert words in (err := capsys.readouterr().err) and bool(err) == bool(words)
+
+
+@pytest.mark.parametrize(("first", "expected"), [("index", [[4, 5]]), ("class", [[2, 3]])])
+def test_an_edited_table_counts_as_it_was_edited(first, expected, capsys):
+    Path("t.csv").write_text(f"{first},axis-0,axis-1,id,voxels,y,x,world_y,world_x\n0,4,5,1,9,2,3,2,3\n")
+    assert read_positions("t.csv", open_volume(VOLUME[0])).voxels.tolist() == expected
+    assert "was edited" in capsys.readouterr().err
+
+
+def test_intensities_from_a_file_of_several_arrays_or_a_folder_of_slices(capsys):
+    np.savez("both.npz", labels=LABELS, image=VOLUME)
+    words = ["objects", "both.npz", "--dataset", "labels", "--intensity", "both.npz", "--table", "a.csv"]
+    assert gpujobs(*words) == 2 and "--intensity-dataset" in capsys.readouterr().err
+    assert gpujobs(*words, "--intensity-dataset", "image") == 0
+    os.mkdir("d")
+    for number, plane in enumerate(VOLUME):
+        tifffile.imwrite(f"d/{number}.tif", plane)
+    assert (
+        gpujobs(*["objects", "d", "--stack", "--threshold", "1", "--intensity", "d", "--table", "b.csv"]) == 0
+    )
+    for name in ("a.csv", "b.csv"):
+        highest = [float(row["intensity_max"]) for row in rows(name)]
+        assert_array_equal(highest, ndimage.maximum(VOLUME, LABELS, range(1, LABELS.max() + 1)))
 
 
 def test_a_stacks_own_unit_and_channels():
@@ -151,7 +191,7 @@ gpujobs.label_objects("v.npy", ["cpu"], threshold=1, block=20, out="a.ome.zarr",
 def test_a_kill_at_any_stage_loses_nothing(moment, least):
     np.save("v.npy", VOLUME)
     assert subprocess.run([sys.executable, "-c", KILLED, moment]).returncode == -9
-    assert not os.path.exists("a.ome.zarr")
+    assert not os.path.exists("a.ome.zarr") and not os.path.exists("t.csv")
     labels, table = label_objects("v.npy", TWO, threshold=1, out="a.ome.zarr", table="t.csv", run_dir="run")
     assert_array_equal(labels[...], LABELS)
     assert len(rows("t.csv")) == len(table) == LABELS.max()
@@ -174,6 +214,8 @@ def test_work_is_reused_only_if_it_would_come_out_the_same(capsys, monkeypatch):
     np.save("a.npy", LABELS * 0)
     assert_array_equal(run()[0], LABELS)
     assert_array_equal(run(min_size=9)[0], by_scipy(VOLUME, 1, min_size=9))
+    label_objects("v.npy", ["cpu"], threshold=2, out="a.npy", run_dir="run")
+    assert "changed; starting afresh" in capsys.readouterr().err
     np.save("v.npy", -VOLUME)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(object_run, "merge", lambda _: 1 / 0)
@@ -273,6 +315,20 @@ def test_a_model_that_numbers_objects(capsys):
             infer(truth, model, TWO, **unfit)
     with pytest.raises(InputError, match="whole ids"):
         infer(truth, Model(lambda x: x / 7, instances=True), TWO)
+
+
+def test_object_ids_without_instances_are_not_silently_ruined(capsys):
+    def ids(batch):
+        return np.stack([ndimage.label(tile[0] > 1)[0] for tile in batch]).astype(np.float32)
+
+    image = smooth((90, 90))
+    for tiling in (Windows(48), Tiles(9, 30)):
+        infer(image, ids, ["cpu"], tiling=tiling)
+        assert "--instances" in capsys.readouterr().err
+    with pytest.raises(InputError, match="--instances"):
+        infer(image, ids, ["cpu"], tiling=Tiles(size=30))
+    infer(image, lambda x: np.digitize(x, [-1, 0, 0.5, 1, 1.5]), ["cpu"], tiling=Windows(48))
+    assert not capsys.readouterr().err
 
 
 def test_instances_on_gpus_from_the_command_line(simulated_gpus):
