@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from gpujobs.training.history import History as History
     from gpujobs.training.schedules import Plateau as Plateau
     from gpujobs.training.train import train_multi as train_multi
+    from gpujobs.training.trained_weights import load_weights as load_weights
 
 __version__ = "0.1.0"
 
@@ -57,6 +58,7 @@ __all__, __getattr__, __dir__ = lazy_exports(
         "training.history": ["History"],
         "training.schedules": ["Plateau"],
         "training.train": ["train_multi"],
+        "training.trained_weights": ["load_weights"],
     },
     submodules=["kernels", "loaders"],
 )

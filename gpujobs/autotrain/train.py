@@ -168,6 +168,7 @@ def _fit(
             seed=options.seed,
             threads=options.threads or setup.choices.threads,
             run_dir=options.out,
+            save_frozen=True,  # the folder is the whole model
             cluster=options.cluster,
             progress=not options.quiet,
         )

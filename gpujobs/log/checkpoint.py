@@ -1,14 +1,15 @@
 """Training checkpoints on disk: one `.npz` each, with no pickles in it.
 
 `weights/KEY` are the model's arrays. `index` is UTF-8 JSON that holds the format version and everything
-else, and refers to the arrays within that as `state/0`, `state/1` and so on.
+else, and refers to the arrays within that as `state/0`, `state/1` and so on. In version 2, `base` in
+the index names the frozen weights that are left out.
 """
 
 import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import atomic
-from gpujobs.log.stored import check_format
+from gpujobs.log.stored import NewerFormatError, check_format
 
-FORMAT = 1
+FORMAT = 2
 LAST, BEST = "last.npz", "best.npz"
 _WEIGHTS = "weights/"
 
@@ -29,6 +30,22 @@ class Checkpoint:
     """By the keys of PyTorch's `state_dict` or Chainer's `save_npz`."""
     state: dict[str, Any]
     """Arrays, numbers, text and None, in dicts, lists and tuples."""
+    base: dict[str, str] = field(default_factory=dict)
+    """A digest of each weight that is left out, since it is as the script made it."""
+
+
+class PartialWeights(dict[str, np.ndarray]):
+    """Weights that make a model only together with those of their `base`."""
+
+    base: dict[str, str]
+
+
+def other_base(stored: dict[str, str], found: dict[str, str]) -> str:
+    """Says which of the weights that were left out a model lacks, if any."""
+    if not (keys := [key for key in stored if found.get(key) != stored[key]]):
+        return ""
+    more = f", as do {len(keys) - 1} more" if len(keys) > 1 else ""
+    return f"{keys[0]} {'differs' if keys[0] in found else 'is missing'}{more}"
 
 
 def epoch_name(epochs_done: int) -> str:
@@ -42,7 +59,8 @@ def checkpoint_files(run_dir: Path) -> list[Path]:
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     arrays: dict[str, Any] = {}
-    index = json.dumps({"format": FORMAT, "state": _encode(checkpoint.state, arrays)})
+    version = {"format": 2, "base": checkpoint.base} if checkpoint.base else {"format": 1}
+    index = json.dumps(version | {"state": _encode(checkpoint.state, arrays)})
     arrays |= {_WEIGHTS + key: array for key, array in checkpoint.weights.items()}
     with atomic(path, durable=True) as partial, partial.open("wb") as file:
         np.savez(file, index=np.frombuffer(index.encode(), np.uint8), **arrays)
@@ -50,7 +68,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     with _opened(path) as (archive, index):
-        return Checkpoint(_weights(archive), _decode(index["state"], archive))
+        return Checkpoint(_weights(archive), _decode(index["state"], archive), index.get("base", {}))
 
 
 def weights_file(run_dir: Path) -> Path:
@@ -67,7 +85,24 @@ def read_weights(run_dir: Path) -> dict[str, np.ndarray]:
         progress = dict(index["state"]["dict"]).get("standing")  # the stored name for the run's progress
         if progress and dict(progress["dict"])["step"] == 0:
             raise InputError(f"the run in {run_dir} has saved no trained weights yet; let it go on")
-        return _weights(archive)
+        return _on_base(archive, index) if "base" in index else _weights(archive)
+
+
+def read_partial_weights(path: Path) -> PartialWeights | None:
+    """None for any `.npz` but a checkpoint that leaves weights out."""
+    try:
+        with _opened(path) as (archive, index):
+            return _on_base(archive, index) if "base" in index else None
+    except NewerFormatError:
+        raise
+    except (InputError, TypeError):
+        return None
+
+
+def _on_base(archive: Any, index: dict[str, Any]) -> PartialWeights:
+    weights = PartialWeights(_weights(archive))
+    weights.base = index["base"]
+    return weights
 
 
 @contextmanager

@@ -11,11 +11,18 @@ import numpy as np
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
+from gpujobs.kernels.frameworks.keywords import TARGETS, Keywords
 from gpujobs.loaders.unfinished import Changes, Unfinished
 from gpujobs.nested import leaves, map_leaves
 from gpujobs.scheduler.batch_slots import Region
+from gpujobs.training.keyword_batches import KeywordUse, is_keywords, parse_keywords
 
 _WEIGHT_KEYS = ("weight", "weights", "sample_weight", "sample_weights")
+_ANY_USE = KeywordUse()
+_DROPPED = (
+    "the batches' {} is left out of training; if it holds sample weights or targets, "
+    "write the loss as loss(output, target, extra)"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Batch:
-    """`x` and `y` are arrays with a row per sample, or tuples or dicts of such."""
+    """`x` and `y` are arrays with a row per sample, or tuples or dicts of such. Keywords are both."""
 
     x: Any
     y: Any
@@ -50,16 +57,23 @@ class Batch:
     """The batch's index in its epoch."""
     extra: Any = None
     """The loss's third argument, such as the samples' weights."""
-    dropped: str = ""
-    """Names what was left out of the batch, though it seems meant for the loss."""
+    note: str = ""
+    """What the user should know of how it is used."""
     changes: Changes = ()
     """The augmentation that is left for the replicas to apply."""
     regions: Sequence[Region] = ()
     """The shared memory that it lies in, and that nothing changes for as long as its arrays are kept."""
+    divisible: bool = True
+
+    def numbers(self) -> list[np.ndarray]:
+        """The arrays of the inputs and targets, without those of Python's objects."""
+        return [array for array in leaves((self.x, self.y)) if not array.dtype.hasobject]
 
     def pieces(self, devices: int, microbatch: int | None, least: int = 1) -> list[Piece]:
         """One for each device, or else of `microbatch` samples each. If possible, none has under `least`."""
         rows = range(self.samples)
+        if not self.divisible:
+            return [self.piece(0, rows)]
         if microbatch is None:
             groups = groupby(rows, max(1, min(devices, self.samples // least)))
         else:
@@ -72,7 +86,8 @@ class Batch:
         cut = itemgetter(slice(group.start, group.stop))
         x = map_leaves(cut, self.x)
         y = x if self.y is self.x else map_leaves(cut, self.y)  # one object travels once
-        labels = max(1, int(np.prod(leaves(self.y)[0].shape)))
+        target = self.y.target if isinstance(self.y, Keywords) else self.y
+        labels = max(1, int(np.prod(leaves(target)[0].shape)))
         extra = None if self.extra is None else map_leaves(cut, self.extra)
         return Piece(index, x, y, len(group), self.samples, labels, extra, changes=cut(self.changes))
 
@@ -98,10 +113,13 @@ def takes_extra(function: Any) -> bool:
     return False
 
 
-def parse(batch: Any, to_host: Callable[[Any], Any], with_extra: bool = False) -> Batch:
+def parse(batch: Any, to_host: Callable[[Any], Any], use: KeywordUse = _ANY_USE) -> Batch:
     """Check one of a loader's batches. `to_host` turns the framework's arrays into something that pickles."""
     if isinstance(batch, Unfinished):
-        return replace(parse(batch.batch, to_host, with_extra), changes=batch.changes)
+        return replace(parse(batch.batch, to_host, use), changes=batch.changes)
+    if is_keywords(batch):
+        x, samples, uncut = parse_keywords(batch, to_host, use)
+        return Batch(x, x, samples, note=_keywords_note(x, uncut if samples > 1 else ""), divisible=not uncut)
     x, y = _inputs_and_targets(batch)
     own_target = y is x
     x = _arrays(x, to_host)
@@ -113,8 +131,8 @@ def parse(batch: Any, to_host: Callable[[Any], Any], with_extra: bool = False) -
             f"a batch's x has {inputs} rows and its y has {targets}; give one row per sample in each"
         )
     name, extra = _extra(batch)
-    if not with_extra:
-        return Batch(x, y, lengths[0][0], dropped=name if name and _seems_data(extra, to_host) else "")
+    if not use.with_extra:
+        return Batch(x, y, lengths[0][0], note=_DROPPED.format(name) if _seems_data(extra, to_host) else "")
     if not name:
         raise InputError(
             "the loss takes three arguments, so a batch must be (x, y, weight) or have a 'weight'"
@@ -152,11 +170,11 @@ def parse_whole(batch: Any, to_host: Callable[[Any], Any]) -> Batch:
     return Batch(whole, whole, lengths[0])
 
 
-def dropped_note(batch: Batch) -> str:
-    return (
-        f"the batches' {batch.dropped} is left out of training; if it holds sample weights or targets, "
-        "write the loss as loss(output, target, extra)"
-    )
+def _keywords_note(keywords: Keywords, uncut: str) -> str:
+    if uncut:
+        return f"{uncut!r} has no row for each sample, so a batch that has it runs whole on one device"
+    names = ", ".join(repr(key) for key in keywords.withheld if key not in TARGETS)
+    return names and f"the model takes no {names}, which only the loss and the metrics get"
 
 
 def conformed(batch: Batch, template: Batch) -> Batch:
@@ -165,6 +183,8 @@ def conformed(batch: Batch, template: Batch) -> Batch:
         raise InputError(
             f"a batch has {batch.samples} rows, but the template has room for {template.samples}"
         )
+    if isinstance(batch.x, Keywords) and isinstance(template.x, Keywords):
+        return batch  # texts are padded to their batch's longest
     x = _like(batch.x, template.x)
     own_target = batch.y is batch.x and template.y is template.x
     if not own_target and (batch.y is batch.x or template.y is template.x):
@@ -191,10 +211,6 @@ def _described(part: Any) -> str:
 
 def _inputs_and_targets(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, Mapping):
-        if "image" not in batch:
-            raise InputError(f"a batch that is a dict needs the keys 'image' and 'label', not {list(batch)}")
-        if "label" not in batch and len(batch) > 1:
-            raise InputError(f"a batch has the keys {list(batch)}; its targets must be under 'label'")
         return batch["image"], batch.get("label", batch["image"])
     if not isinstance(batch, tuple | list):
         return batch, batch

@@ -1,4 +1,4 @@
-"""Runs `on_epoch`, and finds out what it has changed in the model, the optimizer and the loss."""
+"""Runs the callbacks, and finds out what they have changed in the model, the optimizer and the loss."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -10,12 +10,17 @@ from gpujobs.training import changes
 from gpujobs.training.changes import Path
 from gpujobs.training.messages import ReplicaSpec
 
+_NEAR, _FAR = 3, 4
+"""How deep a callback's variables are looked into: after each step, and otherwise."""
+
 
 class Callback:
-    def __init__(
-        self, on_epoch: Callable[[dict[str, Any]], Any] | None, spec: ReplicaSpec, schedule: Any
-    ) -> None:
-        self._on_epoch, self._spec, self._learner, self._schedule = on_epoch, spec, spec.learner, schedule
+    def __init__(self, functions: Mapping[str, Any], spec: ReplicaSpec, schedule: Any) -> None:
+        self._functions, self._spec, self._learner, self._schedule = functions, spec, spec.learner, schedule
+        self._name = " or ".join(functions) or "on_epoch"
+        self._schedulers = self._schedulers_in(self._own_variables()) if "on_step" in functions else {}
+        self._unstepped: dict[Path, Any] = {}
+        """The schedulers' values before `on_step` first changed each."""
         self.changed = False
         """Whether the last call changed anything that the replicas have, besides the optimizer's settings."""
         self.lost: list[str] = []
@@ -27,9 +32,9 @@ class Callback:
         """Numbers that only the replicas have."""
         self._left_in_eval = self._steers = False
 
-    def stops(self, record: dict[str, Any]) -> bool:
+    def stops(self, name: str, record: dict[str, Any]) -> bool:
         """Also for NumPy's and a tensor's True, but not for whatever else a last expression happens to be."""
-        answer: Any = self._on_epoch and self._on_epoch(copy.deepcopy(record))
+        answer: Any = name in self._functions and self._functions[name](copy.deepcopy(record))
         return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True
 
     @contextmanager
@@ -44,9 +49,7 @@ class Callback:
 
     @contextmanager
     def watching(self, note: Callable[[str], None]) -> Iterator[None]:
-        if self._on_epoch is None:
-            yield
-            return
+        """Around a call that may change anything, while the caller's objects are up to date."""
         learner, own = self._learner, self._own_variables()
         roots, settings = self._roots(own), learner.settings()
         self._learner.take_stock(self._spec.functions)
@@ -67,18 +70,49 @@ class Callback:
             self._steers |= self.changed
             self._follow_variables(own, note)
             if self.changed and self._stranded:
-                note(f"on_epoch's changes reset {self._stranded[0]} in the workers; make it a buffer")
+                note(f"{self._name}'s changes reset {self._stranded[0]} in the workers; make it a buffer")
 
-    def _follow_variables(self, before: dict[Path, Any], note: Callable[[str], None]) -> None:
+    @contextmanager
+    def watching_settings(self, note: Callable[[str], None]) -> Iterator[None]:
+        """Around `on_step`, and quick enough for that. A call that fails is undone, to be made again."""
+        learner, own, self.changed = self._learner, self._own_variables(_NEAR), False
+        settings, before = learner.settings(), changes.survey(self._schedulers, learner)
+
+        def stepped() -> tuple[dict[Path, Any], dict[Path, Any]]:
+            values, _ = changes.compare(before, changes.survey(self._schedulers, learner))
+            return values, {path: before[path].value for path in values if path in before}
+
+        try:
+            yield
+        except BaseException:
+            self._spec.changes.update(old := stepped()[1])
+            changes.restore(old, self._schedulers, learner)
+            learner.change_settings([*settings, *learner.settings()[len(settings) :]])
+            raise
+        new, old = stepped()
+        self._spec.changes.update(new)
+        self._unstepped = old | self._unstepped
+        self._steers |= learner.settings() != settings
+        self._follow_variables(own, note, _NEAR)
+
+    def go_back(self, stored: Mapping[str, Any]) -> None:
+        """Put the schedulers that `on_step` steps where they were at this checkpoint."""
+        values = {path: stored["changes"].get(path, first) for path, first in self._unstepped.items()}
+        changes.restore(values, self._schedulers, self._learner)
+        self._spec.changes.update(values)
+
+    def _follow_variables(
+        self, before: dict[Path, Any], note: Callable[[str], None], depth: int = _FAR
+    ) -> None:
         given = {
             id(part) for part in (self._learner.optimizer, *self._spec.parts.values()) if part is not None
         }
-        for path, item in self._own_variables().items():
+        for path, item in self._own_variables(depth).items():
             if (old := before.get(path, item)) is item:
                 continue
             name = changes.spelt(path[1:])
             if id(old) in given:
-                note(f"on_epoch set {name} to a new object, but the run keeps the old; change that in place")
+                note(f"{path[0]} set {name} to a new object, but the run keeps the old; change that in place")
             elif isinstance(item, int | float) and isinstance(old, Real) and old != item:
                 self._own_changes[name] = item
         self.numbers = dict(self._own_changes) if self._steers else {}
@@ -108,17 +142,20 @@ class Callback:
         numbers = stored.get("callback_numbers", {}).items()
         reset = [name for name, value in numbers if isinstance(now.get(name), Real) and now[name] != value]
         notes = {
-            "on_epoch had changed {}, which no checkpoint holds; do the same before the call": self.lost,
-            "on_epoch's own {} starts afresh; work it out from the record, or set it before the call": reset,
+            "{} had changed {}, which no checkpoint holds; do the same before the call": self.lost,
+            "{}'s own {} starts afresh; work it out from the record, or set it before the call": reset,
         }
-        return [text.format(", ".join(names[:3])) for text, names in notes.items() if names]
+        return [text.format(self._name, ", ".join(names[:3])) for text, names in notes.items() if names]
 
-    def _own_variables(self) -> dict[Path, Any]:
+    def _own_variables(self, depth: int = _FAR) -> dict[Path, Any]:
         closed = tuple(self._spec.parts.values())
-        return changes.reach({"on_epoch": self._on_epoch}, self._learner, closed, depth=4)
+        return changes.reach(self._functions, self._learner, closed, depth)
 
     def _roots(self, own: dict[Path, Any]) -> dict[str, Any]:
-        """The replicas' parts, and any scheduler that the callback steps."""
+        """The replicas' parts, and any scheduler that a callback steps."""
+        return self._spec.parts | self._schedulers_in(own)
+
+    def _schedulers_in(self, own: dict[Path, Any]) -> dict[str, Any]:
         schedulers = {
             id(item): item
             for item in own.values()
@@ -126,9 +163,7 @@ class Callback:
             and any(name in vars(item) for name in ("last_epoch", "base_values"))
             and item is not self._schedule
         }
-        return self._spec.parts | {
-            f"scheduler{number or ''}": each for number, each in enumerate(schedulers.values())
-        }
+        return {f"scheduler{number or ''}": each for number, each in enumerate(schedulers.values())}
 
     @contextmanager
     def _with_settings(self, earlier: list[dict[str, Any]]) -> Iterator[None]:

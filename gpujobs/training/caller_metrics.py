@@ -4,11 +4,13 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.keywords import arguments_of, placed
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.nested import leaves, map_leaves
 from gpujobs.training import changes, metrics
@@ -138,18 +140,29 @@ class CallerMetrics:
         return self._learner.to_host(value).astype(np.float64)[()]
 
     def _call(self, function: Any, batch: Any) -> Any:
-        arguments = map_leaves(
-            lambda a: self._learner.from_host(a) if isinstance(a, np.ndarray) else a, batch
-        )
+        output, *targets = (placed(part, self._learner.from_host) for part in batch)
         with self._learner.without_graph():
-            return function(*arguments[: 2 + takes_extra(function)])
+            return function(output, *arguments_of(tuple(targets))[: 1 + takes_extra(function)])
+
+
+@dataclass(frozen=True)
+class _LeftBehind:
+    """Stands for a part of the model's output that is no array, and stays in the worker."""
+
+    kind: str
 
 
 def _joined(parts: Sequence[tuple[Any, int]]) -> Any:
     """One nest of arrays from those of consecutive samples. A single number becomes its mean."""
     counts = [count for _, count in parts]
+    # Beside arrays, another object is no obstacle: a language model's output has a cache.
+    has_arrays = any(isinstance(leaf, np.ndarray) for leaf in leaves(parts[0][0][0]))
 
     def join(arrays: tuple[Any, ...]) -> Any:
+        if isinstance(arrays[0], str) and has_arrays:
+            return _LeftBehind(arrays[0])
+        if isinstance(arrays[0], _LeftBehind):
+            return arrays[0]
         if isinstance(arrays[0], str):
             raise InputError(
                 f"for a metric over the whole set, the model must give arrays, not a {arrays[0]}"
@@ -160,6 +173,11 @@ def _joined(parts: Sequence[tuple[Any, int]]) -> Any:
             return np.asarray(np.average(arrays, weights=counts))
         if any(len(array) % count for array, count in zip(arrays, counts, strict=True)):
             raise InputError("for a metric over the whole set, each output's first axis must be the samples'")
+        if len({array.shape[1:] for array in arrays}) > 1:
+            raise InputError(
+                "a function over the whole set needs batches of one shape; pad them to one length, "
+                "or pass an object with reset, update and compute, which gets one batch at a time"
+            )
         return np.concatenate(arrays)
 
     joined = map(join, zip(*(leaves(nest) for nest, _ in parts), strict=True))

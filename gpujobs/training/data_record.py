@@ -11,7 +11,6 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.arrays import ArrayLoader
 from gpujobs.loaders.prefetching import Prefetcher
 from gpujobs.loaders.unfinished import finish
-from gpujobs.nested import leaves
 from gpujobs.training.batches import Batch
 
 MOST_ROWS, MOST_BYTES = 10_000, 32 << 20
@@ -23,7 +22,7 @@ def record_of(loader: Any, first: Batch, parse: Callable[[Any], Batch]) -> dict[
     # Finished as on the host, so that the record doesn't depend on the devices.
     first = Batch(*finish(first.x, first.y, first.changes), first.samples)
     record: dict[str, Any] = {"first": sum(_digests(first))}
-    row_bytes = sum(array.nbytes for array in leaves((first.x, first.y))) // first.samples
+    row_bytes = sum(array.nbytes for array in first.numbers()) // first.samples
     most = max(1, min(MOST_ROWS, MOST_BYTES // max(1, row_bytes)))
     loader = loader._loader if isinstance(loader, Prefetcher) else loader
     with suppress(InputError):  # training tells of a bad batch when it gets there
@@ -82,10 +81,9 @@ def _spaced(count: int, most: int) -> np.ndarray:
 
 
 def _rows(batch: Batch, rows: np.ndarray) -> Batch:
-    x, y = ([array[rows] for array in leaves(part)] for part in (batch.x, batch.y))
-    return Batch(x, y, len(rows))
+    return Batch([array[rows] for array in batch.numbers()], [], len(rows))
 
 
 def _digests(batch: Batch) -> Iterator[int]:
-    for sample in zip(*leaves((batch.x, batch.y)), strict=True):
+    for sample in zip(*batch.numbers(), strict=True):
         yield zlib.crc32(b"".join(part.tobytes() for part in sample))

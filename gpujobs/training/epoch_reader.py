@@ -11,6 +11,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders import data_loaders, foreign
 from gpujobs.loaders.base import make_numbered
 from gpujobs.loaders.prefetching import Prefetcher, is_numbered, leaving_augmentation
+from gpujobs.text import note
 from gpujobs.training.batches import Batch
 from gpujobs.training.readers import LEAST_BATCHES, Readers
 
@@ -22,7 +23,7 @@ class Reading:
     seed: int
     parse: Callable[[Any], Batch]
     once: bool
-    """Whether the run has a single epoch, for which an iterator will do."""
+    """Whether the run can do with one pass over the loader, and so with an iterator."""
     readers: int
     """How many processes may make a loader's batches, if it has no workers."""
     has_callback: bool
@@ -39,6 +40,8 @@ class EpochReader:
         self._opened: Iterator[Batch] | None = None
         self.length: int | None = None
         """The number of batches in the epoch that was last opened, if the loader tells."""
+        self.one_pass = isinstance(loader, Iterator) and not foreign.has_get(loader)
+        self._begun = False
 
     def close(self) -> None:
         self._readers.close()
@@ -59,6 +62,9 @@ class EpochReader:
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Batch]:
         """The epoch's batches from number `start` on."""
         opened, self._opened = self._opened, None
+        if self.one_pass and self._begun and not opened:
+            return self._rest(start)
+        self._begun = True
         # A stream can't be opened twice, so what `first` opened is used, unless skipping is quicker.
         if opened and epoch == 0 and not (start and foreign.can_skip(self._loader)):
             return (batch for batch in opened if batch.number >= start)
@@ -74,6 +80,16 @@ class EpochReader:
             self.length = first + len(source)
         batches = self._batches(source, partial(foreign.read_seeded, key=key, epoch=epoch, first=first))
         return self._numbered(islice(batches, start - first, None), epoch, start)
+
+    def _rest(self, start: int) -> Iterator[Batch]:
+        """For a run that has gone back to a checkpoint, where an iterator can't follow."""
+        note(
+            f"{self._name} is an iterator, so the batches since the checkpoint are lost, and the run goes on "
+            "with the next ones; to have them again, give it a .get(epoch) method"
+        )
+        source = foreign.read_seeded(self._loader, (self._reading.seed, self._name), 0, start)
+        batches = (batch for batch in map(self._parse, source) if batch.samples)
+        return (replace(batch, number=number) for number, batch in enumerate(batches, start))
 
     def _batches(self, source: Any, seeded: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Batch]:
         loader, edited = self._loader, self._reading.has_callback

@@ -1,15 +1,17 @@
 """A piece's way through the model, the loss and the metrics."""
 
+import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.keywords import Keywords, arguments_of, own_loss, placed
 from gpujobs.kernels.frameworks.late import Late
-from gpujobs.kernels.frameworks.losses import Mean
+from gpujobs.kernels.frameworks.losses import CountingLoss, Mean
 from gpujobs.loaders.unfinished import finish
 from gpujobs.nested import leaves, map_leaves
 from gpujobs.scheduler.seeding import seed_host
@@ -42,9 +44,16 @@ class Evaluated(NamedTuple):
 class Evaluator:
     def __init__(self, spec: ReplicaSpec, device: Device) -> None:
         self._spec, self._learner, self._device = spec, spec.learner, device
-        self._loss = self._learner.counting_loss(_as_it_is if spec.on_batch else spec.loss)
         self._take_extra = {name for name, f in {"loss": spec.loss, **spec.metrics}.items() if takes_extra(f)}
         self._on_start_result: tuple[Any, ...] = ()
+
+    @cached_property
+    def _positional_loss(self) -> CountingLoss:
+        return self._learner.counting_loss(_as_it_is if self._spec.on_batch else self._spec.loss)
+
+    @cached_property
+    def _keyword_loss(self) -> CountingLoss:
+        return self._learner.counting_loss(own_loss if self._spec.loss is None else self._spec.loss)
 
     def start(self) -> None:
         """Run the user's callback for a process that will compute."""
@@ -59,16 +68,20 @@ class Evaluator:
     def evaluate(self, piece: Piece, key: int | str, others: Others | None = None) -> Evaluated:
         """With `others`, the loss is the whole batch's. `key` decides the random numbers."""
         x, targets = self._on_device(piece)
+        counting = self._keyword_loss if isinstance(x, Keywords) else self._positional_loss
         if others is None:
             self.seed(key, piece.index)
-            loss, output = self._loss(partial(self._forward, x), x, *self._targets_of("loss", targets))
-            return Evaluated(loss, output, targets, self._loss.by_sample, self._loss.operations)
+            loss, output = counting(partial(self._forward, x), x, *self._targets_of("loss", targets))
+            return Evaluated(loss, output, targets, counting.by_sample, counting.operations)
+        if isinstance(x, Keywords) and self._spec.loss is None:
+            raise InputError("loss_on='batch' needs loss=; the model's own loss sees only what it is given")
         self.seed(key, piece.index)
         pieces = others(output := self._forward(x))
         whole = self._among(pieces, piece, output)
-        batch = map_leaves(self._learner.to_device, joined([rows.targets for rows in pieces.values()]))
+        parts = joined([rows.targets for rows in pieces.values()])
+        batch = tuple(placed(part, self._learner.to_device) for part in parts)
         self.seed(key, "loss")  # each piece must find the same loss
-        loss, _ = self._loss(lambda: whole, (), *self._targets_of("loss", batch))
+        loss, _ = counting(lambda: whole, (), *self._targets_of("loss", batch))
         if isinstance(loss, tuple) and len(loss) == 2:
             loss = loss[0] / (1 if loss[1] is None else float(loss[1]) or 1)
         return Evaluated(loss.value if isinstance(loss, Mean) else loss, output, targets)
@@ -79,9 +92,11 @@ class Evaluator:
 
     def _on_device(self, piece: Piece) -> tuple[Any, tuple[Any, ...]]:
         """The input and the targets, with any augmentation that the loader has left to do."""
-        x = map_leaves(self._learner.to_device, piece.x)
+        x = placed(piece.x, self._learner.to_device)
         if self._spec.on_batch:
             return x, ()
+        if isinstance(x, Keywords):
+            return x, (x,)
         y, *extra = map_leaves(self._learner.to_device, _targets(piece))
         x, y = finish(x, y, piece.changes)
         return x, (y, *extra)
@@ -119,7 +134,7 @@ class Evaluator:
             with self._learner.mixed_precision():
                 return self._spec.on_batch(self._learner.model, x, *self._on_start_result)
         output = self._learner.forward(x)
-        if self._spec.loss is None and not self._learner.is_array(output):
+        if self._spec.loss is None and not isinstance(x, Keywords) and not self._learner.is_array(output):
             raise InputError(
                 f"the model gave a {type(output).__name__}, but the default loss takes one array; "
                 "for several outputs, pass loss=, which gets them as they are"
@@ -127,7 +142,7 @@ class Evaluator:
         return output
 
     def _targets_of(self, name: str, targets: tuple[Any, ...]) -> tuple[Any, ...]:
-        return targets if name in self._take_extra else targets[:1]
+        return arguments_of(targets)[: 1 + (name in self._take_extra)]
 
     def loss_score(self, piece: Piece, evaluated: Evaluated) -> Late[Scores]:
         return self._score("loss", evaluated.loss, piece, lambda array: float(array.item()))
@@ -145,16 +160,19 @@ class Evaluator:
                     scores.append(self._score(name, results[-1], piece, _numbers))
         counted = len(results) == len(metrics) and all(isinstance(each, tuple) for each in results)
         if piece.keep_outputs and not counted:
-            scores.append(self._outputs((output, *targets), piece.samples))
+            # Only on the host do keywords have a form in which the caller can join them.
+            on_host = [copy.deepcopy(piece.x)] if isinstance(piece.x, Keywords) else []
+            scores.append(self._outputs((output,) if on_host else (output, *targets), on_host, piece.samples))
         return scores
 
-    def _outputs(self, nest: Any, samples: int) -> Late[Scores]:
+    def _outputs(self, nest: Any, on_host: list[Any], samples: int) -> Late[Scores]:
         is_array = self._learner.is_array
         form = map_leaves(lambda leaf: ... if is_array(leaf) else self._to_host(leaf), nest)
 
         def filled(*arrays: np.ndarray) -> Scores:
             waiting = iter(arrays)
-            return {OUTPUTS: (map_leaves(lambda leaf: next(waiting) if leaf is ... else leaf, form), samples)}
+            read = map_leaves(lambda leaf: next(waiting) if leaf is ... else leaf, form)
+            return {OUTPUTS: ((*read, *on_host), samples)}
 
         return self._learner.read_later(list(filter(is_array, leaves(nest))), filled)
 

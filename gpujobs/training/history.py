@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpujobs.training.metrics import Scores
+from gpujobs.training.metrics import Scores, overall
 
 RESERVED = (
     "epoch",
@@ -22,22 +22,29 @@ RESERVED = (
 
 @dataclass
 class History:
-    """One record for each finished epoch, as in `metrics.jsonl`. `history[name]` is a column of them."""
+    """The records of `metrics.jsonl`, of which `history[name]` is a column.
+
+    There is one for each epoch, or for each `validate_every` steps, and one for any steps after the last.
+    """
 
     records: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int | None = None
     """The epoch, counted from 0, in which the monitored score was best."""
     ended_by: str = "num_epoch"
-    """What ended the run: `"num_epoch"`, `"minutes"`, `"patience"` or `"on_epoch"`."""
+    """The option that ended the run, or `"loader"` if that was an iterator and ran out."""
+    best_step: int | None = None
+    """The number of updates at the best score."""
+    model: Any = field(default=None, repr=False, compare=False)
+    """The trained model, if it was given as a factory."""
 
     @property
     def loss(self) -> list[float]:
-        """The mean training loss of each epoch, without the penalty."""
+        """The mean training loss of each record, without the penalty."""
         return self["loss"]
 
     @property
     def val_loss(self) -> list[float]:
-        """The validation loss after each epoch; empty if there was no validation."""
+        """The validation loss of each record; empty if there was no validation."""
         return [record["val_loss"] for record in self.records if "val_loss" in record]
 
     def __getitem__(self, name: str) -> list[Any]:
@@ -58,26 +65,40 @@ class TrainingProgress:
     """The run's time, earlier attempts included."""
     epoch_length: int | None = None
     epoch_began: float = 0.0
+    """This and the next three are counted from the last record, which need not be an epoch's end."""
     epoch_samples: int = 0
     epoch_scores: Scores = field(default_factory=dict)
     max_staleness: int = 0
     rate_factor: float = 1.0
     """The schedule's factor on the learning rate at the latest step."""
     records: list[dict[str, Any]] = field(default_factory=list)
+    unreported: list[dict[str, Any]] = field(default_factory=list)
+    """The records of the steps that `on_step` has yet to see."""
+
+    @property
+    def unrecorded(self) -> bool:
+        """Whether steps were made since the last record."""
+        return self.step > (self.records[-1]["step"] if self.records else 0)
+
+    def add_record(self, record: dict[str, Any], seconds: float) -> None:
+        self.records = [*self.records, record]
+        self.epoch_began, self.epoch_samples, self.epoch_scores, self.max_staleness = seconds, 0, {}, 0
 
 
 class BestScore:
-    """Follows the monitored score from epoch to epoch."""
+    """Follows the monitored score from record to record."""
 
-    def __init__(self, maximize: bool) -> None:
-        self._sign, self._best, self._seen = -1 if maximize else 1, math.inf, 0
-        self.best_epoch: int | None = None
+    def __init__(self, monitor: str, maximize: bool) -> None:
+        self._monitor, self._sign, self._best = monitor, -1 if maximize else 1, math.inf
+        self.record: dict[str, Any] = {}
         self.stale = 0
-        """The epochs since the best one."""
+        """The records since the best one."""
 
-    def update(self, value: float) -> None:
-        if self._sign * value < self._best:
-            self._best, self.best_epoch, self.stale = self._sign * value, self._seen, 0
+    def update(self, record: dict[str, Any]) -> float:
+        """Returns its score."""
+        score = overall(record.get(self._monitor, math.nan))
+        if self._sign * score < self._best:
+            self._best, self.record, self.stale = self._sign * score, record, 0
         else:
             self.stale += 1
-        self._seen += 1
+        return score

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpujobs.kernels.frameworks.keywords import Keywords, loss_in
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.nested import leaves
 from gpujobs.training.batches import Batch, Piece, as_one
@@ -40,7 +41,7 @@ def _rule(trial: "_Trial", learner: Learner, pieces_fail: bool) -> str:
         apart = None if pieces_fail else trial.gradient(mode, trial.parts)
         if _close(apart, whole, same):
             break
-        gathered = trial.gradient(mode, trial.parts, gather=True)
+        gathered = None if trial.has_own_loss else trial.gradient(mode, trial.parts, gather=True)
         helps = gathered is not None and (
             trial.has_only_rows if pieces_fail else not _close(gathered, apart, same)
         )
@@ -69,6 +70,8 @@ class _Trial:
         self.parts = [batch.piece(0, range(middle)), batch.piece(1, range(middle, batch.samples))]
         self.has_only_rows = True
         """Whether the model gives nothing that it has computed from a whole piece, such as a loss."""
+        self.has_own_loss = False
+        """Whether it gives a loss for keywords. With gathered outputs, that would weigh by samples."""
 
     def carries_state(self) -> bool:
         """Whether a piece's gradient depends on which piece came before or, with microbatch, on how many."""
@@ -118,6 +121,7 @@ class _Trial:
                 self.has_only_rows &= all(
                     getattr(leaf, "ndim", 0) for leaf in leaves(evaluated.output) if leaf is not None
                 )
+                self.has_own_loss |= isinstance(piece.x, Keywords) and loss_in(evaluated.output) is not None
                 gradients[piece.index] = self._sample()
             return results
 

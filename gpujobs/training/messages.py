@@ -4,6 +4,7 @@ import pickle
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpujobs.devices import Device
@@ -12,7 +13,11 @@ from gpujobs.kernels.frameworks.late import Late
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.losses import Loss
 from gpujobs.kernels.frameworks.trainable import Settings
-from gpujobs.training.batches import Piece, takes_extra
+from gpujobs.log.checkpoint import other_base
+from gpujobs.training import changes as changed_values
+from gpujobs.training.batches import Batch, Piece, parse, takes_extra
+from gpujobs.training.factories import ModelFactory
+from gpujobs.training.keyword_batches import KeywordUse, keywords_of
 from gpujobs.training.metrics import Scores
 
 STRATEGIES = ("sync", "average", "async")
@@ -42,6 +47,7 @@ class ReplicaSpec:
     has_callback: bool = False
     changes: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     """The values that have changed during the run, by their paths from `roots`."""
+    factory: ModelFactory | None = None
 
     @property
     def functions(self) -> list[Any]:
@@ -61,9 +67,11 @@ class ReplicaSpec:
         """Where the paths in `changes` begin."""
         return self.parts | {"optimizer": self.learner.optimizer_attributes()}
 
-    @property
-    def with_extra(self) -> bool:
-        return takes_extra(self.loss) or any(map(takes_extra, self.metrics.values()))
+    def parser(self) -> Callable[[Any], Batch]:
+        """For a loader's batches."""
+        with_extra = takes_extra(self.loss) or any(map(takes_extra, self.metrics.values()))
+        use = KeywordUse(keywords_of(self.learner.model), self.loss is not None, with_extra)
+        return partial(parse, to_host=self.learner.to_host, use=use)
 
     def __post_init__(self) -> None:
         for name in ("loss", "penalty", "on_start", "on_batch"):
@@ -81,10 +89,18 @@ class ReplicaSpec:
         check_positive("clip_norm", self.clip_norm)
         self.learner.take_stock(self.functions)
         self.learner.check(self.functions)
+        if self.factory:
+            self.factory.frozen = self.learner.digests(set(self.learner.frozen_keys()))
 
     def pack(self) -> "PackedSpec":
+        learner, factory = self.learner, self.factory
         try:
-            return PackedSpec(type(self.learner), self.learner.dumps(self))
+            if factory is None:
+                return PackedSpec(type(learner), learner.dumps(self))
+            base = learner.unchanged(factory.frozen)
+            state = {} if factory.outdated else learner.state(base)
+            data = learner.dumps_around((self, base, state), base if factory.outdated else None)
+            return PackedSpec(type(learner), data, learner.dumps(factory))
         except (pickle.PickleError, TypeError, RuntimeError) as error:
             raise InputError(f"the model, loss or metrics can't be sent to the workers: {error}") from error
 
@@ -93,9 +109,23 @@ class ReplicaSpec:
 class PackedSpec:
     kind: type[Learner]
     data: bytes
+    factory: bytes | None = None
 
     def unpack(self, device: Device) -> ReplicaSpec:
-        return self.kind.loads(self.data, device)
+        if self.factory is None:
+            return self.kind.loads(self.data, device)
+        model = self.kind.loads(self.factory, Device()).build()
+        spec, base, state = self.kind.loads_around(self.data, model, device)
+        if difference := other_base(base, spec.learner.digests(base)):
+            raise InputError(
+                f"the factory gives a worker other frozen weights than it gave here ({difference}); "
+                "it must build the same model each time"
+            )
+        if state:  # the model is as it was before the run
+            of_model = {path: value for path, value in spec.changes.items() if path[0] == "model"}
+            changed_values.restore(of_model, spec.roots, spec.learner)
+            spec.learner.load_state(state)
+        return spec
 
 
 @dataclass(frozen=True)

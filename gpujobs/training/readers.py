@@ -163,7 +163,7 @@ def _reason(error: Exception) -> str:
 
 
 def _arrays(batch: Batch) -> list[Any]:
-    return [array for array in leaves((batch.x, batch.y, batch.extra)) if array is not None]
+    return [*batch.numbers(), *(array for array in leaves(batch.extra) if array is not None)]
 
 
 def _digest(batch: Batch) -> int:

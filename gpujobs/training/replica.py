@@ -50,6 +50,8 @@ class Replica:
         self._optimizer_parts = OptimizerParts(spec)
         self._requested = self._applied = self.learner.settings()
         self._parameter_count = self.passes.parameter_count
+        self._frozen = self.learner.digests(set(self.learner.frozen_keys()))
+        """The weights that the caller has as they are here, and so isn't sent."""
         self.sums: list[FlatBuffer] = []
         self.buckets: Buckets | None = None
         """If there are any, it is for them to put the gradients in the flat buffer."""
@@ -207,7 +209,8 @@ class Replica:
     def state(self) -> State:
         # Some optimizers keep part of their state among their settings.
         drift = _changes(self._applied, self.learner.settings())
-        state = self.learner.state() | {"drift": drift, "loss_scale": self.scale.state()}
+        self._frozen = self.learner.unchanged(self._frozen)  # a forward pass or a hook may change any
+        state = self.learner.state(self._frozen) | {"drift": drift, "loss_scale": self.scale.state()}
         numbers = self.passes.effects.numbers() | self._optimizer_parts.changed()
         if self._values is not None:
             now = changed_values.survey(self.spec.parts, self.learner)

@@ -19,7 +19,7 @@ METRICS = "metrics.jsonl"
 def fingerprint(spec: ReplicaSpec) -> dict[str, Any]:
     """What must stay the same for a run to be continued, under the names that an error uses."""
     learner = spec.learner
-    shapes = sorted((key, list(getattr(value, "shape", ()))) for key, value in learner.weights().items())
+    shapes = sorted(learner.shapes().items())
     groups = len(learner.settings())
     return {
         "architecture": hashlib.sha256(json.dumps([learner.layers(), shapes]).encode()).hexdigest()[:16],

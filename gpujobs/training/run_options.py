@@ -23,18 +23,35 @@ class RunOptions:
     on_epoch: Callable[[dict[str, Any]], Any] | None
     checkpoint_every: int | None
     keep_every: int | None
+    steps: int | None = None
+    validate_every: int | None = None
+    on_step: Callable[[dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.num_epoch is None and self.minutes is None and not (self.patience or self.on_epoch):
+        limits = self.num_epoch, self.steps, self.minutes, self.patience, self.on_epoch, self.on_step
+        if all(limit is None for limit in limits):
             raise InputError(
-                "with num_epoch=None the run would never end; give minutes, patience or on_epoch"
+                "with num_epoch=None the run would never end; give steps, minutes, patience or a callback"
             )
-        for name in ("num_epoch", "patience", "checkpoint_every", "keep_every"):
+        for name in ("num_epoch", "steps", "patience", "validate_every", "checkpoint_every", "keep_every"):
             if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), least=0 if name == "num_epoch" else 1)
+                whole_number(name, getattr(self, name), least=0 if name in ("num_epoch", "steps") else 1)
         check_positive("minutes", self.minutes)
-        if self.on_epoch is not None:
-            check_function("on_epoch", self.on_epoch, classes=False)
+        for name, function in self.callbacks.items():
+            check_function(name, function, classes=False)
+
+    @property
+    def callbacks(self) -> dict[str, Any]:
+        given = {"on_epoch": self.on_epoch, "on_step": self.on_step}
+        return {name: function for name, function in given.items() if function is not None}
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the loader may be a stream, whose one epoch must stay open for the run to continue."""
+        return self.steps is not None or self.validate_every is not None
+
+    def record_due(self, step: int, epoch_ends: bool) -> bool:
+        return epoch_ends if self.validate_every is None else step % self.validate_every == 0
 
     def out_of_time(self, seconds: float) -> bool:
         return self.minutes is not None and seconds >= self.minutes * 60
@@ -42,13 +59,17 @@ class RunOptions:
     def position(self, progress: TrainingProgress, seconds: float) -> Position:
         epochs = progress.epoch + min(1.0, progress.batch / (progress.epoch_length or math.inf))
         used = max(epochs / (self.num_epoch or math.inf), seconds / 60 / (self.minutes or math.inf))
+        used = max(used, progress.step / (self.steps or math.inf))
         return Position(progress.step, progress.epoch, min(1.0, used))
 
     def total_steps(self, progress: TrainingProgress) -> int | None:
-        if self.num_epoch is None or self.minutes is not None or progress.epoch_length is None:
+        if self.minutes is not None:
             return None
+        if self.num_epoch is None or progress.epoch_length is None:
+            return self.steps
         left = (self.num_epoch - progress.epoch) * progress.epoch_length - progress.batch
-        return progress.step + max(0, left)
+        total = progress.step + max(0, left)
+        return total if self.steps is None else min(total, self.steps)
 
     def checkpoint_due(self, step: int, steps_since: int, seconds_since: float) -> bool:
         if self.checkpoint_every is None:

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,15 @@ class RunState:
     """It holds the last checkpoint in memory too, so that a run without a directory can also go back."""
 
     def __init__(
-        self, spec: ReplicaSpec, schedule: Schedule, files: RunFiles, callback: Callback, data: dict[str, Any]
+        self,
+        spec: ReplicaSpec,
+        schedule: Schedule,
+        files: RunFiles,
+        callback: Callback,
+        data: dict[str, Any],
+        base: dict[str, str],
     ) -> None:
+        """`base` has a digest of each frozen weight that the state is to leave out."""
         learner = self.learner = spec.learner
         self._spec, self.schedule, self.files, self.callback, self.data = (
             spec,
@@ -37,7 +45,7 @@ class RunState:
         self._given_settings = learner.settings()
         self._given_schedule = repr((schedule.kind, schedule.state()))
         self._origin = self._saved_at = time.monotonic()
-        self.replica: State = learner.state()
+        self.replica: State = learner.state(base) | {"base": base}
         """The replicas' state when they were last asked for it."""
         self.last = self.checkpoint()
 
@@ -54,25 +62,44 @@ class RunState:
     def seconds_unsaved(self) -> float:
         return time.monotonic() - self._saved_at
 
-    def set_replica(self, state: State) -> None:
-        """Take the replicas' state, and put it into the caller's model and optimizer."""
+    def set_replica(self, state: State) -> dict[str, Any]:
+        """Take the replicas' state, and put it into the caller's model and optimizer.
+
+        It lacks the frozen weights that haven't changed. Returns the weights as they were before.
+        """
         spoiled = [key for key, value in state["weights"].items() if _has_nan(value)]
         if spoiled:
             step = self.progress.step - 1
             raise JobError(
                 f"{spoiled[0]} holds NaN after step {step}; lower the learning rate, or set clip_norm", step
             )
+        before, base = self.replica["weights"], self.replica["base"]
+        if base.keys() & state["weights"].keys():  # a forward pass or a hook has changed a frozen weight
+            base = {key: digest for key, digest in base.items() if key not in state["weights"]}
+            before = self.learner.weights(base)
+            self.last = replace(self.last, weights=before | self.last.weights, base=base)
         self.replica = {
             name: part for name, part in state.items() if name not in ("drift", "numbers", "loss_rule")
         }
+        self.replica["base"] = base
+        for name in {"weights", "kept"} & state.keys():
+            self.replica[name] = before | state[name]
         self.callback.take_numbers(state.get("numbers", {}))
         self.learner.load_state(state)
+        return before
 
     def take_callers(self) -> None:
         """Take the state from the caller's model and optimizer, which a callback has changed."""
-        self.replica = self.learner.state() | {"loss_scale": self.replica.get("loss_scale")}
+        self._read_callers(self.replica["base"])
+        if self._spec.factory:
+            self._spec.factory.outdated = True
         now = fingerprint(self._spec)
         self.fingerprint = now if self.callback.lost else self.fingerprint | {"optimizer": now["optimizer"]}
+
+    def _read_callers(self, base: dict[str, str]) -> None:
+        """A weight that has been thawed or changed never returns to the base."""
+        base = self.learner.unchanged(base)
+        self.replica = self.learner.state(base) | {"loss_scale": self.replica.get("loss_scale"), "base": base}
 
     def save(self, *also: str, scored: State | None = None) -> None:
         """Make a checkpoint of the state that was last set, also under these names.
@@ -93,8 +120,9 @@ class RunState:
         kept = offered.get("kept") or offered["weights"]
         weights = {key: value for key, value in kept.items() if isinstance(value, np.ndarray)}
         extra = {key: value for key, value in held.items() if key not in weights or weights[key] is not value}
-        replica = {name: part for name, part in self.replica.items() if name != "kept"}
+        replica = {name: part for name, part in self.replica.items() if name not in ("kept", "base")}
         copies = {"records": list(self.progress.records), "epoch_scores": dict(self.progress.epoch_scores)}
+        copies["unreported"] = copy.deepcopy(self.progress.unreported)
         state = {
             "fingerprint": self.fingerprint,
             "standing": vars(self.progress) | copies,
@@ -110,15 +138,19 @@ class RunState:
             "lost_changes": list(self.callback.lost),
             "callback_numbers": self.callback.numbers,
         }
-        return Checkpoint(weights, state)
+        return Checkpoint(weights, state, offered["base"])
 
     def go_back(self) -> None:
         """Put the progress, the schedule and the caller's objects as they were at the last checkpoint."""
         self._load(self.last)
+        self.callback.go_back(self.last.state)
         self.schedule.load(copy.deepcopy(self.last.state["schedule"][1]))
 
-    def resume(self, checkpoint: Checkpoint, monitor: str) -> list[str]:
-        """Continue from an earlier attempt. Settings edited since are kept, and their names returned."""
+    def resume(self, checkpoint: Checkpoint, monitor: str, base: dict[str, str]) -> list[str]:
+        """Continue from an earlier attempt. Settings edited since are kept, and their names returned.
+
+        Of `base`, those weights are left out from now on that are still frozen and the same.
+        """
         stored = checkpoint.state
         groups = zip(self._given_settings, stored["given_settings"], stored["settings"], strict=False)
         edits = [_edited_settings(*group) for group in groups]
@@ -137,6 +169,8 @@ class RunState:
         self.fingerprint = stored["fingerprint"]
         self._first_optimizer = stored.get("first_optimizer", self._first_optimizer)
         self._load(checkpoint)
+        if base or checkpoint.base:
+            self._read_callers(base)
         self.learner.change_settings(edits)
         self._origin -= self.progress.seconds
         self.last = self.checkpoint()
@@ -146,6 +180,7 @@ class RunState:
         stored = checkpoint.state
         self.progress = read_record(TrainingProgress, copy.deepcopy(stored["standing"]))
         self.replica = stored["replica"] | {"weights": checkpoint.weights | stored["replica"]["weights"]}
+        self.replica["base"] = checkpoint.base
         if self.learner.has_optimizer_modes():
             self.replica["kept"] = checkpoint.weights
         self.learner.load_state(self.replica)

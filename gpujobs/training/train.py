@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gpujobs.comm.local_ranks import uses_mpi
@@ -13,20 +13,24 @@ from gpujobs.devices import DeviceList, thread_share
 from gpujobs.devices.limits import usable_cores
 from gpujobs.devices.reservations import reserved
 from gpujobs.errors import GpujobsError, InputError, whole_number
-from gpujobs.kernels.frameworks.learner import learner_for
+from gpujobs.kernels.frameworks.keywords import Keywords
 from gpujobs.kernels.frameworks.schedule import Schedule
+from gpujobs.loaders.prefetching import Prefetcher
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.seeding import generators_restored, seed_host
 from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.scheduler.workers.signals import Interrupts, exit_on_sigterm
 from gpujobs.text import note
+from gpujobs.training import base_weights
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
-from gpujobs.training.batches import Batch, parse
+from gpujobs.training.batches import Batch
+from gpujobs.training.board import Board, folder_for
 from gpujobs.training.callback import Callback
 from gpujobs.training.caller_metrics import for_workers
 from gpujobs.training.data_record import differences, record_of
 from gpujobs.training.epoch_reader import EpochReader, Reading
+from gpujobs.training.factories import made_learner
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher
 from gpujobs.training.launchers.local import LocalLauncher
@@ -36,15 +40,23 @@ from gpujobs.training.run_files import RunFiles
 from gpujobs.training.run_options import RunOptions, monitored
 from gpujobs.training.run_state import RunState
 from gpujobs.training.schedules import schedule_for
+from gpujobs.training.sharing import shared
 
 SECONDS_TO_SAVE = 20.0
 """Seconds that a signal waits for the steps under way. Slurm follows SIGTERM with SIGKILL after 30."""
 
 
+class _Default(int):
+    """Tells a number that the caller has left out from one that was given."""
+
+
+_EPOCHS = _Default(100)
+
+
 def train_multi(
     loader: Any,
     device_list: DeviceList = None,
-    num_epoch: int | None = 100,
+    num_epoch: int | None = _EPOCHS,
     *,
     model: Any,
     optimizer: Any = None,
@@ -73,6 +85,11 @@ def train_multi(
     keep_every: int | None = None,
     fresh: bool = False,
     loss_on: str | None = None,
+    steps: int | None = None,
+    validate_every: int | None = None,
+    on_step: Callable[[dict[str, Any]], Any] | None = None,
+    save_frozen: bool | None = None,
+    tensorboard: bool | str | os.PathLike[str] | None = None,
 ) -> History:
     """Train a PyTorch or Chainer `model` on all the devices. It and `optimizer` hold the result afterwards.
 
@@ -80,17 +97,45 @@ def train_multi(
     number, or `(sum, count)`. With `microbatch`, the result has the same bits on any number of devices.
     A run in `run_dir` is continued, unless `fresh` is set.
 
-    The run ends after `num_epoch` epochs or `minutes`, after `patience` epochs in which the score `monitor`
-    hasn't fallen (or risen, with `maximize`), or when `on_epoch(record)` returns True. `schedule` is
+    A dict batch without `image` and `label` goes to `model(**batch)`, whose own loss is the default.
+    `model` may be a function that builds it. `optimizer` is then a function of the model, and the result
+    is the history's `model`.
+
+    The run ends after `num_epoch` epochs, `steps` updates or `minutes`, after `patience` records in which
+    the score `monitor` hasn't fallen (or risen, with `maximize`), or when `on_epoch(record)` or
+    `on_step(record)` returns True. It validates after each epoch, or each `validate_every` steps.
+    `schedule` is
     `"cosine"`, `"linear"`, a `Plateau`, a PyTorch scheduler, or a function from a position (`.step`,
     `.epoch`, `.fraction`) to a factor on the learning rate. docs/training.md describes the rest.
     """
     metrics = {} if metrics is None else metrics
     monitor = monitored(monitor, metrics, validated=validate is not None)
+    if num_epoch is _EPOCHS and steps is not None:
+        num_epoch = None
     options = RunOptions(
-        num_epoch, minutes, monitor, maximize, patience, on_epoch, checkpoint_every, keep_every
+        num_epoch,
+        minutes,
+        monitor,
+        maximize,
+        patience,
+        on_epoch,
+        checkpoint_every,
+        keep_every,
+        steps,
+        validate_every,
+        on_step,
     )
-    learner = learner_for(model, optimizer)
+    board, seed = folder_for(tensorboard, run_dir), whole_number("seed", seed, least=0)
+    if save_frozen not in (None, True, False):
+        raise InputError(f"save_frozen must be True, False or None, not {save_frozen!r}")
+    if validate_every and validate is loader and _has_one_place(loader):
+        raise InputError(
+            "with validate_every, validate needs a loader of its own, since this one has workers"
+        )
+    learner, factory, made_schedule = made_learner(model, optimizer, seed)
+    if made_schedule is not None and schedule is not None:
+        raise InputError("the optimizer's factory gives a scheduler, so leave schedule out")
+    schedule = made_schedule if schedule is None else schedule
     sync_every = _strategy_option("sync_every", sync_every, strategy, "average")
     spec = ReplicaSpec(
         learner,
@@ -102,9 +147,10 @@ def train_multi(
         microbatch,
         clip_norm,
         precision,
-        whole_number("seed", seed, least=0),
+        seed,
         loss_on=loss_on,
-        has_callback=on_epoch is not None,
+        has_callback=bool(options.callbacks),
+        factory=factory if learner.REBUILDS else None,
     )
     max_staleness = _strategy_option("max_staleness", max_staleness, strategy, "async", least=0)
     if schedule is not None and learner.rate_name is None:
@@ -112,7 +158,7 @@ def train_multi(
     if strategy == "async" and validate is not None and learner.has_optimizer_modes():
         raise InputError("strategy='async' can't call the optimizer's eval() to validate; use 'sync'")
     scheduler = learner.schedule(schedule)
-    rates, callback = scheduler or schedule_for(schedule), Callback(on_epoch, spec, schedule)
+    rates, callback = scheduler or schedule_for(schedule), Callback(options.callbacks, spec, schedule)
     call = TrainingCall(
         spec,
         options,
@@ -125,6 +171,8 @@ def train_multi(
         callback,
         metrics,
         scheduler and schedule,
+        save_frozen,
+        board,
     )
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
@@ -133,11 +181,19 @@ def train_multi(
         if uses_mpi(cluster):
             from gpujobs.training.launchers.mpi import train_on_mpi
 
-            return train_on_mpi(call.run, spec, device_list, threads)
-        with reserved(device_list, threads=threads) as placements:
-            if strategy == "async":
-                return call.run(AsyncLauncher(placements, max_staleness))[0]
-            return call.run(LocalLauncher(placements))[0]
+            history = train_on_mpi(call.run, spec, device_list, threads)
+        else:
+            with reserved(device_list, threads=threads) as placements:
+                is_async = strategy == "async"
+                history, _ = call.run(
+                    AsyncLauncher(placements, max_staleness) if is_async else LocalLauncher(placements)
+                )
+    return replace(history, model=learner.model) if factory else history
+
+
+def _has_one_place(loader: Any) -> bool:
+    """Whether opening it again would disturb the epoch that is being read."""
+    return isinstance(loader, Prefetcher) or bool(getattr(loader, "persistent_workers", False))
 
 
 def _strategy_option(name: str, value: int | None, strategy: str, owner: str, least: int = 1) -> int | None:
@@ -163,22 +219,29 @@ class TrainingCall:
     metrics: Mapping[str, Any]
     scheduler: Any
     """The framework's own, if `schedule` is made from one."""
+    save_frozen: bool | None
+    board: Path | None
 
     def run(self, launcher: Launcher) -> tuple[History, State]:
         """The history, and the replicas' state at the end."""
         launcher.prepare(self.spec)
         on_gpus = self.spec.learner.AUGMENTS and all(each.device.is_gpu for each in launcher.placements)
-        ranks, once = len(launcher.placements), self.options.num_epoch == 1
+        options, ranks = self.options, len(launcher.placements)
         readers = min(ranks, usable_cores()) if ranks > 1 else 0  # for one rank, the caller is the reader
-        reading = Reading(self.spec.seed, self._parser(), once, readers, self.spec.has_callback)
+        if self._step_shares({"loader": self.loader, "validate": self.validate}):
+            readers = 0  # their copies would miss what it changes
+        once = options.num_epoch == 1 or options.counts_steps
+        reading = Reading(self.spec.seed, self.spec.parser(), once, readers, self.spec.has_callback)
         with ExitStack() as stack:
             reader = stack.enter_context(closing(EpochReader(self.loader, "loader", reading, on_gpus)))
             validation, held_out = None, None
             if self.validate is not None:
+                reading = replace(reading, once=options.num_epoch == 1 and not options.validate_every)
                 validation = stack.enter_context(closing(EpochReader(self.validate, "validate", reading)))
                 held_out = validation.first()
             run = None if self.run_dir is None else stack.enter_context(open_run(self.run_dir, "training"))
             state = self._initial_state(RunFiles(run), reader, held_out)
+            board = stack.enter_context(closing(Board(self.board))) if self.board else None
             interrupts = Interrupts(SECONDS_TO_SAVE if run else GRACE)
             with (
                 self._tracker(launcher, state, reader) as tracker,
@@ -196,11 +259,14 @@ class TrainingCall:
                     tracker,
                     interrupts,
                     self.metrics,
+                    board,
+                    self._step_shares(self.spec.parts),
                 )
                 return loop.run(), state.replica
 
-    def _parser(self) -> Callable[[Any], Batch]:
-        return partial(parse, to_host=self.spec.learner.to_host, with_extra=self.spec.with_extra)
+    def _step_shares(self, roots: Mapping[str, Any]) -> str:
+        on_step = self.options.on_step
+        return "" if on_step is None else shared(on_step, roots, self.spec.learner)
 
     def _initial_state(self, files: RunFiles, reader: EpochReader, held_out: Batch | None) -> RunState:
         """The run's state at its start, or at the checkpoint that it continues from."""
@@ -209,9 +275,13 @@ class TrainingCall:
         learner.size_lazy_parts(first.pieces(1, 2)[0].x)
         loaders = {"loader": (self.loader, first), "validate": (self.validate, held_out)} if files.run else {}
         data = {
-            name: record_of(each, batch, self._parser()) for name, (each, batch) in loaders.items() if batch
+            name: record_of(each, batch, self.spec.parser())
+            for name, (each, batch) in loaders.items()
+            if batch
         }
-        state = RunState(self.spec, self.schedule, files, self.callback, data)
+        fine_tuning = isinstance(first.x, Keywords) or self.spec.factory is not None
+        base = base_weights.base_of(learner, self.save_frozen, fine_tuning)
+        state = RunState(self.spec, self.schedule, files, self.callback, data, base)
         checkpoint = files.last_checkpoint(state.fingerprint, self.fresh)
         certain, doubts = differences(checkpoint.state.get("data", {}) if checkpoint else {}, data)
         if checkpoint and certain and checkpoint.state["standing"]["step"]:
@@ -219,12 +289,15 @@ class TrainingCall:
                 f"{self.run_dir} holds a run that was trained on other data; choose another run directory, "
                 "or start afresh, which deletes its checkpoints"
             )
-        if checkpoint is None or certain:
+        if checkpoint is None or certain or not base_weights.fits(checkpoint, learner, self.run_dir):
+            if base and files.run and self.save_frozen is None and not fine_tuning:
+                base_weights.tell_of(learner)
             state.progress.epoch_length = reader.likely_length()
             state.save()
         else:
             doubts += self.callback.resume(checkpoint.state)
-            edited = state.resume(checkpoint, self.options.monitor)
+            base = checkpoint.base if self.save_frozen is None else base  # a run goes on as it began
+            edited = state.resume(checkpoint, self.options.monitor, base)
             progress, changes = state.progress, f", with the new {', '.join(edited)}" if edited else ""
             note(
                 f"continuing the run in {self.run_dir} after {progress.step:,} steps, in epoch "
@@ -236,6 +309,7 @@ class TrainingCall:
         if (
             self.scheduler
             and epochs
+            and self.options.steps is None
             and length > 1
             and learner.too_fast(self.scheduler, epochs, epochs * length)
         ):
@@ -249,7 +323,9 @@ class TrainingCall:
         return Tracker(
             state.files.run,
             "train",
-            total=self.options.total_steps(state.progress) if reader.length or state.progress.epoch else None,
+            total=self.options.total_steps(state.progress)
+            if reader.length or state.progress.epoch
+            else self.options.steps,
             unit="steps",
             workers=[placement.label for placement in launcher.placements],
             done=state.progress.step,

@@ -162,3 +162,27 @@ for _ in range(2):
 """
     environment = os.environ | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}"}
     subprocess.run([MPIEXEC, "-n", "2", sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.parametrize("factory", [False, True])
+def test_a_fine_tune_weighs_by_tokens_and_continues_on_other_devices(gpus, factory):
+    from tests.training import text_kit as kit
+    from tests.training.cases import assert_close
+    from tests.training.torch_kit import weights
+
+    need_gpus(2)
+    for epochs, devices in enumerate(([0, 1], ["cpu"], [1]), 1):
+        model = kit.lora if factory else kit.lora()
+        history = train_multi(
+            kit.batches(),
+            devices,
+            epochs,
+            model=model,
+            optimizer=kit.sgd,
+            validate=kit.batches(),
+            run_dir="run",
+        )
+    kit.loop(expected := kit.lora(), kit.batches() * 3)
+    assert_close(weights(history.model if factory else model), weights(expected), 1e-8)
+    with np.load("run/last.npz") as stored:
+        assert sum(name.startswith("weights/") for name in stored) == 4

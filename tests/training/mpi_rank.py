@@ -47,7 +47,17 @@ def as_on_separate_machines():
         return with_readers()
 
 
+def fine_tuned():
+    """Each rank's script makes another base, and ends with that of rank 0."""
+    from tests.training import text_kit
+
+    return text_kit.short_run(
+        cpus(SIZE), text_kit.lora(seed=RANK, dropout=0.2), cluster="mpi", run_dir="lora"
+    )
+
+
 outcomes = {
+    "fine-tuned": fine_tuned() if kit.NAME == "torch" else None,
     "readers": with_readers(),
     "apart": as_on_separate_machines(),
     "whole": attempt(seed=RANK, run_dir="whole"),  # only rank 0's initial weights count

@@ -1,7 +1,7 @@
 """What a framework computes in training."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -10,10 +10,10 @@ import numpy as np
 from gpujobs.devices import Device
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks import FRAMEWORKS, TRAINABLE, Framework, is_instance
+from gpujobs.kernels.frameworks.keywords import Keywords, placed
 from gpujobs.kernels.frameworks.late import Late, T
 from gpujobs.kernels.frameworks.losses import CountingLoss, Loss
 from gpujobs.kernels.frameworks.trainable import Trainable
-from gpujobs.nested import map_leaves
 
 
 class Learner(Trainable):
@@ -22,6 +22,8 @@ class Learner(Trainable):
     PRECISIONS: ClassVar[tuple[str, ...]] = ("fp32",)
     AUGMENTS: ClassVar[bool] = False
     """Whether the loaders' ready-made augmentation can be applied to what `to_device` gives."""
+    REBUILDS: ClassVar[bool] = False
+    """Whether it has `dumps_around` and `loads_around`, with which a rank can use a model's factory."""
     gpu: Any = None
     """On a GPU, a framework that needs no CuPy has a `GpuQueue` here, and its steps then wait for nothing."""
 
@@ -29,7 +31,7 @@ class Learner(Trainable):
         """Give lazy parameters their shapes by a forward pass, so that all replicas start alike."""
         if self.unsized():
             with self.mode(training=False):
-                self.forward(map_leaves(self.to_device, x))
+                self.forward(placed(x, self.to_device))
         if names := self.unsized():
             raise InputError(
                 f"the first batch doesn't reach {names[0]}, so that has no size; give its layer one"
@@ -44,6 +46,15 @@ class Learner(Trainable):
     @staticmethod
     @abstractmethod
     def loads(data: bytes, device: Device) -> Any: ...
+
+    def dumps_around(self, value: Any, keys: Collection[str] | None) -> bytes:
+        """A pickle that only names the model's parameters with these keys or, for None, all of its parts."""
+        raise NotImplementedError
+
+    @staticmethod
+    def loads_around(data: bytes, model: Any, device: Device) -> Any:
+        """With those taken from `model`."""
+        raise NotImplementedError
 
     @abstractmethod
     def set_up_on(self, device: Device, precision: str, deterministic: bool) -> AbstractContextManager[None]:
@@ -102,8 +113,10 @@ class Learner(Trainable):
         """Within this, the model computes in the run's precision."""
         return nullcontext()
 
-    @abstractmethod
-    def forward(self, x: Any) -> Any: ...
+    def forward(self, x: Any) -> Any:
+        if isinstance(x, Keywords):
+            return self.model(**x.for_model())
+        return self.model(*(x if isinstance(x, tuple) else (x,)))
 
     @abstractmethod
     def without_graph(self) -> AbstractContextManager[None]: ...

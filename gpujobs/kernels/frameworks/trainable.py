@@ -1,7 +1,7 @@
 """What training needs to know of a model and its optimizer, and their state as plain arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar
@@ -64,6 +64,23 @@ class Trainable(ABC):
     def frozen(self) -> list[str]:
         """The keys of the weights that are parameters, but aren't trained."""
         return []
+
+    def frozen_keys(self) -> list[str]:
+        """Likewise, with every key of one that layers share."""
+        return []
+
+    def parameter_bytes(self) -> tuple[int, int]:
+        """Of the frozen parameters, and of all."""
+        return 0, 0
+
+    def digests(self, keys: Collection[str]) -> dict[str, str]:
+        """Of those weights, as far as the model has them. They are the same on any device."""
+        return {}
+
+    def unchanged(self, digests: dict[str, str]) -> dict[str, str]:
+        """The entries for the weights that are frozen, and still have that digest."""
+        now = self.digests(digests.keys() & self.frozen_keys())
+        return {key: digest for key, digest in digests.items() if now.get(key) == digest}
 
     def buffers_by_rule(self) -> tuple[list[Place], list[Place]]:
         """Those that are averaged over the pieces or are counters, and those taken from the first piece."""
@@ -145,11 +162,15 @@ class Trainable(ABC):
     # State, as NumPy arrays and plain values
 
     @abstractmethod
-    def weights(self) -> dict[str, Any]:
+    def weights(self, without: Collection[str] = ()) -> dict[str, Any]:
         """Copies of the model's arrays, by the keys that the framework saves them under."""
 
+    def shapes(self) -> dict[str, list[int]]:
+        return {key: list(getattr(value, "shape", ())) for key, value in self.weights().items()}
+
     @abstractmethod
-    def load_weights(self, weights: dict[str, Any]) -> None: ...
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        """Any that are left out keep their values."""
 
     @abstractmethod
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
@@ -167,8 +188,8 @@ class Trainable(ABC):
         ruled = {name: place for name, place in self.loose_buffers().items() if name in self.buffer_rules}
         return self.loss_parameters() | ruled
 
-    def state(self) -> dict[str, Any]:
-        state = {"weights": self.weights(), "optimizer": self.optimizer_state()}
+    def state(self, without: Collection[str] = ()) -> dict[str, Any]:
+        state = {"weights": self.weights(without), "optimizer": self.optimizer_state()}
         if others := self._others():
             state["others"] = {
                 name: np.array(self.to_host(held[key])) for name, (held, key) in others.items()
@@ -176,7 +197,7 @@ class Trainable(ABC):
             state["buffer_rules"] = dict(self.buffer_rules)
         if self.has_optimizer_modes():
             with self.kept_weights():
-                state["kept"] = self.weights()
+                state["kept"] = self.weights(without)
         return state
 
     def load_state(self, state: dict[str, Any]) -> None:

@@ -30,6 +30,8 @@ def read_weights(path: Path) -> Mapping[str, Any]:
             return _read_hdf5(path)
     if path.suffix.lower() == ".safetensors" or not _is_npz(path):
         return PYTORCH.module("checkpoints", f"reading {path.name}").read_weights(path)
+    if (partial := checkpoint.read_partial_weights(path)) is not None:
+        return partial
     weights = {}
     with np.load(path, allow_pickle=False) as archive:
         for name in archive.files:

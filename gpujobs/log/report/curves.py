@@ -23,11 +23,22 @@ Curves = dict[str, list[Point]]
 def read_curves(folder: Path) -> dict[str, Curves]:
     """The curves of each chart. A score and its validation share one."""
     found: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
+    axis = unit(folder)
     for record in read_lines(folder / METRICS):
-        if isinstance(epoch := record.get("epoch"), int):
+        if isinstance(place := record.get(axis), int):
             for title, name, value in _values(record):
-                found[title][name].append((epoch, value))
+                found[title][name].append((place, value))
     return found
+
+
+def unit(folder: Path) -> str:
+    """Steps, where an epoch has several records, as a stream's does."""
+    epochs = [
+        record["epoch"]
+        for record in read_lines(folder / METRICS)
+        if isinstance(record.get("step"), int) and isinstance(record.get("epoch"), int)
+    ]
+    return "epoch" if len(set(epochs)) == len(epochs) else "step"
 
 
 def _values(record: dict[str, Any]) -> Iterator[tuple[str, str, float]]:

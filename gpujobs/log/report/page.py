@@ -60,7 +60,10 @@ def _page(folder: Path, attempt: Attempt, earlier: list[Attempt]) -> str:
         _totals(attempt),
         _section("Failures", _failures(attempt)),
         _section("What was found", attempt.objects and objects.figures(attempt.objects)),
-        _section("Curves by epoch", (found := curves.figures(folder)) and tag("div", found, cls="curves")),
+        _section(
+            f"Curves by {curves.unit(folder)}",
+            (found := curves.figures(folder)) and tag("div", found, cls="curves"),
+        ),
         _section("Where the time went", _time_spent(attempt)),
         _section("Throughput", attempt.spans and timeline.throughput(attempt)),
         _section("Preview", _preview(folder) if attempt.state == "done" else None),

@@ -16,7 +16,7 @@ from gpujobs.scheduler.workers.process import GRACE
 from gpujobs.text import note
 from gpujobs.training import metrics
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
-from gpujobs.training.batches import Batch, conformed, dropped_note, parse, parse_whole
+from gpujobs.training.batches import Batch, conformed, parse_whole
 from gpujobs.training.launchers.base import TICK, ReplicasLost, check_loss
 from gpujobs.training.messages import Export, ReplicaSpec, Reply, Step
 
@@ -86,10 +86,10 @@ class ParameterServer:
             on_start=on_start,
             on_batch=on_batch,
         )
-        self._with_extra = self._spec.with_extra
+        self._parse_divided = self._spec.parser()
         self._template = self._parse(template)
-        if self._template.dropped:
-            note(dropped_note(self._template))
+        if self._template.note:
+            note(self._template.note)
         self._learner.switch_optimizer(training=True)
         if not self._spec.on_batch:
             self._learner.size_lazy_parts(self._template.pieces(1, 2)[0].x)
@@ -180,7 +180,7 @@ class ParameterServer:
 
     def _parse(self, batch: Any) -> Batch:
         to_host = self._learner.to_host
-        rows = parse_whole(batch, to_host) if self._spec.on_batch else parse(batch, to_host, self._with_extra)
+        rows = parse_whole(batch, to_host) if self._spec.on_batch else self._parse_divided(batch)
         if not rows.samples:
             raise InputError("a batch needs at least one sample")
         return rows

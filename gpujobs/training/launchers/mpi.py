@@ -14,6 +14,7 @@ from gpujobs.comm.group import Group
 from gpujobs.comm.mailbox import RankGone
 from gpujobs.devices import DeviceList, Placement
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.trainable import Settings
 from gpujobs.scheduler.batch_slots import Region, Slot, SlotReader, SlotValue
 from gpujobs.scheduler.shared_memory import Segment, attach
@@ -60,7 +61,20 @@ def train_on_mpi(
             spec.learner.add_groups(groups)
             spec.learner.load_state(state)
             spec.learner.change_settings(settings)
+        _share_base(group, spec.learner, state["base"])
     return history
+
+
+def _share_base(group: Group, learner: Learner, base: dict[str, str]) -> None:
+    """The state leaves these weights out, and only a rank whose script made other ones needs rank 0's."""
+    if not base:
+        return
+    same = group.exchange("comparing the bases", learner.digests(base) == base)
+    lacking = [rank for rank, has in enumerate(same) if not has]
+    if lacking and group.rank == 0:
+        group.deliver("the base", dict.fromkeys(lacking, learner.weights()))
+    elif lacking and (sent := group.deliver("the base", {})):
+        learner.load_weights(sent[0])
 
 
 def _neighbours(group: Group) -> list[int]:

@@ -30,10 +30,16 @@ def test_ranks_give_the_local_bits_continue_both_ways_and_fail_together(kit):
     assert job.returncode == 0, job.stderr
 
     average = noisy_run(kit, cpus(ranks), strategy="average", sync_every=2)
+    fine_tuned = None
+    if kit.NAME == "torch":
+        from tests.training import text_kit
+
+        fine_tuned = text_kit.short_run(cpus(1), text_kit.lora(dropout=0.2))
     for rank in range(ranks):
         outcomes = pickle.loads(Path(f"rank{rank}").read_bytes())
         assert outcomes["whole"] == outcomes["continued"] == outcomes["readers"] == outcomes["apart"] == local
         assert outcomes["average"] == average
+        assert outcomes["fine-tuned"] == fine_tuned
         assert isinstance(outcomes["stopped"], KeyboardInterrupt)
         assert isinstance(failure := outcomes["failure"], JobError)
         assert f"step 0 failed on worker {ranks - 1} (cpu): ZeroDivisionError" in str(failure)

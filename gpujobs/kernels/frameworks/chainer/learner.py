@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -125,10 +125,10 @@ class ChainerLearner(Learner):
         dense = {link.out_size for link in links if isinstance(link, chainer.links.Linear)}
         return 1 + any(np.size(getattr(link, "avg_mean", ())) in dense for link in links)
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self, without: Collection[str] = ()) -> dict[str, Any]:
         (serializer := chainer.serializers.DictionarySerializer()).save(self.model)
         saved = sorted(serializer.target.items())
-        return {key: np.array(value) for key, value in saved if value.dtype != object}
+        return {key: np.array(value) for key, value in saved if value.dtype != object and key not in without}
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         copies = {key: np.array(value) for key, value in weights.items()}
@@ -224,9 +224,6 @@ class ChainerLearner(Learner):
         """The model's float type is its narrowest, since BatchNorm keeps float32 in a float16 model."""
         sized = [p.dtype for p in self._trained.values() if p.array is not None]
         return min(sized, key=lambda dtype: dtype.itemsize, default=self._default_dtype)
-
-    def forward(self, x: Any) -> Any:
-        return self.model(*(x if isinstance(x, tuple) else (x,)))
 
     def without_graph(self) -> AbstractContextManager[None]:
         return chainer.no_backprop_mode()

@@ -1,7 +1,6 @@
 """Inference with Chainer links."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import chainer
@@ -9,6 +8,7 @@ import cloudpickle
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.kernels.frameworks.chainer.checkpoints import load_weights
 from gpujobs.kernels.frameworks.chainer.common import check_device, to_array
 from gpujobs.kernels.frameworks.predictor import (
     Predictor,
@@ -17,7 +17,6 @@ from gpujobs.kernels.frameworks.predictor import (
     refuse_compiling,
     with_keys,
 )
-from gpujobs.kernels.frameworks.weight_sets import Slot, choose_weights
 from gpujobs.nested import map_leaves
 
 
@@ -32,7 +31,7 @@ class ChainerPredictor(Predictor):
         # A Classifier wants labels as well and returns a loss; the network is its predictor.
         self._link = link = link.predictor if isinstance(link, chainer.links.Classifier) else link
         if options.weights is not None:
-            _load_weights(link, options.weights, options.weights_key)
+            load_weights(link, options.weights, options.weights_key)
         unset = [name for name, parameter in link.namedparams() if parameter.array is None]
         if unset:
             raise InputError(
@@ -61,17 +60,6 @@ class ChainerPredictor(Predictor):
 
     def weights(self) -> Any:
         return {name: chainer.cuda.to_cpu(parameter.array) for name, parameter in self._link.namedparams()}
-
-
-def _load_weights(link: Any, saved: Mapping[str, Any], key: str | None) -> None:
-    serializer = chainer.serializers.DictionarySerializer()
-    serializer.save(link)
-    # What a link sizes on its first batch is saved as None.
-    slots = [
-        Slot([name], None if own.dtype == object else own.shape) for name, own in serializer.target.items()
-    ]
-    chosen = choose_weights(slots, saved, key)
-    chainer.serializers.NpzDeserializer({name: np.asarray(chosen[name]) for name in chosen}).load(link)
 
 
 def _cast(root: Any, dtype: np.dtype[Any]) -> None:

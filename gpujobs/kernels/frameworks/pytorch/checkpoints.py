@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from gpujobs.errors import InputError, require
-from gpujobs.kernels.frameworks.pytorch import common
+from gpujobs.kernels.frameworks.pytorch import common, digests
 from gpujobs.kernels.frameworks.weight_sets import Slot, choose_weights
+from gpujobs.log.checkpoint import PartialWeights, other_base
 from gpujobs.nested import leaves
 
 _COUNTERS = ("num_batches_tracked", "n_averaged")
@@ -151,6 +152,19 @@ def _state_of(module: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def completed(net: Any, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With the network's own frozen weights where a checkpoint has left them out, if they are the same."""
+    if not isinstance(saved, PartialWeights):
+        return saved
+    net = common.without_data_parallel(net)
+    if difference := other_base(saved.base, digests.of_weights(net, saved.base)):
+        raise InputError(
+            f"the checkpoint holds only the weights that were trained, and this model has other frozen ones "
+            f"({difference}); build it as it was before training, or train with save_frozen=True"
+        )
+    return {key: value for key, value in net.state_dict().items() if key in saved.base} | saved
+
+
 def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> list[str]:
     """Returns notes for the user."""
     state, notes = net.state_dict(), list[str]()
@@ -169,7 +183,7 @@ def load_weights(net: Any, saved: Mapping[str, Any], key: str | None) -> list[st
         )
         for names in sharing.values()
     ]
-    chosen = choose_weights(slots, saved, key, notes)
+    chosen = choose_weights(slots, completed(net, saved), key, notes)
     for name, value in chosen.items():
         if unopened := [part for part in leaves(value) if isinstance(part, _Unopened)]:
             kind = type(unopened[0]).__name__

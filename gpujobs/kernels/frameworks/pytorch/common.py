@@ -58,17 +58,25 @@ def with_tensors(state: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    reductions: Mapping[int, Any]
+
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.reductions:
+            return self.reductions[id(value)]
         # A layer with weight or spectral norm has a class of its own, which cloudpickle sends by value.
         if isinstance(value, torch.nn.Module) and is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
-    """A pickle for a worker, also of modules that PyTorch itself refuses to pickle."""
+def dumps(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
+    """A pickle for a worker, also of modules that PyTorch itself refuses to pickle.
+
+    `reductions` says, by their ids, how the worker gets some of the objects.
+    """
     allow_module_proxies()
-    pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=_Pickler)
+    pickler = type("Pickler", (_Pickler,), {"reductions": reductions or {}})
+    pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=pickler)
     torch.save(value, buffer := io.BytesIO(), pickle_module=pickling, pickle_protocol=5)
     return buffer.getvalue()
 

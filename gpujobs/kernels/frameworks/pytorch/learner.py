@@ -1,7 +1,7 @@
 """Training PyTorch modules."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.late import Late, T
 from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.kernels.frameworks.losses import Loss
-from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers
+from gpujobs.kernels.frameworks.pytorch import common, cpu_linear, loss_counts, optimizers, rebuilding
 from gpujobs.kernels.frameworks.pytorch.gpu_queue import GpuQueue
 from gpujobs.kernels.frameworks.pytorch.trainable import TorchTrainable, set_modes
 from gpujobs.nested import map_leaves
@@ -22,7 +22,7 @@ from gpujobs.nested import map_leaves
 
 class TorchLearner(TorchTrainable, Learner):
     PRECISIONS = ("fp32", *common.HALF_TYPES)
-    AUGMENTS = True
+    AUGMENTS = REBUILDS = True
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         super().__init__(model, optimizer)
@@ -43,6 +43,14 @@ class TorchLearner(TorchTrainable, Learner):
     def loads(data: bytes, device: Device) -> Any:
         common.check_device(device)
         return common.loads(data, str(device))  # tensors that a loss holds move to the device too
+
+    def dumps_around(self, value: Any, keys: Collection[str] | None) -> bytes:
+        return rebuilding.dumps(value, self.model, keys)
+
+    @staticmethod
+    def loads_around(data: bytes, model: Any, device: Device) -> Any:
+        common.check_device(device)
+        return rebuilding.loads(data, model, str(device))
 
     @contextmanager
     def set_up_on(self, device: Device, precision: str, deterministic: bool) -> Iterator[None]:
@@ -134,11 +142,10 @@ class TorchLearner(TorchTrainable, Learner):
         return torch.autocast(self._device.type, self._half, bool(self._half))
 
     def forward(self, x: Any) -> Any:
-        inputs = x if isinstance(x, tuple) else (x,)
         if self._half is None:
-            return self.model(*inputs)
+            return super().forward(x)
         with self.mixed_precision():
-            output = self.model(*inputs)
+            output = super().forward(x)
         return map_leaves(lambda y: y.float() if getattr(y, "dtype", None) == self._half else y, output)
 
     def without_graph(self) -> AbstractContextManager[None]:

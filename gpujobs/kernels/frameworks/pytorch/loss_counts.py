@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from gpujobs.kernels.frameworks.keywords import Keywords
 from gpujobs.kernels.frameworks.losses import Loss, Mean
 from gpujobs.kernels.frameworks.pytorch.row_watch import RowWatch
 from gpujobs.nested import leaves
@@ -42,8 +43,8 @@ class CountingLoss:
                 self.by_sample = self._model_by_sample
                 return _by_class(F.cross_entropy, options, output, *targets), output
             return self._loss(output, *targets), output
-        batch = leaves((x, targets))
-        recorder = _Recorder(batch)
+        batch = [part for part in leaves((x, targets)) if torch.is_tensor(part)]
+        recorder = _Recorder(batch, as_written=not isinstance(x, Keywords))
         rows = (
             RowWatch(len(batch[0]), self._model)
             if self._model_by_sample is None and torch.is_grad_enabled()
@@ -100,12 +101,16 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     Tensors are known by their ids, and are held so that no other gets the same.
     """
 
-    def __init__(self, batch: list[Any]) -> None:
+    def __init__(self, batch: list[Any], as_written: bool) -> None:
+        """Without `as_written`, the model's cross-entropies become a sum and a count, as the loss's do.
+
+        Then no step is redone because its pieces differ in their tokens, and no GPU is waited for.
+        """
         super().__init__()
         self.reductions: dict[int, _Reduction] = {}
         self.counts: list[Any] = []
         """Of all the means that were over something else than samples."""
-        self._in_model, self.operations = True, 0
+        self._as_written, self.operations = as_written, 0
         self._direct: tuple[Any, int] = None, 0
         self._given = {id(part): (part, part._version) for part in batch}
         """The outputs and the targets, in any type and shape."""
@@ -119,7 +124,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         """Each with the plain sum over samples that it equals or keeps from zero, if there is one."""
 
     def begin_loss(self, outputs: list[Any]) -> None:
-        self._in_model = False
+        self._as_written = False
         self._by_sample |= {id(part): part for part in outputs}
         self._given |= {id(part): (part, part._version) for part in outputs}
 
@@ -158,7 +163,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def _reduced(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
         """One of PyTorch's losses."""
         summed, by_class = options["reduction"] == "sum", function in (F.cross_entropy, F.nll_loss)
-        if by_class and not self._in_model:
+        if by_class and not self._as_written:
             total, count = _by_class(function, options, *args)
             if summed:
                 return self._plain_sum(total)

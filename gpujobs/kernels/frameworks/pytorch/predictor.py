@@ -26,7 +26,7 @@ from gpujobs.kernels.frameworks.predictor import (
 )
 from gpujobs.kernels.frameworks.pytorch import common, placement
 from gpujobs.kernels.frameworks.pytorch.arrays import TorchArrays
-from gpujobs.kernels.frameworks.pytorch.checkpoints import load_weights
+from gpujobs.kernels.frameworks.pytorch.checkpoints import completed, load_weights
 from gpujobs.kernels.frameworks.pytorch.cpu_convolutions import ConvolutionTuning
 from gpujobs.kernels.frameworks.pytorch.fixed_shapes import FixedShapes
 from gpujobs.kernels.frameworks.pytorch.modes import Evaluation
@@ -56,6 +56,8 @@ class TorchPredictor(Predictor):
         changed = placement.set_script_devices(model, str(device)) or evaluation.graph_changed
         if changed and isinstance(model, torch.jit.ScriptModule):
             model = self.unpack(self.pack(model))  # one that has run keeps a compiled copy of its graph
+        # Before the network changes its type, after which its frozen weights couldn't be recognised.
+        weights = None if options.weights is None else completed(model, options.weights)
         if not exported:
             placement.move(tensors := placement.tensors_of(model), str(device))
             self._convert(model.to(device), tensors, options.precision)
@@ -63,8 +65,8 @@ class TorchPredictor(Predictor):
         self.notes = evaluation.notes
         if evaluation.mixes_samples:
             self.signature = replace(self.signature, batch=self.signature.batch or 1)
-        if options.weights is not None:
-            self.notes = [*self.notes, *load_weights(self._net, options.weights, options.weights_key)]
+        if weights is not None:
+            self.notes = [*self.notes, *load_weights(self._net, weights, options.weights_key)]
         self._tuning = None if exported else ConvolutionTuning(self._net, options)
         half, kind = common.HALF_TYPES.get(options.precision), "cuda" if device.is_gpu else "cpu"
         self._precision = partial(torch.autocast, kind, half) if half else nullcontext

@@ -1,6 +1,6 @@
 """What a PyTorch module and its optimizer are made of, and their state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
 from gpujobs.errors import InputError
-from gpujobs.kernels.frameworks.pytorch import common, optimizers
+from gpujobs.kernels.frameworks.pytorch import common, digests, optimizers
 from gpujobs.kernels.frameworks.pytorch.inventory import Inventory
 from gpujobs.kernels.frameworks.schedule import Schedule
 from gpujobs.kernels.frameworks.trainable import Place, Settings, Trainable
@@ -99,6 +99,24 @@ class TorchTrainable(Trainable):
         return [
             name for name, p in self._named.items() if name not in self._trained and p not in self._renormed
         ]
+
+    def frozen_keys(self) -> list[str]:
+        changing = {*self._trained.values(), *self._renormed}
+        saved = common.sized(self.model.state_dict())
+        named = self.model.named_parameters(remove_duplicate=False)
+        return [
+            key for key, p in named if p not in changing and key in saved and digests.is_dense(saved[key])
+        ]
+
+    def parameter_bytes(self) -> tuple[int, int]:
+        keys, sizes = (
+            set(self.frozen_keys()),
+            {name: p.numel() * p.itemsize for name, p in self.model.named_parameters()},
+        )
+        return sum(sizes[name] for name in keys & sizes.keys()), sum(sizes.values())
+
+    def digests(self, keys: Collection[str]) -> dict[str, str]:
+        return digests.of_weights(self.model, keys)
 
     def saved_buffers(self) -> list[Place]:
         return [
@@ -230,8 +248,11 @@ class TorchTrainable(Trainable):
     def schedule(self, option: Any) -> Schedule | None:
         return optimizers.scheduler_for(option, self.optimizer)
 
-    def weights(self) -> dict[str, Any]:
-        return common.with_arrays(dict(self.model.state_dict()))
+    def weights(self, without: Collection[str] = ()) -> dict[str, Any]:
+        return common.with_arrays({k: v for k, v in self.model.state_dict().items() if k not in without})
+
+    def shapes(self) -> dict[str, list[int]]:
+        return {key: list(getattr(value, "shape", ())) for key, value in self.model.state_dict().items()}
 
     def load_weights(self, weights: dict[str, Any]) -> None:
         state = self.model.state_dict()  # for its metadata, which tells each module what version this is

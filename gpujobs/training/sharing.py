@@ -1,0 +1,44 @@
+"""What `on_step` has in common with the training or the loader, and so may read or change."""
+
+import dis
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.training import changes
+
+_ASSIGNING = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+
+
+def shared(function: Any, roots: Mapping[str, Any], learner: Learner) -> str:
+    """The function's name for an object or a variable that the roots lead to as well, if there is one."""
+    theirs, own = changes.reach(roots, learner), changes.reach({"": function}, learner)
+    held = {id(item) for item in theirs.values() if _can_change(item, learner)}
+    for path, item in own.items():
+        if id(item) in held:
+            return changes.spelt(path[1:]) or "itself"
+    # A number is no object that both hold, but a variable or a class's attribute that one assigns.
+    variables = {
+        changes.spelt(path[-1:]).rpartition(".")[2]
+        for path in theirs
+        if isinstance(theirs.get(path[:-1]), FunctionType | type)
+    }
+    codes = (item.__code__ for item in own.values() if isinstance(item, FunctionType))
+    return next((name for code in codes for name in _assigned(code) if name in variables), "")
+
+
+def _can_change(item: Any, learner: Learner) -> bool:
+    if isinstance(item, dict | list | set | np.ndarray) or learner.is_array(item):
+        return True
+    is_code = isinstance(item, type | FunctionType | MethodType)
+    return not (is_code or changes.is_opaque(item) or item is learner.optimizer)
+
+
+def _assigned(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in _ASSIGNING)
+    for part in code.co_consts:
+        if isinstance(part, CodeType):
+            yield from _assigned(part)
