@@ -134,7 +134,10 @@ def _check_iterable(loader: Any, name: str, once: bool) -> None:
             f"{name} must yield batches; for whole arrays, use gpujobs.loaders.ArrayLoader(X, Y)"
         )
     if isinstance(loader, Iterator) and not once:
-        raise InputError(f"{name} is an iterator, which one epoch uses up; give it a .get(epoch) method")
+        other = ", or pass steps= for a stream" if name == "loader" else ", or make it a list"
+        raise InputError(
+            f"{name} is an iterator, which one epoch uses up; give it a .get(epoch) method{other}"
+        )
 
 
 def _is_iterable(value: Any) -> bool:

@@ -86,6 +86,18 @@ def parse_keywords(
     return Keywords(ordered, common, withheld), samples, uncut
 
 
+def filling(x: Any) -> tuple[float, ...]:
+    """For the masks and the labels among keywords: the shares that seem to be padding, or ignored."""
+    marked = x.items() if isinstance(x, Keywords) else ()
+    arrays = leaves([value for key, value in marked if "mask" in key or key in TARGETS])
+    return tuple(
+        float((a == mark).mean())
+        for a in arrays
+        if a.dtype.kind in "biuf" and a.ndim > 1 and a.size
+        for mark in (0, -100)
+    )
+
+
 def _on_host(value: Any, to_host: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
         return {key: _on_host(part, to_host) for key, part in value.items()}

@@ -23,7 +23,7 @@ class LossRule:
 
     def __init__(self, passes: Passes) -> None:
         self._passes, self._unproven_steps = passes, 0
-        self._forms: set[int] = set()
+        self._forms: set[tuple[int, bool]] = set()
         self.rule, self.note = passes.spec.loss_on, ""
 
     def changes_after(self, pieces: Sequence[Piece], results: Results, gather: Gather) -> bool:
@@ -56,9 +56,10 @@ class LossRule:
         if all(result.by_sample and result.effects.kept[:1] != ("model",) for result in results.values()):
             return False
         steps = self._unproven_steps = self._unproven_steps + 1
-        first = next(iter(results.values()))
-        is_new = first.operations not in self._forms and len(self._forms) < MOST_FORMS
-        self._forms |= {first.operations} if is_new else set()
+        first, second, *_ = results.values()
+        form = first.operations, first.filling == second.filling
+        is_new = form not in self._forms and len(self._forms) < MOST_FORMS
+        self._forms |= {form} if is_new else set()
         return is_new or steps in (100, 10_000) or (bool(first.effects.numbers) and steps.bit_count() == 1)
 
     def share_out(

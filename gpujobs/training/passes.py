@@ -13,6 +13,7 @@ from gpujobs.kernels.frameworks.losses import Mean
 from gpujobs.training.batches import Piece
 from gpujobs.training.evaluation import Evaluated, Evaluator, Others
 from gpujobs.training.flat_buffer import FlatBuffer, float_type, zeros_of
+from gpujobs.training.keyword_batches import filling
 from gpujobs.training.loss_scale import LossScale
 from gpujobs.training.messages import ReplicaSpec
 from gpujobs.training.piece_results import Gather, PieceResult, weighting
@@ -103,5 +104,6 @@ class Passes:
             parts,
             evaluated.by_sample,
             evaluated.operations,
+            filling(piece.x),
         )
         return result, evaluated

@@ -49,6 +49,8 @@ class PieceResult:
     by_sample: bool
     """Whether the model and the loss were seen to keep the samples apart, so that they need no trial."""
     operations: int
+    filling: tuple[float, ...]
+    """Pieces that agree in this seem to have as many tokens in a sample, so any weights would add them up."""
 
 
 Results = dict[int, PieceResult]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpujobs.errors import InputError, check_function, check_positive, whole_number
+from gpujobs.log.checkpoint import epoch_name
 from gpujobs.training.history import RESERVED, TrainingProgress
 from gpujobs.training.metrics import is_whole_set
 from gpujobs.training.schedules import Position
@@ -48,7 +49,8 @@ class RunOptions:
     @property
     def counts_steps(self) -> bool:
         """Whether the loader may be a stream, whose one epoch must stay open for the run to continue."""
-        return self.steps is not None or self.validate_every is not None
+        open_ended = self.num_epoch is None and self.on_step is not None
+        return self.steps is not None or self.validate_every is not None or open_ended
 
     def record_due(self, step: int, epoch_ends: bool) -> bool:
         return epoch_ends if self.validate_every is None else step % self.validate_every == 0
@@ -70,6 +72,9 @@ class RunOptions:
         left = (self.num_epoch - progress.epoch) * progress.epoch_length - progress.batch
         total = progress.step + max(0, left)
         return total if self.steps is None else min(total, self.steps)
+
+    def kept_names(self, epochs_done: int) -> list[str]:
+        return [epoch_name(epochs_done)] if self.keep_every and epochs_done % self.keep_every == 0 else []
 
     def checkpoint_due(self, step: int, steps_since: int, seconds_since: float) -> bool:
         if self.checkpoint_every is None:

@@ -36,6 +36,7 @@ from gpujobs.training.launchers.base import Launcher
 from gpujobs.training.launchers.local import LocalLauncher
 from gpujobs.training.loop import TrainingLoop
 from gpujobs.training.messages import ReplicaSpec, State
+from gpujobs.training.pipeline import Pipeline
 from gpujobs.training.run_files import RunFiles
 from gpujobs.training.run_options import RunOptions, monitored
 from gpujobs.training.run_state import RunState
@@ -249,18 +250,19 @@ class TrainingCall:
                 interrupts.held_back(),
             ):
                 launcher.note, launcher.while_waiting = tracker.note, interrupts.deliver_if_overdue
-                loop = TrainingLoop(
+                replicas = Pipeline(
                     self.spec,
-                    self.options,
-                    reader,
-                    validation,
                     launcher,
                     state,
                     tracker,
-                    interrupts,
                     self.metrics,
                     board,
-                    self._step_shares(self.spec.parts),
+                    validated=validation is not None,
+                    reports=options.on_step is not None,
+                )
+                shares = self._step_shares(self.spec.parts)
+                loop = TrainingLoop(
+                    self.spec, options, reader, validation, replicas, state, tracker, interrupts, shares
                 )
                 return loop.run(), state.replica
 

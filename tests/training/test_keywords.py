@@ -95,6 +95,11 @@ def test_a_loss_that_pieces_cannot_give_runs_whole(task, capfd):
     assert "each batch runs whole on one device" in capfd.readouterr().err
 
 
+def test_a_count_that_is_not_recognised_shows_once_the_texts_are_uneven(capfd):
+    assert_as_plain_loop(lambda: kit.model("divided by a number"), kit.batches()[:2])
+    assert "each batch runs whole on one device" in capfd.readouterr().err
+
+
 def test_scores_are_means_over_tokens_and_metrics_get_the_labels_and_the_batch():
     def accuracy(output, labels):
         return (output.logits.argmax(-1) == labels).sum(), (labels != kit.IGNORED).sum()

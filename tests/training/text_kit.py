@@ -70,6 +70,8 @@ class Text(nn.Module):
         if self.task == "by hand":
             counted = labels != IGNORED
             return (F.cross_entropy(logits, labels, reduction="none") * counted).sum() / counted.sum()
+        if self.task == "divided by a number":
+            return F.cross_entropy(logits, labels, reduction="sum") / int((labels != IGNORED).sum())
         if num_items_in_batch is not None:
             return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
         loss = nn.CrossEntropyLoss()(logits, labels)
