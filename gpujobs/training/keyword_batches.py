@@ -87,15 +87,10 @@ def parse_keywords(
 
 
 def filling(x: Any) -> tuple[float, ...]:
-    """For the masks and the labels among keywords: the shares that seem to be padding, or ignored."""
-    marked = x.items() if isinstance(x, Keywords) else ()
-    arrays = leaves([value for key, value in marked if "mask" in key or key in TARGETS])
-    return tuple(
-        float((a == mark).mean())
-        for a in arrays
-        if a.dtype.kind in "biuf" and a.ndim > 1 and a.size
-        for mark in (0, -100)
-    )
+    """For each of the masks and the labels among keywords: the share that is padding, or ignored."""
+    keys = [key for key in x if "mask" in key or key in TARGETS] if isinstance(x, Keywords) else []
+    arrays = ((key, array) for key in keys for array in leaves(x[key]) if array.ndim > 1 and array.size)
+    return tuple(float((array == (-100 if key in TARGETS else 0)).mean()) for key, array in arrays)
 
 
 def _on_host(value: Any, to_host: Callable[[Any], Any]) -> Any:

@@ -1,5 +1,6 @@
 """How a batch's loss comes from its pieces. It is their weighted sum, until a trial shows otherwise."""
 
+import operator
 from collections.abc import Sequence
 
 from gpujobs.training.batches import Piece, as_one
@@ -23,7 +24,7 @@ class LossRule:
 
     def __init__(self, passes: Passes) -> None:
         self._passes, self._unproven_steps = passes, 0
-        self._forms: set[tuple[int, bool]] = set()
+        self._forms: set[tuple[int, ...]] = set()
         self.rule, self.note = passes.spec.loss_on, ""
 
     def changes_after(self, pieces: Sequence[Piece], results: Results, gather: Gather) -> bool:
@@ -57,7 +58,7 @@ class LossRule:
             return False
         steps = self._unproven_steps = self._unproven_steps + 1
         first, second, *_ = results.values()
-        form = first.operations, first.filling == second.filling
+        form = first.operations, *map(operator.eq, first.filling, second.filling)
         is_new = form not in self._forms and len(self._forms) < MOST_FORMS
         self._forms |= {form} if is_new else set()
         return is_new or steps in (100, 10_000) or (bool(first.effects.numbers) and steps.bit_count() == 1)

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 from gpujobs import InputError, ParameterServer, train_multi
+from gpujobs.loaders import prefetch
+from gpujobs.training import readers
 from tests.training import text_kit as kit
 from tests.training.cases import assert_close, bits, cpus
 from tests.training.torch_kit import weights
@@ -186,6 +189,17 @@ def test_lists_are_cut_settings_are_shared_and_other_arrays_keep_a_batch_whole(p
     metrics = {"letters": lambda output, labels, batch: max(map(len, batch["texts"]))}
     assert_as_plain_loop(lambda: kit.model(kind=Particular), data, run_dir="run", metrics=metrics)
     assert ("'patches' has no row for each sample" in capfd.readouterr().err) == patches
+
+
+@pytest.mark.parametrize("maker", ["readers", "workers", "prefetch"])
+def test_other_processes_may_make_the_batches(maker, monkeypatch, capfd):
+    monkeypatch.setattr(readers, "LEAST_BYTES", 0)
+    workers = int(maker == "workers")
+    loader = DataLoader([3, 9, 2, 2, 7, 4, 5, 8, 2, 6, 6, 3], 3, collate_fn=kit.batch, num_workers=workers)
+    train(net := kit.model(), prefetch(loader, workers=1) if maker == "prefetch" else loader)
+    kit.loop(expected := kit.model(), loader)
+    assert_close(weights(net), weights(expected))
+    assert not capfd.readouterr().err
 
 
 def test_a_parameter_server_takes_texts_of_any_length():

@@ -28,7 +28,8 @@ def of_weights(model: Any, keys: Collection[str]) -> dict[str, str]:
 def _digest(tensor: Any) -> str:
     """Its bits become a table of integers, and only the sums of rows and columns leave the device."""
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    words = tensor.contiguous().view(-1).view(torch.int16 if tensor.itemsize > 1 else torch.int8)
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))  # a single number may have any stride
+    words = flat.view(torch.int16 if tensor.itemsize > 1 else torch.int8)
     for part in words.split(_COLUMNS * _ROWS):
         table = torch.nn.functional.pad(part, (0, -len(part) % _COLUMNS)).view(-1, _COLUMNS).int()
         sums = torch.cat([table.sum(axis, dtype=torch.int32) for axis in (0, 1)])

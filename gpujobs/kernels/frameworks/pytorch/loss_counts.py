@@ -232,7 +232,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):
             guarded = name in _ADDING and isinstance(other, float) and 0 <= other <= _EPSILON
             if result is not args[0]:
                 self._sums[id(args[0])] = summed
-            if guarded or name in _COPYING or name in ("clamp", "clamp_min", "clip"):
+            kept = guarded or name in _COPYING or name in ("clamp", "clamp_min", "clip")
+            if kept and torch.is_tensor(result):  # `int(count)` has the name of `count.int()`
                 self._sums[id(result)] = result, summed[1]
         return result
 
