@@ -102,7 +102,10 @@ class TorchTrainable(Trainable):
 
     def frozen_keys(self) -> list[str]:
         changing = {*self._trained.values(), *self._renormed}
-        saved = common.sized(self.model.state_dict())
+        # PEFT keeps the original of a head that it trains. That is random, so no script could make it again.
+        saved = {
+            k: v for k, v in common.sized(self.model.state_dict()).items() if ".original_module." not in k
+        }
         named = self.model.named_parameters(remove_duplicate=False)
         return [
             key for key, p in named if p not in changing and key in saved and digests.is_dense(saved[key])
