@@ -1,4 +1,8 @@
-"""The faster of PyTorch's equivalent ways to convolve. Only a worker's own copy of a network is changed."""
+"""The faster of PyTorch's equivalent ways to convolve. Only a worker's own copy of a network is changed.
+
+With AVX-512 and channels last, oneDNN leaves most of its output unwritten if a convolution has one input
+channel, strides along X but not along Y, and gives a single column. No such call may reach it.
+"""
 
 import itertools
 import math
@@ -27,6 +31,7 @@ class ConvolutionTuning:
         wide = on_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
         # Channels last is the layout of AVX-512 kernels and of tensor cores. With AVX2 it is slower.
         self.channels_last = wide or (options.device.is_gpu and options.precision != "fp32")
+        self._unmoved = _may_stride_along_x_alone(net) if on_cpu else set()
         if self.channels_last:
             self._lay_out()
         for layer in filter(_is_plain, net.modules() if on_cpu else ()):
@@ -49,7 +54,9 @@ class ConvolutionTuning:
         """Convolutions follow the layout of their weights."""
         for parameter in self._net.parameters():
             if not torch.nn.parameter.is_lazy(parameter) and parameter.ndim in _CHANNELS_LAST:
-                parameter.data = _laid_out(parameter.data, self.channels_last)
+                parameter.data = _laid_out(
+                    parameter.data, self.channels_last and parameter not in self._unmoved
+                )
 
     def _can_pack(self, layer: Any, x: Any) -> bool:
         usual = x.ndim == 5 and x.shape[1] == layer.in_channels and layer.weight.dtype == torch.float32
@@ -87,6 +94,21 @@ def _is_plain(layer: Any) -> bool:
     return plain and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
 
 
+def _along_x_alone(stride: Any) -> bool:
+    return len(stride) > 1 and stride[-2] == 1 and stride[-1] > 1
+
+
+def _may_stride_along_x_alone(net: Any) -> set[Any]:
+    """The weights of such convolutions of one input channel. A traced layer doesn't tell its stride."""
+    found: set[Any] = set()
+    for layer in net.modules():
+        stride = getattr(layer, "stride", None)
+        if not isinstance(stride, tuple) or _along_x_alone(stride):
+            weights = (p for p in layer.parameters(recurse=False) if not torch.nn.parameter.is_lazy(p))
+            found.update(weight for weight in weights if weight.shape[1:2] == (1,))
+    return found
+
+
 def _laid_out(tensor: Any, channels_last: bool = True) -> Any:
     # This copies into a new tensor, since with one channel `to` can't tell the layouts apart.
     layout = _CHANNELS_LAST[tensor.ndim] if channels_last else torch.contiguous_format
@@ -96,6 +118,9 @@ def _laid_out(tensor: Any, channels_last: bool = True) -> Any:
 def _convolution(
     x: Any, weight: Any, bias: Any, padding: Any, stride: Any, dilation: Any, groups: int = 1
 ) -> Any:
+    columns = x.shape[-1] + 2 * padding[2] - dilation[2] * (weight.shape[4] - 1)
+    if _along_x_alone(stride) and columns <= stride[2]:  # only the first is kept, which needs no stride
+        return _convolution(x, weight, bias, padding, (*stride[:2], 1), dilation, groups)[..., :1]
     usual = (
         x.ndim == 5 and x.shape[1] == weight.shape[1] * groups and x.dtype == weight.dtype == torch.float32
     )

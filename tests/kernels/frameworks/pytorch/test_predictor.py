@@ -232,6 +232,24 @@ def test_packed_convolutions_equal_pytorchs_own(seed, monkeypatch):
     np.testing.assert_allclose(loaded(layer, values), one_pass(layer, values), atol=1e-5)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv3d(1, 1, 5, padding=2), (16, 16, 16)),
+        (nn.Conv3d(1, 2, 3, padding=1), (5, 16, 8)),
+        (nn.Conv3d(1, 8, 3, padding=1), (8, 8, 2)),
+        (nn.Conv3d(1, 16, 3, (1, 1, 4), 1), (8, 8, 4)),
+        (nn.Conv3d(1, 16, 3, (1, 1, 4), 1, padding_mode="replicate"), (8, 8, 4)),
+        (nn.Conv2d(1, 16, 5, (1, 4), 2), (32, 4)),
+    ],
+)
+def test_one_channel_convolves_rightly_to_a_single_strided_column(layer, shape, traced):
+    values = noise(1, *shape)
+    net = torch.jit.trace(layer, torch.from_numpy(values[None])) if traced else layer
+    np.testing.assert_allclose(loaded(net, values), one_pass(layer, values), atol=1e-5)
+
+
 def test_tensors_beside_half_weights_follow_them_to_float32():
     class Filtered(nn.Sequential):
         def forward(self, x):
