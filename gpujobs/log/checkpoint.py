@@ -2,7 +2,7 @@
 
 `weights/KEY` are the model's arrays. `index` is UTF-8 JSON that holds the format version and everything
 else, and refers to the arrays within that as `state/0`, `state/1` and so on. In version 2, `base` in
-the index names the frozen weights that are left out.
+the index names the frozen weights that are left out. A `frozen.npz` beside it may hold those.
 """
 
 import json
@@ -20,7 +20,7 @@ from gpujobs.log.files import atomic
 from gpujobs.log.stored import NewerFormatError, check_format
 
 FORMAT = 2
-LAST, BEST = "last.npz", "best.npz"
+LAST, BEST, FROZEN = "last.npz", "best.npz", "frozen.npz"
 _WEIGHTS = "weights/"
 
 
@@ -81,25 +81,29 @@ def weights_file(run_dir: Path) -> Path:
 
 def read_weights(run_dir: Path) -> dict[str, np.ndarray]:
     """The model's arrays from `weights_file(run_dir)`."""
-    with _opened(weights_file(run_dir)) as (archive, index):
+    with _opened(path := weights_file(run_dir)) as (archive, index):
         progress = dict(index["state"]["dict"]).get("standing")  # the stored name for the run's progress
         if progress and dict(progress["dict"])["step"] == 0:
             raise InputError(f"the run in {run_dir} has saved no trained weights yet; let it go on")
-        return _on_base(archive, index) if "base" in index else _weights(archive)
+        return _on_base(path, archive, index) if "base" in index else _weights(archive)
 
 
-def read_partial_weights(path: Path) -> PartialWeights | None:
+def read_partial_weights(path: Path) -> dict[str, np.ndarray] | None:
     """None for any `.npz` but a checkpoint that leaves weights out."""
     try:
         with _opened(path) as (archive, index):
-            return _on_base(archive, index) if "base" in index else None
+            return _on_base(path, archive, index) if "base" in index else None
     except NewerFormatError:
         raise
     except (InputError, TypeError):
         return None
 
 
-def _on_base(archive: Any, index: dict[str, Any]) -> PartialWeights:
+def _on_base(path: Path, archive: Any, index: dict[str, Any]) -> dict[str, np.ndarray]:
+    if path.with_name(FROZEN).is_file():
+        frozen = read_checkpoint(path.with_name(FROZEN))
+        if not other_base(index["base"], frozen.state["digests"]):
+            return frozen.weights | _weights(archive)
     weights = PartialWeights(_weights(archive))
     weights.base = index["base"]
     return weights

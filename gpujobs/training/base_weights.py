@@ -2,8 +2,8 @@
 
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.learner import Learner
-from gpujobs.log.checkpoint import Checkpoint, other_base
-from gpujobs.text import note, size
+from gpujobs.log.checkpoint import FROZEN, Checkpoint, other_base
+from gpujobs.training.run_files import RunFiles
 
 LARGE_SHARE, LARGE_BYTES = 0.9, 1 << 20
 """Other scripts have always had whole checkpoints, and keep them unless those are nearly all dead weight."""
@@ -18,11 +18,10 @@ def base_of(learner: Learner, save_frozen: bool | None, fine_tuning: bool) -> di
     return {} if save_frozen else learner.digests(set(learner.frozen_keys()))
 
 
-def tell_of(learner: Learner) -> None:
-    note(
-        f"the checkpoints leave out {size(learner.parameter_bytes()[0])} of frozen weights, so they load "
-        "only into a model that has those; save_frozen=True keeps them"
-    )
+def save_once(learner: Learner, base: dict[str, str], files: RunFiles) -> None:
+    """So that the run's directory is the whole model, which a script that asked for nothing counts on."""
+    weights = {key: value for key, value in learner.weights().items() if key in base}
+    files.save(Checkpoint(weights, {"digests": base}), FROZEN)
 
 
 def fits(checkpoint: Checkpoint, learner: Learner, run_dir: object) -> bool:
@@ -30,8 +29,7 @@ def fits(checkpoint: Checkpoint, learner: Learner, run_dir: object) -> bool:
     difference = other_base(checkpoint.base, learner.digests(checkpoint.base))
     if difference and checkpoint.state["standing"]["step"]:
         raise InputError(
-            f"{run_dir} holds a run on another base, whose frozen weights it hasn't saved ({difference}); "
-            "build the model as before, choose another run directory, or start afresh, which deletes its "
-            "checkpoints"
+            f"{run_dir} holds a run on another base of frozen weights ({difference}); build the model "
+            "as before, choose another run directory, or start afresh, which deletes its checkpoints"
         )
     return not difference

@@ -84,8 +84,9 @@ class RunFiles:
                 ) from error
 
     def clear(self) -> None:
-        for path in reversed(files.checkpoint_files(self.run.path)) if self.run else ():
-            path.unlink()
+        if self.run:
+            for path in [*reversed(files.checkpoint_files(self.run.path)), self.run.path / files.FROZEN]:
+                path.unlink(missing_ok=True)
 
 
 def _line(record: dict[str, Any]) -> str:

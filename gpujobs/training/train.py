@@ -293,7 +293,7 @@ class TrainingCall:
             )
         if checkpoint is None or certain or not base_weights.fits(checkpoint, learner, self.run_dir):
             if base and files.run and self.save_frozen is None and not fine_tuning:
-                base_weights.tell_of(learner)
+                base_weights.save_once(learner, base, files)
             state.progress.epoch_length = reader.likely_length()
             state.save()
         else:

@@ -35,3 +35,10 @@ def test_it_loads_and_continues_on_its_base_only(capfd):
         load_weights(network(shift=1e-3), "run")
     torch.testing.assert_close(train(4, "run").state_dict(), train(4, None).state_dict())
     assert "after 2 steps" in capfd.readouterr().err
+
+
+def test_with_the_frozen_weights_beside_it_it_loads_into_any_such_model():
+    for sample in ("checkpoint-2", "frozen-1"):
+        shutil.copytree(Path(__file__).with_name(sample), "run", dirs_exist_ok=True)
+    whole = load_weights(network(shift=1.0), "run")
+    torch.testing.assert_close(whole.state_dict(), train(2, None).state_dict())

@@ -118,21 +118,28 @@ def volume_net(width, seed=0):
 
 
 @pytest.mark.parametrize("width", [64, 512])
-def test_other_batches_keep_whole_checkpoints_unless_large_and_inference_checks_the_base(width, capfd):
+def test_with_other_batches_the_run_directory_is_still_the_whole_model(width):
     image = np.random.default_rng(0).random((8, 8), np.float32)
-    train_multi(
-        [(image[None, None], image[None] > 0.5)], cpus(1), 1, model=(net := volume_net(width)), run_dir="run"
-    )
-    assert stored()[0] == 1 + ("save_frozen=True keeps them" in capfd.readouterr().err) == 1 + (width == 512)
 
-    def predict(seed):
-        return infer(image, Model(volume_net(width, seed), weights="run"), cpus(1))
+    def run(net, epochs, **options):
+        train_multi(
+            [(image[None, None], image[None] > 0.5)], cpus(1), epochs, model=net, run_dir="run", **options
+        )
 
+    def predict(path):
+        return infer(image, Model(volume_net(width, seed=1), weights=path), cpus(1))
+
+    run(net := volume_net(width), 1)
+    assert stored()[0] == 1 + Path("run/frozen.npz").exists() == 1 + (width == 512)
+    np.testing.assert_allclose(predict("run"), net(torch.tensor(image)[None, None])[0].detach(), atol=1e-5)
     if width == 512:
+        run(net := load_weights(volume_net(width, seed=2), "run"), 2)
+        assert bits(weights(load_weights(volume_net(width, seed=3), "run/last.npz"))) == bits(weights(net))
+        Path("run/last.npz").rename("alone.npz")
         with pytest.raises(InputError, match="has other frozen ones"):
-            predict(1)
-    expected = net(torch.tensor(image)[None, None])[0].detach()
-    np.testing.assert_allclose(predict(width == 64), expected, atol=1e-5)
+            predict("alone.npz")
+        run(volume_net(width), 1, fresh=True, save_frozen=False)
+        assert not Path("run/frozen.npz").exists()
 
 
 def unpicklable():
