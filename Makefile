@@ -3,10 +3,11 @@ BIN := .venv/bin
 CUDA_WHEELS ?= .venv-cuda
 PUBLISHED ?= .venv-published
 SLURM ?= .venv-slurm
+STORAGE ?= .venv-storage
 HUB ?= .venv-hub
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy test-published test-hub test-slurm bench-hub gpu-evidence lint bench soak soak-queue
+.PHONY: demo test test-cupy test-published test-hub test-slurm test-storage bench-hub gpu-evidence lint bench soak soak-queue
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,6 +42,13 @@ test-slurm: .venv/.ready
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(SLURM) --requirement requirements-slurm.txt \
 		&& cp requirements-slurm.txt $(SLURM); }
 	PYTHONPATH=$(abspath $(SLURM)) $(BIN)/pytest tests/slurm $(ARGS)
+
+test-storage: $(STORAGE)/requirements-storage.txt
+	PYTHONPATH=$(abspath $(STORAGE)) $(BIN)/pytest tests/storage $(ARGS)
+
+$(STORAGE)/requirements-storage.txt: requirements-storage.txt .venv/.ready
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(STORAGE) --requirement $<
+	cp $< $@
 
 bench-hub: $(HUB)/requirements-hub.txt
 	PYTHONPATH=$(abspath $(HUB)) $(BIN)/python -m benchmarks $(or $(ARGS),rows finetuning)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpujobs.devices import DeviceList
+from gpujobs.errors import InputError
 from gpujobs.inference.domains import open_domain
 from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.objects.options import ObjectOptions
@@ -14,6 +15,7 @@ from gpujobs.inference.volume_run import run_volume
 from gpujobs.kernels.sources.resolve import resolve
 from gpujobs.loaders.positions import read_positions
 from gpujobs.loaders.volumes import open_volume
+from gpujobs.loaders.volumes.urls import Url, is_url
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
 
 PathLike = str | os.PathLike[str]
@@ -41,11 +43,12 @@ def infer(
     table: PathLike | None = None,
     threshold: float | None = None,
     min_size: int = 0,
+    storage_options: dict[str, Any] | None = None,
 ) -> Any:
     """Run a model over a volume on all devices. The device list changes the speed, never the answer.
 
     Args:
-        volume: an array, or the path of a file, a Zarr store or a DICOM series.
+        volume: an array, or the path of a file, a Zarr store or a DICOM series, or a Zarr store's URL.
         model: a `Model`, or anything that can be its source.
         device_list: GPU numbers or "cpu", one for each worker. By default, every GPU.
         tiling: `Windows`, `Tiles` or `Points`. By default `Tiles()`, or a trained model's own windows.
@@ -64,11 +67,16 @@ def infer(
         fresh: ignore what `run_dir` holds.
         table: a .csv or .parquet file for the result's objects. For it, `threshold` and `min_size` are as
             in `label_objects`. The latter also applies to a model that numbers objects.
+        storage_options: fsspec's, for a volume that is a URL.
 
     Returns:
         `(K, *volume)`, without the first axis for one channel or argmax; for `Points`, a row for each
         position. With `out` the array is lazy. A model that returns a dict or tuple gives one of arrays.
     """
+    if storage_options is not None:
+        if not is_url(volume):
+            raise InputError("storage_options are for a volume that is given by its URL")
+        volume = Url.parse(volume, storage_options)
     resolved = resolve(model, fingerprint=run_dir is not None)
     objects = ObjectOptions(threshold, min_size=min_size, table=as_path("table", table)).if_wanted(
         resolved.options.instances
@@ -99,6 +107,8 @@ def multi_inference(
     `patch` can be left out for a model that states its size. If `pos` is a table's path, the voxels that it
     names are returned. Other options are those of `infer`.
     """
+    if is_url(img):
+        img = Url.parse(img, options.pop("storage_options", None))
     img = open_volume(
         img, **{name: options.pop(name) for name in ("axes", "dataset", "stack") if name in options}
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.inference.tiling import Points, Tiling
+from gpujobs.loaders.volumes.urls import refuse_url
 from gpujobs.log.stored import Keyed
 
 
@@ -52,6 +53,7 @@ class InferOptions(Keyed):
 def as_path(name: str, given: Any) -> Path | None:
     if given is not None and not isinstance(given, str | os.PathLike):
         raise InputError(f"{name} must be a path, not a {type(given).__name__}")
+    refuse_url(name, given)
     return None if given is None else Path(given).expanduser().absolute()
 
 

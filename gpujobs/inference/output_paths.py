@@ -23,6 +23,7 @@ from gpujobs.loaders.volumes.formats import (
     stacks_in,
     volumes_in,
 )
+from gpujobs.loaders.volumes.urls import Url, is_url, refuse_url
 
 
 class OutputPaths:
@@ -47,6 +48,11 @@ class OutputPaths:
     ) -> None:
         if "" in (*names, out):  # as from a shell variable that isn't set; a Path would make it "."
             raise InputError("a volume or -o has an empty name; for the current folder write a dot")
+        refuse_url("-o", out)
+        self._urls = {Path(name): Url.parse(name) for name in names if is_url(name)}
+        """A `Path` does for naming a URL's result, and finds no file."""
+        if self._urls and stack:
+            raise InputError("--stack takes files on a disk, and no URLs")
         known = [*names, out, log_dir, positions, *known]
         self._slices: dict[Path, list[Path]] = {}
         self._stems: dict[Path, str] = {}
@@ -96,6 +102,8 @@ class OutputPaths:
 
     def to_open(self, source: Path) -> Any:
         """A source as `open_volume` takes it."""
+        if source in self._urls:
+            return self._urls[source]
         parts = self._channels.get(source, [source])
         return parts if len(parts) > 1 else self._slices.get(parts[0], parts[0])
 

@@ -32,7 +32,7 @@ from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.orientation import orientation_of
-from gpujobs.loaders.volumes.volume import check_stores, store_stamps
+from gpujobs.loaders.volumes.volume import Volume, check_stores, store_stamps
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -143,14 +143,14 @@ def _same_model(pool: ModelPool, domain: Domain, earlier: Manifest) -> bool:
     return False
 
 
-def _store_stamps(domain: Domain, run_dir: RunDir) -> dict[Path, str]:
+def _store_stamps(domain: Domain, run_dir: RunDir) -> dict[Volume, str]:
     """They take a `stat` a chunk, which is too much for a quick look."""
     if run_dir.temporary and (domain.options.roi is not None or isinstance(domain.options.tiling, Points)):
         return {}
     return store_stamps(domain.volumes)
 
 
-def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: dict[Path, str]) -> None:
+def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: dict[Volume, str]) -> None:
     name, workers = run.domain.volume.name, run.pool.worker_labels()
     left = sum(stage.prepare(run) for stage in stages)
     total = run.plan.count + sum(stage.blocks() for stage in stages)
@@ -199,7 +199,7 @@ def _model_grid(run: VolumeRun) -> str:
 def _facts(run: VolumeRun) -> dict[str, str]:
     volume, layout, plan = run.domain.volume, run.manifest.layout, run.plan
     return {
-        "Input": f"{volume.path or volume.name}: {dimensions(volume.source.shape)} "
+        "Input": f"{volume.location}: {dimensions(volume.source.shape)} "
         f"{volume.source.dtype.name}, axes {volume.axes}",
         "Model": run.pool.model.name,
         **({"Grid": grid} if (grid := _model_grid(run)) else {}),

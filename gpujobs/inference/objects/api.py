@@ -190,7 +190,7 @@ def tracked(
         run_dir, volume.name, total=run.total, unit="blocks", workers=workers, done=reused, show=show
     ) as tracker:
         described = f"{dimensions(volume.source.shape)} {volume.source.dtype.name}, axes {volume.axes}"
-        tracker.facts(Input=f"{volume.path or volume.name}: {described}", Blocks=dimensions(run.grid.block))
+        tracker.facts(Input=f"{volume.location}: {described}", Blocks=dimensions(run.grid.block))
         yield tracker
     if show:
         note(f"{volume.name} has {run.summary()}")

@@ -25,6 +25,7 @@ from gpujobs.loaders.volumes.missing import with_attributes
 from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.text_header import data_files
+from gpujobs.loaders.volumes.urls import Url, is_url
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import listed, note, printable
 
@@ -54,6 +55,7 @@ class Format:
 
 
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+ZARR = Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS)
 DICOM = Format("dicom", dicom_files.SUFFIXES, "", "pydicom", gives_way=True)
 IMAGES = Format("images", ".png .jpg .jpeg", "images.ImageWriter", "PIL", has_datasets=False, gives_way=True)
 FORMATS = (
@@ -72,7 +74,7 @@ FORMATS = (
         has_datasets=False,
     ),
     Format("hdf5", ".h5 .hdf5 .hdf", "hdf5.Hdf5Writer", "h5py"),
-    Format("zarr", ".ome.zarr .zarr", "zarr_writer.ZarrWriter", "zarr", markers=_ZARR_MARKERS),
+    ZARR,
     IMAGES,
     DICOM,
 )
@@ -215,6 +217,7 @@ def open_volume(
     """
     if isinstance(source, Volume):
         return source
+    source = Url.parse(source) if is_url(source) else source
     if isinstance(source, list | tuple) and source and all(map(is_path, source)):
         files = list(map(_absolute, source))
         if stack and not all(map(is_plain_folder, files)):
@@ -224,17 +227,17 @@ def open_volume(
         if len(stacks := stacks_in(folder)) > 1:
             raise InputError(f"{source} holds {len(stacks)} folders of slices: name one of them")
         return _open_slices(next(iter(stacks.values())), axes, dataset)
-    if dataset is not None and not is_path(source):
+    if dataset is not None and not (is_path(source) or isinstance(source, Url)):
         raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
     stored, header = _open(source, dataset)
     path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
     if guess and axes is None and header.axes is None:
         axes = guess(stored.shape)
-    return _volume(path, stored, header, axes)
+    return _volume(source if isinstance(source, Url) else path, stored, header, axes)
 
 
-def _volume(path: Path | None, stored: Source, header: Header, axes: str | None) -> Volume:
-    name = path.name if path else "the array"
+def _volume(place: Path | Url | None, stored: Source, header: Header, axes: str | None) -> Volume:
+    name, path = place.name if place else "the array", place if isinstance(place, Path) else None
     check_array(name, stored.shape, stored.dtype)
     letters, frame_time = resolve_axes(name, stored.shape, header.axes, axes), None
     if "T" not in letters:
@@ -282,6 +285,8 @@ def _absolute(path: Any) -> Path:
 def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     if isinstance(given, Volume):
         return given.source, given.header
+    if isinstance(url := Url.parse(given) if is_url(given) else given, Url):
+        return ZARR.load(ZARR.name, url.name).read_url(url, dataset)
     if is_path(given):
         return _open_file(_absolute(given), os.fspath(given), dataset)
     # An array of a format's own library is read from its file where it has one, and not copied.

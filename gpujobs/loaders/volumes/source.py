@@ -60,6 +60,8 @@ class Source(ABC):
     """Those that it is read from, if it is made of several."""
     uid: str = ""
     """A name that the file states for itself, as a DICOM series does."""
+    remote: bool = False
+    """Whether each chunk that is read costs a request."""
 
     @property
     def direct(self) -> bool:
@@ -83,6 +85,10 @@ class Source(ABC):
         for _, values in self.read_blocks():
             digest.update(np.ascontiguousarray(values).view(np.uint8).data)
         return digest.hexdigest()
+
+    def remote_stamp(self) -> str:
+        """Changes when a remote store does. Empty where that can't be known."""
+        return ""
 
     def read_blocks(self) -> Iterator[tuple[Box, np.ndarray]]:
         """All the values, a bounded block at a time."""

@@ -33,6 +33,10 @@ class Volume:
     frame_time: Timing | None = field(default=None, repr=False)
     """The step of an axis that is taken for channels by default, though the file gives it a time."""
 
+    @property
+    def location(self) -> str:
+        return str(self.path or getattr(self.source, "url", None) or self.name)
+
     @cached_property
     def spatial_axes(self) -> str:
         return spatial(self.axes)
@@ -150,13 +154,19 @@ class Volume:
         return real_values(arrange(values, self.axes, "C" + self.spatial_axes), self.header)
 
 
-def store_stamps(volumes: Iterable[Volume]) -> dict[Path, str]:
-    """Of those that are folders of chunks, which unlike a file aren't checked at each read."""
-    paths = (getattr(volume.source, "path", None) for volume in volumes)
-    return {path: folder_stamp(path)[0] for path in paths if path and path.is_dir()}
+def store_stamps(volumes: Iterable[Volume]) -> dict[Volume, str]:
+    """Of those that are stores of chunks, which unlike a file aren't checked at each read."""
+    return {volume: stamp for volume in volumes if (stamp := _store_stamp(volume))}
 
 
-def check_stores(stamps: dict[Path, str]) -> None:
-    for path, stamp in stamps.items():
-        if folder_stamp(path)[0] != stamp:
-            raise InputError(f"{path} changed while it was being read: run again when it is complete")
+def _store_stamp(volume: Volume) -> str:
+    path = getattr(volume.source, "path", None)
+    return folder_stamp(path)[0] if path and path.is_dir() else volume.source.remote_stamp()
+
+
+def check_stores(stamps: dict[Volume, str]) -> None:
+    for volume, stamp in stamps.items():
+        if _store_stamp(volume) != stamp:
+            raise InputError(
+                f"{volume.location} changed while it was being read: run again when it is complete"
+            )

@@ -2,15 +2,21 @@
 
 import functools
 import hashlib
+import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.core.buffer import default_buffer_prototype
+from zarr.storage import StorePath
 
+from gpujobs.errors import InputError
+from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.axes import letters_of
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.coordinates import with_coordinates, with_voxel_size
@@ -26,7 +32,13 @@ from gpujobs.loaders.volumes.source import (
     reading,
 )
 from gpujobs.loaders.volumes.units import METRES, Timing
+from gpujobs.loaders.volumes.urls import WEB, Url, fetching
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
+from gpujobs.text import note
+
+MOST_LISTED = 100_000
+"""Objects of a remote array. A listing takes a request for each thousand, one after another."""
+Folder = Path | Url
 
 
 @dataclass(frozen=True)
@@ -61,8 +73,66 @@ def _opened(source: ZarrArray, inode: int) -> Any:
     return zarr.open_array(source.path, mode="r")
 
 
-def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
-    node = zarr.open(path, mode="r")
+@dataclass(frozen=True)
+class RemoteZarrArray(Source):
+    url: Url
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunks: tuple[int, ...] = field()
+    metadata: str
+    """As text, from which a worker opens the array without a request."""
+    objects: int
+    remote = True
+
+    @property
+    def direct(self) -> bool:
+        return True  # whatever its chunks cost, a copy would fetch them all
+
+    def read(self, box: Box) -> np.ndarray:
+        with fetching(self.url):
+            array = zarr.Array.from_dict(StorePath(_store(self.url)), json.loads(self.metadata))
+            return np.asarray(array[box])
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        if not (stamp := self.remote_stamp()):
+            why = "has too many chunks to list" if self.objects > MOST_LISTED else "can't be listed"
+            note(
+                f"{self.url} {why}, so a later run takes it for unchanged; "
+                "if it isn't, use --fresh (fresh=True)"
+            )
+        return f"{self.url} {hashlib.sha256(self.metadata.encode()).hexdigest()} {stamp}"
+
+    def remote_stamp(self) -> str:
+        if self.url.protocol in WEB or self.objects > MOST_LISTED:
+            return ""
+        with fetching(self.url), suppress(PermissionError):
+            return hashlib.sha256(repr(self.url.versions()).encode()).hexdigest()
+        return ""
+
+
+def _store(folder: Folder) -> Any:
+    if isinstance(folder, Path):
+        return folder
+    path = str(folder) if folder.protocol in WEB else "/".join(folder.parts)
+    return zarr.storage.FsspecStore(folder.file_system(asynchronous=True), read_only=True, path=path)
+
+
+def read_url(url: Url, dataset: str | None) -> tuple[Source, Header]:
+    with fetching(url):
+        try:
+            return read_header(url, dataset)
+        except FileNotFoundError:
+            raise InputError(
+                f"there is no Zarr store at {url}; other formats are read only from a disk"
+            ) from None
+
+
+def read_header(path: Folder, dataset: str | None) -> tuple[Source, Header]:
+    node = zarr.open(_store(path), mode="r")
     if isinstance(node, zarr.Array):
         if dataset is not None:
             choose_dataset(path.name, {path.name: node.shape}, dataset)
@@ -72,14 +142,20 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
     if isinstance(chosen, zarr.Group) and (image := multiscale_of(chosen.attrs)):
         key = f"{key}/{image['datasets'][0]['path']}".strip("/")
     elif not isinstance(chosen, zarr.Array):
+        if isinstance(path, Url) and path.protocol in WEB and not node.metadata.consolidated_metadata:
+            raise InputError(f"{path} is a group that can't be listed: name an array in it with --dataset")
         arrays = {name: one for name, one in node.members(max_depth=None) if isinstance(one, zarr.Array)}
         key = choose_dataset(path.name, {name: arrays[name].shape for name in sorted(arrays)}, dataset)
-    return _describe(path / key, zarr.open_array(path / key, mode="r"))
+    return _describe(path / key, zarr.open_array(_store(path / key), mode="r"))
 
 
 def adopt(array: Any) -> tuple[Source, Header] | None:
     if isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.LocalStore):
         return _describe(array.store.root.absolute() / array.path, array)
+    remote = isinstance(array, zarr.Array) and isinstance(array.store, zarr.storage.FsspecStore)
+    if remote and (url := Url.of_folder(array.store.fs, array.store.path)):
+        with fetching(url):
+            return _describe(url / array.path, array)
     return None
 
 
@@ -88,12 +164,18 @@ def multiscale_of(attributes: Any) -> Any:
     return (attributes.get("ome", attributes).get("multiscales") or [None])[0]
 
 
-def _describe(path: Path, array: Any) -> tuple[Source, Header]:
+def _describe(path: Folder, array: Any) -> tuple[Source, Header]:
     shape, dtype, version = tuple(array.shape), np.dtype(array.dtype), array.metadata.zarr_format
     check_array(path.name, shape, dtype)
     check_chunk(path.name, array.chunks, dtype)
-    metadata = "zarr.json" if version == 3 else ".zarray"
-    source = ZarrArray(path, shape, dtype, tuple(array.chunks), metadata, stamp_of(path / metadata))
+    metadata, chunks = "zarr.json" if version == 3 else ".zarray", tuple(array.chunks)
+    source: Source
+    if isinstance(path, Url):
+        text = array.metadata.to_buffer_dict(default_buffer_prototype())[metadata].to_bytes().decode()
+        objects = math.prod(map(ceil_div, shape, array.shards or chunks))
+        source = RemoteZarrArray(path, shape, dtype, chunks, text, objects)
+    else:
+        source = ZarrArray(path, shape, dtype, chunks, metadata, stamp_of(path / metadata))
     style = {"zarr": version, "sharded": array.shards is not None}
     attributes = array.attrs.asdict()
     header = own_header(attributes.get(OWN_KEY, {}))
@@ -110,25 +192,32 @@ def _describe(path: Path, array: Any) -> tuple[Source, Header]:
     return source, with_attributes(header, attributes, dtype, [fill] if marked else [])
 
 
-def _coordinates(path: Path, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
+def _coordinates(path: Folder, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
     """xarray keeps an axis' coordinates beside the array, under the axis' name."""
-    if not _is_group(path.parent):
+    if not (any(names) and path.parents) or (group := _group_at(path.parents[0])) is None:
         return {}
-    group = zarr.open_group(path.parent, mode="r")
     found = {axis: group.get(name) for axis, name in enumerate(names[: len(shape)]) if name}
     return {axis: one for axis, one in found.items() if getattr(one, "shape", None) == (shape[axis],)}
 
 
-def _is_group(path: Path) -> bool:
-    return (path / ".zgroup").exists() or (path / "zarr.json").exists()
+def _group_at(path: Folder) -> Any:
+    """None if there is none. A store need not let its reader see what lies above an array."""
+    try:
+        return zarr.open_group(_store(path), mode="r")
+    except (FileNotFoundError, PermissionError):
+        return None
+    except Exception as error:
+        if getattr(error, "status", None) in (401, 403):
+            return None
+        raise
 
 
-def _ome_level(path: Path) -> tuple[Any, Any] | None:
+def _ome_level(path: Folder) -> tuple[Any, Any] | None:
     """The image and level that an array is, according to a group above it."""
     for parent in path.parents[:2]:
-        if not _is_group(parent):
+        if (group := _group_at(parent)) is None:
             return None
-        image = multiscale_of(zarr.open_group(parent, mode="r").attrs) or {}
+        image = multiscale_of(group.attrs) or {}
         for level in image.get("datasets", ()):
             if parent / level["path"] == path:
                 return image, level
