@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
+from gpujobs.errors import InputError
 from gpujobs.training import changes
 from gpujobs.training.changes import Path
 from gpujobs.training.messages import ReplicaSpec
@@ -94,6 +95,17 @@ class Callback:
         self._unstepped = old | self._unstepped
         self._steers |= learner.settings() != settings
         self._follow_variables(own, note, _NEAR)
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Around an `on_step` that seems not to use the model, which is behind the replicas meanwhile."""
+        before = self._learner.mark()
+        yield
+        if self._learner.mark() != before:
+            raise InputError(
+                "on_step has changed the optimizer's parameters without referring to the model, "
+                "so the workers can't follow; name the model in on_step, or leave the change to on_epoch"
+            )
 
     def go_back(self, stored: Mapping[str, Any]) -> None:
         """Put the schedulers that `on_step` steps where they were at this checkpoint."""

@@ -21,7 +21,7 @@ from gpujobs.training.run_options import RunOptions
 from gpujobs.training.run_state import RunState
 
 SHARING_NOTE = (
-    "on_step refers to {}, which the model or the loss uses, so the workers' state is fetched and compared "
+    "on_step refers to {}, which is part of the training, so the workers' state is fetched and compared "
     "after every step; if that is too slow, leave it to on_epoch"
 )
 
@@ -155,7 +155,7 @@ class TrainingLoop:
         while unreported:
             if self.step_shares:
                 self.replicas.fetch()
-            watching = callback.watching(self.replicas.note) if self.step_shares else nullcontext()
+            watching = callback.watching(self.replicas.note) if self.step_shares else callback.unwatched()
             with self._saving_if_stopped(signals=False), self._following_callback():
                 with callback.watching_settings(self.replicas.note), watching:
                     self._stop_if("on_step", unreported[0])

@@ -11,6 +11,8 @@ from gpujobs.kernels.frameworks.learner import Learner
 from gpujobs.training import changes
 
 _ASSIGNING = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_INTO_OPTIMIZER = {"params", "state", "state_dict", "load_state_dict", "add_param_group", "target"}
+"""The names that lead from an optimizer to more than its settings."""
 
 
 def shared(function: Any, roots: Mapping[str, Any], learner: Learner) -> str:
@@ -28,6 +30,25 @@ def shared(function: Any, roots: Mapping[str, Any], learner: Learner) -> str:
     }
     codes = (item.__code__ for item in own.values() if isinstance(item, FunctionType))
     return next((name for code in codes for name in _assigned(code) if name in variables), "")
+
+
+def shared_optimizer(function: Any, learner: Learner) -> str:
+    """The function's name for the optimizer, if it seems to use that one's parameters or state."""
+    own = changes.reach({"": function}, learner)
+    codes = (item.__code__ for item in own.values() if isinstance(item, FunctionType))
+    if not any(word in _INTO_OPTIMIZER for code in codes for word in _words(code)):
+        return ""
+    return next((changes.spelt(path[1:]) for path, item in own.items() if item is learner.optimizer), "")
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    """Its attributes, globals and texts."""
+    yield from code.co_names
+    for part in code.co_consts:
+        if isinstance(part, CodeType):
+            yield from _words(part)
+        elif isinstance(part, str):
+            yield part
 
 
 def _can_change(item: Any, learner: Learner) -> bool:

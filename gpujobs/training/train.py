@@ -41,7 +41,7 @@ from gpujobs.training.run_files import RunFiles
 from gpujobs.training.run_options import RunOptions, monitored
 from gpujobs.training.run_state import RunState
 from gpujobs.training.schedules import schedule_for
-from gpujobs.training.sharing import shared
+from gpujobs.training.sharing import shared, shared_optimizer
 
 SECONDS_TO_SAVE = 20.0
 """Seconds that a signal waits for the steps under way. Slurm follows SIGTERM with SIGKILL after 30."""
@@ -260,7 +260,9 @@ class TrainingCall:
                     validated=validation is not None,
                     reports=options.on_step is not None,
                 )
-                shares = self._step_shares(self.spec.parts)
+                shares = self._step_shares(self.spec.parts) or shared_optimizer(
+                    options.on_step, self.spec.learner
+                )
                 loop = TrainingLoop(
                     self.spec, options, reader, validation, replicas, state, tracker, interrupts, shares
                 )

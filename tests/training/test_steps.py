@@ -1,6 +1,7 @@
 """Runs that are counted in steps: endless streams, `validate_every` and `on_step`."""
 
 import json
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -172,6 +173,34 @@ def test_on_step_sees_the_current_model_and_training_follows_its_changes(build, 
     kit.loop(expected, islice(endless(), 4), loss=plain, after=on_step)
     assert_close(weights(net), weights(expected))
     assert seen == pytest.approx(wanted)
+
+
+def thaw(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.requires_grad_(True)
+
+
+def forget(optimizer):
+    optimizer.state.clear()
+
+
+@pytest.mark.parametrize("change", [thaw, forget])
+def test_training_follows_what_on_step_changes_through_the_optimizer(change):
+    def options(net):
+        optimizer = kit.sgd(net)
+        return optimizer, lambda record: change(optimizer) if record["step"] == 2 else None
+
+    optimizer, on_step = options(net := kit.lora())
+    train_multi(endless(), cpus(1), model=net, optimizer=optimizer, on_step=on_step, steps=4)
+    optimizer, on_step = options(expected := kit.lora())
+    kit.loop(expected, islice(endless(), 4), optimizer, after=on_step)
+    assert_close(weights(net), weights(expected))
+
+
+def test_a_change_that_on_step_makes_by_a_hidden_way_is_refused():
+    hidden = weakref.ref(net := kit.lora())
+    with pytest.raises(InputError, match="name the model in on_step"):
+        train_multi(endless(), cpus(1), model=net, on_step=lambda _: hidden().requires_grad_(True), steps=4)
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,10 @@ class Trainable(ABC):
         """The names of the parameters in each of the optimizer's groups."""
         return []
 
+    def mark(self) -> object:
+        """Quick to make, and different once the optimizer's parameters were frozen, thawed or written to."""
+        return None
+
     def add_groups(self, groups: list[list[str]]) -> None:  # noqa: B027
         """Add those at the end that the optimizer lacks."""
 

@@ -219,6 +219,10 @@ class TorchTrainable(Trainable):
         names = {p: name for name, p in self._named.items()}
         return [[names[p] for p in group["params"]] for group in self.optimizer.param_groups]
 
+    def mark(self) -> object:
+        parameters = (p for group in self.optimizer.param_groups for p in group["params"])
+        return [(p.requires_grad, p._version) for p in parameters]
+
     def add_groups(self, groups: list[list[str]]) -> None:
         for names in groups[len(self.optimizer.param_groups) :]:
             if not self._named.keys() - set().union(*self.groups()) >= set(names):
