@@ -12,6 +12,7 @@ from gpujobs.training.piece_results import Gather, Results, all_finite, cannot_b
 
 MOST_FORMS = 8
 """For so many different numbers of operations, a loss is tried at once."""
+_WHOLE = "each batch runs whole on one device"
 _KEEPS = "{} carries data from one forward pass to the next, so {}; make it a buffer"
 _NOTE = (
     "the model mixes a batch's samples, or has a loss that is no mean over them, so {}; have it return a row "
@@ -31,24 +32,34 @@ class LossRule:
         """Whether this batch, of which these are the rank's pieces, must be computed again in another way."""
         if self.rule or len(results) < 2 or not self._trial_due(results):
             return False
-        first, second, *_ = results
-        own = {piece.index: piece for piece in pieces if piece.index in (first, second)}
-        tried, fail = list(gather(own, large=True).values()), cannot_be_weighted(results.values())
-        kept = results[first].effects.kept
-        rule, carried = gather(
-            {first: find_rule(self._passes, tried, fail, bool(kept))} if first in own else {}
-        )[first]
+        kept, fail = next(iter(results.values())).effects.kept, cannot_be_weighted(results.values())
+        rule, carried = self._try(pieces, list(results)[:2], gather, fail, bool(kept))
         if rule == PIECES:
             return False
         # With microbatch, a whole batch may not fit on a device.
         may_join = self._passes.spec.microbatch is None
         self.rule = rule if rule != ONE_PIECE or may_join else PIECES
         if rule == ONE_PIECE and all_finite([result for result in results.values() if result.scores]):
-            outcome = (
-                "each batch runs whole on one device" if may_join else "the result depends on microbatch"
-            )
+            outcome = _WHOLE if may_join else "the result depends on microbatch"
             self.note = _KEEPS.format(spelt(kept), outcome) if carried else _NOTE.format(outcome)
         return self.rule != PIECES
+
+    def try_before_scoring(self, pieces: Sequence[Piece], gather: Gather) -> None:
+        """For a replica that validates before its first step, as in a run that was stopped while validating."""
+        indices = [] if self.rule else list(gather(dict.fromkeys(piece.index for piece in pieces)))
+        if len(indices) > 1:
+            self._passes.begin()
+            rule, _ = self._try(pieces, indices[:2], gather, fail=False, keeps=True)
+            if rule == OUTPUTS_GATHERED or (rule == ONE_PIECE and self._passes.spec.microbatch is None):
+                self.rule = rule
+                self.note = _NOTE.format(_WHOLE) if rule == ONE_PIECE else ""
+
+    def _try(
+        self, pieces: Sequence[Piece], indices: list[int], gather: Gather, fail: bool, keeps: bool
+    ) -> tuple[str, bool]:
+        own, first = {piece.index: piece for piece in pieces if piece.index in indices}, indices[0]
+        tried = list(gather(own, large=True).values())
+        return gather({first: find_rule(self._passes, tried, fail, keeps)} if first in own else {})[first]
 
     def _trial_due(self, results: Results) -> bool:
         """A loss may show only later how it uses the batch, above all if it counts its steps."""

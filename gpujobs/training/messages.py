@@ -147,6 +147,8 @@ class Score:
 
     pieces: list[Piece]
     loading: float = 0.0
+    try_loss: bool = False
+    """Whether the replicas have yet to train on several pieces, and so to see how their losses add up."""
 
 
 @dataclass(frozen=True)

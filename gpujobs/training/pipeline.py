@@ -85,6 +85,7 @@ class Pipeline:
             with learner.layers_as_trained():
                 self.note(BATCH_NORM_NOTE if learner.has_batch_norm() else "")
         self.launcher.start(self.spec, {"loss_scale": self.state.replica.get("loss_scale")})
+        self._loss_tried = False
 
     def step(self, batch: Batch, loading: float, factor: float) -> None:
         progress, learner = self.progress, self.spec.learner
@@ -93,6 +94,7 @@ class Pipeline:
             self._least = learner.least_piece()
             self._inspect(batch, self._least)
         pieces = self._pieces(batch, self._least)
+        self._loss_tried |= len(pieces) > 1
         self._rates[progress.step] = self.rate(settings := learner.settings(), factor)
         self._send(Step(progress.step, pieces, len(pieces), settings, factor, loading), batch)
         progress.step, progress.batch, progress.rate_factor = progress.step + 1, batch.number + 1, factor
@@ -106,7 +108,9 @@ class Pipeline:
         self._validation_scores = {}
         self.metrics.begin()
         for batch, loading in batches:
-            self._send(Score(self._pieces(batch), loading), batch)
+            try_loss = len(pieces := self._pieces(batch)) > 1 and not self._loss_tried
+            self._loss_tried |= try_loss
+            self._send(Score(pieces, loading, try_loss), batch)
         self.drain()
         return metrics.means(self._validation_scores, "val_") | self.metrics.values("val_")
 

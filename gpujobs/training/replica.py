@@ -16,7 +16,7 @@ from gpujobs.training.batches import Piece
 from gpujobs.training.buckets import Buckets
 from gpujobs.training.flat_buffer import Allocate, FlatBuffer, as_changes
 from gpujobs.training.loss_rule import LossRule
-from gpujobs.training.messages import PackedSpec, ReplicaSpec, Reply, State, Step, Work
+from gpujobs.training.messages import PackedSpec, ReplicaSpec, Reply, Score, State, Step, Work
 from gpujobs.training.metrics import Scores
 from gpujobs.training.optimizer_parts import OptimizerParts
 from gpujobs.training.passes import Passes
@@ -179,8 +179,10 @@ class Replica:
         elif divisor and abs(divisor - 1) > _ROUNDING:
             array /= gpu.number(divisor) if gpu else divisor
 
-    def score(self, pieces: Sequence[Piece], gather: Gather = alone) -> list[tuple[int, Late[Scores]]]:
-        passes, scores, effects = self.passes, [], {}
+    def score(self, message: Score, gather: Gather = alone) -> list[tuple[int, Late[Scores]]]:
+        passes, pieces, scores, effects = self.passes, message.pieces, [], {}
+        if message.try_loss:
+            self.loss.try_before_scoring(pieces, gather)
         with self.learner.mode(training=False), self.learner.kept_weights():
             passes.begin(training=False)
             with passes.undone_on_error():

@@ -50,9 +50,7 @@ class Strategy(ABC):
             return Reply(state=inspect_buffers(self.replica, message) if message.pieces else None)
         self.synchronize()
         if isinstance(message, Score):
-            return Reply(
-                late=self.replica.score(message.pieces, self.gather), work=[self.timer.stop(message)]
-            )
+            return Reply(late=self.replica.score(message, self.gather), work=[self.timer.stop(message)])
         note = DRIFT_NOTE if self._have_drifted() else ""
         return Reply(state=self.replica.state() if self.group.rank == 0 else None, note=note)
 

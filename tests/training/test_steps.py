@@ -175,6 +175,23 @@ def test_on_step_sees_the_current_model_and_training_follows_its_changes(build, 
     assert seen == pytest.approx(wanted)
 
 
+def spread(output, labels):
+    return output.logits.std(0).mean()
+
+
+@pytest.mark.parametrize("loss", [None, spread])
+def test_workers_that_validate_before_their_first_step_score_the_whole_batch(loss):
+    net, data = kit.model("contrastive"), kit.batches("contrastive")[:2]
+    data = [{**batch, "labels": None} for batch in data] if loss else data
+
+    def on_step(record):
+        net.words.requires_grad_(record["step"] < 2)
+
+    history = train_multi(data, cpus(2), 1, model=net, loss=loss, validate=data[:1], on_step=on_step)
+    output = net(**data[0])
+    assert history.val_loss == pytest.approx([(loss(output, None) if loss else output.loss).item()])
+
+
 def thaw(optimizer):
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.requires_grad_(True)

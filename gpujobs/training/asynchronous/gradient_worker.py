@@ -54,7 +54,7 @@ class _Client:
         if isinstance(message, Inspect):
             self._send(Reply(state=inspect_buffers(replica, message)))
         elif isinstance(message, Score):
-            self._send(Reply(late=replica.score(message.pieces), work=[self._timer.stop(message)]))
+            self._send(Reply(late=replica.score(message), work=[self._timer.stop(message)]))
         else:
             results = replica.accumulate(message.index, message.pieces, [(0, len(message.pieces))])
             self._send(Push(replace(message, pieces=[]), results, self._timer.stop(message), replica.note))
