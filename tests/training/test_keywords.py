@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from gpujobs import InputError, ParameterServer, train_multi
@@ -39,6 +40,15 @@ def assert_as_plain_loop(build, data, plain_loss=kit.own_loss, **options):
 )
 def test_pieces_weigh_by_their_tokens(task, form, options, capfd):
     assert_as_plain_loop(lambda: kit.model(task, form), kit.batches(task), **options)
+    assert not capfd.readouterr().err
+
+
+def test_the_loss_may_lie_in_a_gradient_checkpoint(capfd):
+    class Frugal(kit.Text):
+        def loss_of(self, logits, labels):
+            return checkpoint(super().loss_of, logits, labels, use_reentrant=False)
+
+    assert_as_plain_loop(lambda: kit.model(kind=Frugal), kit.batches())
     assert not capfd.readouterr().err
 
 

@@ -163,7 +163,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
     def _reduced(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
         """One of PyTorch's losses."""
         summed, by_class = options["reduction"] == "sum", function in (F.cross_entropy, F.nll_loss)
-        if by_class and not self._as_written:
+        if by_class and not self._as_written and (summed or not _will_be_recomputed()):
             total, count = _by_class(function, options, *args)
             if summed:
                 return self._plain_sum(total)
@@ -249,6 +249,12 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         if torch.is_tensor(value):
             self.reductions[id(value)] = reduction._replace(value=value, version=value._version)
         return value
+
+
+def _will_be_recomputed() -> bool:
+    """Under gradient checkpointing the code runs again unwatched, and must save the same tensors."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return bool(hooks and hooks(False))
 
 
 def _cross_entropy_options(loss: Any) -> dict[str, Any]:
