@@ -61,7 +61,9 @@ def parse_keywords(
 ) -> tuple[Keywords, int, str]:
     """The keywords, the number of samples, and the key of an entry that keeps them from being cut apart."""
     withheld = use.withheld(list(batch))
-    entries = {key: _on_host(value, to_host) for key, value in batch.items()}
+    found: dict[str, set[Any]] = {key: set() for key in batch}
+    entries = {key: _on_host(value, to_host, found[key]) for key, value in batch.items()}
+    types = {key: each.pop() for key, each in found.items() if len(each) == 1}
     lengths = Counter(len(value) for value in entries.values() if _has_axis(value))
     if not lengths:
         raise InputError(
@@ -83,7 +85,7 @@ def parse_keywords(
                 uncut = uncut or key
     # Numbers first, since the first array stands for the batch's length and type.
     ordered = sorted(rows.items(), key=lambda item: leaves(item[1])[0].dtype.hasobject)
-    return Keywords(ordered, common, withheld), samples, uncut
+    return Keywords(ordered, common, withheld, types), samples, uncut
 
 
 def filling(x: Any) -> tuple[float, ...]:
@@ -93,14 +95,17 @@ def filling(x: Any) -> tuple[float, ...]:
     return tuple(float((array == (-100 if key in TARGETS else 0)).mean()) for key, array in arrays)
 
 
-def _on_host(value: Any, to_host: Callable[[Any], Any]) -> Any:
+def _on_host(value: Any, to_host: Callable[[Any], Any], types: set[Any]) -> Any:
+    """Adds the framework's own floating-point types among it to `types`."""
     if isinstance(value, Mapping):
-        return {key: _on_host(part, to_host) for key, part in value.items()}
+        return {key: _on_host(part, to_host, types) for key, part in value.items()}
 
     def convert(leaf: Any) -> Any:
         if not hasattr(leaf, "shape") or isinstance(leaf, np.generic):
             return leaf
         array = to_host(leaf)
+        if array.dtype.kind == "f" and not isinstance(leaf.dtype, np.dtype):
+            types.add(leaf.dtype)
         return array if array.dtype.kind in "biufc" else array.tolist()
 
     return map_leaves(convert, value)

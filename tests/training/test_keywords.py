@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -210,6 +211,22 @@ def test_other_processes_may_make_the_batches(maker, monkeypatch, capfd):
     kit.loop(expected := kit.model(), loader)
     assert_close(weights(net), weights(expected))
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("base", [torch.bfloat16, torch.float64])
+def test_tensors_keep_their_types_and_arrays_take_the_models(base):
+    class Mixed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = torch.nn.Linear(2, 2, dtype=base).requires_grad_(False)
+            self.head = torch.nn.Linear(2, 1, dtype=torch.float16)
+
+        def forward(self, sound, gain, labels):
+            output = self.head(self.base(sound).half() + gain)[:, 0]
+            return {"loss": (0 * output + labels).mean()}
+
+    batch = {"sound": torch.ones(4, 2, dtype=base), "gain": np.ones((4, 2)), "labels": torch.ones(4) * 4099}
+    assert train(Mixed(), [batch]).loss == [4099]
 
 
 def test_a_parameter_server_takes_texts_of_any_length():

@@ -17,12 +17,16 @@ class Keywords(dict[str, Any]):
     So it is cut and joined like any other nest of arrays. `placed` makes it the loader's batch again.
     """
 
-    def __init__(self, rows: Any = (), common: Any = (), withheld: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, rows: Any = (), common: Any = (), withheld: tuple[str, ...] = (), types: Any = ()
+    ) -> None:
         super().__init__(rows)
         self.common = dict(common)
         """The entries that every piece gets as they are."""
         self.withheld = withheld
         """The keys that are for the loss alone."""
+        self.types = dict(types)
+        """By key, the framework's own type that the loader gave an entry's floats, which NumPy may lack."""
 
     @property
     def target(self) -> Any:
@@ -32,17 +36,23 @@ class Keywords(dict[str, Any]):
         return {key: value for key, value in self.items() if key not in self.withheld}
 
 
-def placed(nest: Any, convert: Callable[[np.ndarray], Any]) -> Any:
+def placed(nest: Any, convert: Callable[..., Any]) -> Any:
     """Part of a batch as the user's code gets it. `convert` makes one of the framework's arrays."""
 
-    def place(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray):
-            return leaf
-        return map_leaves(place, leaf.tolist()) if leaf.dtype.hasobject else convert(leaf)
+    def place(part: Any, floats: Any = None) -> Any:
+        def one(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            if leaf.dtype.hasobject:
+                return place(leaf.tolist(), floats)
+            return convert(leaf, floats) if floats and leaf.dtype.kind == "f" else convert(leaf)
+
+        return map_leaves(one, part)
 
     if isinstance(nest, Keywords):
-        return Keywords(map_leaves(place, {**nest, **nest.common}), withheld=nest.withheld)
-    return map_leaves(place, nest)
+        entries = {key: place(part, nest.types.get(key)) for key, part in {**nest, **nest.common}.items()}
+        return Keywords(entries, withheld=nest.withheld)
+    return place(nest)
 
 
 def arguments_of(targets: tuple[Any, ...]) -> tuple[Any, ...]:

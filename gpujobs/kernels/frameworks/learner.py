@@ -103,7 +103,7 @@ class Learner(Trainable):
 
     @abstractmethod
     def to_device(self, array: np.ndarray) -> Any:
-        """A copy on the device. Floats take the model's type."""
+        """A copy on the device. Floats take the model's type, unless `placed` passes the loader's."""
 
     def read_later(self, values: Sequence[Any], use: Callable[..., T]) -> Late[T]:
         """What `use` makes of the values as they are now, which it gets as NumPy arrays of its own."""

@@ -117,14 +117,15 @@ class TorchLearner(TorchTrainable, Learner):
         for table, (rows, values) in zip(self._renormed, edits, strict=True):
             table.detach()[torch.tensor(rows)] = torch.tensor(values).to(table)
 
-    def from_host(self, array: np.ndarray) -> Any:
-        return torch.tensor(array)
+    def from_host(self, array: np.ndarray, dtype: Any = None) -> Any:
+        # NumPy has no bfloat16, so an output of that type is float32 by now, and its labels must match.
+        return torch.tensor(array, dtype=None if dtype is torch.bfloat16 else dtype)
 
-    def to_device(self, array: np.ndarray) -> Any:
+    def to_device(self, array: np.ndarray, dtype: Any = None) -> Any:
         # Always a new, aligned tensor: the bits of a matrix product can depend on where its input lies.
         if not (array.flags.carray and array.dtype.isnative):
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
-        dtype = self._float if array.dtype.kind == "f" else None
+        dtype = dtype or (self._float if array.dtype.kind == "f" else None)
         tensor = torch.from_numpy(array)
         return self.gpu.upload(tensor, dtype) if self.gpu else tensor.to(self._device, dtype, copy=True)
 
