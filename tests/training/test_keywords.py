@@ -44,10 +44,11 @@ def test_pieces_weigh_by_their_tokens(task, form, options, capfd):
     assert not capfd.readouterr().err
 
 
-def test_the_loss_may_lie_in_a_gradient_checkpoint(capfd):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_loss_may_lie_in_a_gradient_checkpoint(reentrant, capfd):
     class Frugal(kit.Text):
         def loss_of(self, logits, labels):
-            return checkpoint(super().loss_of, logits, labels, use_reentrant=False)
+            return checkpoint(super().loss_of, logits, labels, use_reentrant=reentrant)
 
     assert_as_plain_loop(lambda: kit.model(kind=Frugal), kit.batches())
     assert not capfd.readouterr().err

@@ -75,7 +75,9 @@ class CountingLoss:
             if reduction.as_written:
                 divisor = None if reduction.divisor is None else float(reduction.divisor)
                 return Mean(result, float(reduction.count), divisor=divisor)
-            return result * reduction.count if reduction.total is None else reduction.total, reduction.count
+            # A sum that was made within an autograd function, as in a reentrant checkpoint, has no graph.
+            usable = reduction.total is not None and reduction.total.requires_grad == result.requires_grad
+            return reduction.total if usable else result * reduction.count, reduction.count
         if getattr(self._loss, "reduction", None) == "sum":
             return result, None
         return Mean(result, None, tuple(recorder.counts)) if recorder.counts else result
