@@ -48,7 +48,7 @@ class LossRule:
         """For a replica that validates before its first step, as in a run that was stopped while validating."""
         indices = [] if self.rule else list(gather(dict.fromkeys(piece.index for piece in pieces)))
         if len(indices) > 1:
-            self._passes.begin()
+            self._passes.begin(training=False)  # or only the rank that tries would learn of side effects
             rule, _ = self._try(pieces, indices[:2], gather, fail=False, keeps=True)
             if rule == OUTPUTS_GATHERED or (rule == ONE_PIECE and self._passes.spec.microbatch is None):
                 self.rule = rule

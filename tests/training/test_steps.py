@@ -192,6 +192,22 @@ def test_workers_that_validate_before_their_first_step_score_the_whole_batch(los
     assert history.val_loss == pytest.approx([(loss(output, None) if loss else output.loss).item()])
 
 
+class Counting(kit.Text):
+    def forward(self, **batch):
+        self.passes += self.training
+        return super().forward(**batch)
+
+
+def test_the_trial_in_such_a_validation_changes_nothing_in_the_model():
+    (net := kit.model(kind=Counting)).passes = 0
+
+    def on_step(record):
+        net.words.requires_grad_(record["step"] != 2)
+
+    train_multi(kit.batches()[:2], cpus(2), 2, model=net, validate=kit.batches(), on_step=on_step)
+    assert net.passes == 4
+
+
 def thaw(optimizer):
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.requires_grad_(True)
