@@ -122,6 +122,19 @@ def test_two_workers_equal_the_plain_loop(task, tokenizer, capfd):
     assert "gpujobs:" not in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("used", [False, True])
+def test_a_mixture_of_experts_keeps_its_balancing_loss(used):
+    experts = {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    torch.manual_seed(0)
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=11, num_key_value_heads=2, **experts, **SMALL))
+    expected, data = copy.deepcopy(model), kit.batches()
+    if used:  # which installs the hooks that gather the routers' outputs
+        model(**data[0])
+    train_multi(data, cpus(2), 1, model=model, optimizer=kit.sgd)
+    kit.loop(expected, data)
+    assert_close(weights(model), weights(expected), 2e-5)
+
+
 def test_a_shuffled_stream_with_dropout_continues_to_the_same_bits(tokenizer, capfd):
     def run(devices, steps, **options):
         stream = rows(tokenizer).to_iterable_dataset(num_shards=2).shuffle(0, buffer_size=5).repeat(None)
