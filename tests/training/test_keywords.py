@@ -54,6 +54,15 @@ def test_the_loss_may_lie_in_a_gradient_checkpoint(reentrant, capfd):
     assert not capfd.readouterr().err
 
 
+def test_a_hook_on_the_loss_is_run():
+    class Hooked(kit.Text):
+        def loss_of(self, logits, labels):
+            (loss := super().loss_of(logits, labels)).register_hook(lambda gradient: gradient / 3)
+            return loss
+
+    assert_as_plain_loop(lambda: kit.model(kind=Hooked), kit.batches())
+
+
 def test_the_loss_may_be_an_attribute():
     assert_as_plain_loop(
         lambda: kit.model(form=SimpleNamespace), kit.batches(), lambda net, batch: net(**batch).loss

@@ -77,6 +77,7 @@ class CountingLoss:
                 return Mean(result, float(reduction.count), divisor=divisor)
             # A sum that was made within an autograd function, as in a reentrant checkpoint, has no graph.
             usable = reduction.total is not None and reduction.total.requires_grad == result.requires_grad
+            usable = usable and not result._backward_hooks
             return reduction.total if usable else result * reduction.count, reduction.count
         if getattr(self._loss, "reduction", None) == "sum":
             return result, None
