@@ -45,7 +45,7 @@ class LossRule:
         return self.rule != PIECES
 
     def try_before_scoring(self, pieces: Sequence[Piece], gather: Gather) -> None:
-        """For a replica that validates before its first step, as in a run that was stopped while validating."""
+        """For a replica that validates before its first step, as after a stop during validation."""
         indices = [] if self.rule else list(gather(dict.fromkeys(piece.index for piece in pieces)))
         if len(indices) > 1:
             self._passes.begin(training=False)  # or only the rank that tries would learn of side effects
