@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from gpujobs.scheduler.hub_pickles import reduce_hub
+
 
 def reduce_tensor(value: Any, wrap: Callable[[Any], Any] = lambda array: array) -> Any:
     """A pickle reduction, or `NotImplemented`. `wrap` may replace the NumPy array that holds the data."""
@@ -35,7 +37,8 @@ def reduce_to_send(value: Any) -> Any:
     """As `reduce_tensor`. Chainer's record of a link's GPU is sent as an array too, to follow the others."""
     if type(value).__name__ == "GpuDevice" and type(value).__module__ == "chainer.backends.cuda":
         return sys.modules["chainer"].backend.get_device_from_array, (value.xp.empty(0),)
-    return reduce_tensor(value)
+    reduction = reduce_tensor(value)
+    return reduce_hub(value) if reduction is NotImplemented else reduction
 
 
 def _is_dense(tensor: Any) -> bool:

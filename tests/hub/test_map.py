@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer, SparseEncoder
 
-from gpujobs import map_batches
+from gpujobs import map_batches, task_parallel
 from gpujobs.cli import main
 from tests.support import ROOT
 
@@ -173,3 +173,23 @@ def test_data_sets_and_data_frames_are_rows():
         assert map_batches(f, rows, ["cpu"], run_dir="run").tolist() == frame.id.tolist()
     for rows in (table.shuffle(0), table.select(range(5)), table.map(lambda row: {"id": row["id"] % 500})):
         assert map_batches(f, rows, ["cpu"], run_dir="run").tolist() == list(rows["id"])
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_model_in_a_closure_gives_its_hidden_states_and_its_work_is_kept(used, capfd):
+    model, ids = (
+        transformers.BertModel(transformers.BertConfig(vocab_size=15, **TINY)).eval(),
+        np.eye(4, dtype=int),
+    )
+
+    @torch.no_grad()
+    def hidden(batch):
+        return model(torch.as_tensor(batch), output_hidden_states=True).hidden_states[-1].numpy()
+
+    if used:
+        hidden(ids)
+    mapped = [map_batches(hidden, ids, ["cpu"], run_dir="rows") for _ in range(2)]
+    assert "reusing 4 of 4" in capfd.readouterr().err
+    jobs = task_parallel(hidden, [ids], ["cpu"], run_dir="jobs")
+    for result in (*mapped, *jobs):
+        assert_allclose(result, hidden(ids), atol=1e-5)

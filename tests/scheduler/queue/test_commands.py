@@ -45,7 +45,9 @@ def test_a_job_keeps_its_folder_environment_umask_and_exact_arguments(queue, mon
 def test_a_job_inherits_no_signal_mask_and_no_ignored_signal(queue):
     subprocess.run(["nohup", *GPUJOBS, "submit", "--", "grep", "Sig[BI]", "/proc/self/status"], check=True)
     queue("wait")
-    assert queue("logs", 1).split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
+    _, blocked, _, ignored = queue("logs", 1).split()
+    # Not 32 and 33, which are glibc's own: `posix_spawn`, as make uses it, leaves them ignored for good.
+    assert int(blocked, 16) == int(ignored, 16) & ~(0b11 << 31) == 0
 
 
 def test_a_script_needs_no_interpreter_line(queue):

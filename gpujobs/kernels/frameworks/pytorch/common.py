@@ -13,9 +13,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from gpujobs.devices import Device
 from gpujobs.errors import DeviceError
-from gpujobs.kernels.frameworks.pytorch import hub_pickles
 from gpujobs.nested import map_leaves
 from gpujobs.scheduler.definitions import allow_module_proxies
+from gpujobs.scheduler.hub_pickles import reduce_hub
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
@@ -67,9 +67,8 @@ class _Pickler(cloudpickle.Pickler):
         # A layer with weight or spectral norm has a class of its own, which cloudpickle sends by value.
         if isinstance(value, torch.nn.Module) and is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
-        if isinstance(value, torch.nn.Module) and (reduction := hub_pickles.of_layer(value)):
-            return reduction
-        return super().reducer_override(value)
+        reduction = reduce_hub(value)
+        return super().reducer_override(value) if reduction is NotImplemented else reduction
 
 
 def dumps(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
@@ -78,7 +77,7 @@ def dumps(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
     `reductions` says, by their ids, how the worker gets some of the objects.
     """
     allow_module_proxies()
-    pickler = type("Pickler", (_Pickler,), {"reductions": {**hub_pickles.of_globals(), **(reductions or {})}})
+    pickler = type("Pickler", (_Pickler,), {"reductions": reductions or {}})
     pickling = SimpleNamespace(__name__=cloudpickle.__name__, Pickler=pickler)
     torch.save(value, buffer := io.BytesIO(), pickle_module=pickling, pickle_protocol=5)
     return buffer.getvalue()
