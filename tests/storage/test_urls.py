@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from gpujobs import InputError, Model, Tiles, infer, label_objects
 from gpujobs.loaders.volumes import open_volume
+from gpujobs.loaders.volumes.zarr import RemoteZarrArray
 from tests.storage.server import SECRET, is_chunk
 
 CPUS = ["cpu", "cpu"]
@@ -49,7 +50,7 @@ def test_s3_the_web_and_an_open_array_equal_the_disk(store, options):
     expected = infer("v.zarr", smooth, CPUS, tiling=TILES)
     np.testing.assert_allclose(expected, smooth(values[None, None])[0, 0], atol=1e-6)
     for source in (url + "/", store.on_the_web(url), zarr.open_array(url, mode="r")):
-        assert open_volume(source).source.remote
+        assert isinstance(open_volume(source).source, RemoteZarrArray)
         np.testing.assert_array_equal(infer(source, smooth, CPUS, tiling=TILES), expected)
 
 

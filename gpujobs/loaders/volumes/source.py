@@ -60,8 +60,6 @@ class Source(ABC):
     """Those that it is read from, if it is made of several."""
     uid: str = ""
     """A name that the file states for itself, as a DICOM series does."""
-    remote: bool = False
-    """Whether each chunk that is read costs a request."""
 
     @property
     def direct(self) -> bool:
@@ -137,6 +135,10 @@ def choose_dataset(name: str, shapes: dict[str, tuple[int, ...]], dataset: str |
     raise DatasetChoiceError(f"{problem}: choose with --dataset from {listed}", problem)
 
 
+def brief(error: Exception) -> str:
+    return (str(error) or type(error).__name__).splitlines()[0][:200]
+
+
 @contextmanager
 def reading(name: object) -> Iterator[None]:
     """Each library has its own exceptions for a damaged file. Users get one, with the file's name."""
@@ -147,5 +149,6 @@ def reading(name: object) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, FileNotFoundError | PermissionError) and error.strerror:
             raise InputError(f"{name} can't be read: {error.strerror}") from error
-        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
-        raise InputError(f"{name} is damaged, cut short or not what its suffix says: {cause}") from error
+        raise InputError(
+            f"{name} is damaged, cut short or not what its suffix says: {brief(error)}"
+        ) from error

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from gpujobs.errors import GpujobsError, InputError, require
+from gpujobs.loaders.volumes.source import brief
 
 WEB = {"http", "https"}
 _PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")} | dict.fromkeys(WEB, ("aiohttp", "http"))
 """For each protocol: the package that fsspec needs for it, and our extra."""
-_URL = re.compile(r"([a-zA-Z][\w+]+)://(.*)", re.DOTALL)
+_URL = re.compile(r"[a-zA-Z][\w+]+://")
 
 
 def is_url(value: Any) -> bool:
-    return isinstance(value, str) and _URL.fullmatch(value) is not None
+    return isinstance(value, str) and _URL.match(value) is not None
 
 
 def refuse_url(name: str, value: Any) -> None:
@@ -101,5 +102,4 @@ def fetching(url: Url) -> Iterator[None]:
     except (GpujobsError, MemoryError):
         raise
     except Exception as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
-        raise InputError(f"{url} can't be read: {cause}") from None
+        raise InputError(f"{url} can't be read: {brief(error)}") from None

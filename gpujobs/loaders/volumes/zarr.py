@@ -82,7 +82,6 @@ class RemoteZarrArray(Source):
     metadata: str
     """As text, from which a worker opens the array without a request."""
     objects: int
-    remote = True
 
     @property
     def direct(self) -> bool:
