@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gpujobs.cli import options
@@ -53,13 +52,13 @@ def _number(text: str) -> float:
 
 def object_options(args: argparse.Namespace, labels: str | None, block: Any = None) -> Any:
     from gpujobs.inference.objects.options import ObjectOptions
-    from gpujobs.inference.options import as_path
+    from gpujobs.inference.options import as_place
 
     if args.min_distance and not args.peaks:
         raise InputError("--min-distance needs --peaks")
     distance, paths = (
         args.min_distance or (1 if args.peaks else None),
-        (as_path("labels", labels), as_path("table", args.table)),
+        (as_place("labels", labels), as_place("table", args.table)),
     )
     return ObjectOptions(
         args.threshold, args.connectivity, args.min_size, distance, args.channel, block, *paths
@@ -70,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.objects.api import search_volume
     from gpujobs.inference.objects.search_setup import open_intensity
     from gpujobs.loaders.volumes import open_volume, split_name
+    from gpujobs.loaders.volumes.urls import as_typed, real_name
 
     chosen = object_options(args, args.out, args.block)
     volume = open_volume(args.volume, axes=args.axes, dataset=args.dataset, stack=args.stack)
@@ -77,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
     # A result has one run directory, whatever the options are.
     named = chosen.labels or chosen.table
     what = chosen.key(), args.dataset, args.axes, args.intensity, args.intensity_dataset
-    key = os.path.realpath(named or args.volume) + ("" if named else repr(what))
-    stem = re.sub(r"[^\w.-]", "_", split_name(named or volume.name)[0])[:40]
+    key = real_name(named or args.volume) + ("" if named else repr(what))
+    stem = re.sub(r"[^\w.-]", "_", split_name((named or volume).name)[0])[:40]
     folder = args.log_dir.absolute() / f"objects-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
     if not chosen.table:
         chosen = replace(
@@ -91,5 +91,5 @@ def run(args: argparse.Namespace) -> int:
     ):
         paths = [chosen.table, chosen.labels] if not args.table else [chosen.labels, chosen.table]
     for path in filter(None, paths):
-        print(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        print(as_typed(path))
     return 0

@@ -1,7 +1,7 @@
 """`gpujobs infer`: files in and files out, with runs kept under a log folder."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,11 +15,12 @@ from gpujobs.errors import GpujobsError, InputError, JobError
 from gpujobs.inference.domains import open_domain
 from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.objects.options import ObjectOptions
-from gpujobs.inference.objects.table_file import TABLE, check_table_path, write_table
+from gpujobs.inference.objects.table_file import TABLE, Tables, check_table_path, write_table
 from gpujobs.inference.options import InferOptions
 from gpujobs.inference.output_paths import OutputPaths
 from gpujobs.inference.tiling import Points
-from gpujobs.inference.volume_run import dry_run, run_volume
+from gpujobs.inference.uploads import Uploads
+from gpujobs.inference.volume_run import dry_run, needs_disk, run_volume
 from gpujobs.inference.worker_shares import MOST_AT_ONCE
 from gpujobs.kernels.model import Model
 from gpujobs.kernels.sources.recipe import Recipe
@@ -27,6 +28,7 @@ from gpujobs.kernels.sources.resolve import ResolvedModel, resolve
 from gpujobs.loaders.positions import read_table
 from gpujobs.loaders.volumes import open_volume, split_name
 from gpujobs.loaders.volumes.destination import refuse_overwriting
+from gpujobs.loaders.volumes.urls import as_typed
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
@@ -59,27 +61,32 @@ def infer_files(model: Model, options: InferOptions, args: Namespace) -> int:
         if not paths.several:
             _infer_one(pool, paths, options, args, paths.sources[0])
             return 0
-        objects = options.objects
-        options = replace(options, objects=objects and _for_each_volume(objects, paths))
-        failed = _infer_several(pool, paths, args, partial(_infer_one, pool, paths, options, args))
-    if objects and objects.table and not (failed or args.dry_run):
-        _join_tables(objects.table, paths)
+        with Uploads(None, None, paths.inputs) as uploads:
+            objects = options.objects
+            joined = objects and uploads.on_disk(objects.table)
+            options = replace(options, objects=objects and _for_each_volume(objects, joined, paths))
+            failed = _infer_several(pool, paths, options, args)
+            if joined and not (failed or args.dry_run):
+                _join_tables(joined, paths)
+                _print(map(as_typed, uploads.send([joined])))
     return failed
 
 
-def _for_each_volume(objects: ObjectOptions, paths: OutputPaths) -> ObjectOptions:
+def _for_each_volume(objects: ObjectOptions, joined: Path | None, paths: OutputPaths) -> ObjectOptions:
     if objects.labels:
         raise InputError("--labels names one file; for several volumes, run gpujobs objects on each result")
-    if objects.table:
-        refuse_overwriting(objects.table, paths.inputs)
-        check_table_path(objects.table)
+    if joined:
+        refuse_overwriting(joined, paths.inputs)
+        check_table_path(joined)
     return replace(objects, table=None)
 
 
 def _join_tables(path: Path, paths: OutputPaths) -> None:
     """Each volume's table lies in its run directory."""
-    write_table(path, {str(source): np.load(paths.of(source)[1] / TABLE, "r") for source in paths.sources})
-    _print([_as_typed(path)])
+    tables: Tables = {
+        paths.name(source): np.load(paths.of(source)[1] / TABLE, "r") for source in paths.sources
+    }
+    write_table(path, tables)
 
 
 def _each(*values: Any) -> list[Any]:
@@ -124,33 +131,36 @@ def _infer_one(
 ) -> None:
     domain = open_domain(paths.to_open(source), options, pool.model, among_many=paths.several)
     out, run_dir = paths.of(source)
-    table = options.objects and options.objects.table
     if args.dry_run:
-        if args.out is None or paths.folder:  # a new folder will be on its parent's disk
+        if isinstance(out, Path) and (args.out is None or paths.folder):
+            # A new folder will be on its parent's disk.
             out = next(folder for folder in out.parents if folder.exists()) / f"planned{split_name(out)[1]}"
         with dry_run(pool, domain, out) as lines:
             _print(lines)
         return
-    if paths.folder:
+    if isinstance(paths.folder, Path):
         paths.folder.mkdir(parents=True, exist_ok=True)
-    with run_volume(pool, domain, out, run_dir, not (args.quiet or paths.several)) as results:
-        _print(
-            map(_as_typed, filter(None, [*results.paths, options.objects and options.objects.labels, table]))
-        )
+    with run_volume(pool, domain, out, run_dir, not (args.quiet or paths.several)) as finished:
+        _print(map(as_typed, finished.places))
 
 
-def _infer_several(
-    pool: ModelPool, paths: OutputPaths, args: Namespace, infer_one: Callable[..., None]
-) -> int:
+def _infer_several(pool: ModelPool, paths: OutputPaths, options: InferOptions, args: Namespace) -> int:
+    infer_one = partial(_infer_one, pool, paths, options, args)
+    is_shared = needs_disk(pool, options) or options.mask or not paths.all_in_stores
     with nullcontext() if args.dry_run else open_run(paths.overall_run_dir(), "volumes") as run:
-        pool.start([run.path if run else None, *(source for source in paths.sources if source.exists())])
+        pool.start(
+            [
+                run.path if run and is_shared else None,
+                *(source for source in paths.sources if source.exists()),
+            ]
+        )
         pool.load_model()  # a model that can't be loaded is one error, and not one for each volume
         if run:
             run.write_manifest()
         count, workers, show = len(paths.sources), pool.worker_labels(), not (args.quiet or args.dry_run)
         with Tracker(run, "infer", total=count, unit="volumes", workers=workers, show=show) as tracker:
             pool.overall = tracker
-            errors = _side_by_side(pool, infer_one, paths.sources, tracker)
+            errors = _side_by_side(pool, infer_one, paths, tracker)
     if len(errors) == count and all(isinstance(error, InputError) for error in errors):
         raise InputError(f"none of the {count} volumes could be run")
     if errors:
@@ -161,22 +171,22 @@ def _infer_several(
 
 
 def _side_by_side(
-    pool: ModelPool, infer_one: Callable[[Path], None], sources: Sequence[Path], tracker: Tracker
+    pool: ModelPool, infer_one: Callable[[Path], None], paths: OutputPaths, tracker: Tracker
 ) -> list[Exception]:
     """One volume's failure doesn't stop the others."""
     errors: list[Exception] = []
     with ThreadPoolExecutor(min(len(pool.engine.workers) + 1, MOST_AT_ONCE)) as threads:
-        futures = {threads.submit(infer_one, source): index for index, source in enumerate(sources)}
+        futures = {threads.submit(infer_one, source): index for index, source in enumerate(paths.sources)}
         try:
             for future in as_completed(futures):
                 try:
                     future.result()
                 except (GpujobsError, OSError) as error:
                     errors.append(error)
-                    source = sources[index := futures[future]]
+                    source = paths.name(paths.sources[index := futures[future]])
                     note(f"error: {source}: {error}")
                     failure = error if isinstance(error, JobError) else JobError(str(error), index)
-                    tracker.failure(failure, str(source))
+                    tracker.failure(failure, source)
                 tracker.advance()
         except BaseException:
             threads.shutdown(wait=False, cancel_futures=True)
@@ -188,7 +198,3 @@ def _side_by_side(
 def _print(lines: Iterable[str]) -> None:
     """In one write, so that the lines of volumes in other threads don't come between."""
     print("".join(f"{line}\n" for line in lines), end="", flush=True)
-
-
-def _as_typed(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

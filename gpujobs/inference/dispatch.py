@@ -131,7 +131,7 @@ class BlockDispatcher:
         sent = _by_part(report.sent)
         self._parcels |= sent
         for part in self.queue.finish(assignment, sent, report.written, lost=report.lost):
-            self._run.shards.remove(self._files(self._parcels.pop(part, [])))
+            self._run.shards.spent(self._files(self._parcels.pop(part, [])))
             self._outboxes.pop(part, None)
         count = int(assignment.unit is not None and not assignment.is_repeat)
         self._computed += count

@@ -24,7 +24,7 @@ from gpujobs.inference.worker_shares import WorkerShares
 from gpujobs.kernels.batch_runner import ModelFailure
 from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import Volume, open_volume
-from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.moments import Moments
 from gpujobs.loaders.volumes.normalize import NormalizedVolume, scaling_for, with_steps
@@ -33,7 +33,7 @@ from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.text import note
 
-SAMPLE_VOXELS = 1 << 18
+SAMPLE_VOXELS, _LEAST_SAMPLE = 1 << 18, 16
 RANDOM = (
     "the model gives different outputs for the same input, as one with dropout does that was traced or "
     "exported without eval()"
@@ -110,20 +110,23 @@ class ModelPool(ExitStack):
     def load_model(self) -> str:
         return outcome(self._start_loading(len(self.engine.workers) or 1)[0]).value
 
-    def inspect(self, volume: Volume, inspection: Inspection, tiling: Tiling) -> ModelProfile:
+    def inspect(
+        self, volume: Volume, inspection: Inspection, tiling: Tiling, region: Box = ()
+    ) -> ModelProfile:
         """Have a worker try the model on a sample, once for all volumes of this rank and channel count."""
+        box = _sample_box(volume, region)
         with advising(volume):
             if isinstance(normalize := self.model.options.normalize, Normalization):
                 normalize.for_channels(volume.channels, volume.name)
             profile = self._once(
                 volume,
                 inspection,
-                lambda: (_sample(volume, normalize), volume.depth_axis, tiling),
+                lambda: (_sample(volume, box, normalize), volume.depth_axis, tiling),
                 size=tiling.size,
             )
         if text := time_series_note(volume, self.model):
             self.note_once("series", text)
-        if text := rounding_note(volume, self.model, lambda volume: volume.read(_sample_box(volume))):
+        if text := rounding_note(volume, self.model, lambda volume: volume.read(box)):
             self.note_once("rounding", text)
         if profile.is_random:
             self.note_once("random", f"{RANDOM}; the result will differ from run to run")
@@ -187,16 +190,26 @@ def outcome(future: Future[Done], what: str = "preparing the run", index: int = 
     raise Failure(error.reason + advice, error.traceback).error(index, error.device, what) from cause
 
 
-def _sample_box(volume: Volume) -> tuple[slice, ...]:
-    """The middle, or the corner of a file that would have to be unpacked up to there."""
+def _sample_box(volume: Volume, region: Box) -> Box:
+    """The middle, or the corner of a file that would have to be unpacked up to there.
+
+    Behind a URL it is the middle of the region, whose chunks are fetched anyway.
+    """
     side = round(SAMPLE_VOXELS ** (1 / len(volume.shape)))
+    if volume.url and region:
+        box = []
+        for part, length in zip(region, volume.shape, strict=True):
+            size = min(max(part.stop - part.start, _LEAST_SAMPLE), side, length)
+            start = min(max(0, (part.start + part.stop - size) // 2), length - size)
+            box.append(slice(start, start + size))
+        return tuple(box)
     cheap = volume.source.direct or volume.path is None
     starts = [max(0, length - side) // 2 * cheap for length in volume.shape]
     return tuple(slice(start, min(start + side, n)) for start, n in zip(starts, volume.shape, strict=True))
 
 
-def _sample(volume: Volume, normalize: Any) -> np.ndarray:
-    stored = volume.read(box := _sample_box(volume))
+def _sample(volume: Volume, box: Box, normalize: Any) -> np.ndarray:
+    stored = volume.read(box)
     with np.errstate(all="ignore"):
         if isinstance(normalize, Normalization):
             part = open_volume(stored, axes="C" + volume.spatial_axes)

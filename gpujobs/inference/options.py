@@ -9,7 +9,8 @@ import numpy as np
 
 from gpujobs.errors import InputError, whole_number
 from gpujobs.inference.tiling import Points, Tiling
-from gpujobs.loaders.volumes.urls import refuse_url
+from gpujobs.loaders.volumes.urls import Place, Url, is_url
+from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.stored import Keyed
 
 
@@ -53,8 +54,22 @@ class InferOptions(Keyed):
 def as_path(name: str, given: Any) -> Path | None:
     if given is not None and not isinstance(given, str | os.PathLike):
         raise InputError(f"{name} must be a path, not a {type(given).__name__}")
-    refuse_url(name, given)
+    if is_url(given):
+        raise InputError(f"{name} must be on a disk, and can't be a URL")
     return None if given is None else Path(given).expanduser().absolute()
+
+
+def as_place(name: str, given: Any, storage_options: dict[str, Any] | None = None) -> Place | None:
+    return Url.parse(given, storage_options) if is_url(given) else as_path(name, given)
+
+
+def check_storage_options(storage_options: Any, *given: Any) -> None:
+    if storage_options is not None and not any(map(_is_remote, given)):
+        raise InputError("storage_options are for what is given by its URL, and nothing is")
+
+
+def _is_remote(given: Any) -> bool:
+    return is_url(given) or isinstance(given.url if isinstance(given, Volume) else given, Url)
 
 
 def _dtype(given: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.inference.domains.base import is_table
+from gpujobs.inference.options import as_place
 from gpujobs.loaders.volumes.channel_files import channel_sets, with_sets
 from gpujobs.loaders.volumes.formats import (
     DICOM,
@@ -23,7 +24,8 @@ from gpujobs.loaders.volumes.formats import (
     stacks_in,
     volumes_in,
 )
-from gpujobs.loaders.volumes.urls import Url, is_url, refuse_url
+from gpujobs.loaders.volumes.store_results import is_zarr_url
+from gpujobs.loaders.volumes.urls import Place, Url, is_url, real_name
 
 
 class OutputPaths:
@@ -48,7 +50,6 @@ class OutputPaths:
     ) -> None:
         if "" in (*names, out):  # as from a shell variable that isn't set; a Path would make it "."
             raise InputError("a volume or -o has an empty name; for the current folder write a dot")
-        refuse_url("-o", out)
         self._urls = {Path(name): Url.parse(name) for name in names if is_url(name)}
         """A `Path` does for naming a URL's result, and finds no file."""
         if self._urls and stack:
@@ -78,9 +79,10 @@ class OutputPaths:
         files = [
             file for path in files for file in self._slices.get(path, [path]) if not is_plain_folder(file)
         ]
-        self._out = None if out is None else Path(out).expanduser().absolute()
+        self._out = as_place("-o", out)
         self._log_dir, self._options, self._tables = log_dir.absolute(), options, positions is not None
-        self.inputs = frozenset(os.path.realpath(path) for path in [*files, positions] if path)
+        read = [*(self._urls.get(path, path) for path in files), positions]
+        self.inputs = frozenset(real_name(each) for each in read if each)
         self.folder = self._out if out is not None and self._is_for_a_folder(out) else None
         """Where results go under their inputs' names, if `out` is a folder."""
 
@@ -99,6 +101,9 @@ class OutputPaths:
             else:
                 self._slices.setdefault(path.parent, []).append(path)
         return list(self._slices)
+
+    def name(self, source: Path) -> str:
+        return str(self._urls.get(source, source))
 
     def to_open(self, source: Path) -> Any:
         """A source as `open_volume` takes it."""
@@ -132,14 +137,19 @@ class OutputPaths:
             return stem + (".png" if file == first and self._as_png() else ".tif")
         return stem + (suffix if is_volume_file(f"a{suffix}") else ".zarr")  # a store may have any name
 
-    def of(self, source: Path) -> tuple[Path, Path]:
+    def of(self, source: Path) -> tuple[Place, Path]:
         """The result and the run directory. A result has one run directory, whatever the options are."""
         name = self._result_name(source)
         if self._out is None:
-            run_dir = self._run_dir(name, f"{os.path.realpath(source)} {self._options}")
+            run_dir = self._run_dir(name, f"{real_name(self._urls.get(source, source))} {self._options}")
             return run_dir / f"result{split_name(name)[1]}", run_dir
         out = self.folder / name if self.folder else self._out
-        return out, self._run_dir(out.name, os.path.realpath(out))
+        return out, self._run_dir(out.name, real_name(out))
+
+    @property
+    def all_in_stores(self) -> bool:
+        """Whether every input and result is Zarr behind a URL."""
+        return all(source in self._urls and is_zarr_url(self.of(source)[0]) for source in self.sources)
 
     def overall_run_dir(self) -> Path:
         """That of a command with several volumes, beside each volume's own."""

@@ -12,6 +12,7 @@ import numpy as np
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes import ResultSpec, Volume
 from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.read_ahead import read_each
 from gpujobs.log.files import atomic
 
 PANEL, SMALL_PANEL, _GAP, _BACKGROUND = 320, 128, 6, 40
@@ -25,7 +26,7 @@ Plane = tuple[Box, tuple[int, int]]
 def write_preview(path: str | Path, volume: Volume, result: Any, spec: ResultSpec) -> None:
     """One row for each central plane of the result, at the first time point."""
     planes, origin = _planes(volume, spec.shape), spec.origin or (0,) * len(spec.shape)
-    images = _photos([_flat(volume.read(_moved(index, origin)), *axes) for index, axes in planes])
+    images = _photos_of(volume, [(_moved(index, origin), axes) for index, axes in planes])
     colours = _coloured([_flat(_first_time(result, spec, index), *axes) for index, axes in planes])
     rows = [
         [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
@@ -37,7 +38,7 @@ def write_preview(path: str | Path, volume: Volume, result: Any, spec: ResultSpe
 def write_outlines_preview(path: Path, volume: Volume, labels_in: Callable[[Box], np.ndarray]) -> None:
     """The volume's central planes, its objects in colours, and their outlines on it."""
     planes, rows = _planes(volume, volume.shape), []
-    images = _photos([_flat(volume.read(index), *axes) for index, axes in planes])
+    images = _photos_of(volume, planes)
     lengths = np.multiply(volume.shape, volume.spacing or 1.0)
     for image, (index, axes) in zip(images, planes, strict=True):
         # Outlines are drawn on the picture's own pixels, so that they are thin and unbroken at any scale.
@@ -55,7 +56,7 @@ def write_outlines_preview(path: Path, volume: Volume, labels_in: Callable[[Box]
 def write_positions_preview(path: str | Path, volume: Volume, voxels: np.ndarray) -> None:
     """The volume's central planes, each beside a copy on which `voxels` are marked."""
     planes = _planes(volume, volume.shape)
-    images = _photos([_flat(volume.read(index), *axes) for index, axes in planes])
+    images = _photos_of(volume, planes)
     pairs = zip(images, planes, strict=True)
     rows = [[image, _marked(image, voxels, index, *axes)] for image, (index, axes) in pairs]
     _save(Path(path), volume, volume.shape, planes, rows)
@@ -126,8 +127,10 @@ def _stretched(planes: list[np.ndarray], *, from_zero: bool = False) -> list[np.
     return [np.nan_to_num((plane.clip(low, high) - low) / ((high - low) or 1)) for plane in planes]
 
 
-def _photos(planes: list[np.ndarray]) -> list[np.ndarray]:
-    levels = _stretched([channels if len(channels) == 3 else channels[:1] for channels in planes])
+def _photos_of(volume: Volume, planes: list[Plane]) -> list[np.ndarray]:
+    stored = read_each(volume, volume.read, [index for index, _ in planes])
+    flat = [_flat(values, *axes) for values, (_, axes) in zip(stored, planes, strict=True)]
+    levels = _stretched([channels if len(channels) == 3 else channels[:1] for channels in flat])
     return [np.broadcast_to(255 * np.moveaxis(level, 0, -1), (*level.shape[1:], 3)) for level in levels]
 
 

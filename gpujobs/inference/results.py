@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,12 +13,19 @@ from gpujobs.inference.planning.layout import Layout
 from gpujobs.loaders.volumes import ResultSpec, Writer
 from gpujobs.loaders.volumes.destination import plan_result, refuse_overwriting
 from gpujobs.loaders.volumes.formats import split_name
+from gpujobs.loaders.volumes.store_results import Claim, check_url
+from gpujobs.loaders.volumes.urls import Url
 from gpujobs.log.stored import folder_stamp, result_stamp
 from gpujobs.text import note
 
+P = TypeVar("P", Path, Url)
 
-def check_destination(out: Path, domain: Domain) -> None:
+
+def check_destination(out: Path | Claim, domain: Domain) -> None:
     """Refuse what can be refused without knowing the model's output."""
+    if isinstance(out, Claim):
+        check_url(out.result, domain.inputs)
+        return
     refuse_overwriting(out, domain.inputs)
     # A table is held to the same rules of folders and permissions as the array that it is made from.
     array = out.with_name(f"{out.name}.npy") if is_table(out) else out
@@ -44,47 +51,64 @@ def _writer(path: Path, spec: ResultSpec, domain: Domain, token: str) -> Writer:
 class Results:
     """With `out` None or a table, the arrays are files in `folder` that the caller gets in memory."""
 
-    def __init__(self, domain: Domain, layout: Layout, out: Path | None, folder: Path, token: str) -> None:
+    def __init__(
+        self, domain: Domain, layout: Layout, out: Path | Claim | None, folder: Path, token: str
+    ) -> None:
         self._keys = [key for key, _ in layout.heads]
         for _, shape in layout.heads:
             domain.postprocess.check(shape[0] if shape else 1)
-        self.in_memory = out is None or is_table(out)
+        self.in_memory = out is None or (isinstance(out, Path) and is_table(out))
         self.specs = list(map(domain.result_spec, (shape for _, shape in layout.heads), layout.whole_dtypes))
-        self.arrays = self._named(folder / f"result-{token}.npy" if out is None or self.in_memory else out)
-        self.paths = self.arrays if out is None else self._named(out)
-        """The files that the user is told of: the arrays, or the tables made from them."""
-        for path in self.paths:
-            refuse_overwriting(path, domain.inputs)
-        self.writers = tuple(
-            _writer(path, spec, domain, token) for path, spec in zip(self.arrays, self.specs, strict=True)
-        )
+        self.paths: list[Any]
+        """The files or URLs that the user is told of: the arrays, or the tables made from them."""
+        if isinstance(out, Claim):
+            from gpujobs.loaders.volumes.zarr_url_writer import UrlWriter
+
+            self.paths = self._named(out.result)
+            for url in self.paths:
+                check_url(url, domain.inputs)
+            self.writers: tuple[Writer, ...] = tuple(
+                UrlWriter(url, spec, domain.volume, token, out)
+                for url, spec in zip(self.paths, self.specs, strict=True)
+            )
+        else:
+            arrays = self._named(folder / f"result-{token}.npy" if out is None or self.in_memory else out)
+            self.paths = arrays if out is None else self._named(out)
+            for path in self.paths:
+                refuse_overwriting(path, domain.inputs)
+            self.writers = tuple(
+                _writer(path, spec, domain, token) for path, spec in zip(arrays, self.specs, strict=True)
+            )
         self.beside = [path for writer in self.writers for path in writer.beside]
         """The data files of results with a detached header."""
         for path in self.beside:
             refuse_overwriting(path, domain.inputs)
+        self.beside_labels: list[Path] = []
+        """The same for the labels of the objects in them."""
         self.hidden = [path for writer in self.writers for path in writer.paths]
         """The files in which the arrays grow."""
 
-    def _named(self, path: Path) -> list[Path]:
+    def _named(self, path: P) -> list[P]:
         if self._keys == [None]:
             return [path]
-        stem, suffix = split_name(path)
+        stem, suffix = split_name(path.name)
         words = [re.sub(r"[^\w-]", "_", str(key)) for key in self._keys]
         words = words if len(set(words)) == len(words) else list(map(str, range(len(words))))
         return [path.with_name(f"{stem}_{word}{suffix}") for word in words]
 
-    def stamps(self) -> list[list[int] | None]:
+    def stamps(self) -> list[list[Any] | None]:
         """Identify the files that now have the arrays' names."""
-        return [result_stamp(path) for path in self.arrays]
+        return [writer.stamp() for writer in self.writers]
 
     def contents(self) -> list[str]:
         """Identify what is inside those that are folders, and the files beside them."""
-        folders = [folder_stamp(path)[0] for path in self.arrays if path.is_dir()]
+        folders = [stamp for writer in self.writers for stamp in writer.contents()]
         return folders + [str(result_stamp(path)) for path in self.beside]
 
     def edited_since(self, record: Path) -> bool:
         """Whether anything inside them is newer than that file."""
-        return any(folder_stamp(path)[1] > record.stat().st_mtime_ns for path in self.arrays if path.is_dir())
+        folders = [writer.out for writer in self.writers if writer.out.is_dir()]
+        return any(folder_stamp(path)[1] > record.stat().st_mtime_ns for path in folders)
 
     def value(self) -> Any:
         """An array, or a dict or tuple of them if that is what the model returns."""

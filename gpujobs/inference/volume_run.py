@@ -3,21 +3,24 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.domains import Domain
 from gpujobs.inference.manifest import KIND, Manifest
 from gpujobs.inference.model_pool import ModelPool
+from gpujobs.inference.options import InferOptions
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.resource_estimate import ResourceEstimate
-from gpujobs.inference.results import check_destination
+from gpujobs.inference.results import Results, check_destination
 from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import ComputeBlocks
 from gpujobs.inference.stages.result_files import (
+    AssembleChunks,
     BuildPyramid,
     CreateResults,
     DrawPreview,
@@ -27,11 +30,16 @@ from gpujobs.inference.stages.result_files import (
     remove_attempt,
 )
 from gpujobs.inference.stages.statistics import GatherStatistics
+from gpujobs.inference.store_run_dir import StoreRunDir
 from gpujobs.inference.tiling import Points
+from gpujobs.inference.uploads import Uploads
 from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.orientation import orientation_of
+from gpujobs.loaders.volumes.store_results import Claim, is_zarr_url
+from gpujobs.loaders.volumes.urls import Place, Url, storing
 from gpujobs.loaders.volumes.volume import Volume, check_stores, store_stamps
 from gpujobs.log.files import removed_afterwards, temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
@@ -43,6 +51,7 @@ STAGES = (
     GatherStatistics,
     ComputeBlocks,
     FillBackground,
+    AssembleChunks,
     BuildPyramid,
     DrawPreview,
     SyncResults,
@@ -52,23 +61,48 @@ STAGES = (
 _AGAIN = "--fresh (fresh=True) starts over"
 
 
+class Finished(NamedTuple):
+    places: list[Place]
+    """The results, and then the objects' labels and table."""
+    value: Callable[[], Any]
+
+
 @contextmanager
 def run_volume(
-    pool: ModelPool, domain: Domain, out: Path | None, run_path: Path | None, show: bool | None
-) -> Iterator[Any]:
-    """Yield the finished results. Those that the caller gets in memory must be read before leaving."""
-    if pool.model.options.instances:
-        from gpujobs.inference.objects.stage import run_instances
+    pool: ModelPool, domain: Domain, out: Place | None, run_path: Path | None, show: bool | None
+) -> Iterator[Finished]:
+    """Results that the caller gets in memory must be read before leaving."""
+    with Uploads(run_path, pool.cluster, domain.inputs) as uploads:
+        objects = domain.options.objects and domain.options.objects.on_disk(uploads)
+        domain.options = replace(domain.options, objects=objects)
+        run: Any = _run_grid_or_points
+        if pool.model.options.instances:
+            from gpujobs.inference.objects.stage import run_instances as run
+        with run(pool, domain, _claim(pool, domain, out) or uploads.on_disk(out), run_path, show) as results:
+            uploads.send([*results.beside, *results.beside_labels])
+            places = uploads.send([*results.paths, *((objects.labels, objects.table) if objects else ())])
+            yield Finished(places, lambda: uploads.outlasting(results.value()))
 
-        with run_instances(pool, domain, out, run_path, show) as numbered:
-            yield numbered
-        return
+
+def _claim(pool: ModelPool, domain: Domain, out: Place | None) -> Claim | None:
+    """For a result that the workers write into object storage themselves."""
+    is_map = not (pool.model.options.instances or isinstance(domain.options.tiling, Points))
+    return Claim(out) if is_map and isinstance(out, Url) and is_zarr_url(out) else None
+
+
+@contextmanager
+def _run_grid_or_points(
+    pool: ModelPool, domain: Domain, out: Path | Claim | None, run_path: Path | None, show: bool | None
+) -> Iterator[Results]:
     with _open_run_dir(pool, domain, out, run_path) as run_dir, OutputLocks() as locks:
-        objects = domain.options.objects
-        locks.take(out, objects and objects.table, objects and objects.labels)
+        objects, file = domain.options.objects, out if isinstance(out, Path) else None
+        locks.take(file, objects and objects.table, objects and objects.labels)
+        if isinstance(out, Claim):
+            out.take()
+            run_dir = StoreRunDir(run_dir.path, KIND, claim=out, on_disk=run_dir)
         stores = _store_stamps(domain, run_dir)
         run, stages = _continued_or_new(pool, domain, out, run_dir)
-        locks.take(*run.results.paths if out else ())  # a model with several outputs has a file for each
+        locks.take(*run.results.paths if file else ())  # a model with several outputs has a file for each
         if stages:
             _run_stages(run, stages, show, stores)
         else:
@@ -77,35 +111,58 @@ def run_volume(
         for path, writer in zip(run.results.paths, run.results.writers, strict=True):
             domain.export(path, writer)
         shutil.rmtree(run.scratch, ignore_errors=True)
+        if run.in_store:
+            with storing(run.in_store):
+                run.in_store.clear()
         yield run.results
 
 
 @contextmanager
-def _open_run_dir(pool: ModelPool, domain: Domain, out: Path | None, path: Path | None) -> Iterator[RunDir]:
+def _open_run_dir(
+    pool: ModelPool, domain: Domain, out: Path | Claim | None, path: Path | None
+) -> Iterator[RunDir]:
     """Check the destination, lock the run directory, and only then start the workers."""
     with ExitStack() as stack:
-        if out is not None and out.parent != path:
+        file = out if isinstance(out, Path) else None
+        lies_within = file is not None and file.parent == path
+        if out is not None and not lies_within:
             check_destination(out, domain)
+        is_shared = not isinstance(out, Claim) or needs_disk(pool, domain.options, domain.volumes)
         if path is None:
             # Scratch goes beside the result, where there is room and a cluster can see it.
-            beside = folder_beside(out) if out else Path.cwd() if pool.cluster is not None else None
+            beside = (
+                folder_beside(file)
+                if file
+                else Path.cwd()
+                if pool.cluster is not None and is_shared
+                else None
+            )
             run_dir = RunDir(stack.enter_context(temporary_folder(beside)), KIND, temporary=True)
         else:
             run_dir = stack.enter_context(open_run(path, KIND))
-        if out is not None and out.parent == path:  # whose folder exists only now
-            check_destination(out, domain)
-        pool.start([*(volume.path for volume in domain.volumes), run_dir.path, out and folder_beside(out)])
+        if file and lies_within:  # whose folder exists only now
+            check_destination(file, domain)
+        folders = [run_dir.path if is_shared else None, file and folder_beside(file)]
+        pool.start([*(volume.path for volume in domain.volumes), *folders])
         yield run_dir
 
 
+def needs_disk(pool: ModelPool, options: InferOptions, volumes: Iterable[Volume] = ()) -> bool:
+    """Whether workers use the run directory's files even if the result is in object storage."""
+    steps = pool.model.options.normalize
+    keeps_tables = isinstance(steps, Normalization) and (steps.needs_body or steps.is_per_slice)
+    return bool(options.objects) or keeps_tables or not all(each.source.direct for each in volumes)
+
+
 def _continued_or_new(
-    pool: ModelPool, domain: Domain, out: Path | None, run_dir: RunDir
+    pool: ModelPool, domain: Domain, out: Path | Claim | None, run_dir: RunDir
 ) -> tuple[VolumeRun, list[Stage]]:
     """The run, and the stages that it has left. A continued run keeps its layout."""
     fingerprint = ""
     if not run_dir.temporary:
         parts = (domain.key(), pool.model.fingerprint, pool.digest())
-        fingerprint = hashlib.sha256(repr((parts, out and os.path.realpath(out))).encode()).hexdigest()
+        name = str(out.result) if isinstance(out, Claim) else out and os.path.realpath(out)
+        fingerprint = hashlib.sha256(repr((parts, name)).encode()).hexdigest()
     earlier = Manifest.read(run_dir)
     if earlier and earlier.fingerprint == fingerprint and _may_continue(domain, earlier):
         run = VolumeRun(pool, domain, out, run_dir, earlier, _stages(domain))
@@ -211,12 +268,15 @@ def _facts(run: VolumeRun) -> dict[str, str]:
 
 
 @contextmanager
-def dry_run(pool: ModelPool, domain: Domain, out: Path) -> Iterator[list[str]]:
+def dry_run(pool: ModelPool, domain: Domain, out: Place) -> Iterator[list[str]]:
     """Yield lines on the plan and its needs, and then refuse it if a run would."""
     if pool.model.options.instances:
         raise InputError("--dry-run has no plan for a model that numbers objects (instances)")
-    with _open_run_dir(pool, domain, out, None) as run_dir:
-        run, _ = _continued_or_new(pool, domain, out, run_dir)
+    with ExitStack() as stack:
+        uploads = stack.enter_context(Uploads(None, pool.cluster, domain.inputs))
+        planned = _claim(pool, domain, out) or uploads.on_disk(out)
+        run_dir = stack.enter_context(_open_run_dir(pool, domain, planned, None))
+        run, _ = _continued_or_new(pool, domain, planned, run_dir)
         estimate = ResourceEstimate(run)
         yield [f"{name.lower():<8} {text}" for name, text in _facts(run).items()] + estimate.lines()
         estimate.check()

@@ -1,6 +1,7 @@
 """The run directory: one owner at a time, and a manifest that says whose work it holds."""
 
 import fcntl
+import json
 import os
 import socket
 import struct
@@ -14,7 +15,7 @@ from typing import Any
 from weakref import WeakSet
 
 from gpujobs.errors import InputError
-from gpujobs.log.files import PARTIAL_SUFFIX, read_json, write_json
+from gpujobs.log.files import PARTIAL_SUFFIX, remove, write_json
 from gpujobs.log.stored import check_format
 
 FORMAT = 1
@@ -44,15 +45,30 @@ class RunDir:
         manifest = {"format": FORMAT, "kind": self.kind, **fields}
         write_json(self.path / MANIFEST, manifest, durable=not self.temporary)
 
+    @property
+    def stays(self) -> bool:
+        """Whether anyone will find the files in `path`."""
+        return not self.temporary
+
+    def remove_attempt(self, token: str) -> None:
+        """What has an attempt's token in its name."""
+        for path in self.path.glob(f"*-{token}*"):
+            remove(path)
+
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    foreign = InputError(f"{folder / MANIFEST} was not written by gpujobs; choose another run directory")
     try:
-        manifest = read_json(folder / MANIFEST)
+        return parse_manifest((folder / MANIFEST).read_bytes(), folder)
+    except FileNotFoundError:
+        return None
+
+
+def parse_manifest(text: bytes, folder: object) -> dict[str, Any]:
+    foreign = InputError(f"{folder}/{MANIFEST} was not written by gpujobs; choose another run directory")
+    try:
+        manifest = json.loads(text)
     except ValueError:
         raise foreign from None
-    if manifest is None:
-        return None
     if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int) and "kind" in manifest):
         raise foreign
     check_format(manifest["format"], FORMAT, folder)

@@ -8,6 +8,7 @@ import pytest
 from scipy import ndimage
 
 from gpujobs import InputError, JobError, Model, Tiles, Windows, infer
+from gpujobs.inference.planning.axis_grid import AxisBlocks, TileAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout
 from gpujobs.inference.worker.seams import pieces_to_check
 from tests.inference.models import CPUS, blobs_by_scipy, box_filter, logged, noise, take_calls
@@ -150,6 +151,42 @@ def test_a_reach_that_only_real_data_shows_is_caught_at_a_seam(tmp_path):
     with pytest.raises(InputError, match="disagree at a seam"):
         infer(volume, sly, ["cpu"], tiling=Tiles(size=32), out="result.npy", run_dir="run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_such_a_reach_is_caught_in_a_small_region_too():
+    volume = noise(900, 900)
+    volume[:100:4, :100:4] = 7
+    with pytest.raises(InputError, match="disagree at a seam"):
+        infer(volume, lambda x: box_filter(x, 21 if (x == 7).any() else 3), ["cpu"], roi=np.s_[40:45, 50:70])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tiles_that_are_cut_to_a_small_region_give_a_whole_runs_values(seed):
+    random, volume = np.random.default_rng(seed), noise(900, 902)
+    model = [box_filter, pooled, unpadded, "blobs"][seed]
+    full = infer(volume, model, CPUS)
+    for start in (np.array([0, 870]), random.integers(430, 450, 2)):
+        roi = tuple(map(slice, start, start + random.integers(1, 60, 2)))
+        np.testing.assert_allclose(infer(volume, model, CPUS, roi=roi, run_dir="run"), full[roi], atol=1e-4)
+        assert layout()["clipped"]
+
+
+def test_a_clipped_tile_has_its_halos_and_its_alignment_and_is_no_larger_than_a_whole_one():
+    random = np.random.default_rng(0)
+    for _ in range(3000):
+        align, length, halos = random.choice([1, 2, 8, 16]), random.integers(1, 300), random.integers(1, 3)
+        axis = TileAxis(length, align * random.integers(1, 40), align * random.integers(0, 5), align)
+        low = random.integers(length)
+        high, end = random.integers(low, length) + 1, round_up(length, align)
+        for index in AxisBlocks(axis, 1, low, high).cuts:
+            whole, cut = axis.cut(index), axis.clipped(axis.cut(index), low, high, halos)
+            assert whole.low <= cut.low <= max(low, whole.low) and cut.high == min(high, whole.high)
+            assert (
+                0 <= cut.start <= max(0, cut.low - axis.halo)
+                and min(end, cut.high + axis.halo) <= cut.stop <= end
+            )
+            assert min(axis.least, end) <= cut.stop - cut.start <= axis.size + 2 * axis.halo
+            assert cut.start % align == cut.low % align == cut.stop % align == 0
 
 
 def unpadded(x):

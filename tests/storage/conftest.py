@@ -9,7 +9,10 @@ collect_ignore_glob = [] if find_spec("moto") else ["*"]
 
 @pytest.fixture
 def store(monkeypatch):
+    import fsspec
+
     from tests.storage.server import serving
 
     with serving(monkeypatch.setenv) as server:
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.endpoint})
         yield server

@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import boto3
@@ -32,15 +33,36 @@ class Store:
             return []
         return self._app(request, respond)
 
-    def upload(self, folder):
-        """Returns its URL. It is public, so that it can be read over HTTP too."""
+    @cached_property
+    def client(self):
         client = boto3.client("s3", endpoint_url=self.endpoint)
         client.create_bucket(Bucket=self.bucket)
+        return client
+
+    def url(self, name):
+        assert self.client
+        return f"s3://{self.bucket}/{name}"
+
+    def upload(self, folder):
+        """Returns its URL. It is public, so that it can be read over HTTP too."""
         for path in filter(Path.is_file, Path(folder).rglob("*")):
             key = path.relative_to(Path(folder).parent).as_posix()
-            client.put_object(Bucket=self.bucket, Key=key, Body=path.read_bytes(), ACL="public-read")
+            self.client.put_object(Bucket=self.bucket, Key=key, Body=path.read_bytes(), ACL="public-read")
         self.requests.clear()
-        return f"s3://{self.bucket}/{Path(folder).name}"
+        return self.url(Path(folder).name)
+
+    def keys(self, prefix=""):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
+        return {each["Key"] for page in pages for each in page.get("Contents", ())}
+
+    def objects(self, prefix=""):
+        """Their bytes, by the rest of their names."""
+        replies = {key: self.client.get_object(Bucket=self.bucket, Key=key) for key in self.keys(prefix)}
+        return {key.removeprefix(prefix): reply["Body"].read() for key, reply in replies.items()}
+
+    def remove(self, prefix):
+        for key in self.keys(prefix):
+            self.client.delete_object(Bucket=self.bucket, Key=key)
 
     def on_the_web(self, url):
         return url.replace("s3:/", self.endpoint)

@@ -1,45 +1,17 @@
 """A Zarr store behind a URL gives what it gives from a disk."""
 
-import subprocess
-import sys
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 import zarr
 from scipy import ndimage
 
-from gpujobs import InputError, Model, Tiles, infer, label_objects
+from gpujobs import InputError, Model, infer, label_objects, multi_inference
 from gpujobs.loaders.volumes import open_volume
-from gpujobs.loaders.volumes.zarr import RemoteZarrArray
+from gpujobs.loaders.volumes.zarr_remote import RemoteZarrArray
 from tests.storage.server import SECRET, is_chunk
-
-CPUS = ["cpu", "cpu"]
-TILES = Tiles(size=32, halo=1)
-
-
-@pytest.fixture(autouse=True)
-def configured(store, monkeypatch):
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": store.endpoint})
-
-
-def smooth(x):
-    return ndimage.uniform_filter(x, (1, 1, 3, 3, 3), mode="constant")
-
-
-def noise(side=48):
-    return np.random.default_rng(0).random((side,) * 3, np.float32)
-
-
-def saved(values, path="v.zarr", chunks=16, **options):
-    zarr.create_array(path, data=values, chunks=(chunks,) * 3, overwrite=True, **options)
-    return path
-
-
-def command(*words):
-    words = [sys.executable, "-m", "gpujobs", *words, "--devices", *CPUS]
-    return subprocess.run(words, capture_output=True, text=True, timeout=120)
+from tests.storage.volumes import CPUS, TILES, command, noise, saved, smooth
 
 
 @pytest.mark.parametrize("options", [{"zarr_format": 2}, {}, {"shards": (32,) * 3}], ids=str)
@@ -76,13 +48,32 @@ def test_an_ome_image_keeps_its_axes_and_scale_through_the_commands(store, versi
     assert not [path for path in Path().rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
-def test_a_region_fetches_only_what_its_tiles_and_the_models_trial_need(store):
-    url, roi = store.upload(saved(values := noise(192), chunks=32)), (slice(40, 56),) * 3
-    result = infer(zarr.open_array(url, mode="r"), smooth, CPUS, tiling=Tiles(size=8), roi=roi, run_dir="run")
+@pytest.mark.parametrize("start, chunks", [(40, 1), (32, 8)])
+def test_a_region_fetches_only_its_own_chunks_and_those_of_its_halo(store, start, chunks):
+    url, roi = store.upload(saved(values := noise(192), chunks=32)), (slice(start, start + 16),) * 3
+    result = infer(zarr.open_array(url, mode="r"), smooth, CPUS, roi=roi, run_dir="run")
     np.testing.assert_allclose(result, smooth(values[None, None])[0, 0][roi], atol=1e-6)
-    middle = {f"{z}/{y}/{x}" for z in "23" for y in "23" for x in "23"}
-    assert {path[-5:] for path in store.chunk_requests()} == {"1/1/1", *middle}
+    assert len(set(store.chunk_requests())) == chunks and len(store.chunk_requests()) <= 10
     assert {method for method, path in store.requests if is_chunk(path)} == {"GET"}
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": (48,) * 3}], ids=str)
+def test_a_worker_asks_for_nothing_twice(store, options):
+    url = store.upload(saved(noise(96), **options))
+    source = open_volume(url).source
+    for box in (np.s_[0:50, 3:96, 0:96], np.s_[40:96, 0:96:7, 0:96], np.s_[0:96, 0:96, 0:96]):
+        np.testing.assert_array_equal(source.read(box), noise(96)[box])
+    assert len(store.chunk_requests()) == 216 + 8 * bool(options)  # and each shard's index
+
+
+def test_positions_and_a_mask_may_be_urls_too(store):
+    Path("tables").mkdir()
+    Path("tables/p.csv").write_text("z,y,x\n" + "".join(f"{n},{90 - n},{n % 7}\n" for n in range(0, 90, 3)))
+    url, table = store.upload(saved(values := noise(96))), store.upload("tables") + "/p.csv"
+    rows, voxels = multi_inference(url, table, lambda x: x[:, :, 1, 1, 1], CPUS, patch=3)
+    np.testing.assert_array_equal(rows[:, 0], values[*voxels.T])
+    mask = store.upload(saved(values > 0.5, "m.zarr"))
+    np.testing.assert_array_equal(infer(url, lambda x: x, CPUS, mask=mask), values * (values > 0.5))
 
 
 def test_work_is_reused_until_a_chunk_changes(store, capfd):
@@ -167,6 +158,5 @@ def test_what_cannot_work_is_refused(store):
         with pytest.raises(InputError, match=cause) as caught:
             infer(source, smooth, CPUS)
         assert "hidden" not in str(caught.value)
-    with pytest.raises(InputError, match="out can't be a URL"):
-        infer("v.zarr", smooth, CPUS, out=url)
-    assert "-o can't be a URL" in command("infer", "v.zarr", "-o", url).stderr
+    with pytest.raises(InputError, match="run_dir must be on a disk"):
+        infer("v.zarr", smooth, CPUS, run_dir=url)

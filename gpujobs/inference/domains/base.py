@@ -18,9 +18,10 @@ from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.geometry import ModelGrid
+from gpujobs.loaders.volumes.urls import Place, Url, real_name
 
 
-def is_table(out: Path | None) -> bool:
+def is_table(out: Place | None) -> bool:
     return out is not None and out.suffix.lower() in (".csv", ".tsv")
 
 
@@ -44,18 +45,18 @@ class Domain(ABC):
         """The volume on which the model is tried. Making its grid has refused an impossible spacing."""
         self.volumes = [volume]
         """All that the workers read, with a mask."""
-        files = [
-            file for file in (*others, *volume.files, *model.files) if isinstance(file, str | os.PathLike)
-        ]
-        self.inputs = options.inputs | {os.path.realpath(os.path.expanduser(file)) for file in files}
-        """The real paths of the files that are read, which no result may replace."""
+        files = (*others, volume.url, *volume.files, *model.files)
+        self.inputs = options.inputs | {
+            real_name(file) for file in files if isinstance(file, str | os.PathLike | Url)
+        }
+        """The real paths and URLs of what is read, which no result may replace."""
 
     @abstractmethod
     def key(self) -> str:
         """The domain's part of a run's fingerprint. Stored runs depend on its exact text."""
 
     @abstractmethod
-    def trial_spec(self, out: Path) -> ResultSpec:
+    def trial_spec(self, out: Place) -> ResultSpec:
         """Some result of this kind, for checking a destination before the model's output is known."""
 
     @abstractmethod
@@ -83,5 +84,5 @@ class Domain(ABC):
         """The boxes of the result that hold the first class's probability 1, and not zeros."""
         return iter(())
 
-    def export(self, path: Path, result: Writer) -> None:  # noqa: B027
+    def export(self, path: Place, result: Writer) -> None:  # noqa: B027
         """Make the user's file from a finished array, if it is not that array."""

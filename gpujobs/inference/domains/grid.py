@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box, extent, whole, within
 from gpujobs.loaders.volumes.geometry import ModelGrid
+from gpujobs.loaders.volumes.urls import Place
 from gpujobs.log.stored import key_of
 from gpujobs.text import dimensions
 
@@ -42,7 +44,8 @@ class GridDomain(Domain):
             raise InputError(f"{model.name} states the sizes that it takes; leave out --align (align=)")
         self._mask = None if options.mask is None else Mask(options.mask, volume)
         self._region = _region(options.roi, volume)
-        super().__init__(volume, options, model, *(self._mask.volume.files if self._mask else ()))
+        masks = (*self._mask.volume.files, self._mask.volume.url) if self._mask else ()
+        super().__init__(volume, options, model, *masks)
         self.volumes += [self._mask.volume] if self._mask else []
         filled = getattr(model.description, "background_outside", False) and not self._mask
         self._has_background = filled and self.postprocess.activation == "softmax"
@@ -52,7 +55,7 @@ class GridDomain(Domain):
         parts = self.volume.fingerprint(), mask, self._region, self._tiling, False, self.postprocess
         return key_of(parts) + self.geometry.key()
 
-    def trial_spec(self, out: Path) -> ResultSpec:
+    def trial_spec(self, out: Place) -> ResultSpec:
         if is_table(out):
             raise InputError(
                 f"{out.name} would be a table, which needs --positions; for a map write .npy, say"
@@ -72,6 +75,9 @@ class GridDomain(Domain):
             profile = self._for_tiles(pool, self._with_resampling(profile, grid), shape)
         profile = self._with_resampling(profile, grid)
         layout = choose_layout.for_grid(profile, shape, self.options.batch_size, pool.threads)
+        if self._region != whole(self.volume.shape):
+            needed = grid.owners(grid.turn.turned_box(self._region))
+            layout = choose_layout.for_region(layout, profile, extent(needed))
         if bounds != whole(self.volume.shape):
             layout = replace(layout, bounds=tuple((part.start, part.stop) for part in bounds))
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
@@ -103,15 +109,17 @@ class GridDomain(Domain):
 
     def _first_profile(self, pool: ModelPool, shape: tuple[int, ...]) -> ModelProfile:
         """A model that refuses the trial's strips may still take just this volume's size, in one pass."""
+        region = self.geometry.grid(self.volume).turn.turned_box(self._region)
+        inspect = partial(pool.inspect, self.turned, region=region)
         if self._rules:
-            return pool.inspect(self.turned, inspect_grid.try_ruled_size, self._tiling)
+            return inspect(inspect_grid.try_ruled_size, self._tiling)
         try:
-            return pool.inspect(self.turned, inspect_grid.try_model, self._tiling)
+            return inspect(inspect_grid.try_model, self._tiling)
         except UnsuitedModelError:
             if self._tiling == Tiles() and math.prod(shape) <= _MOST_TRIED_WHOLE:
                 with suppress(InputError, JobError):
                     one_pass = Windows(shape, blend="constant")
-                    if not any((profile := pool.inspect(self.turned, inspect_grid.try_model, one_pass)).crop):
+                    if not any((profile := inspect(inspect_grid.try_model, one_pass)).crop):
                         return profile
             raise
 

@@ -19,6 +19,7 @@ from gpujobs.kernels.sources.resolve import ResolvedModel
 from gpujobs.loaders.positions import read_positions, write_predictions
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer
 from gpujobs.loaders.volumes.boxes import whole
+from gpujobs.loaders.volumes.urls import Place
 from gpujobs.log.stored import key_of
 
 
@@ -37,7 +38,7 @@ class PointDomain(Domain):
             (volume.fingerprint(), None, whole(volume.shape), self._tiling, voxels, self.postprocess)
         )
 
-    def trial_spec(self, out: Path) -> ResultSpec:
+    def trial_spec(self, out: Place) -> ResultSpec:
         return ResultSpec((1,), "f4", table=True)
 
     def choose_layout(self, pool: ModelPool) -> tuple[PointLayout, choose_layout.ModelProfile]:
@@ -60,6 +61,6 @@ class PointDomain(Domain):
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None:
         write_positions_preview(path, volume, self._positions.voxels)
 
-    def export(self, path: Path, result: Writer) -> None:
+    def export(self, path: Any, result: Writer) -> None:
         if is_table(path):
             write_predictions(path, self._positions, result.open_finished())

@@ -18,11 +18,13 @@ from gpujobs.inference.objects.options import ObjectOptions
 from gpujobs.inference.objects.run import ObjectRun, check_destinations
 from gpujobs.inference.objects.search_setup import Intensity, check_searchable, finder_for, open_intensity
 from gpujobs.inference.objects.table import Frame
-from gpujobs.inference.options import as_path
+from gpujobs.inference.options import as_path, as_place, check_storage_options
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.stages.base import Reporter
+from gpujobs.inference.uploads import Uploads
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.label_group import folder_beside
+from gpujobs.loaders.volumes.urls import parsed, real_name
 from gpujobs.log.files import temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -56,11 +58,12 @@ def label_objects(
     dataset: str | None = None,
     intensity_dataset: str | None = None,
     fresh: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> tuple[Any, np.ndarray]:
     """Number a volume's connected objects as `scipy.ndimage.label` would, and measure them.
 
     Args:
-        volume: an array or a file, as for `infer`, which also explains `axes` and `dataset`.
+        volume: an array or a file, as for `infer`, which also explains `axes`, `dataset` and URLs.
         device_list: one worker for each entry. They all compute on the CPU. By default, one for each core.
         threshold: the foreground is `volume > threshold`. Without it, each value but 0 is a class.
         connectivity: from 1, for faces only, to the number of axes, for corners too.
@@ -76,16 +79,19 @@ def label_objects(
     Returns:
         The labels, and a structured array with a row for each object.
     """
-    labels = as_path("out", out) or IN_RUN_DIR
+    check_storage_options(storage_options, volume, intensity, out, table)
+    labels, table_place = as_place("out", out, storage_options), as_place("table", table, storage_options)
     options = ObjectOptions(
-        threshold, connectivity, min_size, None, channel, block, labels, as_path("table", table)
+        threshold, connectivity, min_size, None, channel, block, labels or IN_RUN_DIR, table_place
     )
-    opened = open_volume(volume, axes=axes, dataset=dataset)
-    intensity = None if intensity is None else open_intensity(intensity, opened, intensity_dataset)
+    opened = open_volume(parsed(volume, storage_options), axes=axes, dataset=dataset)
+    if intensity is not None:
+        intensity = open_intensity(parsed(intensity, storage_options), opened, intensity_dataset)
     with search_volume(
         opened, options, intensity, device_list, cluster, as_path("run_dir", run_dir), progress, fresh
-    ) as run:
-        return np.array(run.labels()) if out is None else run.labels(), np.array(run.table())
+    ) as (run, uploads):
+        found = np.array(run.labels()) if out is None else uploads.outlasting(run.labels())
+        return found, np.array(run.table())
 
 
 def find_peaks(
@@ -103,17 +109,20 @@ def find_peaks(
     axes: str | None = None,
     dataset: str | None = None,
     fresh: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> np.ndarray:
     """The voxels above `threshold` with no higher one within `min_distance` along each axis, as a table.
 
     A flat top is one peak, at its middle. The other options are those of `label_objects`.
     """
     distance = np.atleast_1d(min_distance).tolist() or [0]
-    options = ObjectOptions(threshold, 1, 0, distance, channel, block, None, as_path("table", table))
-    opened = open_volume(volume, axes=axes, dataset=dataset)
+    check_storage_options(storage_options, volume, table)
+    table_place = as_place("table", table, storage_options)
+    options = ObjectOptions(threshold, 1, 0, distance, channel, block, None, table_place)
+    opened = open_volume(parsed(volume, storage_options), axes=axes, dataset=dataset)
     with search_volume(
         opened, options, None, device_list, cluster, as_path("run_dir", run_dir), progress, fresh
-    ) as run:
+    ) as (run, _):
         return np.array(run.table())
 
 
@@ -127,7 +136,7 @@ def search_volume(
     run_path: Path | None,
     show: bool | None,
     fresh: bool,
-) -> Iterator[ObjectRun]:
+) -> Iterator[tuple[ObjectRun, Uploads]]:
     """Yield the finished run. What lies in a temporary run directory must be read before leaving."""
     if options.min_distance and (options.threshold is None or intensity is not None):
         raise InputError("peaks need a threshold, and have no intensities but their own")
@@ -136,12 +145,12 @@ def search_volume(
     second = None if intensity is None else Intensity(intensity, volume)
     volumes, frame = [volume, *([second.volume] if second else [])], Frame(volume, (0,) * len(volume.shape))
     with exit_on_sigterm(), ExitStack() as stack:
+        inputs = {real_name(name) for each in volumes for name in (*each.files, each.url) if name}
+        options = options.on_disk(uploads := stack.enter_context(Uploads(run_path, cluster, inputs)))
         named = options.labels if options.labels != IN_RUN_DIR else None
         run_dir = stack.enter_context(open_run_dir(run_path, named, cluster))
         options = replace(options, labels=options.labels and run_dir.path / options.labels)
-        check_destinations(
-            options, frame, volume.shape, {os.path.realpath(f) for each in volumes for f in each.files}
-        )
+        check_destinations(options, frame, volume.shape, inputs)
         stack.enter_context(OutputLocks()).take(options.labels, options.table)
         paths = [*(each.path for each in volumes), run_dir.path, named and folder_beside(named)]
         engine = stack.enter_context(_open_engine(device_list, cluster, [*filter(None, paths)]))
@@ -157,7 +166,8 @@ def search_volume(
 
         with tracked(run, run_dir, engine, volume, show) as tracker:
             run.run(engine, sources, Reporter(tracker, None))
-        yield run
+        uploads.send([*run.beside(), options.labels, options.table])
+        yield run, uploads
 
 
 @contextmanager

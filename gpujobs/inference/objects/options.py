@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 from gpujobs.errors import InputError, whole_number
+from gpujobs.inference.uploads import Uploads
 from gpujobs.log.stored import key_of
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
@@ -22,8 +22,9 @@ class ObjectOptions:
     """Set for peaks."""
     channel: int | None = None
     block: Any = None
-    labels: Path | None = None
-    table: Path | None = None
+    labels: Any = None
+    table: Any = None
+    """These two are paths, or URLs until `on_disk`."""
 
     def __post_init__(self) -> None:
         if self.threshold is not None and (
@@ -47,6 +48,9 @@ class ObjectOptions:
         if not (instances or self.table or self.labels or self == ObjectOptions()):
             raise InputError("the options for objects need --table (table=)")
         return self if instances or self.table or self.labels else None
+
+    def on_disk(self, uploads: Uploads) -> "ObjectOptions":
+        return replace(self, labels=uploads.on_disk(self.labels), table=uploads.on_disk(self.table))
 
     def key(self) -> str:
         """Its part of a run's fingerprint."""

@@ -34,7 +34,7 @@ from gpujobs.inference.stages.result_files import build_pyramid
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, plan_result
 from gpujobs.loaders.volumes.destination import refuse_overwriting
 from gpujobs.loaders.volumes.volume import check_stores, store_stamps
-from gpujobs.log.files import PARTIAL_SUFFIX, atomic, read_json, removed_afterwards, write_json
+from gpujobs.log.files import PARTIAL_SUFFIX, atomic, read_json, remove, removed_afterwards, write_json
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, folder_stamp, read_record, result_stamp
 from gpujobs.scheduler.jobs.engine import Done, Engine
@@ -150,6 +150,11 @@ class ObjectRun:
         assert self._options.labels
         return self._writer(len(self.table())).open_finished()
 
+    def beside(self) -> list[Path]:
+        """The data file of labels with a detached header."""
+        labels = self._options.labels
+        return _labels_writer(labels, self._frame, self._shape, 0, "check").beside if labels else []
+
     def _search(self, sources: Sources) -> None:
         options, record = self._options, self._record
         if record is not self._earlier:
@@ -203,7 +208,7 @@ class ObjectRun:
             np.save(file, table)
         if export:
             export({None: table})
-        if not run_dir.temporary:
+        if run_dir.stays:
             draw_preview(run_dir.path, search, merged, frame, table if options.min_distance else None)
 
     def _paint(self, merged: Merged, writer: Writer) -> None:
@@ -256,10 +261,9 @@ class ObjectRun:
     def _stamps(self) -> list[Any]:
         stamps: list[Any] = [result_stamp(self._run_dir.path / TABLE)]
         if (labels := self._options.labels) and not self._run_dir.temporary:
-            beside = _labels_writer(labels, self._frame, self._shape, 0, "check").beside
             stamps += [
                 str(labels),
-                *map(result_stamp, [labels, *beside]),
+                *map(result_stamp, [labels, *self.beside()]),
                 labels.is_dir() and folder_stamp(labels)[0],
             ]
         return stamps
@@ -281,7 +285,7 @@ def _read_record(folder: Path) -> _Record:
 def _remove_hidden(record: _Record) -> None:
     for path in map(Path, record.hidden):
         if path.name.endswith(PARTIAL_SUFFIX) and record.token in path.name:
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            remove(path)
 
 
 def _remove_attempt(folder: Path, record: _Record) -> None:

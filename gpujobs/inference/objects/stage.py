@@ -1,7 +1,6 @@
 """Objects as part of `infer`: in the model's finished result, or numbered by the model itself."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from gpujobs.loaders.volumes.boxes import blocks
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.source import Header
+from gpujobs.loaders.volumes.urls import real_name
 from gpujobs.loaders.volumes.views import region_of
 from gpujobs.log.files import temporary_folder
 from gpujobs.log.stored import key_of
@@ -48,9 +48,7 @@ class FindObjects(Stage):
         self._options = options = _with_defaults(run)
         check_searchable("the model's result", len(spec.shape), spec.channels or 1, spec.times, options)
         self._frame = frame = Frame(domain.volume, spec.origin)
-        check_destinations(
-            options, frame, spec.shape, domain.inputs | {*map(os.path.realpath, run.results.paths)}
-        )
+        check_destinations(options, frame, spec.shape, domain.inputs | {*map(real_name, run.results.paths)})
         self.search = ObjectRun(run.run_dir, options, frame, spec.shape, run.manifest.token, False)
         return self.search.left
 
@@ -73,6 +71,7 @@ class FindObjects(Stage):
             return finder_for(result, options), _measured(region_of(run.staged[0], region))
 
         self.search.run(run.pool.engine, sources, run.reporter)
+        run.results.beside_labels = self.search.beside()
         if run.reporter.tracker.show:
             note(f"{run.domain.volume.name} has {self.search.summary()}")
 
@@ -106,6 +105,11 @@ class InstanceResults:
     search: ObjectRun
     paths: list[Path]
     in_memory: bool
+    beside: tuple[()] = ()
+
+    @property
+    def beside_labels(self) -> list[Path]:
+        return self.search.beside()
 
     def value(self) -> Any:
         return np.load(self.paths[0]) if self.in_memory else self.search.labels()

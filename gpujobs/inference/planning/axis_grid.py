@@ -149,6 +149,24 @@ class TileAxis:
         width = round_up(stop - start + 2 * self.crop, step) - 2 * self.crop
         return Cut(start, start + width, low, high)
 
+    @property
+    def least(self) -> int:
+        """A clipped tile computes so many, since a model of any size may still have a least one."""
+        return min(self.size, round_up(max(16, 2 * self.align), self.align))
+
+    def clipped(self, cut: Cut, low: int, high: int, halos: int) -> Cut:
+        """What the region `low:high` takes of a tile, with up to so many halos. It is never the larger."""
+        low = low // self.align * self.align
+        kept = max(cut.low, low), min(cut.high, high)
+        # If it is too short, it grows into the rest of the region first, which is read anyway.
+        start = max(0, min(kept[0], max(low, round_up(high, self.align) - self.least)))
+        start = min(start, max(0, round_up(self.length, self.align) - self.least))
+        stop = max(kept[1], start + self.least)
+        spare = max(0, self.size - (stop - start)) // 2 // self.align * self.align
+        more = min(spare, (halos - 1) * (self.halo + round_up(self.crop, self.align)))
+        wider = self.around(max(0, start - more), min(self.length, stop + more))
+        return Cut(wider.start, wider.stop, *kept)
+
 
 @dataclass(frozen=True)
 class PaddedTileAxis:
@@ -220,11 +238,11 @@ class AxisBlocks:
 
     @cached_property
     def cuts(self) -> range:
-        return self.cuts_touching(self._lowest, self.high)
+        return self.cuts_touching(self.lowest, self.high)
 
     @cached_property
     def indices(self) -> range:
-        return self.touching(self._lowest, self.high)
+        return self.touching(self.lowest, self.high)
 
     @property
     def depth(self) -> int:
@@ -232,7 +250,7 @@ class AxisBlocks:
         return ceil_div(self.axis.width + self.margin, self.axis.least_step)
 
     @property
-    def _lowest(self) -> int:
+    def lowest(self) -> int:
         return max(0, self.low - self.margin)
 
     def cuts_touching(self, low: int, high: int) -> range:
@@ -266,7 +284,7 @@ class AxisBlocks:
         inner = min(self._clip(self.axis.cut(first - 1).high), stop) if block else start
         cuts = range(max(first, self.cuts.start), min(after, self.cuts.stop))
         begin, reach = (
-            min(max(n, self._lowest), self.high) for n in (self.edge(block), self.axis.cut(after - 1).high)
+            min(max(n, self.lowest), self.high) for n in (self.edge(block), self.axis.cut(after - 1).high)
         )
         return Span(
             cuts, begin, max(0, start - self.margin) if start < stop else start, start, inner, stop, reach

@@ -21,6 +21,8 @@ TILES_WANTED, TILE_OVERHEAD, LEAST_TILE = 16, 1.55, 1 << 18
 """Tiles that fit in memory are split further for more devices, while halos add no more work than this."""
 WASTEFUL = 8
 """From this overhead on, tiles are more work than windows that overlap by half in 3-D."""
+SMALL_REGION = 8
+"""Tiles are cut down to a region that needs at most one in so many of their voxels."""
 LAYERS = 12
 """The fewest layers of blocks where windows overlap. A run that stops loses the sums of the last one."""
 _WINDOWS_IN_A_BLOCK = 2
@@ -132,6 +134,14 @@ def for_grid(profile: ModelProfile, shape: tuple[int, ...], batch: int | None, t
     batch = batch or _batch_size(profile, targets.batch_voxels, voxels, voxels * working, items)
     unit_bytes = math.prod(layout.block_shape(shape)) * stored + min(batch, items) * voxels * working
     return replace(layout, batch=batch, unit_bytes=unit_bytes)
+
+
+def for_region(layout: GridLayout, profile: ModelProfile, region: tuple[int, ...]) -> GridLayout:
+    """A large region, and one in tiles of a given size, keeps the tiles of a whole run, and so its bits."""
+    if layout.method != "tiles" or any(layout.fixed) or profile.tiling.size:
+        return layout
+    kept = math.prod(map(min, region, layout.size))
+    return replace(layout, clipped=SMALL_REGION * kept <= math.prod(layout.size))
 
 
 def _common(profile: ModelProfile) -> dict[str, Any]:

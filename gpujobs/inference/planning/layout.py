@@ -91,6 +91,8 @@ class GridLayout(Layout):
     """If the model gets only a part of the volume, its start and stop along the volume's own axes."""
     lead: tuple[int, ...] = ()
     """If the volume is padded by the tiles' halo, how far the first tile begins before it."""
+    clipped: bool = False
+    """Tiles are cut down to a small region."""
 
     @property
     def margins(self) -> tuple[int, ...]:
@@ -154,7 +156,8 @@ class GridLayout(Layout):
         if self.single:
             return f"one tile of {self._shown(self.size)}{'' if self.sliced is None else ' for each slice'}"
         halo = tuple(halo + crop for halo, crop in zip(self.halo, self.crop, strict=True))
-        return f"tiles of {self._shown(self.size)}, halo {self._brief(halo)}, align {self._brief(self.align)}"
+        tiles = "tiles cut to the region" if self.clipped else f"tiles of {self._shown(self.size)}"
+        return f"{tiles}, halo {self._brief(halo)}, align {self._brief(self.align)}"
 
     def _brief(self, numbers: tuple[int, ...]) -> str:
         parts = self._shown(numbers).split("×")

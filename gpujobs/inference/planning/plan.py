@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpujobs.grouping import ceil_div
-from gpujobs.inference.planning.axis_grid import AxisBlocks, Cut, Span, round_up
+from gpujobs.inference.planning.axis_grid import AxisBlocks, Cut, Span, TileAxis, round_up
 from gpujobs.inference.planning.layout import GridLayout, PointLayout
 from gpujobs.loaders.volumes.boxes import Box, extent, overlap
 
@@ -111,6 +111,8 @@ class GridPlan:
         """The most that one unit's sums take."""
         self.seam_bytes = layout.seam_bytes(shape, extent(region))
         self._run = _GPU_RUN if layout.on_gpu else 1
+        self._halos = layout.clipped * (1 + layout.checked)
+        """Around a clipped tile. With a second one, a piece that has only one can be checked against it."""
         self._layers_overlap = bool(whole[order[0]].axis.seam or whole[order[0]].margin)
 
     def unit(self, index: int) -> Block:
@@ -121,8 +123,14 @@ class GridPlan:
         shards = _finished(index, spans)
         for blocks in itertools.product(*(each.takers(span.begin, span.reach) for each, span in pairs)):
             shards += _sums(first + panel.number(blocks), _seams(panel.spans(blocks)), index, reach)
-        cuts = tuple(tuple(map(each.axis.cut, span.cuts)) for each, span in pairs)
+        cuts = tuple(tuple(self._cut(each, n) for n in span.cuts) for each, span in pairs)
         return Block(index, (time,), cuts, reach, tuple(shards))
+
+    def _cut(self, blocks: AxisBlocks, index: int) -> Cut:
+        cut = blocks.axis.cut(index)
+        if self._halos and isinstance(blocks.axis, TileAxis):
+            return blocks.axis.clipped(cut, blocks.lowest, blocks.high, self._halos)
+        return cut
 
     def join(self, index: int) -> Join:
         time, first, panel = self._find(index)

@@ -13,8 +13,9 @@ from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.model_pool import ModelPool
 from gpujobs.inference.results import Results
 from gpujobs.inference.worker.jobs import JobContext
-from gpujobs.inference.worker.shards import ShardFolder
+from gpujobs.inference.worker.shards import ShardFolder, Shards, StoreShards
 from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.store_results import Claim
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import read_record
 from gpujobs.log.tracker import Tracker
@@ -87,7 +88,8 @@ class Reporter:
 class VolumeRun:
     pool: ModelPool
     domain: Domain
-    out: Path | None
+    out: Path | Claim | None
+    """A claim stands for a result that is written in object storage."""
     run_dir: RunDir
     manifest: Manifest
     kinds: Sequence[type[Stage]]
@@ -102,7 +104,11 @@ class VolumeRun:
         self.grid, self.plan = self.domain.grid(layout), self.domain.plan(layout)
         self.stages = [kind.read(self.manifest.records) for kind in self.kinds]
         self.scratch = self.run_dir.path / f"scratch-{token}"
-        self.shards = ShardFolder(self.scratch / "shards", len(layout.heads))
+        self.in_store = self.out.folder / token if isinstance(self.out, Claim) else None
+        """This attempt's hidden folder there."""
+        self.shards: Shards = ShardFolder(len(layout.heads), self.scratch / "shards")
+        if self.in_store and not self.pool.engine.local:
+            self.shards = StoreShards(len(layout.heads), self.in_store / "shards")
 
     def stage(self, kind: type[AnyStage]) -> AnyStage:
         return next(stage for stage in self.stages if isinstance(stage, kind))

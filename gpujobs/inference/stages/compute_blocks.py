@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 
+from gpujobs.errors import InputError
 from gpujobs.inference.dispatch import BlockDispatcher
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.statistics import GatherStatistics, ToMeasure
-from gpujobs.log.files import read_json, sync, write_json
+from gpujobs.log.files import read_json, write_json
 from gpujobs.log.stored import folder_stamp
 
 PROGRESS = "progress.json"
@@ -68,9 +68,11 @@ class ComputeBlocks(Stage):
             except BaseException:
                 self._dispatcher.halt()
                 background.shutdown()
-                with suppress(OSError):  # the disk may be why we stop
+                with suppress(OSError, InputError):  # the disk or the store may be why we stop
                     self._stop_in_order(run)
                 raise
+        if run.in_store:
+            self._sync(run, *self._note_progress(run))
 
     def _record(self, run: VolumeRun, joins: Iterator[None], background: ThreadPoolExecutor) -> None:
         syncing: Future[None] | None = None
@@ -92,6 +94,7 @@ class ComputeBlocks(Stage):
     def _sync(self, run: VolumeRun, joined: int, beyond: list[int], *, at_rest: bool = False) -> None:
         for writer in run.results.writers:
             writer.sync()
+        run.shards.settle(joined, at_rest=at_rest)
         self.synced, self.synced_beyond, self.at_rest = joined, beyond, at_rest
         # What other hosts wrote last may not show here yet.
         self.left = _folder_stamps(run) if at_rest and run.pool.engine.local else None
@@ -100,8 +103,6 @@ class ComputeBlocks(Stage):
     def _stop_in_order(self, run: VolumeRun) -> None:
         """Leave the run so that another host can continue it, as after Slurm's SIGTERM."""
         if not run.run_dir.temporary:
-            for name in chain(*run.shards.names_by_target().values()):
-                sync(run.shards.path / name)
             self._sync(run, *self._note_progress(run), at_rest=True)
 
 

@@ -1,7 +1,7 @@
 """The stages that handle the results' files: made empty under hidden names, and at last given the user's."""
 
 import itertools
-import shutil
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,10 +11,11 @@ import numpy as np
 
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.stages.base import Stage, VolumeRun
+from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL
 from gpujobs.loaders.volumes import Writer
 from gpujobs.loaders.volumes.boxes import extent
 from gpujobs.loaders.volumes.resampling import pieces
-from gpujobs.log.files import PARTIAL_SUFFIX
+from gpujobs.log.files import PARTIAL_SUFFIX, remove
 from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.text import note
 
@@ -32,7 +33,7 @@ class CreateResults(Stage):
             if not run.domain.options.fresh and run.superseded.fingerprint != run.manifest.fingerprint:
                 note(f"{run.domain.volume.name}: the input, model or options changed; starting afresh")
             remove_attempt(run.run_dir, run.superseded)
-        self.pending = [str(path) for path in run.results.hidden]
+        self.pending = [str(path) for path in run.results.hidden] or [str(run.in_store)]
         run.save()
         for writer in run.results.writers:
             writer.create()
@@ -44,12 +45,37 @@ class FillBackground(Stage):
     def run(self, run: VolumeRun) -> None:
         for box in run.domain.background(run.grid):
             for writer, spec in zip(run.results.writers, run.results.specs, strict=True):
-                for time, piece in itertools.product(
+                for moment, piece in itertools.product(
                     range(spec.times or 1), pieces(box, 4 * (spec.channels or 1))
                 ):
                     values = np.zeros((spec.channels or 1, *extent(piece)), writer.dtype)
                     values[0] = 1
-                    writer.write(piece, values, time)
+                    writer.write(piece, values, moment)
+
+
+@dataclass
+class AssembleChunks(Stage):
+    """In object storage the workers have written pieces, since they can't take turns on a chunk."""
+
+    assembled: list[int] = field(default_factory=list)
+    """For each result, how many of its boxes are done."""
+
+    def run(self, run: VolumeRun) -> None:
+        if not run.in_store:
+            return
+        writers = run.results.writers
+        earlier = zip(writers, self.assembled or [0] * len(writers), strict=True)
+        self.assembled = [count * writer.make_room(begun=count > 0) for writer, count in earlier]
+        run.save()
+        due = time.monotonic() + SYNC_INTERVAL
+        for index, writer in enumerate(writers):
+            boxes = itertools.islice(writer.boxes_to_assemble(), self.assembled[index], None)
+            for done in run.pool.in_order(writer.assemble, ((box,) for box in boxes)):
+                run.reporter.credit(done, 0, {"write": done.end - done.start})
+                self.assembled[index] += 1
+                if time.monotonic() > due:
+                    run.save()
+                    due = time.monotonic() + SYNC_INTERVAL
 
 
 class BuildPyramid(Stage):
@@ -72,7 +98,7 @@ def build_pyramid(writer: Writer, on_workers: Callable[[Any, Iterable[tuple[Any,
 
 class DrawPreview(Stage):
     def run(self, run: VolumeRun) -> None:
-        if run.run_dir.temporary:
+        if not run.run_dir.stays:
             return
         path, results = run.run_dir.path / "preview.png", run.results
         try:
@@ -94,7 +120,7 @@ class SyncResults(Stage):
     def is_intact(self, run: VolumeRun) -> bool:
         # An attempt that was killed while it renamed its results may have renamed some.
         files = zip(run.results.writers, run.results.stamps(), self.replaced or (), strict=True)
-        return all(writer.exists() or now not in (None, before) for writer, now, before in files)
+        return all(writer.can_finish() or now not in (None, before) for writer, now, before in files)
 
     def run(self, run: VolumeRun) -> None:
         for writer in () if run.run_dir.temporary and run.results.in_memory else run.results.writers:
@@ -130,8 +156,6 @@ def remove_attempt(run_dir: RunDir, manifest: Manifest) -> None:
     """Remove an attempt's files. A finished result under the user's name is not one of them."""
     pending = map(Path, CreateResults.read(manifest.records).pending)
     hidden = [path for path in pending if path.name.endswith(PARTIAL_SUFFIX) and manifest.token in path.name]
-    for path in [*hidden, *run_dir.path.glob(f"*-{manifest.token}*")]:
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+    for path in hidden:
+        remove(path)
+    run_dir.remove_attempt(manifest.token)

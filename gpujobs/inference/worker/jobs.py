@@ -11,7 +11,7 @@ import numpy as np
 
 from gpujobs.inference.planning.next_work import Assignment
 from gpujobs.inference.planning.plan import Join, Shard, Unit
-from gpujobs.inference.worker.shards import Outbox, Parcel, ShardFolder
+from gpujobs.inference.worker.shards import Outbox, Parcel, Shards
 from gpujobs.kernels.batch_runner import BatchRunner
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.kernels.postprocess import Postprocess
@@ -45,7 +45,7 @@ class JobContext(ABC):
     grid: ModelGrid
     layout: Any
     postprocess: Postprocess
-    shards: ShardFolder
+    shards: Shards
     writers: tuple[Writer, ...]
     digest: str
     """The hash that the networks must have which the model's factories build."""

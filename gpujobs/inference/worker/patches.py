@@ -13,6 +13,7 @@ from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite, 
 from gpujobs.kernels.device_arrays import HostArrays
 from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
+from gpujobs.loaders.volumes.read_ahead import read_each
 
 _DENSE = 2
 """Patches are cut from one box while it has at most this many times their voxels, and else read singly."""
@@ -40,9 +41,10 @@ class PatchWork:
 
     def _read_singly(self) -> np.ndarray:
         patches = np.zeros((len(self._unit.corners), self._volume.volume.channels, *self._size), np.float32)
-        for patch, corner in zip(patches, self._unit.corners, strict=True):
-            box = _box(corner, self._size)
-            self._volume.prepare(np, self._volume.read(box), box, patch)
+        boxes = [_box(corner, self._size) for corner in self._unit.corners]
+        stored = read_each(self._volume.volume, self._volume.read, boxes)
+        for patch, box, values in zip(patches, boxes, stored, strict=True):
+            self._volume.prepare(np, values, box, patch)
         return patches
 
     def compute(self, runner: BatchRunner, shards: Sequence[Shard]) -> Computed:

@@ -128,8 +128,8 @@ class Pipeline:
         return self._runner.retrying(again) if error and is_out_of_memory(error) else reading.result()
 
     def _receive(self, job: BlockJob) -> Shards:
-        folder = job.context.shards
-        return [(each.shard, [*map(self._arrays.upload, folder.open(each))]) for each in job.parcels]
+        opened = zip(job.parcels, job.context.shards.open(job.parcels), strict=True)
+        return [(each.shard, [*map(self._arrays.upload, arrays)]) for each, arrays in opened]
 
     def _compute(self, job: BlockJob, work: Work, shards: tuple[Shard, ...]) -> Shards:
         """The shards that stay here. The others are on their way when this returns."""
@@ -176,10 +176,8 @@ class Pipeline:
             if not is_out_of_memory(error):
                 raise
             self._unchecked.append(check)
-        for shard, arrays in shards:
-            report.sent.append(
-                job.context.shards.send(shard, [*map(self._arrays.download, arrays)], job.outbox)
-            )
+        on_host = [(shard, [*map(self._arrays.download, arrays)]) for shard, arrays in shards]
+        report.sent += job.context.shards.send(on_host, job.outbox)
 
     def _write(self, report: JobReport, job: BlockJob, finished: dict[int, Any], _uploaded: Shards) -> None:
         for target, (join, parts) in finished.items():

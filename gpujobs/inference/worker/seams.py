@@ -25,9 +25,12 @@ class SeamError(InputError):
 
 
 def pieces_to_check(layout: GridLayout, shape: tuple[int, ...], tile: Sequence[Cut]) -> list[tuple[Cut, ...]]:
-    """The central tile is always checked, and others are picked evenly."""
+    """The central tile is always checked, and others are picked evenly. Clipped ones are few, and all are."""
     axes = cast(list[TileAxis], layout.axes(shape))
     inplane = [index for index in range(len(axes)) if index != layout.sliced]
+    if layout.checked and layout.clipped:
+        pairs = zip(axes, tile, strict=True)
+        return [tuple(axis.around(cut.low, min(cut.high, cut.low + axis.least)) for axis, cut in pairs)]
     if not layout.checked or not (split := [index for index in inplane if axes[index].count > 1]):
         return []
     counts, total = [axis.count for axis in axes], math.prod(shape)

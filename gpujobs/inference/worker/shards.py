@@ -1,8 +1,11 @@
-"""Shards on their way to another worker: in shared memory on one host, and else as .npy files."""
+"""Shards on their way to another worker: in shared memory on one host, and else as .npy files or objects."""
 
+import io
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +13,8 @@ import numpy as np
 
 from gpujobs.inference.planning.axis_grid import round_up
 from gpujobs.inference.planning.plan import FINISHED, Shard
-from gpujobs.log.files import atomic
+from gpujobs.loaders.volumes.urls import Url, fetching, storing
+from gpujobs.log.files import atomic, sync
 from gpujobs.scheduler.shared_memory import Address, Segment, attach
 
 _NOTHING = np.empty(0, np.uint8)
@@ -51,8 +55,9 @@ class Outbox:
 
 
 @dataclass(frozen=True)
-class ShardFolder:
-    path: Path
+class Shards(ABC):
+    """The place for those that can't go through shared memory."""
+
     heads: int
 
     def names(self, shards: Iterable[Shard]) -> list[str]:
@@ -64,36 +69,116 @@ class ShardFolder:
                 names.append(f"{shard.target}-seam{shard.part}-from{shard.source}.npy")
         return names
 
-    def send(self, shard: Shard, arrays: list[np.ndarray], outbox: Outbox | None) -> Parcel:
+    def send(self, shards: list[tuple[Shard, list[np.ndarray]]], outbox: Outbox | None) -> list[Parcel]:
         if outbox:
-            return Parcel(shard, tuple(map(outbox.put, arrays)))
-        for place, name in enumerate(self.names([shard])):
-            values = np.ascontiguousarray(arrays[place] if arrays else _NOTHING)
-            # Not np.save, whose error doesn't say when the disk is full.
-            with atomic(self.path / name) as partial, open(partial, "wb") as file:
-                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
-                file.write(values.reshape(-1).view(np.uint8).data)
-        return Parcel(shard)
+            return [Parcel(shard, tuple(map(outbox.put, arrays))) for shard, arrays in shards]
+        self._write(
+            {
+                name: np.ascontiguousarray(arrays[place] if arrays else _NOTHING)
+                for shard, arrays in shards
+                for place, name in enumerate(self.names([shard]))
+            }
+        )
+        return [Parcel(shard) for shard, _ in shards]
 
-    def open(self, parcel: Parcel) -> list[np.ndarray]:
-        """Its arrays, mapped. None at all for a shard that was ruled out."""
-        if parcel.shared is not None:
-            return [each.open() for each in parcel.shared]
-        arrays = [np.load(self.path / name, mmap_mode="r") for name in self.names([parcel.shard])]
-        return [np.asarray(array) for array in arrays if array.shape != _NOTHING.shape]
-
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            (self.path / name).unlink(missing_ok=True)
+    def open(self, parcels: list[Parcel]) -> list[list[np.ndarray]]:
+        """Each one's arrays. None at all for a shard that was ruled out."""
+        names = self.names(parcel.shard for parcel in parcels if parcel.shared is None)
+        stored = dict(zip(names, self._read(names), strict=True))
+        return [
+            [stored[name] for name in self.names([parcel.shard]) if stored[name].shape != _NOTHING.shape]
+            if parcel.shared is None
+            else [each.open() for each in parcel.shared]
+            for parcel in parcels
+        ]
 
     def names_by_target(self) -> dict[int, set[str]]:
         """The names of the whole files that are there."""
         found: dict[int, set[str]] = {}
-        for name in os.listdir(self.path) if self.path.exists() else ():
+        for name in self._present():
             if (target := name.partition("-")[0]).isdecimal():
                 found.setdefault(int(target), set()).add(name)
         return found
 
+    @abstractmethod
+    def _write(self, arrays: dict[str, np.ndarray]) -> None: ...
+
+    @abstractmethod
+    def _read(self, names: list[str]) -> list[np.ndarray]: ...
+
+    @abstractmethod
+    def _present(self) -> Iterable[str]: ...
+
+    @abstractmethod
+    def keep_only(self, names: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def spent(self, names: Iterable[str]) -> None:
+        """These are no longer needed. It is quick."""
+
+    @abstractmethod
+    def settle(self, joined: int, *, at_rest: bool) -> None:
+        """The joins before this one are written. A run `at_rest` needs the others' shards to last."""
+
+
+@dataclass(frozen=True)
+class ShardFolder(Shards):
+    path: Path
+
+    def _write(self, arrays: dict[str, np.ndarray]) -> None:
+        for name, values in arrays.items():
+            # Not np.save, whose error doesn't say when the disk is full.
+            with atomic(self.path / name) as partial, open(partial, "wb") as file:
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
+                file.write(values.reshape(-1).view(np.uint8).data)
+
+    def _read(self, names: list[str]) -> list[np.ndarray]:
+        return [np.asarray(np.load(self.path / name, mmap_mode="r")) for name in names]
+
+    def _present(self) -> Iterable[str]:
+        return os.listdir(self.path) if self.path.exists() else ()
+
     def keep_only(self, names: Iterable[str]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        self.remove(set(os.listdir(self.path)).difference(names))
+        self.spent(set(self._present()).difference(names))
+
+    def spent(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+
+    def settle(self, joined: int, *, at_rest: bool) -> None:
+        for name in chain(*self.names_by_target().values()) if at_rest else ():
+            sync(self.path / name)
+
+
+@dataclass(frozen=True)
+class StoreShards(Shards):
+    url: Url
+
+    def _write(self, arrays: dict[str, np.ndarray]) -> None:
+        objects = {}
+        for name, values in arrays.items():
+            np.save(buffer := io.BytesIO(), values)
+            objects[name] = buffer.getvalue()
+        with storing(self.url):
+            self.url.write_each(objects)
+
+    def _read(self, names: list[str]) -> list[np.ndarray]:
+        with fetching(self.url):
+            return [np.load(io.BytesIO(each)) for each in self.url.read_each(names)]
+
+    def _present(self) -> Iterable[str]:
+        with fetching(self.url):
+            return self.url.entries()
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        with storing(self.url):
+            self.url.clear(but=set(names))
+
+    def spent(self, names: Iterable[str]) -> None:
+        """They go in `settle`, since no block is handed out while the caller waits for a reply."""
+
+    def settle(self, joined: int, *, at_rest: bool) -> None:
+        with storing(self.url):
+            by_target = self.names_by_target().items()
+            self.url.remove_each(name for target, names in by_target if target < joined for name in names)

@@ -16,6 +16,8 @@ from gpujobs.loaders.positions.write_csv import write_predictions
 from gpujobs.loaders.volumes import Volume
 from gpujobs.loaders.volumes.source import reading
 from gpujobs.loaders.volumes.units import METRES
+from gpujobs.loaders.volumes.urls import Url, fetching, parsed
+from gpujobs.log.files import temporary_folder
 from gpujobs.text import note
 
 __all__ = ["Positions", "Table", "read_positions", "read_table", "write_predictions"]
@@ -27,6 +29,11 @@ def read_table(source: Any) -> Table:
     """A table's cells. Read it once when it covers many scans, and give it to `read_positions` for each."""
     if isinstance(source, Table):
         return source
+    if isinstance(url := parsed(source), Url):
+        with temporary_folder() as folder:
+            with fetching(url):
+                url.download(folder / url.name)
+            return read_table(folder / url.name)
     if not isinstance(source, str | os.PathLike):
         return _array_table("positions", source)
     path = Path(source).expanduser()

@@ -243,7 +243,9 @@ def _volume(place: Path | Url | None, stored: Source, header: Header, axes: str 
     if "T" not in letters:
         frame_time = header.timing if axes is None and letters == "XYZC" else None
         header = replace(header, timing=None)
-    return Volume(name, path, stored, letters, header, frame_time=frame_time)
+    return Volume(
+        name, path, stored, letters, header, frame_time=frame_time, url=getattr(stored, "url", None)
+    )
 
 
 def _open_slices(files: Sequence[Path], axes: str | None, dataset: str | None) -> Volume:

@@ -289,6 +289,10 @@ class Normalization:
             step.measured and step.measured.voxels == "body" for each in self.channels for step in each
         )
 
+    @property
+    def is_per_slice(self) -> bool:
+        return any(step.measured and step.measured.slices for each in self.channels for step in each)
+
     def __str__(self) -> str:
         text = "; ".join(", ".join(map(str, steps)) or "none" for steps in self.channels)
         return text if self.padding == "zeros" else f"{text}, pad {self.padding}"

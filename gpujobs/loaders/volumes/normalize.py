@@ -6,6 +6,7 @@ Inference and training both go through this module, so that they give a model th
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, w
 from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.intensity_text import checked_normalization
 from gpujobs.loaders.volumes.moments import Moments, box_groups
+from gpujobs.loaders.volumes.read_ahead import read_each
 from gpujobs.loaders.volumes.resampling import Resampler, pieces
 from gpujobs.loaders.volumes.step_scaling import StepScaling
 from gpujobs.loaders.volumes.step_statistics import fitted
@@ -26,7 +28,8 @@ Normalize = str | tuple[float, float] | Normalization | None
 
 def measure(volume: Volume, time: int, boxes: list[Box]) -> list[Moments]:
     """Each channel's moments over some boxes."""
-    parts = [[Moments.of(channel) for channel in volume.read(box, time)] for box in boxes]
+    stored = read_each(volume, partial(volume.read, time=time), boxes)
+    parts = [[Moments.of(channel) for channel in values] for values in stored]
     return [sum(channel, Moments()) for channel in zip(*parts, strict=True)]
 
 

@@ -12,6 +12,7 @@ from gpujobs.loaders.volumes.boxes import Box, extent, whole
 from gpujobs.loaders.volumes.intensity import ByPercentiles, Over, Step, ZScore
 from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.percentiles import Search, percentiles_of
+from gpujobs.loaders.volumes.read_ahead import read_each
 from gpujobs.loaders.volumes.resampling import pieces
 from gpujobs.loaders.volumes.step_scaling import StepScaling
 
@@ -149,14 +150,13 @@ def _moved(box: Box, region: Box) -> Box:
 
 def _summaries(source: _Values, searches: dict[_Group, Search | None], boxes: list[Box]) -> list[Any]:
     summarise = [search.count if search else Moments.of for search in searches.values()]
-    return _summed(
-        [
-            each(_flat(pairs))
-            for each, pairs in zip(summarise, source.masked(piece, list(searches)), strict=True)
-        ]
-        for box in boxes
-        for piece in pieces(box, 8 * source.per_voxel)
-    )
+
+    def of_piece(piece: Box) -> list[Any]:
+        masked = source.masked(piece, list(searches))
+        return [each(_flat(pairs)) for each, pairs in zip(summarise, masked, strict=True)]
+
+    parts = (piece for box in boxes for piece in pieces(box, 8 * source.per_voxel))
+    return _summed(read_each(source.volume.volume, of_piece, parts))
 
 
 def _summed(rows: Iterable[list[Any]]) -> list[Any]:

@@ -1,14 +1,23 @@
 """Folders in object storage or on a web server. Credentials, endpoints and retries are fsspec's."""
 
+import asyncio
+import functools
+import hashlib
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import secrets
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from gpujobs.errors import GpujobsError, InputError, require
 from gpujobs.loaders.volumes.source import brief
 
+T = TypeVar("T")
+AT_ONCE = 64
+"""The requests that one process has under way."""
 WEB = {"http", "https"}
 _PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")} | dict.fromkeys(WEB, ("aiohttp", "http"))
 """For each protocol: the package that fsspec needs for it, and our extra."""
@@ -17,11 +26,6 @@ _URL = re.compile(r"[a-zA-Z][\w+]+://")
 
 def is_url(value: Any) -> bool:
     return isinstance(value, str) and _URL.match(value) is not None
-
-
-def refuse_url(name: str, value: Any) -> None:
-    if is_url(value):
-        raise InputError(f"{name} can't be a URL: write it to a disk, and copy it from there")
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,23 @@ class Url:
     """The bucket or host comes first."""
     options: dict[str, Any] = field(repr=False, hash=False)
     """For fsspec. They may be secret, so they go nowhere but to the workers."""
+    visit: str = field(default_factory=lambda: secrets.token_hex(8), repr=False)
+    """Chunks that were fetched are kept under it, so a URL that is given again sees what has changed."""
 
     @classmethod
     def parse(cls, text: str, options: dict[str, Any] | None = None) -> Self:
         protocol, _, rest = text.partition("://")
         protocol, parts = protocol.lower(), tuple(filter(None, rest.split("/")))
         if protocol not in _PACKAGES or not parts:
-            raise InputError("a volume's URL is s3://BUCKET/..., gs://BUCKET/... or https://HOST/...")
+            raise InputError("a URL is s3://BUCKET/..., gs://BUCKET/... or https://HOST/...")
         if "@" in parts[0] or (protocol in WEB and "?" in rest):
             raise InputError(
-                "a volume's URL can't hold a login or a query, which would reach the logs; put credentials "
+                "a URL can't hold a login or a query, which would reach the logs; put credentials "
                 "in fsspec's configuration, or in storage_options="
             )
         package, extra = _PACKAGES[protocol]
-        for module in (package, "fsspec"):
-            require(module, extra, f"reading from {protocol}://")
+        for module in (package, "fsspec", "zarr"):
+            require(module, extra, f"{protocol}://")
         from fsspec import config, get_filesystem_class
 
         # What a script has configured doesn't reach the workers by itself.
@@ -79,27 +85,169 @@ class Url:
     def parents(self) -> list[Self]:
         return [replace(self, parts=self.parts[:count]) for count in range(len(self.parts) - 1, 0, -1)]
 
-    def file_system(self, *, asynchronous: bool) -> Any:
-        import fsspec
+    @property
+    def parent(self) -> Self:
+        return replace(self, parts=self.parts[:-1])
 
-        # s3fs would first ask for each chunk's size, to see whether to fetch it in parts.
-        options = ({"max_concurrency": 1} if self.protocol == "s3" else {}) | self.options
-        return fsspec.filesystem(self.protocol, **options | {"asynchronous": asynchronous})
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.name)[1]
 
-    def versions(self) -> list[tuple[str, str]]:
+    def with_name(self, name: str) -> Self:
+        return self.parent / name
+
+    @property
+    def path(self) -> str:
+        """As its file system takes it."""
+        return str(self) if self.protocol in WEB else "/".join(self.parts)
+
+    def file_system(self) -> Any:
+        """It works in zarr's event loop. fsspec would make one for each thread, which takes a while."""
+        made = _file_systems(os.getpid())
+        if (key := (self.protocol, repr(self.options))) not in made:
+            import fsspec
+
+            options: dict[str, Any] = {"use_listings_cache": False} | self.options | {"asynchronous": True}
+            if self.protocol == "s3":
+                # s3fs would first ask for each chunk's size, to see whether to fetch it in parts.
+                options.setdefault("max_concurrency", 1)
+                given = options.get("config_kwargs") or {}
+                options["config_kwargs"] = {"max_pool_connections": AT_ONCE} | given
+            made[key] = fsspec.filesystem(self.protocol, **options)
+        return made[key]
+
+    def listing(self) -> dict[str, str]:
         """Every object under it, with the tag that its store changes along with its bytes."""
-        file_system = self.file_system(asynchronous=False)
-        file_system.invalidate_cache()
-        found = file_system.find(str(self), detail=True)
-        return sorted((name, str(info.get("ETag") or info.get("etag"))) for name, info in found.items())
+        found, start = _wait(self.file_system()._find(self.path, detail=True)), f"{self.path}/"
+        return {
+            name.removeprefix(start): str(info.get("ETag") or info.get("etag"))
+            for name, info in found.items()
+            if name.startswith(start) and not name.endswith("/")  # which some programs write for a folder
+        }
+
+    def stamp(self) -> str:
+        """Changes when any object under it does."""
+        return hashlib.sha256(repr(sorted(self.listing().items())).encode()).hexdigest()
+
+    def version(self) -> list[str]:
+        """An object's tag, and the time at which it was written."""
+        info = _wait(self.file_system()._info(self.path))
+        return [str(info[name]) for name in ("ETag", "etag", "LastModified", "updated") if name in info]
+
+    def entries(self) -> set[str]:
+        """The names of the objects and folders just under it."""
+        try:
+            found = _wait(self.file_system()._ls(self.path, detail=False))
+        except FileNotFoundError:
+            return set()
+        return {name.removeprefix(self.path).strip("/") for name in found} - {""}
+
+    def read(self) -> bytes | None:
+        """None if there is no such object."""
+        try:
+            return self.read_each([""])[0]
+        except FileNotFoundError:
+            return None
+
+    def read_each(self, names: Iterable[str]) -> list[bytes]:
+        files = self.file_system()
+        return together(lambda name: files._cat_file((self / name).path), names)
+
+    def write(self, data: bytes) -> None:
+        self.write_each({"": data})
+
+    def write_each(self, objects: dict[str, bytes]) -> None:
+        files = self.file_system()
+        together(lambda name: files._pipe_file((self / name).path, objects[name]), objects)
+
+    def upload_each(self, paths: dict[str, Path]) -> None:
+        files = self.file_system()
+        together(lambda name: files._put_file(str(paths[name]), (self / name).path), paths)
+
+    def download(self, path: Path) -> None:
+        _wait(self.file_system()._get_file(self.path, str(path)))
+
+    def remove_each(self, names: Iterable[str]) -> None:
+        """Many in one request, whose single failures go unreported: `clear` looks for them."""
+        if paths := [(self / name).path for name in names]:
+            with suppress(FileNotFoundError):
+                _wait(self.file_system()._rm(paths))
+
+    def clear(self, but: Collection[str] = ()) -> None:
+        """Remove the objects under it."""
+        if names := self.listing().keys() - but:
+            self.remove_each(names)
+            if left := self.listing().keys() - but:
+                raise InputError(f"{self / min(left)} can't be removed")
+
+
+@functools.cache
+def _file_systems(pid: int) -> dict[tuple[str, str], Any]:
+    return {}
+
+
+def _wait(coroutine: Any) -> Any:
+    from zarr.core.sync import sync
+
+    return sync(coroutine)
+
+
+def together(request: Callable[[Any], Awaitable[T]], items: Iterable[Any], at_once: int = AT_ONCE) -> list[T]:
+    """Make a request for each item. After a failure, none is begun and none is left under way."""
+    waiting, replies, errors = enumerate(items), dict[int, T](), list[Exception]()
+
+    async def take_turns() -> None:
+        for index, item in waiting:
+            if errors:
+                return
+            try:
+                replies[index] = await request(item)
+            except Exception as error:
+                errors.append(error)
+
+    async def run() -> None:
+        await asyncio.gather(*(take_turns() for _ in range(at_once)))
+
+    try:
+        _wait(run())
+    except BaseException:  # an interrupt, which the event loop's thread doesn't get
+        errors.append(InterruptedError())
+        raise
+    if errors:
+        raise errors[0]
+    return [replies[index] for index in range(len(replies))]
 
 
 @contextmanager
-def fetching(url: Url) -> Iterator[None]:
+def fetching(url: Url, done: str = "read") -> Iterator[None]:
     """Each store has its own exceptions. They aren't chained, since some hold a request's headers."""
     try:
         yield
     except (GpujobsError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"{url} can't be read: {brief(error)}") from None
+        raise InputError(f"{url} can't be {done}: {brief(error)}") from None
+
+
+def storing(url: Url) -> AbstractContextManager[None]:
+    return fetching(url, "written")
+
+
+Place = Path | Url
+
+
+def parsed(given: Any, options: dict[str, Any] | None = None) -> Any:
+    """A `Url` for the text of one, and anything else as it is."""
+    return Url.parse(given, options) if is_url(given) else given
+
+
+def real_name(place: Any) -> str:
+    """One text for all ways to write a path or a URL."""
+    place = parsed(place)
+    return str(place) if isinstance(place, Url) else os.path.realpath(os.path.expanduser(place))
+
+
+def as_typed(place: Place) -> str:
+    if isinstance(place, Path) and place.is_relative_to(Path.cwd()):
+        return str(place.relative_to(Path.cwd()))
+    return str(place)

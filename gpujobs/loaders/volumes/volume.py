@@ -16,6 +16,7 @@ from gpujobs.loaders.volumes.boxes import Box, explicit
 from gpujobs.loaders.volumes.missing import real_type, real_values
 from gpujobs.loaders.volumes.source import Header, Source
 from gpujobs.loaders.volumes.units import Timing
+from gpujobs.loaders.volumes.urls import Url
 from gpujobs.log.files import atomic
 from gpujobs.log.stored import folder_stamp, key_of
 
@@ -32,10 +33,12 @@ class Volume:
     """The fingerprint of the volume that this one was converted from."""
     frame_time: Timing | None = field(default=None, repr=False)
     """The step of an axis that is taken for channels by default, though the file gives it a time."""
+    url: Url | None = field(default=None, repr=False)
+    """That of the array, if it is behind one."""
 
     @property
     def location(self) -> str:
-        return str(self.path or getattr(self.source, "url", None) or self.name)
+        return str(self.path or self.url or self.name)
 
     @cached_property
     def spatial_axes(self) -> str:

@@ -23,6 +23,7 @@ from gpujobs.loaders.volumes.source import OWN_VERSION
 from gpujobs.loaders.volumes.units import METRES, millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.files import PARTIAL_SUFFIX, sync
+from gpujobs.log.stored import folder_stamp, result_stamp
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,30 @@ class Writer(ABC):
         parts = dict(zip(self.space, box, strict=True), T=slice(time, time + 1), C=slice(0, len(values)))
         stored = tuple(parts.get(letter, slice(0, 1)) for letter in self.stored_axes)
         self._write_box(stored, arrange(values, "C" + self.space, self.stored_axes))
+
+    def boxes_to_assemble(self) -> Iterable[Box]:
+        """Where what was written has yet to be made into the result's chunks, after `make_room`."""
+        return ()
+
+    def make_room(self, *, begun: bool) -> bool:
+        """Remove an older result, unless chunks were `begun` and are still there. Says whether they are."""
+        return begun
+
+    def assemble(self, box: Box) -> None:
+        """Other processes may be assembling other boxes."""
+        raise NotImplementedError
+
+    def can_finish(self) -> bool:
+        """Whether a partial result that was whole is still there."""
+        return self.exists()
+
+    def stamp(self) -> list[Any] | None:
+        """Identifies what now has the result's name."""
+        return result_stamp(self.out)
+
+    def contents(self) -> list[str]:
+        """Identifies what is inside that, if it is a folder."""
+        return [folder_stamp(self.out)[0]] if self.out.is_dir() else []
 
     def create_levels(self) -> list[Iterable[Box]]:
         """Make a pyramid's smaller levels, where the format has one. Returns each level's boxes to fill."""

@@ -2,10 +2,8 @@
 
 import functools
 import hashlib
-import json
 import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,6 @@ from typing import Any
 import numpy as np
 import zarr
 from zarr.core.buffer import default_buffer_prototype
-from zarr.storage import StorePath
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
@@ -32,13 +29,9 @@ from gpujobs.loaders.volumes.source import (
     reading,
 )
 from gpujobs.loaders.volumes.units import METRES, Timing
-from gpujobs.loaders.volumes.urls import WEB, Url, fetching
+from gpujobs.loaders.volumes.urls import WEB, Place, Url, fetching
+from gpujobs.loaders.volumes.zarr_remote import RemoteZarrArray, store_at
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
-from gpujobs.text import note
-
-MOST_LISTED = 100_000
-"""Objects of a remote array. A listing takes a request for each thousand, one after another."""
-Folder = Path | Url
 
 
 @dataclass(frozen=True)
@@ -73,51 +66,8 @@ def _opened(source: ZarrArray, inode: int) -> Any:
     return zarr.open_array(source.path, mode="r")
 
 
-@dataclass(frozen=True)
-class RemoteZarrArray(Source):
-    url: Url
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    chunks: tuple[int, ...] = field()
-    metadata: str
-    """As text, from which a worker opens the array without a request."""
-    objects: int
-
-    @property
-    def direct(self) -> bool:
-        return True  # whatever its chunks cost, a copy would fetch them all
-
-    def read(self, box: Box) -> np.ndarray:
-        with fetching(self.url):
-            array = zarr.Array.from_dict(StorePath(_store(self.url)), json.loads(self.metadata))
-            return np.asarray(array[box])
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        if not (stamp := self.remote_stamp()):
-            why = "has too many chunks to list" if self.objects > MOST_LISTED else "can't be listed"
-            note(
-                f"{self.url} {why}, so a later run takes it for unchanged; "
-                "if it isn't, use --fresh (fresh=True)"
-            )
-        return f"{self.url} {hashlib.sha256(self.metadata.encode()).hexdigest()} {stamp}"
-
-    def remote_stamp(self) -> str:
-        if self.url.protocol in WEB or self.objects > MOST_LISTED:
-            return ""
-        with fetching(self.url), suppress(PermissionError):
-            return hashlib.sha256(repr(self.url.versions()).encode()).hexdigest()
-        return ""
-
-
-def _store(folder: Folder) -> Any:
-    if isinstance(folder, Path):
-        return folder
-    path = str(folder) if folder.protocol in WEB else "/".join(folder.parts)
-    return zarr.storage.FsspecStore(folder.file_system(asynchronous=True), read_only=True, path=path)
+def _store(folder: Place) -> Any:
+    return folder if isinstance(folder, Path) else store_at(folder)
 
 
 def read_url(url: Url, dataset: str | None) -> tuple[Source, Header]:
@@ -130,7 +80,7 @@ def read_url(url: Url, dataset: str | None) -> tuple[Source, Header]:
             ) from None
 
 
-def read_header(path: Folder, dataset: str | None) -> tuple[Source, Header]:
+def read_header(path: Place, dataset: str | None) -> tuple[Source, Header]:
     node = zarr.open(_store(path), mode="r")
     if isinstance(node, zarr.Array):
         if dataset is not None:
@@ -163,7 +113,7 @@ def multiscale_of(attributes: Any) -> Any:
     return (attributes.get("ome", attributes).get("multiscales") or [None])[0]
 
 
-def _describe(path: Folder, array: Any) -> tuple[Source, Header]:
+def _describe(path: Place, array: Any) -> tuple[Source, Header]:
     shape, dtype, version = tuple(array.shape), np.dtype(array.dtype), array.metadata.zarr_format
     check_array(path.name, shape, dtype)
     check_chunk(path.name, array.chunks, dtype)
@@ -191,7 +141,7 @@ def _describe(path: Folder, array: Any) -> tuple[Source, Header]:
     return source, with_attributes(header, attributes, dtype, [fill] if marked else [])
 
 
-def _coordinates(path: Folder, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
+def _coordinates(path: Place, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
     """xarray keeps an axis' coordinates beside the array, under the axis' name."""
     if not (any(names) and path.parents) or (group := _group_at(path.parents[0])) is None:
         return {}
@@ -199,7 +149,7 @@ def _coordinates(path: Folder, names: Any, shape: tuple[int, ...]) -> dict[int, 
     return {axis: one for axis, one in found.items() if getattr(one, "shape", None) == (shape[axis],)}
 
 
-def _group_at(path: Folder) -> Any:
+def _group_at(path: Place) -> Any:
     """None if there is none. A store need not let its reader see what lies above an array."""
     try:
         return zarr.open_group(_store(path), mode="r")
@@ -211,7 +161,7 @@ def _group_at(path: Folder) -> Any:
         raise
 
 
-def _ome_level(path: Folder) -> tuple[Any, Any] | None:
+def _ome_level(path: Place) -> tuple[Any, Any] | None:
     """The image and level that an array is, according to a group above it."""
     for parent in path.parents[:2]:
         if (group := _group_at(parent)) is None:
