@@ -10,7 +10,7 @@ import numpy as np
 from gpujobs.comm import arrays
 from gpujobs.comm.group import Group
 from gpujobs.comm.transport import UFUNCS
-from gpujobs.errors import InputError, whole_number
+from gpujobs.errors import InputError, check_choice, whole_number
 
 OPS = (*UFUNCS, "mean")
 
@@ -83,14 +83,15 @@ class Communicator:
         return int(rank)
 
     def _reduce(self, call: str, x: Any, op: str) -> Any:
-        if op not in OPS:
-            raise InputError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+        check_choice("op", op, OPS)
         if (spec := arrays.describe(x)) is None:
             total = self._reduce(call, _numbers(x), op)
             return total if total.ndim else total[()] if isinstance(x, np.generic) else total.item()
         if spec.dtype in ("bfloat16", "float16"):  # a sum may overflow where its mean doesn't
             return arrays.astype(self._reduce(call, arrays.astype(x, "float32"), op), spec.dtype)
         if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
+            return self._reduce(call, arrays.astype(x, "int64"), op)
+        if op == "mean" and "int" in spec.dtype and not spec.dtype.endswith("64"):
             return self._reduce(call, arrays.astype(x, "int64"), op)
         total = self._group.allreduce(call, x, spec, "sum" if op == "mean" else op)
         if op != "mean":

@@ -180,7 +180,7 @@ def call(ensemble: Ensemble, batch: Any, sliced: int | None, *, maps: bool = Tru
     """The model's outputs for a batch in the volume's rank. Maps come back in it, on the input's grid."""
     if sliced is not None:
         batch = batch.squeeze(2 + sliced)
-    ndim, outputs = batch.ndim, ensemble(batch)
+    ndim, outputs = batch.ndim, ensemble(batch, maps=maps)
     if not maps:
         return outputs
     return {key: _as_map(ensemble, value, ndim, sliced) for key, value in outputs.items()}

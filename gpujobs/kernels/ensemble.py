@@ -55,8 +55,11 @@ class Ensemble:
         self.tolerance = 2e-2 if model.precision != "fp32" else 2e-3 if self.arrays.is_gpu else 2e-5
         """How much of its range an output may move by rounding alone. GPUs convolve in TF32."""
 
-    def __call__(self, batch: Any) -> dict[Key, Any]:
-        """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten."""
+    def __call__(self, batch: Any, *, maps: bool = False) -> dict[Key, Any]:
+        """The outputs for `(N, C, *size)`, valid until the next call. The batch may be overwritten.
+
+        A map may lack its axis of channels. Unless they are known to be `maps`, its size shows that.
+        """
         passes = list(itertools.product(self._members, self._mirrors(batch.ndim - 2)))
         if len(passes) == 1:
             return self._run(self._members[0], batch)
@@ -67,7 +70,9 @@ class Ensemble:
             if number and _shapes(outputs) != _shapes(total):
                 raise InputError(f"the ensemble's outputs differ: {_shapes(total)} and {_shapes(outputs)}")
             for key, value in outputs.items():
-                value = xp.flip(value, axes) if axes and value.ndim == batch.ndim else value
+                is_bare = value.ndim == batch.ndim - 1 and (maps or value.shape[1:] == batch.shape[2:])
+                if axes and (is_bare or value.ndim == batch.ndim):
+                    value = xp.flip(value, tuple(axis - is_bare for axis in axes))
                 value = xp.asarray(value, np.float32) if self.kind(value) == "b" else value  # masks vote
                 total[key] = self._added(total[key], value) if number else xp.copy(value, "C")
         return {

@@ -138,6 +138,7 @@ def reductions_keep_the_dtype_but_count_flags(comm, library):
     large = np.full(3, 60_000, "f2")
     library.check(comm.allreduce(library.make(large), "mean"), large)
     library.check(comm.allreduce(library.make(np.array(2.0)), "mean"), np.array(2.0))
+    assert library.host(comm.allreduce(library.make(np.uint8([200])), "mean")) == 200
 
 
 @cache

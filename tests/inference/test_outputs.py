@@ -97,3 +97,10 @@ def test_each_of_several_maps_gets_a_result_unless_one_is_chosen():
 def test_an_output_that_cannot_be_used_is_refused(model, cause):
     with pytest.raises(InputError, match=cause):
         infer(noise(20, 20), model, ["cpu"], tiling=Windows(8))
+
+
+@pytest.mark.parametrize("crop", [0, 1])
+def test_a_map_without_an_axis_of_channels_is_mirrored_back(crop):
+    volume, inner = noise(14, 18), slice(crop, -crop or None)
+    model = Model(lambda x: x[:, 0, inner, inner] * 1, tta=True)
+    np.testing.assert_allclose(infer(volume, model, ["cpu"], tiling=Windows(8)), volume, atol=1e-6)

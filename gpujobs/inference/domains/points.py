@@ -34,9 +34,8 @@ class PointDomain(Domain):
 
     def key(self) -> str:
         volume, voxels = self.volume, hashlib.sha256(self._positions.voxels.tobytes()).hexdigest()
-        return key_of(
-            (volume.fingerprint(), None, whole(volume.shape), self._tiling, voxels, self.postprocess)
-        )
+        parts = volume.fingerprint(), None, whole(volume.shape), self._tiling, voxels, self.postprocess
+        return key_of(parts) + self.geometry.key()
 
     def trial_spec(self, out: Place) -> ResultSpec:
         return ResultSpec((1,), "f4", table=True)
