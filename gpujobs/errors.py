@@ -1,6 +1,7 @@
 """Every error that gpujobs raises."""
 
 import reprlib
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -119,3 +120,8 @@ def check_function(name: str, value: Any, *, classes: bool = True) -> None:
         raise InputError(f"{name} is the class {value.__name__}; pass an instance of it")
     if not callable(value):
         raise InputError(f"{name} must be a function, not {reprlib.repr(value)}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")

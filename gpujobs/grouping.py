@@ -1,10 +1,13 @@
-"""Cutting a sequence into contiguous groups."""
+"""Cutting a sequence into groups."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from gpujobs.errors import InputError, whole_number
+
+T = TypeVar("T")
+Key = TypeVar("Key")
 
 
 def groupby(items: Iterable[Any], n: int, key: Literal["num", "mini"] = "num") -> list[Any]:
@@ -32,3 +35,11 @@ def groupby(items: Iterable[Any], n: int, key: Literal["num", "mini"] = "num") -
 def ceil_div(value: int, divisor: int) -> int:
     """The number of groups of `divisor` that hold `value` items."""
     return -(-value // divisor)
+
+
+def by_key(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    """The items that have each key, all in the order in which they came."""
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -1,7 +1,7 @@
 """The one walk over nested tuples, lists and dicts, such as a batch or a model's outputs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -21,3 +21,13 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, tuple | list):
         return getattr(tree, "_make", type(tree))([map_leaves(change, part) for part in tree])
     return change(tree)
+
+
+def one_or_many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def zip_leaves(combine: Callable[[Any], Any], trees: Sequence[Any]) -> Any:
+    """One tree like each of `trees`, whose leaves are made from all those in their place."""
+    combined = map(combine, zip(*map(leaves, trees), strict=True))
+    return map_leaves(lambda _: next(combined), trees[0])

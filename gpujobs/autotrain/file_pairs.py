@@ -10,6 +10,7 @@ from typing import Any
 from gpujobs.autotrain.file_names import FileNames, case_of, stem_of
 from gpujobs.autotrain.options import TrainOptions
 from gpujobs.errors import InputError, MissingExtraError
+from gpujobs.grouping import by_key
 from gpujobs.loaders.volumes.channel_files import channel_sets, with_sets
 from gpujobs.loaders.volumes.formats import files_in, is_folder, natural_order, volumes_in
 from gpujobs.text import listed
@@ -101,8 +102,8 @@ def pair_given(
     scans, others = FileNames(images), FileNames(labels)
     for key in (FileNames.name, FileNames.only_channel, FileNames.way, FileNames.folder, FileNames.case):
         taken = set(partners.values())
-        wanted = _by_key((image for image in images if image not in partners), partial(key, scans))
-        offered = _by_key((label for label in labels if label not in taken), partial(key, others))
+        wanted = by_key((image for image in images if image not in partners), partial(key, scans))
+        offered = by_key((label for label in labels if label not in taken), partial(key, others))
         pairs = ((wanted[name], offered[name]) for name in wanted if name in offered)
         partners |= {ours[0]: theirs[0] for ours, theirs in pairs if len(ours) == len(theirs) == 1}
     for name, ours in wanted.items():
@@ -116,13 +117,6 @@ def pair_given(
         for label in (label for name in offered if name not in wanted for label in offered[name]):
             problems.add("labels without an image", others.shown(label))
     return [(image, partners[image]) for image in images if image in partners]
-
-
-def _by_key(paths: Iterable[Path], key: Callable[[Path], str]) -> dict[str, list[Path]]:
-    groups = defaultdict(list)
-    for path in paths:
-        groups[key(path)].append(path)
-    return dict(groups)
 
 
 def _case(path: Path) -> str:

@@ -8,7 +8,7 @@ from gpujobs.cli import infer, options
 from gpujobs.devices import gpu_required, place
 from gpujobs.devices.gpus import visible_gpus
 from gpujobs.devices.limits import usable_cores
-from gpujobs.log.files import atomic
+from gpujobs.log.files import atomic_file
 from gpujobs.text import note
 
 
@@ -47,5 +47,5 @@ def _write_volume(path: Path, shape: tuple[int, int, int] = (192, 256, 256), spo
         )
         distances = sum((axis - c) ** 2 for axis, c in zip(np.ogrid[box], centre, strict=True))
         volume[box] += 600 * np.exp(-distances / (2 * radius**2))
-    with atomic(path) as partial, open(partial, "wb") as file:
+    with atomic_file(path) as file:
         np.save(file, volume.astype(np.uint16))

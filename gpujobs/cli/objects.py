@@ -1,8 +1,6 @@
 """`gpujobs objects`, and the options that `gpujobs infer` shares with it."""
 
 import argparse
-import hashlib
-import os
 import re
 from dataclasses import replace
 from typing import Any
@@ -68,7 +66,8 @@ def object_options(args: argparse.Namespace, labels: str | None, block: Any = No
 def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.objects.api import search_volume
     from gpujobs.inference.objects.search_setup import open_intensity
-    from gpujobs.loaders.volumes import open_volume, split_name
+    from gpujobs.inference.output_paths import run_dir_for
+    from gpujobs.loaders.volumes import open_volume
     from gpujobs.loaders.volumes.urls import as_typed, real_name
 
     chosen = object_options(args, args.out, args.block)
@@ -78,8 +77,7 @@ def run(args: argparse.Namespace) -> int:
     named = chosen.labels or chosen.table
     what = chosen.key(), args.dataset, args.axes, args.intensity, args.intensity_dataset
     key = real_name(named or args.volume) + ("" if named else repr(what))
-    stem = re.sub(r"[^\w.-]", "_", split_name((named or volume).name)[0])[:40]
-    folder = args.log_dir.absolute() / f"objects-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+    folder = run_dir_for(args.log_dir, "objects", (named or volume).name, key)
     if not chosen.table:
         chosen = replace(
             chosen,

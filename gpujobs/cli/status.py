@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpujobs.cli.options import add_log_dir
 from gpujobs.log.status import Status, named_runs
-from gpujobs.text import duration, note, printable, table
+from gpujobs.text import clipped, duration, note, printable, table
 
 _HEADINGS = ("RUN", "KIND", "STATE", "PROGRESS", "STARTED", "TIME", "")
 _NOTE_LENGTH = 120
@@ -46,7 +46,7 @@ def _row(path: Path, status: Status) -> tuple[str, ...]:
         f"{count} {status.unit}",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(status.started)),
         duration(max(0.0, end - status.started)),
-        remark if len(remark) <= _NOTE_LENGTH else remark[: _NOTE_LENGTH - 3] + "...",
+        clipped(remark, _NOTE_LENGTH),
     )
 
 

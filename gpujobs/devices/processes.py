@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from typing import Any
 
-from gpujobs.text import printable
+from gpujobs.text import clipped, printable
 
 SERVER_MARK = "# gpujobs-forkserver"
 _LONGEST_COMMAND = 60
@@ -40,7 +40,7 @@ def _shortened(words: list[str]) -> str:
     if words[1:] and os.path.basename(words[1]) == "gpujobs":
         del words[0]
     text = printable(shlex.join([*map(os.path.basename, words[:1]), *words[1:]]))
-    return text if len(text) <= _LONGEST_COMMAND else f"{text[: _LONGEST_COMMAND - 3]}..."
+    return clipped(text, _LONGEST_COMMAND)
 
 
 def who(pid: int, uid: int | None, commands: bool) -> str:

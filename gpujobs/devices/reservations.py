@@ -16,9 +16,8 @@ from typing import Any
 
 from gpujobs.devices import DeviceList, Placement, device_words, free_count, place
 from gpujobs.devices.claims import Claim, PostedClaim, kind_of, read_claims
-from gpujobs.devices.gpus import IDLE_BYTES, gpu_state, gpu_states, gpu_uuid, nvml, visible_gpus
-from gpujobs.devices.processes import is_ours
-from gpujobs.devices.survey import Survey, holders, mark_held, usage
+from gpujobs.devices.gpus import gpu_state, gpu_states, gpu_uuid, nvml, visible_gpus
+from gpujobs.devices.survey import Survey, has_unlisted_user, holders, mark_held, strangers_on, usage
 from gpujobs.devices.turns import Room, ahead_of, choose, holds_by_card, is_collecting
 from gpujobs.errors import DeviceError
 from gpujobs.text import counted, inflected, note
@@ -153,7 +152,7 @@ def words_to_reserve(device_list: DeviceList) -> list[str] | None:
 def wait_for_free(gpus: list[str], least: int, most: int, party: str = "") -> tuple[PostedClaim, list[int]]:
     """A reservation of some of the visible `gpus`, and their numbers."""
     with nvml():
-        cards, told = tuple(map(Survey().card, map(gpu_uuid, gpus))), False
+        cards, told = Survey().cards_of(gpus), False
         if len(set(cards)) < least:
             raise DeviceError(f"{least} free GPUs are needed, but only {len(set(cards))} can be seen")
         _refuse_waiting_for_caller(cards, least)
@@ -192,7 +191,7 @@ def held_as_named(placements: list[Placement]) -> Iterator[list[Placement]]:
     hold = None
     if gpus := _numbered_gpus(placements):
         try:
-            cards = tuple(map(Survey().card, map(gpu_uuid, gpus)))
+            cards = Survey().cards_of(gpus)
             # A step of a call that has waited for these cards names them too, as in `gpujobs train`.
             waited = {card for claim, _ in _kept.copy().values() if not claim.named for card in claim.cards}
             hold = PostedClaim(Claim(cards, named=not waited.issuperset(cards)))
@@ -228,10 +227,9 @@ def _others_on(card: str, survey: Survey) -> str:
         if others:
             return f"reserved by {holders(others)}"
     state = survey.state(card)
-    if strangers := tuple(pid for pid in state.pids or () if not is_ours(pid)):
+    if strangers := strangers_on(state):
         return usage(replace(state, pids=strangers))
-    unseen = not (holds or state.pids or state.has_caller) and (state.used or 0) > IDLE_BYTES
-    return usage(state) if unseen else ""
+    return usage(state) if not holds and has_unlisted_user(state) else ""
 
 
 def _numbered_gpus(placements: list[Placement]) -> dict[str, str]:

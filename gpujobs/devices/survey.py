@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from gpujobs.devices.claims import Claim, kind_of, read_claims
-from gpujobs.devices.gpus import GpuState, gpu_state
-from gpujobs.devices.processes import who
+from gpujobs.devices.gpus import IDLE_BYTES, GpuState, gpu_state, gpu_uuid
+from gpujobs.devices.processes import is_ours, who
 from gpujobs.devices.turns import Room, holds_by_card, takes_turns
 from gpujobs.text import size
 
@@ -32,6 +32,9 @@ class Survey:
         covers = (card.split()[0] == uuid for c in self.claims if c.name == inherited for card in c.cards)
         return f"{uuid} {inherited}" if any(covers) else uuid
 
+    def cards_of(self, gpus: Iterable[str]) -> tuple[str, ...]:
+        return tuple(self.card(gpu_uuid(gpu)) for gpu in gpus)
+
     def room(self, card: str) -> Room:
         holds = self.holds.get(card, [])
         if kind_of(card) != "gpu" or not all(hold.memory for hold in holds):
@@ -53,6 +56,15 @@ class Survey:
         if holds := self.holds.get(card):
             return f"reserved by {holders(holds, commands=commands)}"
         return "" if self.room(card).whole else usage(self.state(card), commands=commands)
+
+
+def strangers_on(state: GpuState) -> tuple[int, ...]:
+    return tuple(pid for pid in state.pids or () if not is_ours(pid))
+
+
+def has_unlisted_user(state: GpuState) -> bool:
+    """NVML lists no process of another container, but counts its memory."""
+    return not (state.pids or state.has_caller) and (state.used or 0) > IDLE_BYTES
 
 
 def mark_held(cards: Iterable[str]) -> None:

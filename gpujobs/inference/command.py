@@ -32,6 +32,7 @@ from gpujobs.loaders.volumes.urls import as_typed
 from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
+from gpujobs.nested import one_or_many
 from gpujobs.text import counted, note
 
 
@@ -90,9 +91,7 @@ def _join_tables(path: Path, paths: OutputPaths) -> None:
 
 
 def _each(*values: Any) -> list[Any]:
-    return [
-        one for value in values if value for one in (value if isinstance(value, list | tuple) else [value])
-    ]
+    return [one for value in values if value for one in one_or_many(value)]
 
 
 def _are_channels(model: Callable[[], ResolvedModel], options: InferOptions, files: list[Path]) -> bool:

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 
 from gpujobs.errors import JobError
+from gpujobs.grouping import by_key
 from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.planning.next_work import Assignment, BlockQueue, Part
 from gpujobs.inference.stages.base import VolumeRun
@@ -147,7 +148,4 @@ class BlockDispatcher:
 
 
 def _by_part(parcels: Iterable[Parcel]) -> dict[Part, list[Parcel]]:
-    parts: dict[Part, list[Parcel]] = {}
-    for parcel in parcels:
-        parts.setdefault(Part(parcel.shard.target, parcel.shard.source), []).append(parcel)
-    return parts
+    return by_key(parcels, lambda parcel: Part(parcel.shard.target, parcel.shard.source))

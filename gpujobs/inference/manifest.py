@@ -1,12 +1,12 @@
 """What a volume's run directory says of its run: whose work it holds, and what each stage has done."""
 
 import re
-import secrets
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from gpujobs.inference.planning.layout import GridLayout, Layout, PointLayout
 from gpujobs.inference.worker.reference import Reference
+from gpujobs.log.files import TOKEN, new_token
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, read_record
 
@@ -20,7 +20,7 @@ class Manifest:
     layout: Layout
     reference: Reference | None = None
     """The model's output on a fixed sample. The first release kept none."""
-    token: str = field(default_factory=lambda: secrets.token_hex(6))
+    token: str = field(default_factory=new_token)
     """In the name of every file of this attempt, so that those of another can't be taken for its own."""
     records: dict[str, Any] = field(default_factory=dict)
     """The fields of all stages, which are stored beside those above."""
@@ -38,7 +38,7 @@ class Manifest:
             layout: Layout = read_record(kind, stored["layout"], on_gpu=stored["layout"]["on_card"])
             reference = read_record(Reference, stored["reference"]) if stored.get("reference") else None
             manifest = cls(stored["fingerprint"], layout, reference, stored["token"], records)
-            return manifest if re.fullmatch("[0-9a-f]{12}", manifest.token) else None
+            return manifest if re.fullmatch(TOKEN, manifest.token) else None
         except (KeyError, TypeError):
             return None
 

@@ -4,13 +4,13 @@ import fcntl
 import hashlib
 import os
 import secrets
-import struct
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.raw import on_one_host
+from gpujobs.log.files import lock_request
 
 _TRIES = 4
 
@@ -36,12 +36,14 @@ class OutputLocks(ExitStack):
     def _in_folder(self, folder: Path, number: int) -> bool:
         """A byte of the folder itself, which needs no file. Its locks are shared, so we look for others."""
         self.callback(os.close, fd := os.open(folder, os.O_RDONLY))
-        _request(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, number)
-        self.callback(_request, fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number)  # a forked child has the fd too
-        if _request(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, number) == fcntl.F_UNLCK:
+        lock_request(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, number, 1)
+        self.callback(
+            lock_request, fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number, 1
+        )  # a forked child has the fd too
+        if lock_request(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, number, 1) == fcntl.F_UNLCK:
             return True
         # Two that came at the same moment see each other, and one of them should win.
-        _request(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number)
+        lock_request(fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number, 1)
         time.sleep(secrets.randbelow(1000) * 2e-5)
         return False
 
@@ -50,7 +52,7 @@ class OutputLocks(ExitStack):
         path = folder / f".gpujobs-{number:x}.lock"
         self.callback(os.close, fd := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         try:
-            _request(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0)
+            lock_request(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK, 0, 1)
             if not os.path.samestat(os.fstat(fd), path.stat()):
                 return False
         except (BlockingIOError, FileNotFoundError):  # it is held, or its holder has just removed it
@@ -60,8 +62,3 @@ class OutputLocks(ExitStack):
             raise
         self.callback(path.unlink, missing_ok=True)
         return True
-
-
-def _request(fd: int, command: int, kind: int, byte: int) -> int:
-    reply = fcntl.fcntl(fd, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0))
-    return struct.unpack_from("h", reply)[0]

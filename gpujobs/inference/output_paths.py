@@ -157,8 +157,12 @@ class OutputPaths:
         return self._run_dir(f"all-{name}", f"{self._out} {sorted(self.inputs)} {self._options}")
 
     def _run_dir(self, name: str, key: str) -> Path:
-        stem = re.sub(r"[^\w.-]", "_", split_name(name)[0])[:40]
-        return self._log_dir / f"infer-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
+        return run_dir_for(self._log_dir, "infer", name, key)
+
+
+def run_dir_for(log_dir: Path, command: str, name: str, key: str) -> Path:
+    stem = re.sub(r"[^\w.-]", "_", split_name(name)[0])[:40]
+    return log_dir.absolute() / f"{command}-{stem}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:8]}"
 
 
 def _names_a_file(out: str) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes import ResultSpec, Volume
-from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.boxes import Box, box_at, moved
 from gpujobs.loaders.volumes.read_ahead import read_each
 from gpujobs.log.files import atomic
 
@@ -25,8 +25,8 @@ Plane = tuple[Box, tuple[int, int]]
 
 def write_preview(path: str | Path, volume: Volume, result: Any, spec: ResultSpec) -> None:
     """One row for each central plane of the result, at the first time point."""
-    planes, origin = _planes(volume, spec.shape), spec.origin or (0,) * len(spec.shape)
-    images = _photos_of(volume, [(_moved(index, origin), axes) for index, axes in planes])
+    planes, region = _planes(volume, spec.shape), box_at(spec.origin or (0,) * len(spec.shape), spec.shape)
+    images = _photos_of(volume, [(moved(index, region), axes) for index, axes in planes])
     colours = _coloured([_flat(_first_time(result, spec, index), *axes) for index, axes in planes])
     rows = [
         [image, colour, image + (colour - image) * 0.55 * opacity[..., None]]
@@ -91,10 +91,6 @@ def _planes(volume: Volume, shape: tuple[int, ...]) -> list[Plane]:
         middle = slice(shape[cut] // 2, shape[cut] // 2 + 1, 1)
         planes.append(((*strided[:cut], middle, *strided[cut + 1 :]), (down, across)))
     return [plane for plane in planes if min(shape[axis] for axis in plane[1]) > 1] or planes[:1]
-
-
-def _moved(index: Box, origin: tuple[int, ...]) -> Box:
-    return tuple(slice(p.start + o, p.stop + o, p.step) for p, o in zip(index, origin, strict=True))
 
 
 def _first_time(result: Any, spec: ResultSpec, index: Box) -> np.ndarray:

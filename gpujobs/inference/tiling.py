@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from gpujobs.errors import InputError, whole_number
+from gpujobs.errors import InputError, check_choice, whole_number
 from gpujobs.kernels.blending import BLENDS
 from gpujobs.log.stored import Keyed
 
@@ -39,8 +39,8 @@ class Windows(Keyed):
                     f"overlap must be a fraction of at least 0 and below 1, not {self.overlap!r}"
                 )
             object.__setattr__(self, "overlap", float(self.overlap))
-        if self.blend not in (*BLENDS, None):
-            raise InputError(f"blend must be one of {', '.join(BLENDS)}, not {self.blend!r}")
+        if self.blend is not None:
+            check_choice("blend", self.blend, BLENDS)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from gpujobs.errors import InputError, whole_number
+from gpujobs.errors import InputError, check_choice, whole_number
 from gpujobs.kernels.frameworks import PRECISIONS
 from gpujobs.loaders.volumes.geometry import checked_spacing, is_none
 from gpujobs.loaders.volumes.intensity_text import checked_normalization
 from gpujobs.loaders.volumes.orientation import checked_orientation
 from gpujobs.log.stored import Keyed
+from gpujobs.nested import one_or_many
 
 ACTIVATIONS = ("softmax", "sigmoid", "argmax")
 
@@ -78,8 +79,8 @@ class Model(Keyed):
     def __post_init__(self) -> None:
         if isinstance(self.source, Model):
             raise InputError("a Model's source can't be another Model; give the options to one Model")
-        _choose("activation", self.activation or "none", (*ACTIVATIONS, "none"))
-        _choose("precision", self.precision, PRECISIONS)
+        check_choice("activation", self.activation or "none", (*ACTIVATIONS, "none"))
+        check_choice("precision", self.precision, PRECISIONS)
         for name in ("compile", "cuda_graphs", "trust_code", "instances"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {value!r}")
@@ -100,10 +101,5 @@ class Model(Keyed):
                 self, "mirror_axes", tuple(sorted({whole_number("mirror_axes", n, 0) for n in numbers}))
             )
         if self.crop is not None:
-            for number in self.crop if isinstance(self.crop, list | tuple) else [self.crop]:
+            for number in one_or_many(self.crop):
                 whole_number("crop", number, 0)
-
-
-def _choose(name: str, value: object, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -11,7 +11,8 @@ from gpujobs.grouping import ceil_div
 from gpujobs.loaders.balanced import epoch_length
 from gpujobs.loaders.base import Augment, Loader, draws_only_from_rng, stack
 from gpujobs.loaders.randomness import Deck
-from gpujobs.loaders.training_volumes import TrainingVolumes, as_list, box_at
+from gpujobs.loaders.training_volumes import TrainingVolumes, as_list
+from gpujobs.loaders.volumes.boxes import box_at
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.normalize import Normalize
 

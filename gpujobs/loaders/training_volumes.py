@@ -12,7 +12,7 @@ from gpujobs.loaders.balanced import members
 from gpujobs.loaders.randomness import RandomStream, generator
 from gpujobs.loaders.training_scan import Scratch, TrainingScan
 from gpujobs.loaders.volumes import Volume, open_volume
-from gpujobs.loaders.volumes.boxes import Box, blocks, extent, overlap, whole, within
+from gpujobs.loaders.volumes.boxes import Box, blocks, box_at, extent, overlap, whole, within
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.normalize import Normalize, NormalizedVolume
 
@@ -115,10 +115,6 @@ class TrainingVolumes:
         for out, number, start, lengths in zip(x, numbers, centres - extents // 2, extents, strict=True):
             self._images[number].values(box_at(start, lengths), out.reshape(-1, *lengths))
         return x
-
-
-def box_at(start: np.ndarray, lengths: np.ndarray) -> Box:
-    return tuple(map(slice, start.tolist(), (start + lengths).tolist()))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.log.files import atomic
+from gpujobs.log.files import atomic_file
 from gpujobs.log.stored import NewerFormatError, check_format
 
 FORMAT = 2
@@ -62,7 +62,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     version = {"format": 2, "base": checkpoint.base} if checkpoint.base else {"format": 1}
     index = json.dumps(version | {"state": _encode(checkpoint.state, arrays)})
     arrays |= {_WEIGHTS + key: array for key, array in checkpoint.weights.items()}
-    with atomic(path, durable=True) as partial, partial.open("wb") as file:
+    with atomic_file(path, durable=True) as file:
         np.savez(file, index=np.frombuffer(index.encode(), np.uint8), **arrays)
 
 

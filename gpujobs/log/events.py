@@ -12,6 +12,7 @@ from gpujobs.errors import JobError
 from gpujobs.log.stored import append_lines
 
 EVENTS = "events.jsonl"
+METRICS = "metrics.jsonl"
 FORMAT = 1
 MAX_TEXT = 4000
 MAX_OF_A_KIND = 1000

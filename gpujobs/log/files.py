@@ -1,26 +1,31 @@
 """Files that appear whole or not at all, and scratch folders that are removed even after a kill."""
 
+import fcntl
 import json
 import os
 import secrets
 import shutil
+import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 # The script waits until its stdin closes. A second try catches what a dying worker still wrote.
 _CLEANUP_SCRIPT = 'trap "" TERM HUP INT; read -r _; "$@" || { sleep 1; "$@"; }'
 CLEANUP_NAME = "gpujobs-cleanup"
 PARTIAL_SUFFIX = ".partial"
+TOKEN = "[0-9a-f]" * 12
+"""As a regular expression, and as a pattern of names."""
 
 
 @contextmanager
 def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
     """Yield a path to write, which takes `path`'s place on success. `durable` also outlasts a power cut."""
-    partial = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{new_token()}{PARTIAL_SUFFIX}")
     try:
         yield partial
         if durable:
@@ -28,6 +33,36 @@ def atomic(path: Path, *, durable: bool = False) -> Iterator[Path]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    with atomic(path, durable=durable) as partial, open(partial, "wb") as file:
+        yield file
+
+
+def new_token() -> str:
+    """It tells one attempt's files from another's."""
+    return secrets.token_hex(6)
+
+
+def remove_partials(paths: Iterable[str], token: str) -> None:
+    """Those of a record's paths that are an attempt's hidden files, and so no result under its name."""
+    for path in map(Path, paths):
+        if path.name.endswith(PARTIAL_SUFFIX) and token in path.name:
+            remove(path)
+
+
+def lock_request(fd: int, command: int, kind: int, start: int = 0, length: int = 0) -> int:
+    """On a range of a file, by default all. Returns the kind of lock in the reply."""
+    reply = fcntl.fcntl(fd, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
+    return struct.unpack_from("h", reply)[0]
+
+
+@cache
+def boot_id() -> str:
+    """Changes when this host restarts, and loses what hadn't reached the disk."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 def sync(path: Path) -> None:

@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import socket
-import struct
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,15 +14,13 @@ from typing import Any
 from weakref import WeakSet
 
 from gpujobs.errors import InputError
-from gpujobs.log.files import PARTIAL_SUFFIX, remove, write_json
+from gpujobs.log.files import PARTIAL_SUFFIX, TOKEN, lock_request, remove, write_json
 from gpujobs.log.stored import check_format
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 LOCK = ".gpujobs.lock"
 
-# A record lock on the whole file, because others can look at that without taking it, unlike a flock.
-_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _locks: WeakSet[FileIO] = WeakSet()
 
 
@@ -87,7 +84,8 @@ def open_run(path: str | os.PathLike[str], kind: str) -> Iterator[RunDir]:
             folder.mkdir(parents=True, exist_ok=True)
             fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
             _locks.add(stack.enter_context(FileIO(fd, "r+")))
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _WHOLE_FILE)
+            # A record lock, because others can look at that without taking it, unlike a flock.
+            lock_request(fd, fcntl.F_OFD_SETLK, fcntl.F_WRLCK)
         except BlockingIOError:
             raise InputError(f"another gpujobs run is using {folder}; wait for it or stop it") from None
         except OSError as error:
@@ -99,7 +97,7 @@ def open_run(path: str | os.PathLike[str], kind: str) -> Iterator[RunDir]:
             raise InputError(f"{folder} holds a {manifest['kind']} run; choose another run directory")
         if manifest:
             # This matches only the files of `atomic`. A half-written result has a longer name, and stays.
-            for leftover in folder.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
+            for leftover in folder.glob(f".{TOKEN}{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         yield RunDir(folder, kind)
 
@@ -108,8 +106,7 @@ def is_in_use(folder: Path) -> bool:
     """Whether a run holds the directory's lock. Asking never gets in the way of one that is starting."""
     try:
         with open(folder / LOCK, "rb") as file:
-            (held,) = struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))
-            return held != fcntl.F_UNLCK
+            return lock_request(file.fileno(), fcntl.F_OFD_GETLK, fcntl.F_WRLCK) != fcntl.F_UNLCK
     except OSError:
         return False
 

@@ -6,7 +6,6 @@ Other modules count by name only. They and the texts that were met are noted, fo
 """
 
 import copyreg
-import dis
 import hashlib
 import os
 import sys
@@ -20,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from gpujobs.scheduler.bytecode import steps_in
 from gpujobs.scheduler.large_arguments import is_large
 from gpujobs.scheduler.tensors import reduce_tensor
 
@@ -155,18 +155,17 @@ def _content(cell: CellType) -> Any:
 
 
 def _global_names(code: CodeType) -> set[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return {step.argval for step in steps_in(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
 
 
 def _imported_names(code: CodeType) -> set[str]:
     names, module = set(), ""
-    for step in dis.get_instructions(code):
+    for step in steps_in(code):
         if step.opname == "IMPORT_NAME":
             names.add(module := step.argval)
         elif step.opname == "IMPORT_FROM":
             names.add(f"{module}.{step.argval}")
-    return names.union(*(_imported_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    return names
 
 
 def _reduced(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import groupby
 from gpujobs.kernels.frameworks.keywords import TARGETS, Keywords
 from gpujobs.loaders.unfinished import Changes, Unfinished
-from gpujobs.nested import leaves, map_leaves
+from gpujobs.nested import leaves, map_leaves, zip_leaves
 from gpujobs.scheduler.batch_slots import Region
 from gpujobs.training.keyword_batches import KeywordUse, is_keywords, parse_keywords
 
@@ -94,8 +94,7 @@ class Batch:
 
 def joined(nests: Sequence[Any]) -> Any:
     """One nest of arrays from those of consecutive pieces."""
-    arrays = map(np.concatenate, zip(*map(leaves, nests), strict=True))
-    return map_leaves(lambda _: next(arrays), nests[0])
+    return zip_leaves(np.concatenate, nests)
 
 
 def as_one(pieces: Sequence[Piece]) -> Piece:

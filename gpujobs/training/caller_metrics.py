@@ -12,7 +12,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.kernels.frameworks.keywords import arguments_of, placed
 from gpujobs.kernels.frameworks.learner import Learner
-from gpujobs.nested import leaves, map_leaves
+from gpujobs.nested import leaves, map_leaves, zip_leaves
 from gpujobs.training import changes, metrics
 from gpujobs.training.batches import takes_extra
 from gpujobs.training.metrics import OUTPUTS, Scores, is_whole_set
@@ -126,9 +126,9 @@ class CallerMetrics:
             return False  # the caller's copies of those are behind
 
         def same(scores: list[Scores], parts: list[tuple[Any, int]]) -> bool:
-            metrics.add(totals := Scores(), [{name: each[name]} for each in scores])
+            mean = metrics.means_of({name: each[name]} for each in scores)[name]
             whole = self._value(name, _joined(parts))
-            return np.allclose(metrics.means(totals)[name], whole, rtol=1e-4, atol=1e-6, equal_nan=True)
+            return np.allclose(mean, whole, rtol=1e-4, atol=1e-6, equal_nan=True)
 
         with suppress(Exception):  # it may work only on a worker's device, or give (sum, count)
             return not same(pieces, outputs) and same(pieces[:1], outputs[:1])
@@ -180,5 +180,4 @@ def _joined(parts: Sequence[tuple[Any, int]]) -> Any:
             )
         return np.concatenate(arrays)
 
-    joined = map(join, zip(*(leaves(nest) for nest, _ in parts), strict=True))
-    return map_leaves(lambda _: next(joined), parts[0][0])
+    return zip_leaves(join, [nest for nest, _ in parts])

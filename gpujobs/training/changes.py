@@ -13,13 +13,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from numbers import Real
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.scheduler.bytecode import names_in
 from gpujobs.scheduler.own_modules import is_own
 
 Path = tuple[Any, ...]
@@ -240,18 +241,13 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, tuple[Any, Any]]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield name, (_Attributes(cell), "cell_contents")
     yield from ((name, (vars(function), name)) for name in vars(function))
-    names = _names(function.__code__) if _is_users(function.__module__) else []
+    names = names_in(function.__code__) if _is_users(function.__module__) else []
     for name in (name for name in names if name in function.__globals__):
         yield _GLOBAL + name, (function.__globals__, name)
         if isinstance(module := function.__globals__[name], ModuleType) and _is_users(module.__name__):
             yield from (
                 (f"{_GLOBAL}{name}.{part}", (vars(module), part)) for part in names if part in vars(module)
             )
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part)]
-    return [*code.co_names, *inner]
 
 
 @cache

@@ -41,6 +41,11 @@ def means(totals: Scores, prefix: str = "") -> dict[str, Any]:
         return {prefix + name: np.divide(amount, count).tolist() for name, (amount, count) in totals.items()}
 
 
+def means_of(scores: Iterable[Scores]) -> dict[str, Any]:
+    add(totals := Scores(), scores)
+    return means(totals)
+
+
 def overall(value: Any) -> float:
     """One number for a score, which may be a list by class."""
     known = [number for number in np.ravel(value).tolist() if not np.isnan(number)]

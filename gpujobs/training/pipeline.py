@@ -185,10 +185,9 @@ class Pipeline:
     def _log_step(self, scores: list[Scores], rate: dict[str, float]) -> None:
         if not (self.board or self._reports):
             return
-        progress, totals = self.progress, Scores()
-        metrics.add(totals, scores)
+        progress = self.progress
         done = progress.step - self._unanswered
-        record = {"epoch": progress.epoch, "step": done, **metrics.means(totals), **rate}
+        record = {"epoch": progress.epoch, "step": done, **metrics.means_of(scores), **rate}
         if self.board:
             self.board.write("step", record)
         if self._reports:

@@ -7,13 +7,12 @@ from typing import Any
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.log import checkpoint as files
 from gpujobs.log.checkpoint import Checkpoint
+from gpujobs.log.events import METRICS
 from gpujobs.log.files import atomic
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import append_lines
 from gpujobs.training.messages import ReplicaSpec
 from gpujobs.training.metrics import for_json
-
-METRICS = "metrics.jsonl"
 
 
 def fingerprint(spec: ReplicaSpec) -> dict[str, Any]:

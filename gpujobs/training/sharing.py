@@ -1,6 +1,5 @@
 """What `on_step` has in common with the training or the loader, and so may read or change."""
 
-import dis
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.kernels.frameworks.learner import Learner
+from gpujobs.scheduler.bytecode import codes_in, names_in, steps_in
 from gpujobs.training import changes
 
 _ASSIGNING = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
@@ -43,12 +43,8 @@ def shared_optimizer(function: Any, learner: Learner) -> str:
 
 def _words(code: CodeType) -> Iterator[str]:
     """Its attributes, globals and texts."""
-    yield from code.co_names
-    for part in code.co_consts:
-        if isinstance(part, CodeType):
-            yield from _words(part)
-        elif isinstance(part, str):
-            yield part
+    yield from names_in(code)
+    yield from (part for each in codes_in(code) for part in each.co_consts if isinstance(part, str))
 
 
 def _can_change(item: Any, learner: Learner) -> bool:
@@ -59,7 +55,4 @@ def _can_change(item: Any, learner: Learner) -> bool:
 
 
 def _assigned(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname in _ASSIGNING)
-    for part in code.co_consts:
-        if isinstance(part, CodeType):
-            yield from _assigned(part)
+    return (step.argval for step in steps_in(code) if step.opname in _ASSIGNING)

@@ -13,7 +13,7 @@ from gpujobs.inference.objects.runs import painted, runs_of
 from gpujobs.inference.worker.jobs import JobReport
 from gpujobs.loaders.volumes import Volume, Writer
 from gpujobs.loaders.volumes.boxes import Box, extent, within
-from gpujobs.log.files import atomic
+from gpujobs.log.files import atomic_file
 
 NOWHERE = np.iinfo(np.int64).max
 
@@ -65,7 +65,7 @@ def label_block(search: Search, index: int, state: Any = None) -> JobReport:
         arrays = _without_small(records, parts, search.min_size)
     with report.timing("write"):
         (path := fragment_file(search.folder, index)).parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as partial, open(partial, "wb") as file:
+        with atomic_file(path) as file:
             np.savez(file, **arrays)
     return report
 

@@ -12,7 +12,7 @@ from gpujobs.grouping import ceil_div
 from gpujobs.inference.objects.block_grid import BlockGrid
 from gpujobs.inference.objects.finders import Finder, Found
 from gpujobs.inference.objects.runs import painted, runs_of
-from gpujobs.loaders.volumes.boxes import Box, extent, within
+from gpujobs.loaders.volumes.boxes import Box, box_at, extent, within
 from gpujobs.loaders.volumes.normalize import AnyScaling, NormalizedVolume
 from gpujobs.text import counted
 
@@ -96,6 +96,6 @@ def sample_digest(finder: Instances, largest: tuple[int, ...], state: Any) -> st
     volume, rank = finder.volume, len(largest)
     sides = np.minimum(np.minimum(largest, volume.shape), round(_SAMPLE_VOXELS ** (1 / rank)))
     lows = [np.unique(np.linspace(0, room, _SAMPLES[rank], dtype=int)) for room in volume.shape - sides]
-    tiles = (tuple(map(slice, map(int, low), map(int, low + sides))) for low in itertools.product(*lows))
+    tiles = (box_at(low, sides) for low in itertools.product(*lows))
     tile = max(tiles, key=lambda box: np.nan_to_num(volume.read(box)).std(dtype=float))
     return hashlib.sha256(runs_of(finder.numbered(tile, state)[0]).tobytes()).hexdigest()

@@ -6,7 +6,6 @@ It is part of a run of its own or of a model's, and keeps its record beside that
 import itertools
 import platform
 import re
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -34,7 +33,16 @@ from gpujobs.inference.stages.result_files import build_pyramid
 from gpujobs.loaders.volumes import ResultSpec, Volume, Writer, plan_result
 from gpujobs.loaders.volumes.destination import refuse_overwriting
 from gpujobs.loaders.volumes.volume import check_stores, store_stamps
-from gpujobs.log.files import PARTIAL_SUFFIX, atomic, read_json, remove, removed_afterwards, write_json
+from gpujobs.log.files import (
+    TOKEN,
+    atomic_file,
+    boot_id,
+    new_token,
+    read_json,
+    remove_partials,
+    removed_afterwards,
+    write_json,
+)
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, folder_stamp, read_record, result_stamp
 from gpujobs.scheduler.jobs.engine import Done, Engine
@@ -43,7 +51,6 @@ from gpujobs.text import counted, note
 FORMAT, RECORD = 1, "objects.json"
 Sources = Callable[[Path], tuple[Finder, Volume | None]]
 """Given a scratch folder: the finder and the intensities, as workers can read them."""
-_BOOT = Path("/proc/sys/kernel/random/boot_id")
 _LABEL_TYPES = (("int32", 2**31), ("int64", 2**63), ("uint16", 2**16), ("float32", 2**24))
 """The first that the format has is taken, if it holds that many ids."""
 
@@ -52,7 +59,7 @@ _LABEL_TYPES = (("int32", 2**31), ("int64", 2**63), ("uint16", 2**16), ("float32
 class _Record:
     key: str = ""
     block: list[int] = field(default_factory=list)
-    token: str = field(default_factory=lambda: secrets.token_hex(6))
+    token: str = field(default_factory=new_token)
     hidden: list[str] = field(default_factory=list)
     """The labels' files while they grow."""
     painted: int = 0
@@ -124,7 +131,7 @@ class ObjectRun:
         is_new = not self._scratch.exists()
         self._todo = [index for index in blocks if is_new or not fragments.is_whole(self._scratch, index)]
         self.total = self.grid.count * (1 + bool(options.labels))
-        if self._todo or self._record.boot != _BOOT.read_text():
+        if self._todo or self._record.boot != boot_id():
             self._record.painted = 0
         self.left = len(self._todo) + len(blocks[self._record.painted :]) * bool(options.labels)
 
@@ -201,10 +208,7 @@ class ObjectRun:
             )
         else:
             table = object_table(search, merged, frame)
-        with (
-            atomic(run_dir.path / TABLE, durable=not run_dir.temporary) as partial,
-            open(partial, "wb") as file,
-        ):
+        with atomic_file(run_dir.path / TABLE, durable=not run_dir.temporary) as file:
             np.save(file, table)
         if export:
             export({None: table})
@@ -215,8 +219,8 @@ class ObjectRun:
         record, hidden = self._record, [*map(str, writer.paths)]
         if not (record.painted and record.hidden == hidden and writer.exists()):
             self._reporter.tracker.advance(-record.painted)
-            _remove_hidden(record)
-            record.hidden, record.painted, record.boot = hidden, 0, _BOOT.read_text()
+            remove_partials(record.hidden, record.token)
+            record.hidden, record.painted, record.boot = hidden, 0, boot_id()
             self._save()
             writer.create()
         blocks, done = range(record.painted, self.grid.count), set()
@@ -279,16 +283,10 @@ def _read_record(folder: Path) -> _Record:
     with suppress(ValueError, TypeError):
         record = read_record(_Record, read_json(folder / RECORD))
     check_format(record.objects_format, FORMAT, folder)
-    return record if re.fullmatch("[0-9a-f]{12}", record.token) else _Record()
-
-
-def _remove_hidden(record: _Record) -> None:
-    for path in map(Path, record.hidden):
-        if path.name.endswith(PARTIAL_SUFFIX) and record.token in path.name:
-            remove(path)
+    return record if re.fullmatch(TOKEN, record.token) else _Record()
 
 
 def _remove_attempt(folder: Path, record: _Record) -> None:
-    _remove_hidden(record)
-    for scratch in folder.glob(f"objects-{'[0-9a-f]' * 12}"):
+    remove_partials(record.hidden, record.token)
+    for scratch in folder.glob(f"objects-{TOKEN}"):
         shutil.rmtree(scratch)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -112,6 +112,14 @@ class VolumeRun:
 
     def stage(self, kind: type[AnyStage]) -> AnyStage:
         return next(stage for stage in self.stages if isinstance(stage, kind))
+
+    def in_order(
+        self, phase: str, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]
+    ) -> Iterator[Any]:
+        """The values of jobs that compute no block, and whose whole time counts for one phase."""
+        for done in self.pool.in_order(function, jobs):
+            self.reporter.credit(done, 0, {phase: done.end - done.start})
+            yield done.value
 
     def save(self) -> None:
         """Write the manifest, if a stage's record has changed."""

@@ -9,20 +9,18 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gpujobs.errors import InputError
 from gpujobs.inference.dispatch import BlockDispatcher
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.statistics import GatherStatistics, ToMeasure
-from gpujobs.log.files import read_json, write_json
+from gpujobs.log.files import boot_id, read_json, write_json
 from gpujobs.log.stored import folder_stamp
 
 PROGRESS = "progress.json"
 SYNC_INTERVAL = 30.0
 """Seconds of work that a power cut can cost."""
-_BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass
@@ -44,7 +42,7 @@ class ComputeBlocks(Stage):
         """The joins that are done, as in the fields, and whether files of shards can be believed."""
         with suppress(ValueError, KeyError, TypeError):
             stored = read_json(run.run_dir.path / PROGRESS)
-            is_current = (stored["token"], stored["boot"]) == (run.manifest.token, _BOOT.read_text())
+            is_current = (stored["token"], stored["boot"]) == (run.manifest.token, boot_id())
             if is_current and stored["joined"] >= self.synced:
                 return stored["joined"], stored.get("beyond", []), True
         return self.synced, list(self.synced_beyond), self.at_rest
@@ -87,7 +85,7 @@ class ComputeBlocks(Stage):
     def _note_progress(self, run: VolumeRun) -> tuple[int, list[int]]:
         joined, beyond = self._dispatcher.queue.joined, sorted(self._dispatcher.queue.beyond)
         if not run.run_dir.temporary:
-            attempt = {"token": run.manifest.token, "boot": _BOOT.read_text()}
+            attempt = {"token": run.manifest.token, "boot": boot_id()}
             write_json(run.run_dir.path / PROGRESS, attempt | {"joined": joined, "beyond": beyond})
         return joined, beyond
 

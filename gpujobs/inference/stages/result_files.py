@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL
 from gpujobs.loaders.volumes import Writer
 from gpujobs.loaders.volumes.boxes import extent
 from gpujobs.loaders.volumes.resampling import pieces
-from gpujobs.log.files import PARTIAL_SUFFIX, remove
+from gpujobs.log.files import remove_partials
 from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.text import note
 
@@ -70,8 +69,7 @@ class AssembleChunks(Stage):
         due = time.monotonic() + SYNC_INTERVAL
         for index, writer in enumerate(writers):
             boxes = itertools.islice(writer.boxes_to_assemble(), self.assembled[index], None)
-            for done in run.pool.in_order(writer.assemble, ((box,) for box in boxes)):
-                run.reporter.credit(done, 0, {"write": done.end - done.start})
+            for _ in run.in_order("write", writer.assemble, ((box,) for box in boxes)):
                 self.assembled[index] += 1
                 if time.monotonic() > due:
                     run.save()
@@ -82,12 +80,8 @@ class BuildPyramid(Stage):
     """The smaller levels of an OME-Zarr result."""
 
     def run(self, run: VolumeRun) -> None:
-        def on_workers(function: Callable[..., None], jobs: Iterable[tuple[Any, ...]]) -> None:
-            for done in run.pool.in_order(function, jobs):
-                run.reporter.credit(done, 0, {"write": done.end - done.start})
-
         for writer in run.results.writers:
-            build_pyramid(writer, on_workers)
+            build_pyramid(writer, lambda *jobs: list(run.in_order("write", *jobs)))
 
 
 def build_pyramid(writer: Writer, on_workers: Callable[[Any, Iterable[tuple[Any, ...]]], object]) -> None:
@@ -154,8 +148,5 @@ class RenameResults(Stage):
 
 def remove_attempt(run_dir: RunDir, manifest: Manifest) -> None:
     """Remove an attempt's files. A finished result under the user's name is not one of them."""
-    pending = map(Path, CreateResults.read(manifest.records).pending)
-    hidden = [path for path in pending if path.name.endswith(PARTIAL_SUFFIX) and manifest.token in path.name]
-    for path in hidden:
-        remove(path)
+    remove_partials(CreateResults.read(manifest.records).pending, manifest.token)
     run_dir.remove_attempt(manifest.token)

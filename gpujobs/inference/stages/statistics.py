@@ -19,7 +19,7 @@ from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.step_scaling import StepScaling
 from gpujobs.loaders.volumes.step_statistics import fitted
-from gpujobs.log.files import atomic
+from gpujobs.log.files import atomic_file
 from gpujobs.log.stored import read_record
 
 _MOST_ROWS_SENT = 64
@@ -39,7 +39,7 @@ class ToMeasure:
     @classmethod
     def of(cls, run: VolumeRun) -> Self:
         method = run.pool.model.options.normalize
-        return cls(run.context.volume, method, run.grid.forward, run.scratch, partial(_in_order, run))
+        return cls(run.context.volume, method, run.grid.forward, run.scratch, partial(run.in_order, "read"))
 
     @classmethod
     def plain(cls, volume: Volume, pool: ModelPool, scratch: Path) -> Self:
@@ -100,14 +100,8 @@ class _InFile:
 
     def write(self, array: np.ndarray) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(self.path, durable=True) as partial, open(partial, "wb") as file:
+        with atomic_file(self.path, durable=True) as file:
             np.save(file, array)
-
-
-def _in_order(run: VolumeRun, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-    for done in run.pool.in_order(function, jobs):
-        run.reporter.credit(done, 0, {"read": done.end - done.start})
-        yield done.value
 
 
 def _unfitted(scan: ToMeasure, steps: Normalization) -> list[StepScaling]:

@@ -11,7 +11,7 @@ from gpujobs.inference.planning.plan import FINISHED, Join, Patches, Shard
 from gpujobs.inference.worker.jobs import Computed, JobContext, Work
 from gpujobs.kernels.batch_runner import BatchRunner, ItemSource, check_finite, has_missing
 from gpujobs.kernels.device_arrays import HostArrays
-from gpujobs.loaders.volumes.boxes import Box, extent
+from gpujobs.loaders.volumes.boxes import box_at, extent
 from gpujobs.loaders.volumes.normalize import NormalizedVolume
 from gpujobs.loaders.volumes.read_ahead import read_each
 
@@ -35,13 +35,13 @@ class PatchWork:
     ) -> None:
         self._context, self._volume, self._unit, self._arrays = context, volume, unit, arrays
         self._size = size = context.layout.size
-        self._box = _box(unit.corners.min(axis=0), np.ptp(unit.corners, axis=0) + size)
+        self._box = box_at(unit.corners.min(axis=0), np.ptp(unit.corners, axis=0) + size)
         self._dense = math.prod(extent(self._box)) <= _DENSE * len(unit.corners) * math.prod(size)
         self._stored = arrays.upload(volume.read(self._box) if self._dense else self._read_singly())
 
     def _read_singly(self) -> np.ndarray:
         patches = np.zeros((len(self._unit.corners), self._volume.volume.channels, *self._size), np.float32)
-        boxes = [_box(corner, self._size) for corner in self._unit.corners]
+        boxes = [box_at(corner, self._size) for corner in self._unit.corners]
         stored = read_each(self._volume.volume, self._volume.read, boxes)
         for patch, box, values in zip(patches, boxes, stored, strict=True):
             self._volume.prepare(np, values, box, patch)
@@ -107,7 +107,3 @@ class PatchSeries:
             notes += check()  # which also waits, before the next upload can get this one's memory
         stack = runner.ensemble.arrays.xp.stack
         return Computed([[stack(tables, axis=1) for tables in zip(*series, strict=True)]], lambda: notes)
-
-
-def _box(corner: np.ndarray, size: Any) -> Box:
-    return tuple(slice(int(start), int(start + length)) for start, length in zip(corner, size, strict=True))

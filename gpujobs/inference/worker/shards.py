@@ -14,7 +14,7 @@ import numpy as np
 from gpujobs.inference.planning.axis_grid import round_up
 from gpujobs.inference.planning.plan import FINISHED, Shard
 from gpujobs.loaders.volumes.urls import Url, fetching, storing
-from gpujobs.log.files import atomic, sync
+from gpujobs.log.files import atomic_file, sync
 from gpujobs.scheduler.shared_memory import Address, Segment, attach
 
 _NOTHING = np.empty(0, np.uint8)
@@ -128,7 +128,7 @@ class ShardFolder(Shards):
     def _write(self, arrays: dict[str, np.ndarray]) -> None:
         for name, values in arrays.items():
             # Not np.save, whose error doesn't say when the disk is full.
-            with atomic(self.path / name) as partial, open(partial, "wb") as file:
+            with atomic_file(self.path / name) as file:
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(values))
                 file.write(values.reshape(-1).view(np.uint8).data)
 

@@ -82,6 +82,7 @@ class Trainable(ABC):
         now = self.digests(digests.keys() & self.frozen_keys())
         return {key: digest for key, digest in digests.items() if now.get(key) == digest}
 
+    @cached_property
     def buffers_by_rule(self) -> tuple[list[Place], list[Place]]:
         """Those that are averaged over the pieces or are counters, and those taken from the first piece."""
         ruled = [(place, self.buffer_rules.get(name)) for name, place in self.loose_buffers().items()]

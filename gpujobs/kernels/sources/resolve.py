@@ -27,6 +27,7 @@ from gpujobs.kernels.sources.trained_folder import Description, TrainedFolderSou
 from gpujobs.kernels.sources.weights import weights_file
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.log.stored import key_of, stamp_of
+from gpujobs.nested import one_or_many
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.text import note
 
@@ -115,8 +116,7 @@ def resolve(model: Any, *, fingerprint: bool = False) -> ResolvedModel:
 
 
 def _pairs(source: Any, weights: Any) -> list[tuple[Any, Any]]:
-    sources = source if isinstance(source, list | tuple) else [source]
-    sets = weights if isinstance(weights, list | tuple) else [weights]
+    sources, sets = one_or_many(source), one_or_many(weights)
     if not sources or not sets:
         raise InputError("an ensemble needs at least one model")
     if 1 not in (len(sources), len(sets)) and len(sources) != len(sets):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.grouping import ceil_div
-from gpujobs.loaders.volumes.boxes import Box, whole
+from gpujobs.loaders.volumes.boxes import Box, whole, within
 from gpujobs.loaders.volumes.resampling import pieces
 from gpujobs.loaders.volumes.volume import Volume
 
@@ -30,8 +30,7 @@ def body_of(volume: Volume, time: int) -> np.ndarray:
         box = (slab, *whole(shape[1:]))
         nonzero = np.empty((slab.stop - slab.start, *shape[1:]), bool)
         for piece in pieces(box, 8 * volume.channels):
-            place = (slice(piece[0].start - slab.start, piece[0].stop - slab.start), *piece[1:])
-            nonzero[place] = (volume.read(piece, time) != 0).any(axis=0)
+            nonzero[within(piece, box)] = (volume.read(piece, time) != 0).any(axis=0)
         bits[slab] = np.packbits(nonzero, axis=-1)
     if len(shape) == 3:
         _fill_holes(bits, slabs, shape[-1])

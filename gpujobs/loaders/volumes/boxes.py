@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from gpujobs.grouping import ceil_div
 
@@ -56,10 +57,23 @@ def blocks(shape: Sequence[int], itemsize: int, chunks: Sequence[int] | None = N
         size[axis] = min(shape[axis], size[axis] * max(1, BLOCK_BYTES // (math.prod(size) * itemsize)))
         if size[axis] < shape[axis]:
             break
-    for _, cell in cells(whole(shape), size):
-        yield overlap(cell, whole(shape))
+    return cut_up(whole(shape), size)
 
 
 def within(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+
+
+def moved(box: Box, outer: Box) -> Box:
+    """The reverse of `within`."""
+    return tuple(slice(a.start + b.start, a.stop + b.start, a.step) for a, b in zip(box, outer, strict=True))
+
+
+def box_at(corner: Iterable[Any], size: Iterable[Any]) -> Box:
+    return tuple(slice(int(start), int(start + length)) for start, length in zip(corner, size, strict=True))
+
+
+def cut_up(box: Box, size: Sequence[int]) -> Iterator[Box]:
+    """The box's part of each of its `cells`."""
+    return (overlap(cell, box) for _, cell in cells(box, size))

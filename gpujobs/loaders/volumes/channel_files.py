@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.loaders.volumes.aligned import other_affine
 from gpujobs.loaders.volumes.axes import arrange
 from gpujobs.loaders.volumes.boxes import Box
 from gpujobs.loaders.volumes.geometry import shown_spacing, spacing_of
@@ -42,9 +43,7 @@ def stacked(name: str, parts: Sequence[Volume]) -> Volume:
         if part.channels > 1 or (part.axes, part.source.shape) != (first.axes, first.source.shape):
             both = " and ".join(f"{v.name} has the axes {v.axes} {v.source.shape}" for v in (first, part))
             raise InputError(f"the files of {name} must be one channel each, of one shape, but {both}")
-        if not (
-            part.affine is None or first.affine is None or np.allclose(part.affine, first.affine, atol=0.01)
-        ):
+        if other_affine(part, first):
             raise InputError(f"{part.name} has another affine than {first.name}; resample it to that channel")
         if (ours := spacing_of(first)) and (own := spacing_of(part)) and not np.allclose(own, ours, 0.01, 0):
             raise InputError(

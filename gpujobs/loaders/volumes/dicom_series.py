@@ -1,7 +1,7 @@
 """From frames in any order to one regular volume, or to the reason why they make none."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.grouping import by_key
 from gpujobs.loaders.volumes.dicom_frames import VARIANTS, Frame
 from gpujobs.loaders.volumes.source import DatasetChoiceError
 from gpujobs.text import counted, dimensions, listed, note, printable
@@ -77,10 +78,7 @@ def _difference(stacks: Sequence[Stack]) -> str:
 
 
 def _grouped(frames: Iterable[Frame], key: Callable[[Frame], Hashable]) -> list[list[Frame]]:
-    groups = defaultdict(list)
-    for frame in frames:
-        groups[key(frame)].append(frame)
-    return list(groups.values())
+    return list(by_key(frames, key).values())
 
 
 def _stacks(frames: Sequence[Frame]) -> Iterator[Stack]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, check_choice
 
 PADDINGS = ("zeros", "edge", "reflect", "symmetric")
 VOXELS = ("all", "nonzero", "body")
@@ -264,8 +264,7 @@ class Normalization:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "channels", tuple(map(tuple, self.channels)) or ((),))
-        if self.padding not in PADDINGS:
-            raise InputError(f"padding must be one of {', '.join(PADDINGS)}, not {self.padding!r}")
+        check_choice("padding", self.padding, PADDINGS)
         if any(sum(isinstance(step, Resample) for step in steps) > 1 for steps in self.channels):
             raise InputError(f"a channel is resampled only once, not as in '{self}'")
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from gpujobs.loaders.volumes.boxes import Box, cells, overlap, whole
+from gpujobs.loaders.volumes.boxes import Box, cut_up, whole
 
 # The same boxes and groups for every format and device list, so that the sums round alike.
 _SIDE = {2: 1024, 3: 128}
@@ -60,7 +60,6 @@ class Moments:
 
 def box_groups(shape: Sequence[int]) -> Iterator[list[Box]]:
     """The parts of a volume to `measure`, whose moments must be added in this order."""
-    everything = whole(shape)
-    boxes = (overlap(cell, everything) for _, cell in cells(everything, [_SIDE[len(shape)]] * len(shape)))
+    boxes = cut_up(whole(shape), [_SIDE[len(shape)]] * len(shape))
     while group := list(itertools.islice(boxes, _BOXES_IN_A_GROUP)):
         yield group

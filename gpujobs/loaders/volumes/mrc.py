@@ -13,9 +13,10 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.axes import SPACE
 from gpujobs.loaders.volumes.boxes import blocks
 from gpujobs.loaders.volumes.compressed import gzip_or_none, read_bytes, values_in
+from gpujobs.loaders.volumes.moments import Moments
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source, lengths
-from gpujobs.loaders.volumes.units import METRES
+from gpujobs.loaders.volumes.units import ratio
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import Directionless, FileWriter, ResultSpec
 from gpujobs.log.files import sync
@@ -133,7 +134,7 @@ class MrcWriter(Directionless, FileWriter):
         if self.spacing is None:
             mrc.nxstart, mrc.nystart, mrc.nzstart = (*(self.corner[axis] for axis in places), 0)[:3]
             return
-        factor = METRES[self.unit] / METRES["angstrom"] if self.unit in METRES else 1
+        factor = ratio(self.unit, "angstrom")
         sizes, origin = ([each[axis] * factor for axis in places] for each in (self.spacing, self.offset))
         mrc.cella, mrc.origin = tuple(np.multiply((*sizes, sizes[0])[:3], counts)), (*origin, 0)[:3]
 
@@ -175,17 +176,7 @@ class MrcWriter(Directionless, FileWriter):
 
 def _statistics(values: np.ndarray) -> tuple[float, ...]:
     """Viewers set their contrast by these. The standard's way to say "unknown" is to make them impossible."""
-    parts = []
-    for box in blocks(values.shape, np.dtype(float).itemsize):
-        if (finite := values[box][np.isfinite(values[box])].astype(float)).size:
-            parts.append((finite.size, finite.min(), finite.max(), finite.mean(), finite.var()))
-    if not parts:
+    found = sum((Moments.of(values[box]) for box in blocks(values.shape, 8)), Moments())
+    if not found.count:
         return 0, -1, -2, -1
-    counts, least, most, means, variances = np.transpose(parts)
-    mean = np.average(means, weights=counts)
-    return (
-        least.min(),
-        most.max(),
-        mean,
-        math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts)),
-    )
+    return found.low, found.high, found.mean, math.sqrt(found.squares / found.count)

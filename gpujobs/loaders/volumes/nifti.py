@@ -12,14 +12,13 @@ import nibabel
 import numpy as np
 
 from gpujobs.errors import InputError
-from gpujobs.loaders.volumes.compressed import CompressedArray, gzip_or_none, read_bytes
-from gpujobs.loaders.volumes.limits import DEFLATE_RATIO, check_array, check_expansion, check_length
+from gpujobs.loaders.volumes.compressed import gzip_or_none, read_bytes, values_in
+from gpujobs.loaders.volumes.limits import check_length
 from gpujobs.loaders.volumes.raw import RawArray
 from gpujobs.loaders.volumes.source import Header, Source, lengths
-from gpujobs.loaders.volumes.units import METRES, SECONDS, Timing
+from gpujobs.loaders.volumes.units import METRES, SECONDS, Timing, millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import FileWriter, ResultSpec
-from gpujobs.log.stored import stamp_of
 
 _UNITS = {1: "meter", 2: "millimeter", 3: "micrometer"}
 _TIME_UNITS = {0: None, 8: "second", 16: "millisecond", 24: "microsecond"}
@@ -31,20 +30,16 @@ _QUIET = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
-    nifti, compressed = _parse(path)
+    nifti, codec = _parse(path)
     shape, dtype = tuple(map(int, nifti.get_data_shape())), nifti.get_data_dtype()
     axes, spacing = _axes(shape), (*map(float, nifti.get_zooms()[:3]), *[1.0] * (len(shape) - 3))
     if dtype.names:
         shape, axes, spacing = (len(dtype.names), *shape), "C" + axes.replace("C", "T"), (1.0, *spacing)
         dtype = np.dtype(np.uint8)
-    check_array(path.name, shape, dtype)
     offset = max(nifti.get_data_offset(), nifti.single_vox_offset)
-    source: Source
-    if compressed:
-        source = CompressedArray(path, None, offset, shape, dtype, True, stamp_of(path))
+    source = values_in(path, codec, offset, shape, dtype, True)
+    if codec:
         _check_stream(path, offset + source.nbytes)
-    else:
-        source = RawArray.checked(path, offset, shape, dtype, fortran=True)
     slope, intercept = nifti.get_slope_inter()
     scaling = None if slope is None or (slope, intercept) == (1, 0) else (float(slope), float(intercept))
     unit = _UNITS.get(int(nifti["xyzt_units"]) & 7, "millimeter")
@@ -76,19 +71,19 @@ def _affine(nifti: Any, unit: str) -> tuple[float, ...] | None:
     if not (nifti["sform_code"] or nifti["qform_code"]):
         return None
     affine = nifti.get_best_affine()
-    affine[:3] *= METRES[unit] / METRES["millimeter"]
+    affine[:3] *= millimetres(unit)
     return tuple(affine.ravel().tolist())
 
 
-def _parse(path: Path) -> tuple[Any, bool]:
-    """The header, and whether the file is compressed."""
+def _parse(path: Path) -> tuple[Any, str | None]:
+    """The header, and the file's codec."""
     codec = gzip_or_none(path)
     block = read_bytes(path, codec, 0, nibabel.Nifti2Header.sizeof_hdr)
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         if kind.may_contain_header(block):
             header = kind(block[: kind.sizeof_hdr], check=False)
             header.check_fix(logger=_QUIET)
-            return header, bool(codec)
+            return header, codec
     raise ValueError("it has no NIfTI header")
 
 
@@ -101,7 +96,6 @@ def _axes(shape: tuple[int, ...]) -> str:
 
 def _check_stream(path: Path, needed: int) -> None:
     """gzip ends with its length. Only if that is wrong, as it also is for joined streams, is all read."""
-    check_expansion(path.name, needed, path.stat().st_size, DEFLATE_RATIO)
     with open(path, "rb") as file:
         file.seek(-4, os.SEEK_END)
         if int.from_bytes(file.read(), "little") == needed % 2**32:

@@ -19,7 +19,7 @@ from gpujobs.loaders.volumes.boxes import blocks
 from gpujobs.loaders.volumes.compressed import unpacked_bytes, values_in
 from gpujobs.loaders.volumes.source import Header, Source
 from gpujobs.loaders.volumes.text_header import TextHeaderWriter, checked_data_file, header_lines
-from gpujobs.loaders.volumes.units import LENGTH_NAMES, METRES, TIME_NAMES, Timing
+from gpujobs.loaders.volumes.units import LENGTH_NAMES, METRES, TIME_NAMES, Timing, ratio
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.world import LAS, LPS, RAS, letters_after, placed
 from gpujobs.loaders.volumes.writer import ResultSpec
@@ -121,7 +121,7 @@ def _geometry(fields: dict[str, Any]) -> Header:
         return Header(axes)
     origin, units, width = np.nan_to_num(origin), [*units, *[""] * 4], min(steps.shape[1], 3)
     names = [LENGTH_NAMES.get(unit, "millimeter") for unit in units[:width]]
-    factors = [METRES[name] / METRES[names[0]] for name in names]
+    factors = [ratio(name, names[0]) for name in names]
     signs = _SIGNS.get(fields.get("space", "").lower().removesuffix("-time"), LPS)
     header = placed(axes, steps[space, :width] * factors, origin[:width] * factors, signs, names[0])
     return replace(header, timing=_timing(fields, axes, steps, origin, units[3]))

@@ -1,12 +1,12 @@
 """Ever smaller copies of a volume, from which a viewer shows the one that fits its zoom."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from gpujobs.grouping import ceil_div
-from gpujobs.loaders.volumes.boxes import Box, cells, overlap, whole
+from gpujobs.loaders.volumes.boxes import Box
 
 SMALLEST = {2: 256, 3: 64}
 """By the number of axes: no side of the last level is longer."""
@@ -22,10 +22,6 @@ def level_shapes(shape: tuple[int, ...], spacing: Sequence[float] | None) -> lis
         )
         sizes *= 1 + halved
     return shapes
-
-
-def boxes_of(shape: tuple[int, ...], size: Sequence[int]) -> Iterator[Box]:
-    return (overlap(cell, whole(shape)) for _, cell in cells(whole(shape), size))
 
 
 def downsampled(finer: Any, shape: tuple[int, ...], box: Box, *, nearest: bool) -> np.ndarray:

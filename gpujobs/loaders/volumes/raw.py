@@ -5,7 +5,6 @@ import fcntl
 import functools
 import math
 import os
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ import psutil
 from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.limits import check_array, check_length
 from gpujobs.loaders.volumes.source import Source
+from gpujobs.log.files import lock_request
 from gpujobs.log.stored import Stamp, check_unchanged, file_fingerprint, stamp_of
 from gpujobs.scheduler.shared_memory import write_all
 
@@ -112,8 +112,7 @@ def locked(path: Path, start: int, length: int, *, needed: bool = True) -> Itera
     fd = os.open(path, os.O_WRONLY)
     try:
         try:
-            request = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, request)
+            lock_request(fd, fcntl.F_OFD_SETLKW, fcntl.F_WRLCK, start, length)
         except OSError as error:
             if needed or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
                 raise

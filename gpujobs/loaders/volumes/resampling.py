@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpujobs.loaders.volumes.boxes import Box, blocks, extent, within
+from gpujobs.loaders.volumes.boxes import Box, blocks, extent, moved, within
 
 _POLE = 3**0.5 - 2
 _DISTANCES = (1, 2, 4)
@@ -164,4 +164,4 @@ class Resampler:
 def pieces(box: Box, voxel_bytes: float) -> Iterator[Box]:
     """`box` in parts that take little memory."""
     for piece in blocks(extent(box), max(1, round(voxel_bytes))):
-        yield tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(piece, box, strict=True))
+        yield moved(piece, box)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpujobs.loaders.volumes.boxes import Box, extent, whole
+from gpujobs.loaders.volumes.boxes import Box, extent, moved, whole
 from gpujobs.loaders.volumes.intensity import ByPercentiles, Over, Step, ZScore
 from gpujobs.loaders.volumes.moments import Moments, box_groups
 from gpujobs.loaders.volumes.percentiles import Search, percentiles_of
@@ -130,7 +130,7 @@ def _of_region(source: _Values, groups: list[_Group], region: Box, in_order: InO
     }
     while waiting:
         jobs = (
-            (source, waiting, [_moved(box, region) for box in each]) for each in box_groups(extent(region))
+            (source, waiting, [moved(box, region) for box in each]) for each in box_groups(extent(region))
         )
         totals, unfinished = _summed(in_order(_summaries, jobs)), {}
         for (group, search), total in zip(waiting.items(), totals, strict=True):
@@ -142,10 +142,6 @@ def _of_region(source: _Values, groups: list[_Group], region: Box, in_order: InO
                 unfinished[group] = search
         waiting = dict(unfinished)
     return [found[group] for group in groups]
-
-
-def _moved(box: Box, region: Box) -> Box:
-    return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(box, region, strict=True))
 
 
 def _summaries(source: _Values, searches: dict[_Group, Search | None], boxes: list[Box]) -> list[Any]:

@@ -20,6 +20,7 @@ from gpujobs.loaders.volumes.units import (
     TIME_NAMES,
     TIME_SYMBOLS,
     Timing,
+    ratio,
 )
 
 _MICROMETRES = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
@@ -40,7 +41,7 @@ class Calibration:
     def in_a_usual_unit(self) -> "Calibration":
         if self.unit in LENGTH_SYMBOLS or self.unit not in METRES:
             return self
-        factor = METRES[self.unit] / METRES["micrometer"]
+        factor = ratio(self.unit, "micrometer")
         sizes, origin = ({a: n * factor for a, n in each.items()} for each in (self.sizes, self.origin))
         return Calibration(sizes, origin, "micrometer", self.timing)
 
@@ -90,10 +91,6 @@ def _number(value: Any) -> float:
         return 0.0
 
 
-def _ratio(own: str | None, unit: str | None, table: Mapping[str, float] = METRES) -> float:
-    return table[own] / table[unit] if own and unit else 1
-
-
 def _pixel_size(tags: Any) -> tuple[float, ...] | None:
     pairs = [np.ravel(tags.valueof(f"{letter}Resolution", (1, 1))).tolist() for letter in "XY"]
     return lengths(pair[-1] / pair[0] if pair[0] else 1 for pair in pairs)
@@ -104,7 +101,7 @@ def _from_ome(file: Any, index: int) -> Calibration:
     stated = [letter for letter in "XYZ" if f"PhysicalSize{letter}" in pixels.attrib]
     units = {letter: LENGTH_NAMES.get(pixels.get(f"PhysicalSize{letter}Unit", "um")) for letter in stated}
     unit = next(iter(units.values()), None)
-    sizes = {a: _number(pixels.get(f"PhysicalSize{a}")) * _ratio(own, unit) for a, own in units.items()}
+    sizes = {a: _number(pixels.get(f"PhysicalSize{a}")) * ratio(own, unit) for a, own in units.items()}
     planes = [each.attrib for each in pixels.findall("{*}Plane")]
     frames = {
         _number(p.get("TheT")): p for p in planes if not _number(p.get("TheZ")) + _number(p.get("TheC"))
@@ -112,12 +109,12 @@ def _from_ome(file: Any, index: int) -> Calibration:
     first = frames.get(0, {})
     origin = {
         a: _number(first.get(f"Position{a}"))
-        * _ratio(LENGTH_NAMES.get(first.get(f"Position{a}Unit", "")), unit)
+        * ratio(LENGTH_NAMES.get(first.get(f"Position{a}Unit", "")), unit)
         for a in "XYZ"
     }
     step, stamp_unit = _number(pixels.get("TimeIncrement")), TIME_NAMES.get(first.get("DeltaTUnit", "s"))
     time_unit = TIME_NAMES.get(pixels.get("TimeIncrementUnit", "s")) if step else stamp_unit
-    start = _number(first.get("DeltaT")) * _ratio(stamp_unit, time_unit, SECONDS)
+    start = _number(first.get("DeltaT")) * ratio(stamp_unit, time_unit, SECONDS)
     if not step and (last := max(frames, default=0)):
         step = (_number(frames[last].get("DeltaT")) - start) / last
     return Calibration(sizes, origin, unit, Timing.checked(step, start, time_unit))
@@ -136,7 +133,7 @@ def _from_imagej(file: Any) -> Calibration:
         return Calibration(timing=timing)
     sizes = dict(zip("XY", _pixel_size(file.pages.first.tags) or (1, 1), strict=True), Z=abs(depth or 1))
     for letter in "YZ":
-        sizes[letter] *= _ratio(LENGTH_NAMES.get(str(metadata.get(f"{letter.lower()}unit"))), unit)
+        sizes[letter] *= ratio(LENGTH_NAMES.get(str(metadata.get(f"{letter.lower()}unit"))), unit)
     # ImageJ names the pixel at which the origin lies.
     return Calibration(sizes, {a: 0.0 - zero[a] * sizes[a] for a in "XYZ"}, unit, timing)
 

@@ -1,7 +1,9 @@
 """Units of length and time. Ours are spelt as in OME-Zarr; the `NAMES` are what other files call them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from gpujobs.log.stored import Keyed
 
@@ -38,6 +40,11 @@ TIME_NAMES = (
 def millimetres(unit: str | None) -> float:
     """In one `unit`. Scanners' formats take an unknown one for the millimetre."""
     return METRES.get(unit or "", 1e-3) / 1e-3
+
+
+def ratio(own: str | None, unit: str | None, table: Mapping[Any, float] = METRES) -> float:
+    """How many of `unit` make one of `own`. It is 1 unless both are known."""
+    return table[own] / table[unit] if own in table and unit in table else 1
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpujobs.loaders.volumes import Volume
-from gpujobs.loaders.volumes.boxes import Box, extent, whole
+from gpujobs.loaders.volumes.boxes import Box, extent, moved, whole
 from gpujobs.loaders.volumes.source import Source
 
 
@@ -26,8 +26,7 @@ class _Region(Source):
         return self._source.direct
 
     def read(self, box: Box) -> np.ndarray:
-        moved = zip(box, self._box, strict=True)
-        return self._source.read(tuple(slice(a.start + b.start, a.stop + b.start, a.step) for a, b in moved))
+        return self._source.read(moved(box, self._box))
 
     def fingerprint(self) -> str:
         return f"{self._source.fingerprint()} {self._box}"

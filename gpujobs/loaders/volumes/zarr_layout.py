@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 
 from gpujobs.loaders.volumes import pyramid
-from gpujobs.loaders.volumes.boxes import Box
+from gpujobs.loaders.volumes.boxes import Box, cut_up, whole
 from gpujobs.loaders.volumes.source import OWN_KEY
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import ResultSpec, Writer
@@ -109,7 +109,7 @@ class ZarrLayout(Writer):
 
     def create_levels(self) -> list[Iterable[Box]]:
         size = self.shards or (*self.chunks[:-2], *(2 * side for side in self.chunks[-2:]))
-        return [pyramid.boxes_of(shape, size) for shape in self._level_shapes()[1:]] if self.ome else []
+        return [cut_up(whole(shape), size) for shape in self._level_shapes()[1:]] if self.ome else []
 
     def downsample(self, level: int, box: Box) -> None:
         finer, coarser = self._level(level - 1), self._level(level)

@@ -15,7 +15,7 @@ import numpy as np
 import zarr
 from zarr.storage import FsspecStore, StorePath
 
-from gpujobs.loaders.volumes.boxes import Box, cells, extent, share
+from gpujobs.loaders.volumes.boxes import Box, cells, extent, moved, share
 from gpujobs.loaders.volumes.source import Source
 from gpujobs.loaders.volumes.urls import AT_ONCE, WEB, Url, fetching, together
 from gpujobs.text import note
@@ -93,9 +93,7 @@ class RemoteZarrArray(Source):
 
         async def fill(cell: Box) -> None:
             if places := share(box, cell):
-                parts = zip(places[0], cell, strict=True)
-                index = tuple(slice(a.start + b.start, a.stop + b.start, a.step) for a, b in parts)
-                values[places[1]] = await array.getitem(index)
+                values[places[1]] = await array.getitem(moved(places[0], cell))
 
         at_once = min(AT_ONCE, 1 + KEPT_BYTES // (math.prod(self.chunks) * self.dtype.itemsize))
         with fetching(self.url):

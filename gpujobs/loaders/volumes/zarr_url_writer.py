@@ -19,8 +19,7 @@ from zarr.storage import FsspecStore, MemoryStore, StorePath
 
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
-from gpujobs.loaders.volumes import pyramid
-from gpujobs.loaders.volumes.boxes import Box, cells, extent, overlap, within
+from gpujobs.loaders.volumes.boxes import Box, cut_up, extent, whole, within
 from gpujobs.loaders.volumes.formats import ZARR
 from gpujobs.loaders.volumes.store_results import UNFINISHED, Claim, clear_result, publish
 from gpujobs.loaders.volumes.urls import Url, storing, together
@@ -74,8 +73,7 @@ class UrlWriter(ZarrLayout):
 
     def _write_box(self, box: Box, values: np.ndarray) -> None:
         pieces = {}
-        for _, cell in cells(box, self._cell) if values.size else ():
-            part = overlap(box, cell)
+        for part in cut_up(box, self._cell) if values.size else ():
             name = f"{self._folder(part)}/" + "_".join(f"{each.start}-{each.stop}" for each in part)
             pieces[name] = _CODEC.encode(np.ascontiguousarray(values[within(part, box)], self.dtype))
         with storing(self.url):
@@ -88,7 +86,7 @@ class UrlWriter(ZarrLayout):
         raise NotImplementedError("a table is written to a disk, and uploaded")
 
     def boxes_to_assemble(self) -> Iterable[Box]:
-        return pyramid.boxes_of(self.shape, self._cell)
+        return cut_up(whole(self.shape), self._cell)
 
     def make_room(self, *, begun: bool) -> bool:
         if begun and self.can_finish():
@@ -113,7 +111,7 @@ class UrlWriter(ZarrLayout):
                 values[within(part, box)] = decoded.reshape(extent(part))
             self._check_pieces()
             array = self._level(0).async_array
-            objects = (overlap(cell, box) for _, cell in cells(box, self.shards or self.chunks))
+            objects = cut_up(box, self.shards or self.chunks)
             together(lambda part: array.setitem(part, values[within(part, box)]), objects)
 
     def _check_pieces(self) -> None:

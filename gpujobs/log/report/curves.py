@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from gpujobs.grouping import ceil_div, groupby
+from gpujobs.log.events import METRICS
 from gpujobs.log.report import charts
 from gpujobs.log.report.charts import Point
 from gpujobs.log.report.markup import Markup, tag
 from gpujobs.log.stored import read_lines
 
-METRICS = "metrics.jsonl"
 _NOT_CURVES = {"epoch", "step", "seconds", "max_staleness"}
 _TITLES = {"lr": "learning rate", "samples_per_second": "samples per second"}
 _MAX_CHARTS, _MAX_LINES, _MAX_POINTS = 12, 8, 300

@@ -8,8 +8,7 @@ from typing import Any
 
 from gpujobs.devices import MOST_WORKERS, Placement, place, thread_share
 from gpujobs.devices.claims import Claim, PostedClaim, kind_of
-from gpujobs.devices.gpus import IDLE_BYTES, gpu_uuid, nvml
-from gpujobs.devices.processes import is_ours
+from gpujobs.devices.gpus import nvml
 from gpujobs.devices.reservations import (
     INTERVAL,
     LOOKING_SHARE,
@@ -19,7 +18,7 @@ from gpujobs.devices.reservations import (
     release,
     wait_for_free,
 )
-from gpujobs.devices.survey import Survey
+from gpujobs.devices.survey import Survey, has_unlisted_user, strangers_on
 from gpujobs.devices.turns import is_wanted
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, Joined, Left, Ready, Remark
@@ -65,7 +64,7 @@ class FreeBackend(LocalBackend):
         capacity = min(len(gpus) // gpus_per_job * per_device, most or MOST_WORKERS)
         # The same for every worker, however many there are just then.
         self._options["threads"] = first[0].threads if threads else thread_share(capacity)
-        self._cards = tuple(map(Survey().card, map(gpu_uuid, gpus)))
+        self._cards = Survey().cards_of(gpus)
         self._wait = Claim(self._cards, gpus_per_job, party=secrets.token_hex(8))
         self._ranks: dict[tuple[int | str, int], int] = {}
         self._groups: list[_Group] = []
@@ -164,11 +163,10 @@ class FreeBackend(LocalBackend):
         if kind_of(card) != "gpu":
             return False
         state = survey.state(card)
-        strangers = [pid for pid in state.pids or () if not is_ours(pid)]
+        strangers = strangers_on(state)
         named = any(hold.name != group.hold.claim.name for hold in survey.holds.get(card, ()))
         if self._sees_own:
-            unlisted = not (state.pids or state.has_caller) and (state.used or 0) > IDLE_BYTES
-            group.suspects = not named and (bool(strangers) or unlisted)
+            group.suspects = not named and (bool(strangers) or has_unlisted_user(state))
             return named or group.suspects
         return named or len(strangers) > len(group.ranks)
 

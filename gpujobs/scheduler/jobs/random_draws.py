@@ -4,9 +4,10 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache, partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
+from gpujobs.scheduler.bytecode import names_in
 from gpujobs.scheduler.module_changes import script_source
 from gpujobs.scheduler.own_modules import loaded_modules
 from gpujobs.text import note
@@ -26,7 +27,7 @@ def warn_of_draws(f: Any, seed: int | None, setup: Any = None, jobs: Any = None)
         values, f = [*values, *f.args, *f.keywords.values()], f.func
     if type(f) is not FunctionType:
         return
-    names = _names(f.__code__)
+    names = set(names_in(f.__code__))
     if any("seed" in name.lower() for name in names):  # it sees to that itself
         return
     for cell in f.__closure__ or ():
@@ -41,13 +42,9 @@ def warn_of_draws(f: Any, seed: int | None, setup: Any = None, jobs: Any = None)
     elif (
         seed is None and names & _DRAWS and not names & {"default_rng", "RandomState", "Random", "Generator"}
     ):
-        of_setup = _names(setup.__code__) if type(setup) is FunctionType else ()
+        of_setup = set(names_in(setup.__code__)) if type(setup) is FunctionType else ()
         if "seed" not in " ".join(of_setup) and _script_seeds():
             note(_UNSEEDED)
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if type(each) is CodeType))
 
 
 def _arguments(job: Any) -> list[Any]:

@@ -6,10 +6,10 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from gpujobs.devices.claims import folder_path
+from gpujobs.log.files import boot_id
 from gpujobs.scheduler.queue.job import UNKNOWN_END, Outcome
 from gpujobs.scheduler.queue.store import QueueError, Store
 from gpujobs.scheduler.workers.orphans import QUEUE_MARK
@@ -29,7 +29,7 @@ def identity(pid: int) -> str:
     """A name that no other process will ever have, even after a reboot. Empty if it has ended."""
     with suppress(FileNotFoundError, ProcessLookupError):
         if (status := _status(pid))[_STATE] not in (b"Z", b"X"):
-            return f"{pid} {int(status[_START_TIME])} {_boot()}"
+            return f"{pid} {int(status[_START_TIME])} {boot_id().strip()}"
     return ""
 
 
@@ -43,11 +43,6 @@ def is_alive(name: str) -> bool:
 
 def _status(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-
-
-@cache
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def set_title(*words: str) -> None:
@@ -72,7 +67,9 @@ def record_interruptions(store: Store) -> None:
     for job in store.jobs(states=["running"]):
         if not (is_alive(job.supervisor) or is_alive(job.process)):
             reboot = Outcome("failed", None, "interrupted by a reboot")
-            store.finish(job.id, job.supervisor, UNKNOWN_END if job.process.endswith(_boot()) else reboot)
+            store.finish(
+                job.id, job.supervisor, UNKNOWN_END if job.process.endswith(boot_id().strip()) else reboot
+            )
 
 
 def keep_going(store: Store) -> None:

@@ -20,12 +20,12 @@ from gpujobs.scheduler.queue.daemons import identity, is_alive, keep_going, pid_
 from gpujobs.scheduler.queue.job import UNKNOWN_END, Job, Need, Outcome, Settings
 from gpujobs.scheduler.queue.store import QueueError, Store
 from gpujobs.scheduler.workers.orphans import SUPERVISOR_MARK, adopt_orphans, has_children, kill_orphans
-from gpujobs.scheduler.workers.termination import Termination, ending
+from gpujobs.scheduler.workers.termination import Termination, ending, rerun_line, start_failure
 
 STOP = signal.SIGUSR1
 SIGNALS = (signal.SIGCHLD, STOP)
 """They are blocked from the scheduler's start, so that none is missed."""
-_NOT_FOUND, _NOT_STARTED = 127, 126
+_NOT_STARTED = 126
 _MANAGERS = ("systemd", "slurmstepd")
 """They send SIGTERM to all processes at once, when the machine, the login or the allocation ends."""
 
@@ -127,7 +127,7 @@ def _become(store: Store, job: Job, settings: Settings, environment: dict[bytes,
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
             if job.tries:
-                log.write(f"\n--- gpujobs: run again at {time.strftime('%F %T')} ---\n".encode())
+                log.write(rerun_line())
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -139,7 +139,7 @@ def _become(store: Store, job: Job, settings: Settings, environment: dict[bytes,
             error.filename if error.filename in (settings.directory, str(store.log(job.id))) else words[0]
         )
         os.write(2, b"gpujobs: %s: %s\n" % (os.fsencode(subject), os.fsencode(error.strerror or "")))
-        os._exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_STARTED)
+        os._exit(start_failure(error))
     finally:
         os._exit(_NOT_STARTED)
 

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import time
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +10,7 @@ from gpujobs.scheduler.shell.command_inputs import file_state, inputs_of, output
 from gpujobs.scheduler.shell.commands import Command
 from gpujobs.scheduler.shell.statements import bash, is_plain
 from gpujobs.scheduler.workers.process import Death
+from gpujobs.scheduler.workers.termination import rerun_line, start_failure
 
 TAIL, TAIL_LINES = 4096, 12
 _SHELLS_OWN = {
@@ -33,7 +33,7 @@ def execute(command: Command, log: str) -> tuple[dict[str, str], set[str]]:
     before, variables = inputs_of(command)
     with open(log, "a+b", buffering=0) as file:
         if file.tell():
-            file.write(f"\n--- gpujobs: run again at {time.strftime('%F %T')} ---\n".encode())
+            file.write(rerun_line())
         start = file.tell()
         code = _call(command, file.fileno())
     if code:
@@ -53,7 +53,7 @@ def _call(command: Command, log: int) -> int:
         return call(words)
     except OSError as error:
         os.write(log, os.fsencode(f"{words[0]}: {error.strerror}\n"))
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        return start_failure(error)
 
 
 def _needs_no_shell(script: str) -> bool:

@@ -33,7 +33,7 @@ from gpujobs.scheduler.shell.execute import CommandError, execute, last_lines
 from gpujobs.scheduler.shell.named_gpus import warn_of_named_gpus
 from gpujobs.scheduler.shell.order import Order
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.text import counted, duration, note, printable, table
+from gpujobs.text import clipped, counted, duration, note, printable, table
 
 COMMAND_LOG = "commands.jsonl"
 TABLE_ROWS = 50
@@ -204,8 +204,7 @@ def closing_table(entries: Sequence[CommandRecord]) -> str:
 def _row(index: int, entry: CommandRecord) -> list[str]:
     result = f"failed: {entry.reason}" if entry.state == "failed" else entry.state
     seconds = "-" if entry.seconds is None else duration(entry.seconds)
-    command = printable(entry.command[:201])
-    command = command if len(command) <= 200 else f"{command[:197]}..."
+    command = clipped(printable(entry.command[:201]), 200)
     return [str(index), result, seconds, entry.worker, _shown(entry.log), command]
 
 

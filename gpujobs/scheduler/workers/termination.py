@@ -77,3 +77,13 @@ def _is_alive(process: Any) -> bool:
     with suppress(psutil.Error):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
+
+
+def start_failure(error: OSError) -> int:
+    """A shell's exit code for a program that couldn't be started."""
+    return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def rerun_line() -> bytes:
+    """It divides the tries in a command's log."""
+    return f"\n--- gpujobs: run again at {time.strftime('%F %T')} ---\n".encode()

@@ -198,13 +198,12 @@ class ParameterServer:
     def _count(self, reply: Reply) -> None:
         assert reply.staleness is not None
         check_loss(reply, self._launcher.placements)
-        stats, totals = self._stats, metrics.Scores()
-        metrics.add(totals, reply.in_order())
+        stats = self._stats
         self._stats = replace(
             stats,
             updates=stats.updates + 1,
             samples=stats.samples + reply.samples,
-            loss=metrics.means(totals)["loss"],
+            loss=metrics.means_of(reply.in_order())["loss"],
             mean_staleness=(stats.mean_staleness * stats.updates + reply.staleness) / (stats.updates + 1),
             max_staleness=max(stats.max_staleness, reply.staleness),
         )

@@ -86,10 +86,6 @@ class ChainerLearner(Learner):
     def saved_buffers(self) -> list[Place]:
         return [(vars(link), name) for _, link, name in self._persistent()]
 
-    @cached_property
-    def _buffer_places(self) -> tuple[list[Place], list[Place]]:
-        return self.buffers_by_rule()
-
     def is_array(self, value: Any) -> bool:
         return isinstance(value, (chainer.Variable, *chainer.get_array_types()))
 
@@ -267,11 +263,11 @@ class ChainerLearner(Learner):
             p.grad = None if gradient is None else p.device.send(gradient).astype(p.dtype, copy=False)
 
     def statistics(self) -> list[Any]:
-        values = (holder[key] for holder, key in self._buffer_places[0])
+        values = (holder[key] for holder, key in self.buffers_by_rule[0])
         return [v for v in values if isinstance(v, chainer.get_array_types()) and v.dtype.kind == "f"]
 
     def _counters(self) -> list[Place]:
-        averaged, copied = self._buffer_places
+        averaged, copied = self.buffers_by_rule
         return [(holder, key) for holder, key in averaged if np.isscalar(holder[key])] + copied
 
     def counters(self, on_gpu: bool = False) -> list[Any]:

@@ -86,3 +86,14 @@ def dumps(value: Any, reductions: Mapping[int, Any] | None = None) -> bytes:
 def loads(data: bytes, device: str) -> Any:
     """All tensors arrive on `device`. This runs code, so the bytes must come from `dumps`, never a file."""
     return torch.load(io.BytesIO(data), device, pickle, weights_only=False)
+
+
+def method_graphs(script: Any) -> list[Any]:
+    """Those of a TorchScript module itself, without its parts'."""
+    return [script._c._get_method(name).graph for name in script._c._method_names()]
+
+
+def set_input(graph: Any, node: Any, place: int, value: Any) -> None:
+    constant = graph.insertConstant(value)
+    constant.node().moveBefore(node)
+    node.replaceInput(place, constant)

@@ -222,7 +222,10 @@ class TorchLearner(TorchTrainable, Learner):
         if counters := self._counters():
             stacked = torch.stack([c.reshape(()) if c.ndim else c for c in counters])
             numbers = stacked.long() if on_gpu else stacked.tolist()
-        return [numbers, *(common.to_array(holder[key], copy=True) for holder, key in self._buffer_places[1])]
+        return [
+            numbers,
+            *(common.to_array(holder[key], copy=True) for holder, key in self.buffers_by_rule[1]),
+        ]
 
     def set_counters(self, values: Sequence[Any]) -> None:
         numbers, *arrays = values
@@ -231,7 +234,7 @@ class TorchLearner(TorchTrainable, Learner):
         else:
             for counter, number in zip(self._counters(), numbers, strict=True):
                 counter.fill_(number)
-        for place, value in zip(self._buffer_places[1], arrays, strict=True):
+        for place, value in zip(self.buffers_by_rule[1], arrays, strict=True):
             self.put(*place, value)
 
     def moments(self) -> dict[str, tuple[float, list[Any]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gpujobs.kernels.frameworks.predictor import training_statistics
+from gpujobs.kernels.frameworks.pytorch.common import method_graphs, set_input
 
 _MODAL = re.compile("dropout|batch_norm|instance_norm|dot_product")
 Call = tuple[str, dict[str, Any], Callable[[str, Any], None]]
@@ -72,7 +73,7 @@ def _is_scripted_norm_without_statistics(module: Any) -> bool:
 def _calls(module: Any) -> Iterator[Call]:
     """The module's own operations that have a mode, apart from those under a condition."""
     if isinstance(module, torch.jit.ScriptModule):
-        for graph in (module._c._get_method(name).graph for name in module._c._method_names()):
+        for graph in method_graphs(module):
             for node in [node for node in graph.nodes() if _MODAL.search(node.kind())]:
                 names = [each.name for each in torch._C.parse_schema(node.schema()).arguments]
                 values = [v.toIValue() if v.node().kind() == "prim::Constant" else v for v in node.inputs()]
@@ -90,9 +91,7 @@ def _calls(module: Any) -> Iterator[Call]:
 
 
 def _rewire(graph: Any, node: Any, names: list[str], name: str, value: Any) -> None:
-    constant = graph.insertConstant(value)
-    constant.node().moveBefore(node)
-    node.replaceInput(names.index(name), constant)
+    set_input(graph, node, names.index(name), value)
 
 
 def _update(module: Any, node: Any, names: list[str], name: str, value: Any) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from gpujobs.kernels.frameworks.pytorch.common import method_graphs, set_input
+
 _NO_PART = (type, ModuleType, logging.Logger, torch.optim.Optimizer, torch.utils.data.Dataset, torch.fx.Graph)
 """What a network may refer to, without computing with its tensors."""
 
@@ -61,9 +63,7 @@ def set_script_devices(net: Any, device: str) -> bool:
                 continue
             for use in value.uses():  # one in a comparison keeps its meaning
                 if _argument_name(use) == "device":
-                    replacement = graph.insertConstant(torch.device(device))
-                    replacement.node().moveBefore(use.user)
-                    use.user.replaceInput(use.offset, replacement)
+                    set_input(graph, use.user, use.offset, torch.device(device))
                     changed = True
     return changed
 
@@ -77,7 +77,7 @@ def _argument_name(use: Any) -> str | None:
 def _graphs(net: Any) -> Iterator[Any]:
     for module in net.modules():
         if isinstance(module, torch.jit.ScriptModule):
-            yield from (module._c._get_method(name).graph for name in module._c._method_names())
+            yield from method_graphs(module)
 
 
 def _script_values(script: Any) -> Iterator[Any]:

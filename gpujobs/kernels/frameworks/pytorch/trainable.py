@@ -129,12 +129,8 @@ class TorchTrainable(Trainable):
             if buffer is not None and name not in module._non_persistent_buffers_set
         ]
 
-    @cached_property
-    def _buffer_places(self) -> tuple[list[Place], list[Place]]:
-        return self.buffers_by_rule()
-
     def _buffers(self) -> list[Any]:
-        return [holder[key] for holder, key in self._buffer_places[0]]
+        return [holder[key] for holder, key in self.buffers_by_rule[0]]
 
     def is_array(self, value: Any) -> bool:
         return bool(torch.is_tensor(value))

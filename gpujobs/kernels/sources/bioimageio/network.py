@@ -17,6 +17,7 @@ from gpujobs.kernels.sources.bioimageio.processing import Postprocessing
 from gpujobs.kernels.sources.bioimageio.tensors import BATCH, CHANNEL, SINGLE, Tensor
 from gpujobs.kernels.sources.factories import import_file
 from gpujobs.kernels.sources.packages import Package
+from gpujobs.nested import one_or_many
 
 STATE_DICT = "pytorch_state_dict"
 _FORMATS = {"torchscript": PYTORCH, "pytorch_script": PYTORCH, "onnx": ONNX, STATE_DICT: PYTORCH}
@@ -143,8 +144,7 @@ class PackagePredictor(Predictor):
     def __call__(self, batch: Any) -> Any:
         self._inner.recurring = self.recurring
         found = with_keys(self._inner(self._for_the_network(batch)))
-        found = list(found.values()) if isinstance(found, Mapping) else found
-        found = found if isinstance(found, list | tuple) else [found]
+        found = list(found.values()) if isinstance(found, Mapping) else one_or_many(found)
         if len(found) < len(self._outputs):
             raise InputError(f"the package describes {len(self._outputs)} outputs, and gives {len(found)}")
         results: dict[str | None, Any] = {}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from gpujobs.errors import InputError
-from gpujobs.nested import leaves
+from gpujobs.nested import leaves, one_or_many
 
 NEEDED = object()
 """The default of an argument that has none."""
@@ -81,7 +81,7 @@ class Component:
 
     def for_key(self, key: str) -> "Component | None":
         """A dictionary transform as it applies to one key. None if it leaves that alone."""
-        keys = listed(self.args.get("keys", []))
+        keys = one_or_many(self.args.get("keys", []))
         if not (keys and all(isinstance(each, str) for each in keys)):
             raise self.refusal(f"with keys={', '.join(map(str, keys))}")
         if key not in keys:
@@ -107,16 +107,12 @@ class Component:
             raise InputError(f"{self} has a wrong argument: {error}") from None
 
 
-def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 def flattened(transform: Any) -> list[Any]:
     """The transforms within any depth of `Compose`."""
     if not (isinstance(transform, Component) and transform.name == "Compose"):
         return [] if transform is None else [transform]
     transform.take("transforms log_stats map_items", lazy=OneOf(False), overrides=OneOf(None))
-    return [each for part in listed(transform.args.get("transforms")) for each in flattened(part)]
+    return [each for part in one_or_many(transform.args.get("transforms")) for each in flattened(part)]
 
 
 def known(entry: Any, *names: str) -> Component:
@@ -128,6 +124,6 @@ def known(entry: Any, *names: str) -> Component:
 
 def one_number(entry: Component, name: str, value: Any) -> Any:
     """From an argument that may have a number for each axis, if they are all the same."""
-    if len(set(listed(value))) != 1:
+    if len(set(one_or_many(value))) != 1:
         raise entry.refusal(f"with {name}={value}, which differs between the axes")
-    return listed(value)[0]
+    return one_or_many(value)[0]

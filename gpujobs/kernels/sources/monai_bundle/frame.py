@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpujobs.loaders.volumes.orientation import orientation_of
-from gpujobs.loaders.volumes.units import METRES
+from gpujobs.loaders.volumes.units import millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import note
 
@@ -45,5 +45,5 @@ def _preferred_qform(volume: Volume) -> np.ndarray | None:
         qform = header.get_qform()
     except (ValueError, nibabel.spatialimages.HeaderDataError):
         return None
-    qform[:3] *= METRES[str(volume.header.unit)] / METRES["millimeter"]
+    qform[:3] *= millimetres(volume.header.unit)
     return qform

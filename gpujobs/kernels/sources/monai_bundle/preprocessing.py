@@ -13,13 +13,13 @@ from gpujobs.kernels.sources.monai_bundle.entries import (
     OneOf,
     flattened,
     known,
-    listed,
     one_number,
 )
 from gpujobs.kernels.sources.monai_bundle.grid import BundleGeometry, Foreground
 from gpujobs.kernels.sources.monai_bundle.intensities import FLOATS, INTENSITIES
 from gpujobs.loaders.volumes.intensity import ChannelSteps, Normalization, Resample, Step
 from gpujobs.loaders.volumes.orientation import checked_orientation
+from gpujobs.nested import one_or_many
 
 IMAGE = "image"
 CONVERSIONS = ("EnsureTyped", "ToTensord", "ToDeviced", "CastToTyped", "ToNumpyd")
@@ -106,7 +106,7 @@ class Preprocessing:
             **dict.fromkeys(("diagonal", "scale_extent", "recompute_affine", "lazy"), OneOf(False)),
         )
         spacing, *limits = (
-            tuple(map(float, listed(sizes or ())))
+            tuple(map(float, one_or_many(sizes or ())))
             for sizes in (given.pixdim, given.min_pixdim, given.max_pixdim)
         )
         if not spacing or not all(map(math.isfinite, spacing)):
@@ -136,5 +136,7 @@ class Preprocessing:
         before, after = tuple(steps), None
         if Resample() in steps:
             before, after = before[: steps.index(Resample())], before[steps.index(Resample()) + 1 :]
-        channels = None if given.channel_indices is None else tuple(map(int, listed(given.channel_indices)))
+        channels = (
+            None if given.channel_indices is None else tuple(map(int, one_or_many(given.channel_indices)))
+        )
         return {"foreground": Foreground(before, after, float(above[2]) if above else 0, channels, margin)}

@@ -13,13 +13,12 @@ from gpujobs.kernels.sources.monai_bundle.entries import (
     OneOf,
     UnsupportedError,
     known,
-    listed,
     one_number,
 )
 from gpujobs.kernels.sources.monai_bundle.postprocessing import Postprocessing
 from gpujobs.kernels.sources.monai_bundle.preprocessing import Preprocessing
 from gpujobs.kernels.sources.recipe import Recipe
-from gpujobs.nested import leaves
+from gpujobs.nested import leaves, one_or_many
 
 _STAGES = ("initialize", "run", "evaluating", "finalize")
 _SETTINGS = re.compile(
@@ -57,7 +56,7 @@ class Workflow:
         )
         self.network = self._part(self._evaluator, "network")
         self._others = [each for each in stages if each not in runs[:1]]
-        self._others += listed(self._evaluator.args.get("val_handlers") or []) + config.required
+        self._others += one_or_many(self._evaluator.args.get("val_handlers") or []) + config.required
 
     def checkpoint(self) -> tuple[str, str] | None:
         """The file that the network's weights are loaded from, and their key if it holds more."""
@@ -129,7 +128,7 @@ class Workflow:
         with entry.reading():
             if given.mode == "gaussian" and one_number(entry, "sigma_scale", given.sigma_scale) != 0.125:
                 raise entry.refusal(f"with sigma_scale={given.sigma_scale}")
-            sizes = listed(given.roi_size)
+            sizes = one_or_many(given.roi_size)
             if not all(size and size > 0 for size in sizes):
                 raise entry.refusal(f"with roi_size={given.roi_size}, which follows the scan's size")
             sizes *= (self._of_network("spatial_dims") or 3) if len(sizes) == 1 else 1

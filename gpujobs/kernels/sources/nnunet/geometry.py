@@ -15,7 +15,7 @@ from gpujobs.loaders.volumes.missing import real_values
 from gpujobs.loaders.volumes.orientation import Turn, orientation_of
 from gpujobs.loaders.volumes.resampling import Interpolation, Resampler
 from gpujobs.loaders.volumes.source import lengths, reading
-from gpujobs.loaders.volumes.units import METRES
+from gpujobs.loaders.volumes.units import millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import note
 
@@ -130,7 +130,7 @@ class NnunetGeometry(Geometry):
             return self._spacing_beside(volume)
         if "nifti" in volume.header.style and volume.keeps_space and volume.axes.startswith("XY"):
             # Both libraries go by pixdim, even where the affine disagrees. Only ITK heeds the unit.
-            scale = METRES[str(volume.header.unit)] / METRES["millimeter"] if "ITK" in self.reader else 1
+            scale = millimetres(volume.header.unit) if "ITK" in self.reader else 1
             pixdim = volume.header.style["fields"]["pixdim"][1 : 1 + len(volume.shape)]
             return lengths(abs(size) * scale for size in pixdim) or spacing_of(volume)
         if "ITK" in self.reader and volume.name.lower().endswith((".nrrd", ".nhdr", ".mha", ".mhd")):
