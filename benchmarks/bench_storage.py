@@ -1,6 +1,7 @@
 """Volumes from a local S3 server. It needs the packages of `make test-storage` on `PYTHONPATH`."""
 
 import os
+import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -9,9 +10,15 @@ from unittest import mock
 import numpy as np
 import zarr
 
-from benchmarks.harness import Row, alternate, usage_of
+from benchmarks.bench_volumes import CPUS, UNET
+from benchmarks.harness import Row, alternate, figures, timed
 
 SIDE, CHUNK, DELAY = 384, 64, 0.05
+WORKLOADS = {
+    "`blobs`": ([], False),
+    "the U-Net in tiles": ([*UNET, "--activation", "argmax"], False),
+    "the same, also written there": ([*UNET, "--activation", "argmax"], True),
+}
 
 
 def from_s3(rounds):
@@ -27,22 +34,24 @@ def from_s3(rounds):
     ):
         values = np.random.default_rng(0).integers(0, 256, (SIDE,) * 3, np.uint8)
         zarr.create_array(path := f"{folder}/v.zarr", data=values, chunks=(CHUNK,) * 3)
-        url = store.upload(path)
+        url, out = store.upload(path), f"{folder}/out.zarr"
 
-        def infer(source, *more):
-            words = ["infer", source, "-o", f"{folder}/out.npy", "--log-dir", folder, "--fresh", "-q", *more]
-            return usage_of([sys.executable, "-m", "gpujobs", *words, "--devices", "cpu", "cpu"]).seconds
+        def infer(source, out, *more):
+            words = ["infer", source, "-o", out, "--log-dir", folder, "--fresh", "-q", *more, *CPUS]
+            command = [sys.executable, "-m", "gpujobs", *words]
+            return timed(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
 
-        infer(url, "--roi", ",".join(["88:104"] * 3), "--normalize", "none")
+        infer(url, out, "--roi", ",".join(["88:104"] * 3), "--normalize", "none")()
         count = len(store.chunk_requests())
         yield Row("a 16³ region in one of 216 chunks", "", f"{count} requests", "10", count <= 10)
         store.delay = DELAY
-        seconds = alternate({"S3": lambda: infer(url), "disk": lambda: infer(path)}, rounds)
-    figures, ratio = (
-        ", ".join(f"{name} {s:.1f} s" for name, s in seconds.items()),
-        seconds["S3"] / seconds["disk"],
-    )
-    yield Row(f"`blobs` on {SIDE}³, 50 ms a request", figures, f"{ratio:.2f}× the time", "1.2×", ratio <= 1.2)
+        for name, (options, writes) in WORKLOADS.items():
+            remote = infer(url, store.url("out.zarr") if writes else out, *options)
+            seconds = alternate({"S3": remote, "disk": infer(path, out, *options)}, rounds)
+            ratio = seconds["S3"] / seconds["disk"]
+            yield Row(
+                f"{name}, 50 ms a request", figures(seconds), f"{ratio:.2f}× the time", "1.2×", ratio <= 1.2
+            )
 
 
 BENCHMARKS = {"from_s3": from_s3}
