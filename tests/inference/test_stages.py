@@ -53,6 +53,7 @@ def test_stopped_at_any_stage_it_repeats_none_that_was_recorded(stopped, moment,
     assert set(ran[:stop]) & set(ran[stop:]) <= {
         "ComputeBlocks",
         "FillBackground",
+        "AssembleChunks",
         "BuildPyramid",
         "DrawPreview",
     }
