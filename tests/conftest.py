@@ -16,6 +16,8 @@ _WARM_IMPORTS = {
     "scheduler/jobs": ("pytest", "psutil", "numpy.random"),
     "inference": ("pytest", "psutil", "numpy.random", "scipy.ndimage"),
     "inference/test_command.py": ("nibabel", "scipy.spatial.transform", "zarr"),
+    "inference/test_lazy_arrays.py": ("dask.array", "h5py", "zarr"),
+    "storage/test_xarray.py": ("dask.array", "xarray", "zarr"),
     "inference/rows": ("pyarrow.parquet",),
     "cli/test_infer.py": ("scipy.ndimage", "h5py", "nibabel", "tifffile", "zarr"),
     "gpu": ("pytest", "psutil", "numpy.random", "scipy.ndimage"),

@@ -29,11 +29,7 @@ class HeldArray(Source):
         values = self.array[box]
         if hasattr(values, "dask"):  # whose conversion to NumPy would drop a mask
             values = values.compute()
-        if not np.ma.is_masked(values):
-            return np.asarray(values)
-        if self.dtype.kind != "f":
-            raise InputError("the array has masked values: give it as floats, or as a NumPy masked array")
-        return values.astype(self.dtype).filled(np.nan)
+        return unmasked(values, self.dtype)
 
     def shared(self) -> "SharedArray":
         copy = SharedArray(Segment(self.nbytes), self.shape, self.dtype)
@@ -66,6 +62,15 @@ class SharedArray(Source):
         return view
 
 
+def unmasked(values: Any, dtype: np.dtype) -> np.ndarray:
+    """With NaN for masked values. `dtype` is that of the array that they come from."""
+    if not np.ma.is_masked(values):
+        return np.asarray(values)
+    if dtype.kind != "f":
+        raise InputError("the array has masked values: give it as floats, or as a NumPy masked array")
+    return values.astype(dtype).filled(np.nan)
+
+
 def array_source(array: Any) -> Source:
     if isinstance(array, np.memmap) and array.filename:
         return _file_behind(array) or HeldArray(array)
@@ -83,6 +88,10 @@ def array_source(array: Any) -> Source:
             raise InputError("the volume is a list of unequal parts: give one array") from None
     if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
         raise InputError(f"a volume is an array or a file's path, not a {type(array).__name__}")
+    return held_array(array)
+
+
+def held_array(array: Any) -> HeldArray:
     # Dask keeps the type of its blocks in `_meta`, and netCDF4's variables mask as they are read.
     masked = np.ma.isMaskedArray(getattr(array, "_meta", array)) or hasattr(array, "set_auto_mask")
     return MaskedArray(array) if masked and np.dtype(array.dtype).kind in "buif" else HeldArray(array)

@@ -16,13 +16,17 @@ def spatial(axes: str) -> str:
     return "".join(letter for letter in axes if letter in SPACE)
 
 
+def by_rank(rank: int) -> str | None:
+    return _BY_RANK.get(rank)
+
+
 def resolve_axes(name: str, shape: Sequence[int], named: str | None, stated: str | None) -> str:
     """The letters that the user `stated`, else those that the file `named`, else those of the rank."""
     shape = tuple(shape)
     if not 2 <= len(shape) <= MAX_RANK:
         raise InputError(f"{name} has the shape {shape}, but an image or volume has 2 to 5 axes")
     if stated is not None:
-        if not isinstance(stated, str) or not _is_valid(stated.upper()):
+        if not isinstance(stated, str) or not is_valid(stated.upper()):
             raise InputError(
                 f"axes {stated!r} must be letters of TCZYX, each at most once, "
                 "with two or three of Z, Y and X"
@@ -35,7 +39,7 @@ def resolve_axes(name: str, shape: Sequence[int], named: str | None, stated: str
             raise InputError(f"{name} has the shape {shape}: name up to five axes, as in --axes TCZYX")
         return _BY_RANK[len(shape)]
     letters = [str(i) if a not in KNOWN and shape[i] == 1 else a for i, a in enumerate(named)]
-    if not _is_valid("".join(a for a in letters if not a.isdigit())):
+    if not is_valid("".join(a for a in letters if not a.isdigit())):
         raise InputError(
             f"{name} calls the axes of its shape {shape} {named}: say what they are with --axes, "
             "in letters of TCZYX"
@@ -43,7 +47,7 @@ def resolve_axes(name: str, shape: Sequence[int], named: str | None, stated: str
     return "".join(letters)
 
 
-def _is_valid(axes: str) -> bool:
+def is_valid(axes: str) -> bool:
     return set(axes) <= set(KNOWN) and len(set(axes)) == len(axes) and len(spatial(axes)) >= 2
 
 

@@ -13,15 +13,15 @@ import numpy as np
 from gpujobs.errors import InputError, require
 from gpujobs.loaders.volumes import dicom_files
 from gpujobs.loaders.volumes.arrays import array_source
-from gpujobs.loaders.volumes.axes import resolve_axes
+from gpujobs.loaders.volumes.axes import by_rank, resolve_axes
 from gpujobs.loaders.volumes.channel_files import channel_sets, stacked
-from gpujobs.loaders.volumes.coordinates import with_coordinates
 from gpujobs.loaders.volumes.label_group import image_around
 from gpujobs.loaders.volumes.limits import check_array
 from gpujobs.loaders.volumes.listing import entries, note_skipped
 from gpujobs.loaders.volumes.listing import is_path as is_path
 from gpujobs.loaders.volumes.listing import natural_order as natural_order
 from gpujobs.loaders.volumes.missing import with_attributes
+from gpujobs.loaders.volumes.on_demand.libraries import adopt_lazy, holds_arrays, is_named_by_xarray
 from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.text_header import data_files
@@ -227,9 +227,11 @@ def open_volume(
         if len(stacks := stacks_in(folder)) > 1:
             raise InputError(f"{source} holds {len(stacks)} folders of slices: name one of them")
         return _open_slices(next(iter(stacks.values())), axes, dataset)
-    if dataset is not None and not (is_path(source) or isinstance(source, Url)):
+    if dataset is not None and not (is_path(source) or isinstance(source, Url) or holds_arrays(source)):
         raise InputError(f"dataset {dataset!r} names an array in a file, but the volume is an array")
     stored, header = _open(source, dataset)
+    if axes is None and is_named_by_xarray(source):
+        _note_named_axes(header.axes, by_rank(len(stored.shape)))
     path = _absolute(source) if is_path(source) else getattr(stored, "path", None)
     if guess and axes is None and header.axes is None:
         axes = guess(stored.shape)
@@ -244,6 +246,11 @@ def _volume(place: Path | Url | None, stored: Source, header: Header, axes: str 
         frame_time = header.timing if axes is None and letters == "XYZC" else None
         header = replace(header, timing=None)
     return Volume(name, path, stored, letters, header, frame_time=frame_time)
+
+
+def _note_named_axes(named: str | None, ranked: str | None) -> None:
+    if named and ranked and named != ranked:
+        note(f"by its dimensions' names, the array's axes are {named} and not {ranked}; axes= says otherwise")
 
 
 def _open_slices(files: Sequence[Path], axes: str | None, dataset: str | None) -> Volume:
@@ -294,12 +301,10 @@ def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     for reader in (kind.load(kind.name, "the array") for kind in FORMATS if kind.library == library):
         if hasattr(reader, "adopt") and (found := reader.adopt(given)):
             return found
+    if found := adopt_lazy(given, dataset):
+        return found
     source = array_source(given)
     header = with_attributes(Header(), getattr(given, "attrs", None), source.dtype)
-    if library == "xarray":  # it unpacks the values, and keeps a valid range that counts packed ones
-        coordinates = getattr(given, "coords", ())
-        scales = {axis: given[name] for axis, name in enumerate(given.dims) if name in coordinates}
-        return source, with_coordinates(replace(header, valid=None), len(source.shape), scales)
     if library == "monai" and not np.array_equal(affine := np.array(given.affine.tolist()), np.eye(4)):
         return source, replace(
             header, affine=tuple(affine.ravel().tolist()) if affine.shape == (4, 4) else None

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -77,9 +78,18 @@ def read_header(path: Path, dataset: str | None) -> tuple[Source, Header]:
 
 
 def adopt(array: Any) -> tuple[Source, Header] | None:
-    """Workers can't open a file that the caller has open for writing."""
-    if isinstance(array, h5py.Dataset) and array.file.mode == "r" and array.file.driver == "sec2":
+    """A file that is open for writing is locked, and its times say nothing about this dataset."""
+    if isinstance(array, h5py.Dataset) and array.file.mode == "r" and path_of(array):
         return _describe(array)
+    return None
+
+
+def path_of(array: Any) -> Path | None:
+    """None if its file has no path, or that now leads elsewhere, as after a change of directory."""
+    file, path = array.file, Path(array.file.filename).absolute()
+    with suppress(OSError):
+        if file.driver == "sec2" and os.path.samestat(os.fstat(file.id.get_vfd_handle()), path.stat()):
+            return path
     return None
 
 
@@ -95,6 +105,11 @@ def _describe(array: Any) -> tuple[Source, Header]:
     else:
         source = Hdf5Array(path, array.name, shape, dtype, array.chunks, stamp_of(path), _parts(array, path))
         _check_filters(array, path)
+    return source, header_of(array)
+
+
+def header_of(array: Any) -> Header:
+    shape, dtype = array.shape, np.dtype(array.dtype.str)
     axes = next(filter(None, (letters_of(names, len(shape)) for names in _axis_names(array))), None)
     own = own_header(json.loads(array.attrs.get(OWN_KEY, "{}")))
     header = replace(own, axes=axes, style={"hdf5": array.name})
@@ -103,7 +118,7 @@ def _describe(array: Any) -> tuple[Source, Header]:
     header = with_voxel_size(with_coordinates(header, len(shape), _scales(array)), len(shape), array.attrs)
     has_fill = array.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
     unwritten = dtype.kind == "f" and has_fill and float(array.fillvalue) == NETCDF_FILL
-    return source, with_attributes(header, array.attrs, dtype, [NETCDF_FILL] if unwritten else [])
+    return with_attributes(header, array.attrs, dtype, [NETCDF_FILL] if unwritten else [])
 
 
 def _axis_names(array: Any) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from gpujobs.loaders.volumes.arrays import HeldArray
 from gpujobs.loaders.volumes.axes import SPACE, arrange, spatial
 from gpujobs.loaders.volumes.boxes import Box, explicit
 from gpujobs.loaders.volumes.missing import real_type, real_values
+from gpujobs.loaders.volumes.on_demand.source import OnDemand
 from gpujobs.loaders.volumes.source import Header, Source
 from gpujobs.loaders.volumes.units import Timing
 from gpujobs.log.files import atomic
@@ -114,6 +115,8 @@ class Volume:
 
     def staging_bytes(self, *, local: bool = True) -> int:
         """The disk that `staged` will need."""
+        if isinstance(self.source, OnDemand) and self.source.cache:
+            return self.source.cache.disk_bytes()
         return 0 if self.source.direct or (local and self.in_memory) else self.source.nbytes
 
     @property
@@ -129,6 +132,8 @@ class Volume:
         """
         if self.source.direct:
             return self
+        if isinstance(self.source, OnDemand) and self.source.cache:
+            return replace(self, source=self.source.cache.filled())
         if local and isinstance(self.source, HeldArray) and self.in_memory:
             return replace(self, source=self.source.shared())
         fingerprint = self.fingerprint()
