@@ -31,6 +31,7 @@ from gpujobs.inference.tiling import Points
 from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
 from gpujobs.loaders.volumes.label_group import folder_beside
+from gpujobs.loaders.volumes.on_demand.run import on_demand
 from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.loaders.volumes.volume import Volume, check_stores, store_stamps
 from gpujobs.log.files import removed_afterwards, temporary_folder
@@ -95,6 +96,7 @@ def _open_run_dir(pool: ModelPool, domain: Domain, out: Path | None, path: Path 
         if out is not None and out.parent == path:  # whose folder exists only now
             check_destination(out, domain)
         pool.start([*(volume.path for volume in domain.volumes), run_dir.path, out and folder_beside(out)])
+        stack.enter_context(on_demand(domain.volumes, run_dir, pool.engine, domain.options.fresh))
         yield run_dir
 
 

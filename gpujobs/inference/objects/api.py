@@ -23,6 +23,7 @@ from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.stages.base import Reporter
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.label_group import folder_beside
+from gpujobs.loaders.volumes.on_demand.run import on_demand
 from gpujobs.log.files import temporary_folder
 from gpujobs.log.rundir import RunDir, open_run
 from gpujobs.log.tracker import Tracker
@@ -146,6 +147,7 @@ def search_volume(
         paths = [*(each.path for each in volumes), run_dir.path, named and folder_beside(named)]
         engine = stack.enter_context(_open_engine(device_list, cluster, [*filter(None, paths)]))
         import_module("scipy.sparse.csgraph")  # for the merge, while the workers start
+        stack.enter_context(on_demand(volumes, run_dir, engine, fresh))
         key = "" if run_dir.temporary else " ".join(each.fingerprint() for each in volumes)
         if not run_dir.temporary:
             run_dir.write_manifest()

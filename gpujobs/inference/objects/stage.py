@@ -27,6 +27,7 @@ from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.boxes import blocks
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.label_group import folder_beside
+from gpujobs.loaders.volumes.on_demand.run import on_demand
 from gpujobs.loaders.volumes.source import Header
 from gpujobs.loaders.volumes.views import region_of
 from gpujobs.log.files import temporary_folder
@@ -125,7 +126,10 @@ def run_instances(
         pool.start([volume.path, run_dir.path, folder_beside(labels)])
         if not run_dir.temporary:
             run_dir.write_manifest()
-        with temporary_folder(run_dir.path) as scratch:
+        with (
+            temporary_folder(run_dir.path) as scratch,
+            on_demand([volume], run_dir, pool.engine, domain.options.fresh),
+        ):
             staged = volume.staged(scratch, local=pool.engine.local)
             statistics = GatherStatistics()
             statistics.gather(scan := ToMeasure.plain(staged, pool, scratch))

@@ -175,6 +175,11 @@ def _describe(path: Folder, array: Any) -> tuple[Source, Header]:
         source = RemoteZarrArray(path, shape, dtype, chunks, text, objects)
     else:
         source = ZarrArray(path, shape, dtype, chunks, metadata, stamp_of(path / metadata))
+    return source, header_of(path, array)
+
+
+def header_of(path: Any, array: Any) -> Header:
+    shape, dtype, version = tuple(array.shape), np.dtype(array.dtype), array.metadata.zarr_format
     style = {"zarr": version, "sharded": array.shards is not None}
     attributes = array.attrs.asdict()
     header = own_header(attributes.get(OWN_KEY, {}))
@@ -188,7 +193,7 @@ def _describe(path: Folder, array: Any) -> tuple[Source, Header]:
     # Zarr's fill value is an ordinary one. Only xarray, in format 2, keeps NetCDF's `_FillValue` there.
     fill = array.metadata.fill_value if version == 2 and "_ARRAY_DIMENSIONS" in attributes else None
     marked = fill is not None and (fill != 0 or "scale_factor" in attributes)
-    return source, with_attributes(header, attributes, dtype, [fill] if marked else [])
+    return with_attributes(header, attributes, dtype, [fill] if marked else [])
 
 
 def _coordinates(path: Folder, names: Any, shape: tuple[int, ...]) -> dict[int, Any]:
@@ -202,7 +207,7 @@ def _coordinates(path: Folder, names: Any, shape: tuple[int, ...]) -> dict[int, 
 def _group_at(path: Folder) -> Any:
     """None if there is none. A store need not let its reader see what lies above an array."""
     try:
-        return zarr.open_group(_store(path), mode="r")
+        return zarr.open_group(path if isinstance(path, zarr.storage.StorePath) else _store(path), mode="r")
     except (FileNotFoundError, PermissionError):
         return None
     except Exception as error:
