@@ -37,6 +37,8 @@ from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
 from gpujobs.loaders.volumes.intensity import Normalization
 from gpujobs.loaders.volumes.label_group import folder_beside
+from gpujobs.loaders.volumes.on_demand.run import on_demand
+from gpujobs.loaders.volumes.on_demand.source import OnDemand
 from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.loaders.volumes.store_results import Claim, is_zarr_url
 from gpujobs.loaders.volumes.urls import Place, Url, storing
@@ -98,6 +100,10 @@ def _run_grid_or_points(
         objects, file = domain.options.objects, out if isinstance(out, Path) else None
         locks.take(file, objects and objects.table, objects and objects.labels)
         if isinstance(out, Claim):
+            if run_dir.temporary and any(isinstance(each.source, OnDemand) for each in domain.volumes):
+                note(
+                    "only a run_dir can tell whether a lazy array has changed, so this run can't be continued"
+                )
             out.take()
             run_dir = StoreRunDir(run_dir.path, KIND, claim=out, on_disk=run_dir)
         stores = _store_stamps(domain, run_dir)
@@ -144,6 +150,7 @@ def _open_run_dir(
             check_destination(file, domain)
         folders = [run_dir.path if is_shared else None, file and folder_beside(file)]
         pool.start([*(volume.path for volume in domain.volumes), *folders])
+        stack.enter_context(on_demand(domain.volumes, run_dir, pool.engine, domain.options.fresh))
         yield run_dir
 
 
