@@ -1,4 +1,4 @@
-"""A value in a file: its arrays, which a reader maps, then the pickle of the rest, then that pickle's place."""
+"""A value in a file: its arrays, which a reader maps, then the pickle of the rest, then where that begins."""
 
 import io
 import os
