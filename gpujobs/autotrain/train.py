@@ -1,6 +1,7 @@
 """One `gpujobs train`: prepare, train, score."""
 
 import math
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -16,6 +17,7 @@ from gpujobs.autotrain.options import TrainOptions
 from gpujobs.autotrain.output_folder import Choices
 from gpujobs.autotrain.segmentation import Segmentation
 from gpujobs.comm import mpi
+from gpujobs.comm.local_ranks import uses_mpi
 from gpujobs.devices.limits import memory_limit
 from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
@@ -27,7 +29,9 @@ from gpujobs.kernels.sources.factories import call_factory
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.prefetching import prefetch
 from gpujobs.scheduler.seeding import with_seeded_globals
+from gpujobs.scheduler.workers.signals import WARNINGS
 from gpujobs.text import dimensions, duration, note
+from gpujobs.training import batch_job
 from gpujobs.training.history import History
 from gpujobs.training.schedules import Position
 from gpujobs.training.train import train_multi
@@ -49,8 +53,10 @@ class _Setup:
 
 def train(options: TrainOptions) -> list[str]:
     """The lines for stdout. Under MPI only the first rank reads the data, scores it, and has any."""
-    with Hardware.reserved(options) as hardware:
-        return _train(options, hardware)
+    with ExitStack() as stack:
+        stack.enter_context(batch_job.stopping_on_signals(on_mpi := uses_mpi(options.cluster)))
+        stack.enter_context(mpi.aborting_if_stopped_alone() if on_mpi else batch_job.only_task(options.out))
+        return _train(options, stack.enter_context(Hardware.reserved(options)))
 
 
 def _train(options: TrainOptions, hardware: Hardware) -> list[str]:
@@ -64,15 +70,18 @@ def _train(options: TrainOptions, hardware: Hardware) -> list[str]:
         if precision and precision not in learner_for(own_model, None).PRECISIONS:
             raise InputError(f"--precision {precision} needs a PyTorch model; leave it out")
         if first_rank:
-            earlier = output_folder.stored_choices(options)
-            kind = Segmentation if options.labels else Classification
-            dataset = kind(options, earlier.description.geometry if earlier else None)
-            setup, loaders = _prepare(options, dataset, hardware, earlier)
+            with batch_job.fresh_start(options.out) if options.fresh else nullcontext(False) as afresh:
+                earlier = output_folder.stored_choices(replace(options, fresh=afresh))
+                kind = Segmentation if options.labels else Classification
+                dataset = kind(options, earlier.description.geometry if earlier else None)
+                setup, loaders = _prepare(options, dataset, hardware, earlier)
     setup = mpi.from_first_rank(setup) if options.cluster else setup
     assert setup
     model = own_model if options.model else _seeded(options, setup.choices.description.build)
     history = _fit(options, hardware, setup, model, framework, loaders)
     if dataset is None:
+        for number in WARNINGS:  # this rank's death could end the first, which is to requeue the job
+            signal.signal(number, signal.SIG_IGN)
         return []
     table = [_score(options, dataset, hardware, history).table()] if setup.validated else []
     return [*table, str(options.out)]

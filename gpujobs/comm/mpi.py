@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from gpujobs.comm.group import Group, World
 from gpujobs.comm.mailbox import Mailbox, RankGone
@@ -27,6 +27,10 @@ GRACE = 5.0
 SPIN, LONGEST_SLEEP = 100e-6, 1e-3
 LARGEST_MESSAGE = 1 << 30
 """Elements in one message, since MPI counts them in 32 bits."""
+_STOPS = (KeyboardInterrupt, SystemExit)
+
+_raised_on_all: BaseException | None = None
+"""The latest stop that every rank has heard of."""
 
 
 def library() -> Any:
@@ -110,10 +114,29 @@ def allgather(value: Any) -> list[Any]:
 @contextmanager
 def joined(device_list: DeviceList, threads: int | None) -> Iterator[tuple[Group, list[Placement]]]:
     """Take this rank's device and connect to the others. If the block raises on one rank, it does on all."""
-    with free_on_node(device_list) as listed:
+    with aborting_if_stopped_alone(), free_on_node(device_list) as listed:
         placements, gpus = _choose_devices(listed, threads)
         with held_as_named([placements[world_rank()]]), _connected(placements, gpus) as group:
             yield group, placements
+
+
+@contextmanager
+def aborting_if_stopped_alone() -> Iterator[None]:
+    """A signal can stop a rank between two of MPI's own collectives, which the others would never leave."""
+    try:
+        yield
+    except _STOPS as stop:
+        if stop is not _raised_on_all:
+            from mpi4py.run import set_abort_status  # which acts when this process exits
+
+            set_abort_status(stop)
+        raise
+
+
+def _raise_on_all(error: BaseException) -> NoReturn:
+    global _raised_on_all
+    _raised_on_all = error if isinstance(error, _STOPS) else None
+    raise error
 
 
 @contextmanager
@@ -155,8 +178,8 @@ def _connected(placements: list[Placement], gpus: list[str]) -> Iterator[Group]:
     if first:
         failed = first.failure.error(first.rank, placements[first.rank].label, f"rank {first.rank}")
         cause = error if first.rank == everyone.rank else failed.__cause__
-        if isinstance(cause, InputError | KeyboardInterrupt | SystemExit | JobError):
-            raise cause from cause.__cause__  # these need no JobError around them
+        if isinstance(cause, (InputError, JobError, *_STOPS)):
+            _raise_on_all(cause)  # these need no JobError around them
         raise failed from cause
 
 
@@ -187,11 +210,11 @@ def raised_on_all_ranks() -> Iterator[None]:
         yield
     except BaseException as error:
         # Only our own errors are sure to pickle.
-        sent = error if isinstance(error, InputError) else GpujobsError(str(error) or type(error).__name__)
-        library().COMM_WORLD.allgather(sent)
-        raise
+        ours = isinstance(error, (InputError, *_STOPS))
+        library().COMM_WORLD.allgather(error if ours else GpujobsError(str(error) or type(error).__name__))
+        _raise_on_all(error)
     for theirs in filter(None, library().COMM_WORLD.allgather(None)):
-        raise theirs
+        _raise_on_all(theirs)
 
 
 def from_first_rank(value: Any) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 # The script waits until its stdin closes. A second try catches what a dying worker still wrote.
-_CLEANUP_SCRIPT = 'trap "" TERM HUP INT; read -r _; "$@" || { sleep 1; "$@"; }'
+_CLEANUP_SCRIPT = 'trap "" TERM HUP INT USR1 USR2; read -r _; "$@" || { sleep 1; "$@"; }'
 CLEANUP_NAME = "gpujobs-cleanup"
 PARTIAL_SUFFIX = ".partial"
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from gpujobs.errors import InputError
 from gpujobs.log.checkpoint import BEST
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.workers.signals import Interrupts
-from gpujobs.training import metrics
+from gpujobs.training import batch_job, metrics
 from gpujobs.training.batches import Batch
 from gpujobs.training.epoch_reader import EpochReader
 from gpujobs.training.history import BestScore, History, TrainingProgress
@@ -156,7 +156,7 @@ class TrainingLoop:
             if self.step_shares:
                 self.replicas.fetch()
             watching = callback.watching(self.replicas.note) if self.step_shares else callback.unwatched()
-            with self._saving_if_stopped(signals=False), self._following_callback():
+            with self._saving_if_stopped(nullcontext()), self._following_callback():
                 with callback.watching_settings(self.replicas.note), watching:
                     self._stop_if("on_step", unreported[0])
                 del unreported[0]
@@ -176,12 +176,15 @@ class TrainingLoop:
                 self.state.take_callers()
                 self.replicas.outdated = True
 
+    @property
+    def _can_save(self) -> bool:
+        """Saving averages the replicas, and at any other step than theirs that would change the result."""
+        return self.progress.step % self.spec.sync_every == 0 or self.progress.step == self.state.saved_step
+
     def _checkpoint_due(self) -> bool:
         step, state = self.progress.step, self.state
-        # Saving averages the replicas, and at any other step than theirs that would change the result.
-        averaging = step % self.spec.sync_every == 0
         return (
-            averaging
+            self._can_save
             and step > state.saved_step
             and self.options.checkpoint_due(step, step - state.saved_step, state.seconds_unsaved)
         )
@@ -201,7 +204,7 @@ class TrainingLoop:
                 with (
                     self._following_callback(),
                     self.state.callback.watching(self.replicas.note),
-                    self.interrupts.allowed(),
+                    self.interrupts.allowed(only_ctrl_c=True),  # a continued run wouldn't call it again
                 ):
                     self._stop_if("on_epoch", record)
         finally:
@@ -247,29 +250,38 @@ class TrainingLoop:
     def _read(self, reader: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
         """Each batch, with the seconds that the loader took over it."""
         began = time.monotonic()
-        with self._saving_if_stopped():
+        with self._reading(reader):
             batches = reader.epoch(epoch, start)
         while True:
-            with self._saving_if_stopped():
+            with self._reading(reader):
                 batch = next(batches, None)
             if batch is None:
                 return
             yield batch, time.monotonic() - began
             began = time.monotonic()
 
+    def _reading(self, reader: EpochReader) -> AbstractContextManager[None]:
+        """Signals take effect while a loader is read, at a step where saving doesn't change the result."""
+        exact = self._can_save or reader is self.validation  # validating averages the replicas too
+        return self._saving_if_stopped(self.interrupts.allowed(only_ctrl_c=not exact))
+
     @contextmanager
-    def _saving_if_stopped(self, signals: bool = True) -> Iterator[None]:
-        """Signals take effect while the loader is read. Neither they nor its errors cost a finished step."""
+    def _saving_if_stopped(self, signals: AbstractContextManager[None]) -> Iterator[None]:
+        """Neither a signal nor an error of the loader or of `on_step` costs a finished step."""
         try:
-            with self.interrupts.allowed() if signals else nullcontext():
+            with signals:
                 yield
         except BaseException:
             with suppress(ReplicasLost):
                 if self.progress.step > self.state.saved_step or self._best_unsaved:
                     self._save()
+            self.interrupts.deliver()  # a loader's processes may have died of a signal that reached us later
             raise
 
     def _save(self, *also: str) -> None:
         self.replicas.fetch()
         scored, self._best_unsaved = self._best_unsaved, None
+        advanced = self._differs_from_checkpoint
         self.state.save(*([BEST] if scored else []), *also, scored=scored)
+        if advanced and self.state.files.run:
+            batch_job.mark_progress()

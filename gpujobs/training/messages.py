@@ -194,6 +194,8 @@ class Reply:
     work: list[Work] = field(default_factory=list)
     late: list[tuple[int, Late[Scores]]] = field(default_factory=list)
     """Scores that may still be on their way from a GPU, each with its piece's index."""
+    stop: BaseException | None = None
+    """What a signal's handler has raised on an MPI rank. The signal may have reached no other."""
 
     def ready(self) -> bool:
         """Whether `fetch` would return at once. Until then a replica does better to begin its next step."""
@@ -222,6 +224,7 @@ class Reply:
         self.step = other.step if self.step is None else self.step
         self.state = self.state or other.state
         self.note = self.note or other.note
+        self.stop = self.stop or other.stop
         self.work += other.work
         return self
 

@@ -35,12 +35,10 @@ class RunFiles:
     def __init__(self, run: RunDir | None) -> None:
         self.run = run
 
-    def last_checkpoint(self, fingerprint: dict[str, Any], fresh: bool) -> Checkpoint | None:
+    def last_checkpoint(self, fingerprint: dict[str, Any]) -> Checkpoint | None:
         """The checkpoint to continue from. A different run's checkpoints are an error, and are left alone."""
         if self.run is None:
             return None
-        if fresh:
-            self.clear()
         if not (found := files.checkpoint_files(self.run.path)):
             return None
         # With the last one gone, as after damage, the newest of the others is used.

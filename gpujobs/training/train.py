@@ -20,9 +20,9 @@ from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.seeding import generators_restored, seed_host
 from gpujobs.scheduler.workers.process import GRACE
-from gpujobs.scheduler.workers.signals import Interrupts, exit_on_sigterm
+from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.text import note
-from gpujobs.training import base_weights
+from gpujobs.training import base_weights, batch_job
 from gpujobs.training.asynchronous.launcher import AsyncLauncher
 from gpujobs.training.batches import Batch
 from gpujobs.training.board import Board, folder_for
@@ -178,13 +178,14 @@ def train_multi(
     if microbatch is not None and threads is None:
         # An even share would depend on the number of devices, and a CPU's bits depend on the threads.
         threads = thread_share(sys.maxsize)
-    with exit_on_sigterm(), generators_restored(), callback.optimizer_in_training():
-        if uses_mpi(cluster):
+    on_mpi = uses_mpi(cluster)
+    with batch_job.stopping_on_signals(on_mpi), generators_restored(), callback.optimizer_in_training():
+        if on_mpi:
             from gpujobs.training.launchers.mpi import train_on_mpi
 
             history = train_on_mpi(call.run, spec, device_list, threads)
         else:
-            with reserved(device_list, threads=threads) as placements:
+            with batch_job.only_task(run_dir), reserved(device_list, threads=threads) as placements:
                 is_async = strategy == "async"
                 history, _ = call.run(
                     AsyncLauncher(placements, max_staleness) if is_async else LocalLauncher(placements)
@@ -249,7 +250,7 @@ class TrainingCall:
                 _closing(launcher, state),
                 interrupts.held_back(),
             ):
-                launcher.note, launcher.while_waiting = tracker.note, interrupts.deliver_if_overdue
+                launcher.note, launcher.interrupts = tracker.note, interrupts
                 replicas = Pipeline(
                     self.spec,
                     launcher,
@@ -286,7 +287,11 @@ class TrainingCall:
         fine_tuning = isinstance(first.x, Keywords) or self.spec.factory is not None
         base = base_weights.base_of(learner, self.save_frozen, fine_tuning)
         state = RunState(self.spec, self.schedule, files, self.callback, data, base)
-        checkpoint = files.last_checkpoint(state.fingerprint, self.fresh)
+        if self.fresh and files.run:
+            with batch_job.fresh_start(files.run.path) as afresh:
+                if afresh:
+                    files.clear()
+        checkpoint = files.last_checkpoint(state.fingerprint)
         certain, doubts = differences(checkpoint.state.get("data", {}) if checkpoint else {}, data)
         if checkpoint and certain and checkpoint.state["standing"]["step"]:
             raise InputError(

@@ -33,7 +33,7 @@ def write_configuration(folder):
         "SlurmctldPort": free_port(),
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "SlurmUser": "root",
-        "AuthInfo": f"socket={folder}/munge",
+        "AuthInfo": f"socket={folder}/munge,cred_expire=5",  # which is also how long a requeued job waits
         "StateSaveLocation": f"{folder}/state",
         "SlurmdSpoolDir": f"{folder}/spool-%n",
         "SlurmctldPidFile": f"{folder}/controller.pid",
@@ -43,7 +43,9 @@ def write_configuration(folder):
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "GresTypes": "gpu",
-        "KillWait": 5,
+        "KillWait": 30,
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
     }
     lines, cards = [f"{key}={value}" for key, value in settings.items()], []
     for n, node in enumerate("ab"):
@@ -51,6 +53,7 @@ def write_configuration(folder):
         lines.append(f"NodeName={node} {place} CPUs=4 RealMemory=4000 Gres=gpu:2")
         cards.append(f"NodeName={node} Name=gpu File={folder}/card[{2 * n}-{2 * n + 1}]")
     lines += ["PartitionName=main Nodes=a,b Default=YES", "PartitionName=closed Nodes=a,b State=DOWN"]
+    lines.append("PartitionName=urgent Nodes=a,b PriorityTier=2")
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
     (folder / "gres.conf").write_text("\n".join(cards) + "\n")
     for card in range(4):

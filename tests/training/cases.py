@@ -10,6 +10,7 @@ import numpy as np
 
 import gpujobs
 from gpujobs.loaders import ArrayLoader
+from gpujobs.log.checkpoint import read_checkpoint
 
 
 def samples(count, seed=0):
@@ -67,6 +68,10 @@ def noisy_run(kit, devices, *, seed=0, epochs=3, loader=None, **options):
 def unbroken(kit, **options):
     """The run on one device that others are held to. It is made once for all the tests."""
     return noisy_run(kit, cpus(1), **options)
+
+
+def saved_step():
+    return read_checkpoint(Path("run/last.npz")).state["standing"]["step"]
 
 
 def shuffled():

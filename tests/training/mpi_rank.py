@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -30,10 +31,16 @@ def fails_on_the_last_rank(output, target):
     return 1 / 0 if len(target) == 2 else kit.cross_entropy(output, target)
 
 
+def warns_the_last_rank(output, target):
+    if MPI.COMM_WORLD.rank == SIZE - 1:
+        signal.raise_signal(signal.SIGUSR1)
+    return kit.cross_entropy(output, target)
+
+
 def attempt(devices=None, **options):
     try:
         return noisy_run(kit, devices or cpus(SIZE), cluster="mpi", **options)
-    except (GpujobsError, KeyboardInterrupt) as error:
+    except (GpujobsError, KeyboardInterrupt, SystemExit) as error:
         return error
 
 
@@ -63,6 +70,7 @@ outcomes = {
     "whole": attempt(seed=RANK, run_dir="whole"),  # only rank 0's initial weights count
     "continued": attempt(seed=7, run_dir="begun locally"),
     "stopped": attempt(loader=Interrupted(shuffled(), 1, 2, stop), run_dir="begun under mpi"),
+    "warned": attempt(loss=warns_the_last_rank, run_dir="run"),
     "average": attempt(strategy="average", sync_every=2),
     "failure": attempt(loss=fails_on_the_last_rank),
     "empty": attempt(validate=[]),

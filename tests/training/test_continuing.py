@@ -14,7 +14,7 @@ import pytest
 
 import gpujobs
 from gpujobs import InputError, JobError, train_multi
-from gpujobs.log.checkpoint import read_checkpoint, read_weights
+from gpujobs.log.checkpoint import read_weights
 from tests.support import ROOT, gone, wait_until
 from tests.training import cases
 from tests.training.cases import (
@@ -25,6 +25,7 @@ from tests.training.cases import (
     first_time,
     mean_cross_entropy,
     samples,
+    saved_step,
     shuffled,
 )
 
@@ -45,10 +46,6 @@ kit = import_module(f"tests.training.{sys.argv[1]}_kit")
 loader = Interrupted(prefetch(shuffled()), 1, 3, stall)
 noisy_run(kit, cpus(2), loader=loader, microbatch=7, run_dir="run", checkpoint_every=int(sys.argv[2]))
 """
-
-
-def saved_step():
-    return read_checkpoint(Path("run/last.npz")).state["standing"]["step"]
 
 
 def stop_script(kit, number, checkpoint_every):

@@ -31,6 +31,7 @@ _SET_ON_IMPORT = "KMP_DUPLICATE_LIB_OK=True|CHAINER_CUDNN=0|TORCHINDUCTOR_CACHE_
 _LONGEST_SOCKET_FOLDER = 70  # a socket's whole path must fit in 108 bytes
 
 # Slurm sends SIGTERM to every process; the server stays so that the parent can still save its work.
+# So do its workers at a warning, SIGUSR1 or SIGUSR2, which is the parent's to act on.
 # It ends when the parent and all workers are gone, however they went, and takes along its socket and
 # whatever the workers left running. The path comes first, or a signal.py in the directory would be imported.
 _SERVER = f"""{SERVER_MARK}
@@ -38,7 +39,8 @@ import sys
 address, caller, listener, alive, preload, *sys.path[:] = sys.argv[1:]
 import gc, os, shutil, signal
 gc.disable()
-signal.signal(signal.SIGTERM, lambda *_: None)
+for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, lambda *_: None)
 def leave():
     signal.signal(signal.SIGRTMIN, lambda *_: None)
     try:

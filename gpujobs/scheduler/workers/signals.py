@@ -1,71 +1,151 @@
-"""Ctrl-C and SIGTERM as exceptions: at once, or held back until a run can be saved."""
+"""Ctrl-C, SIGTERM and a batch system's warning as exceptions: at once, or held back until a run can save."""
 
+import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+"""What people have Slurm send some minutes before a job's time limit."""
+_URGENT = (signal.SIGINT, signal.SIGTERM)
+# PyTorch raises from its handler of SIGCHLD when a DataLoader's worker dies, as all do of Slurm's signal.
+_HELD_BACK = (*_URGENT, *WARNINGS, signal.SIGCHLD)
+
+
+class Warned(SystemExit):
+    """The stop that follows one of `WARNINGS`."""
+
+
+def exit_on_sigterm() -> AbstractContextManager[None]:
+    """Within this, SIGTERM raises `SystemExit(143)`, unless the program handles the signal itself."""
+    return _handling([signal.SIGTERM], lambda *_: sys.exit(128 + signal.SIGTERM))
+
+
+def exit_on_warning() -> AbstractContextManager[None]:
+    """Likewise, a warning raises `Warned`. Only the first does, so that no other cuts the way out short."""
+    warned, owner = False, os.getpid()
+
+    def stop(number: int, frame: Any) -> None:
+        nonlocal warned
+        if not warned and os.getpid() == owner:  # a forked loader works on until the run has saved
+            warned = True
+            raise Warned(128 + number)
+
+    return _handling([number for number in WARNINGS if not _is_caught(number)], stop)
+
+
+def reset_unless_handled(number: int) -> None:
+    """Drop a handler that a library has installed behind Python's back."""
+    if _in_main_thread() and signal.getsignal(number) is signal.SIG_DFL:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _is_caught(number: int) -> bool:
+    """Only the kernel knows of a handler such as that of `faulthandler.register`."""
+    caught = Path("/proc/self/status").read_bytes().rpartition(b"SigCgt:")[2].split()[0]
+    return bool(int(caught, 16) >> (number - 1) & 1)
 
 
 @contextmanager
-def exit_on_sigterm() -> Iterator[None]:
-    """Within this, SIGTERM raises `SystemExit(143)`, unless the program handles the signal itself."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if ours:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    ours = [number for number in numbers if _in_main_thread() and signal.getsignal(number) is signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, handler)
     try:
         yield
     finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _restore(dict.fromkeys(ours, signal.SIG_DFL), handler)
+
+
+def _restore(handlers: dict[int, Any], ours: Callable[[int, Any], None]) -> None:
+    """A handler that the program has set meanwhile stays."""
+    for number, handler in handlers.items():
+        if signal.getsignal(number) == ours:
+            signal.signal(number, handler)
+
+
+def _without_raising(handler: Callable[[int, Any], None], number: int, frame: Any) -> None:
+    """After a stop, the children that died of the same signal mustn't break into the way out."""
+    with suppress(Exception):
+        handler(number, frame)
 
 
 class Interrupts:
-    """Holds signals back for at most `max_delay` seconds. A second Ctrl-C goes through at once."""
+    """Holds signals' handlers back: those of Ctrl-C and SIGTERM for at most `max_delay` seconds.
+
+    A second Ctrl-C goes through at once. The first stop is the one that counts.
+    """
 
     def __init__(self, max_delay: float) -> None:
-        self._max_delay, self._allowed = max_delay, False
+        self._max_delay = max_delay
+        self._allowed: Collection[int] = ()
         self._handlers: dict[int, Any] = {}
-        self._held: int | None = None
+        self._held: list[int] = []
         self._since: float | None = None
+        self._stop: BaseException | None = None
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if callable(signal.getsignal(number)):
-                    self._handlers[number] = signal.signal(number, self._on_signal)
+        for number in _HELD_BACK if _in_main_thread() else ():
+            if callable(signal.getsignal(number)):
+                self._handlers[number] = signal.signal(number, self._on_signal)
         try:
             yield
         finally:
-            for held, handler in self._handlers.items():
-                signal.signal(held, handler)
-        self._deliver()
+            if self._stop and (on_death := self._handlers.get(signal.SIGCHLD)):
+                self._handlers[signal.SIGCHLD] = partial(_without_raising, on_death)
+            _restore(self._handlers, self._on_signal)
+        self.deliver()
 
     @contextmanager
-    def allowed(self) -> Iterator[None]:
-        """Within this, a signal has its usual effect."""
-        self._allowed = True
+    def allowed(self, only_ctrl_c: bool = False) -> Iterator[None]:
+        """Within this, signals have their usual effect: all, or only a Ctrl-C that comes meanwhile."""
+        self._allowed = (signal.SIGINT,) if only_ctrl_c else _HELD_BACK
         try:
-            self._deliver()
+            if not only_ctrl_c:
+                self.deliver()
             yield
         finally:
-            self._allowed = False
+            self._allowed = ()
+
+    def ask_to_stop(self, stop: BaseException) -> None:
+        """As if a handler here were to raise what one in another process has."""
+        self._stop = self._stop or stop
 
     def deliver_if_overdue(self) -> None:
         if self._since is not None and time.monotonic() - self._since > self._max_delay:
-            self._deliver()
+            self.deliver()
+
+    def deliver(self) -> None:
+        # A child's death comes last, since it may only be the effect of another signal.
+        self._held.sort(key=lambda number: number != signal.SIGCHLD)
+        while self._held and not self._stop:
+            try:
+                self._handlers[number := self._held.pop()](number, None)
+            except BaseException as error:
+                if number == signal.SIGCHLD:
+                    raise
+                self._stop = error
+        if self._stop:
+            self._allowed = ()  # or a further signal could break into the saving
+            raise self._stop
+        self._since = None  # the program's own handlers have chosen to go on
 
     def _on_signal(self, number: int, frame: Any) -> None:
         repeated = number == signal.SIGINT and self._since is not None
-        self._held, self._since = number, self._since or time.monotonic()
-        if self._allowed or repeated:
-            self._deliver()
-
-    def _deliver(self) -> None:
-        if (number := self._held) is not None:
-            self._handlers[number](number, None)
-            self._held = self._since = None  # the program's own handler has chosen to go on
+        if number not in self._held:
+            self._held.insert(0, number)
+        if number in _URGENT:
+            self._since = self._since or time.monotonic()
+        if number in self._allowed or repeated:
+            self.deliver()

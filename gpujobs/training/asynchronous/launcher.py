@@ -80,7 +80,7 @@ class AsyncLauncher(Launcher):
 
     def listen(self, timeout: float) -> None:
         """Take all messages that have come, waiting at most `timeout` for the first."""
-        self.while_waiting()
+        self.interrupts.deliver_if_overdue()
         for sender, message in receive_all(self._workers.values(), timeout):
             label = "the parameter server" if sender is self._server else sender.placement.label
             if isinstance(message, Failure):

@@ -17,6 +17,7 @@ from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.forkserver import warm_up
 from gpujobs.scheduler.workers.preload import Preload, frameworks_in, preload_for
 from gpujobs.scheduler.workers.process import Death
+from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.text import note
 from gpujobs.training.messages import Export, Inspect, Message, ReplicaSpec, Reply, Score, State, Step
 
@@ -37,7 +38,7 @@ class Launcher(ABC):
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
         self.note: Callable[[str], None] = note
-        self.while_waiting: Callable[[], None] = lambda: None
+        self.interrupts = Interrupts(math.inf)
         self._deaths: Counter[object] = Counter()
         self._latest_step = -1
 

@@ -95,7 +95,7 @@ class LocalLauncher(Launcher):
     def _await_replies(self, workers: list[Worker], count: int) -> Worker | None:
         """Wait until each has `count` replies, or until one dies, which is then returned."""
         while any(len(self._replies[each.placement.rank]) < count for each in workers):
-            self.while_waiting()
+            self.interrupts.deliver_if_overdue()
             for worker, reply in receive(workers, TICK):
                 if isinstance(reply, Death):
                     return worker

@@ -1,7 +1,6 @@
 """Replicas in the ranks of an MPI job. Rank 0 also runs the training loop."""
 
 import copy
-import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,6 @@ from gpujobs.kernels.frameworks.trainable import Settings
 from gpujobs.scheduler.batch_slots import Region, Slot, SlotReader, SlotValue
 from gpujobs.scheduler.shared_memory import Segment, attach
 from gpujobs.scheduler.workers.failures import Failure
-from gpujobs.scheduler.workers.signals import Interrupts
 from gpujobs.training.history import History
 from gpujobs.training.launchers.base import Launcher, failure_of
 from gpujobs.training.messages import Message, PackedSpec, ReplicaSpec, Reply, State
@@ -55,8 +53,8 @@ def train_on_mpi(
                 [_Finish(history, state, spec.learner.settings(), spec.learner.groups())] * group.size
             )
         else:
-            # mpiexec signals every rank. Rank 0 needs the others in order to save, and then ends them.
-            with Interrupts(math.inf).held_back():
+            # Rank 0 needs the others in order to save, and then ends them.
+            with launcher.interrupts.held_back():
                 history, state, settings, groups = launcher.follow()
             spec.learner.add_groups(groups)
             spec.learner.load_state(state)
@@ -151,10 +149,16 @@ class MpiLauncher(Launcher):
             due, self._held = self._held, self._strategy.handle(message) if message else None
             due = due and due.fetch()
         if due and self._group.rank:
+            try:
+                self.interrupts.deliver()
+            except (SystemExit, KeyboardInterrupt) as stop:
+                due.stop = stop
             self._group.deliver("replies", {0: due})
         elif due:
             own = due if due.state else copy.deepcopy(due)  # its scores may hold views of a slot
             self._answers.append(reduce(Reply.merge, self._group.deliver("replies", {}).values(), own))
+            if asked := self._answers[-1].stop:
+                self.interrupts.ask_to_stop(asked)
 
     @contextmanager
     def _as_local_failure(self, message: Message | None) -> Iterator[None]:
