@@ -65,7 +65,7 @@ def reach(
 ) -> dict[Path, Any]:
     """All that can be reached from the roots, without looking into the optimizer or what is `closed`."""
     found: dict[Path, Any] = {}
-    seen = set(map(id, (learner.optimizer, *closed)))
+    seen = set(map(id, (*learner.settings_holders(), *closed)))
     waiting: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
     while waiting and len(found) < MOST_OBJECTS:
         path, item = waiting.popleft()

@@ -87,6 +87,10 @@ def test_the_files_of_a_run_in_mid_epoch_continue_to_the_bits_of_an_unbroken_one
     assert_continues_from_step_6(kit, capfd)
 
 
+def test_saving_with_a_callback_leaves_the_scheduled_rate_alone(kit):
+    assert noisy_run(kit, cpus(1), on_epoch=len, run_dir="run") == unbroken(kit)
+
+
 def test_sigterm_saves_every_finished_step(any_kit):
     assert stop_script(any_kit, signal.SIGTERM, checkpoint_every=100) == 143
     assert saved_step() == 7

@@ -113,6 +113,10 @@ class Learner(Trainable):
         """Within this, the model computes in the run's precision."""
         return nullcontext()
 
+    def settings_holders(self) -> tuple[Any, ...]:
+        """The objects that hold the optimizer's settings, which are never taken for numbers of the model."""
+        return (self.optimizer,)
+
     def forward(self, x: Any) -> Any:
         if isinstance(x, Keywords):
             return self.model(**x.for_model())

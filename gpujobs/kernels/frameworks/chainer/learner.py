@@ -153,6 +153,9 @@ class ChainerLearner(Learner):
         values = self.optimizer.hyperparam.get_dict()
         return [{name: v.item() if isinstance(v, np.generic) else v for name, v in values.items()}]
 
+    def settings_holders(self) -> tuple[Any, ...]:
+        return self.optimizer, self.optimizer.hyperparam  # each parameter's update rule refers to the latter
+
     def change_settings(self, changes: Settings) -> None:
         vars(self.optimizer.hyperparam).update(changes[0])
 
