@@ -14,6 +14,7 @@ from typing import Any
 
 from gpujobs.errors import InputError
 from gpujobs.log.files import read_json, write_json
+from gpujobs.scheduler.dask.slurm_settings import own_job
 from gpujobs.scheduler.workers.signals import Warned, exit_on_sigterm, exit_on_warning, reset_unless_handled
 from gpujobs.text import note
 
@@ -50,10 +51,8 @@ def stopping_on_signals(on_mpi: bool) -> Iterator[None]:
 
 def _requeue() -> str:
     """What came of it, as the end of a sentence."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := own_job()):
         return ""
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # one task's own id stands for the whole array
-        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     if not _has_saved_steps:
         return f"; job {job} is not requeued, since it has saved no step and might never get further"
     try:
@@ -77,7 +76,7 @@ def fresh_start(folder: Path) -> Iterator[bool]:
 
     A requeued job repeats its commands, and must not delete what it has trained.
     """
-    job, earlier = os.environ.get("SLURM_JOB_ID"), dict[str, Any]()
+    job, earlier = own_job(), dict[str, Any]()
     _fresh_starts[key := os.path.abspath(folder)] += 1
     call = hashlib.sha256(repr((sys.argv, _fresh_starts[key])).encode()).hexdigest()[:16]
     with suppress(OSError, ValueError):
@@ -107,7 +106,7 @@ def only_task(folder: object) -> Iterator[None]:
     if tasks == "1" or not isinstance(folder, str | os.PathLike):
         yield
         return
-    step = f"{os.environ.get('SLURM_JOB_ID')}-{_restarts()}-{os.environ.get('SLURM_STEP_ID')}"
+    step = f"{own_job()}-{_restarts()}-{os.environ.get('SLURM_STEP_ID')}"
     claim, made = Path(folder, f"{_TASK}-{step}").absolute(), False
     with suppress(OSError):  # opening the directory will say why it can't be used
         claim.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,11 @@ collect_ignore_glob = [] if find_spec("dask_jobqueue") else ["*"]
 
 def slurm(*words):
     return subprocess.run(words, capture_output=True, text=True).stdout
+
+
+def is_empty():
+    time.sleep(0.1)  # it is polled, and the jobs need the cores
+    return not slurm("squeue", "-h")
 
 
 def free_port():
@@ -100,4 +106,4 @@ def own_slurm(slurm_configuration, simulated_gpus, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", slurm_configuration)
     yield
     slurm("scancel", "--user=root")
-    wait_until(lambda: not slurm("squeue", "-h"))
+    wait_until(is_empty)

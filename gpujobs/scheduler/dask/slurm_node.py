@@ -9,6 +9,8 @@ import sys
 from gpujobs.devices.limits import usable_cores
 
 GROUP = "--gpus-per-worker"
+_NO_LOCKS = {"DASK_DISTRIBUTED__WORKER__USE_FILE_LOCKING": "False"}
+"""The workers' own folders lie on a shared file system, which may have no locks."""
 
 
 def card_groups(granted: str, size: int) -> list[str]:
@@ -37,7 +39,7 @@ def main(arguments: list[str]) -> int:
             "--no-nanny",
         ]
         words = [sys.executable, "-m", "distributed.cli.dask_worker", *arguments, *own, "--no-dashboard"]
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": cards}
+        environment = {**os.environ, **_NO_LOCKS, "CUDA_VISIBLE_DEVICES": cards}
         workers.append(subprocess.Popen([*words, "--dashboard-address", "127.0.0.1:0"], env=environment))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
