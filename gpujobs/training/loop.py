@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -156,7 +156,7 @@ class TrainingLoop:
             if self.step_shares:
                 self.replicas.fetch()
             watching = callback.watching(self.replicas.note) if self.step_shares else callback.unwatched()
-            with self._saving_if_stopped(nullcontext()), self._following_callback():
+            with self._saving_if_stopped(), self._following_callback():
                 with callback.watching_settings(self.replicas.note), watching:
                     self._stop_if("on_step", unreported[0])
                 del unreported[0]
@@ -250,32 +250,34 @@ class TrainingLoop:
     def _read(self, reader: EpochReader, epoch: int, start: int) -> Iterator[tuple[Batch, float]]:
         """Each batch, with the seconds that the loader took over it."""
         began = time.monotonic()
-        with self._reading(reader):
+        with self._saving_if_stopped(reader):
             batches = reader.epoch(epoch, start)
         while True:
-            with self._reading(reader):
+            with self._saving_if_stopped(reader):
                 batch = next(batches, None)
             if batch is None:
                 return
             yield batch, time.monotonic() - began
             began = time.monotonic()
 
-    def _reading(self, reader: EpochReader) -> AbstractContextManager[None]:
-        """Signals take effect while a loader is read, at a step where saving doesn't change the result."""
-        exact = self._can_save or reader is self.validation  # validating averages the replicas too
-        return self._saving_if_stopped(self.interrupts.allowed(only_ctrl_c=not exact))
-
     @contextmanager
-    def _saving_if_stopped(self, signals: AbstractContextManager[None]) -> Iterator[None]:
-        """Neither a signal nor an error of the loader or of `on_step` costs a finished step."""
+    def _saving_if_stopped(self, reader: EpochReader | None = None) -> Iterator[None]:
+        """Around a loader, or `on_step`. Neither their errors nor a signal cost a finished step.
+
+        Signals take effect while a loader is read, at a step where saving doesn't change the result.
+        """
+        exact = self._can_save or reader not in (None, self.reader)  # validating averages the replicas too
         try:
-            with signals:
+            with self.interrupts.allowed() if reader and exact else nullcontext():
                 yield
         except BaseException:
+            # The error may only be that a loader's processes have died of the signal.
+            if not exact:
+                self.interrupts.deliver()
             with suppress(ReplicasLost):
                 if self.progress.step > self.state.saved_step or self._best_unsaved:
                     self._save()
-            self.interrupts.deliver()  # a loader's processes may have died of a signal that reached us later
+            self.interrupts.deliver()
             raise
 
     def _save(self, *also: str) -> None:
