@@ -1,7 +1,6 @@
 """One `gpujobs train`: prepare, train, score."""
 
 import math
-import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -29,7 +28,7 @@ from gpujobs.kernels.sources.factories import call_factory
 from gpujobs.kernels.sources.trained_folder import Description
 from gpujobs.loaders.prefetching import prefetch
 from gpujobs.scheduler.seeding import with_seeded_globals
-from gpujobs.scheduler.workers.signals import WARNINGS
+from gpujobs.scheduler.workers.signals import ignore_warnings
 from gpujobs.text import dimensions, duration, note
 from gpujobs.training import batch_job
 from gpujobs.training.history import History
@@ -80,8 +79,7 @@ def _train(options: TrainOptions, hardware: Hardware) -> list[str]:
     model = own_model if options.model else _seeded(options, setup.choices.description.build)
     history = _fit(options, hardware, setup, model, framework, loaders)
     if dataset is None:
-        for number in WARNINGS:  # this rank's death could end the first, which is to requeue the job
-            signal.signal(number, signal.SIG_IGN)
+        ignore_warnings()  # they are for the first rank, which is still scoring
         return []
     table = [_score(options, dataset, hardware, history).table()] if setup.validated else []
     return [*table, str(options.out)]

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from gpujobs.comm.group import Group, World
 from gpujobs.comm.mailbox import Mailbox, RankGone
@@ -133,10 +133,10 @@ def aborting_if_stopped_alone() -> Iterator[None]:
         raise
 
 
-def _raise_on_all(error: BaseException) -> NoReturn:
+def _known_to_all(error: BaseException) -> BaseException:
     global _raised_on_all
     _raised_on_all = error if isinstance(error, _STOPS) else None
-    raise error
+    return error
 
 
 @contextmanager
@@ -179,7 +179,7 @@ def _connected(placements: list[Placement], gpus: list[str]) -> Iterator[Group]:
         failed = first.failure.error(first.rank, placements[first.rank].label, f"rank {first.rank}")
         cause = error if first.rank == everyone.rank else failed.__cause__
         if isinstance(cause, (InputError, JobError, *_STOPS)):
-            _raise_on_all(cause)  # these need no JobError around them
+            raise _known_to_all(cause) from cause.__cause__  # these need no JobError around them
         raise failed from cause
 
 
@@ -212,9 +212,10 @@ def raised_on_all_ranks() -> Iterator[None]:
         # Only our own errors are sure to pickle.
         ours = isinstance(error, (InputError, *_STOPS))
         library().COMM_WORLD.allgather(error if ours else GpujobsError(str(error) or type(error).__name__))
-        _raise_on_all(error)
+        _known_to_all(error)
+        raise
     for theirs in filter(None, library().COMM_WORLD.allgather(None)):
-        _raise_on_all(theirs)
+        raise _known_to_all(theirs)
 
 
 def from_first_rank(value: Any) -> Any:

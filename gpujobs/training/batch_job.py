@@ -55,14 +55,9 @@ def _requeue() -> str:
         return ""
     if not _has_saved_steps:
         return f"; job {job} is not requeued, since it has saved no step and might never get further"
-    try:
-        # Slurm may signal scontrol, and us, before it has answered.
-        note(f"the run is saved; asking Slurm to requeue job {job}")
-        answer = subprocess.run(
-            ["scontrol", "requeue", job], capture_output=True, text=True, errors="replace"
-        )
-    except OSError as error:
-        return f"; job {job} is not requeued: {error}"
+    note(f"the run is saved; asking Slurm to requeue job {job}")  # which may end us before it answers
+    words = ["sh", "-c", 'trap "" USR1 USR2; exec scontrol requeue "$0"', job]
+    answer = subprocess.run(words, capture_output=True, text=True, errors="replace")
     return f"; job {job} is not requeued: {answer.stderr.strip()}" if answer.returncode > 0 else ""
 
 

@@ -17,6 +17,7 @@ from gpujobs.cli import main
 from gpujobs.log.checkpoint import read_checkpoint
 from tests.autotrain.scans import DATA, save_scans, scan, train
 from tests.comm.transports import MPIEXEC
+from tests.support import command
 
 pytest.importorskip("torch")
 
@@ -160,6 +161,14 @@ def test_a_stopped_run_ends_on_other_devices_with_the_weights_of_an_unbroken_one
     assert train(*options, "--images", "moved", devices=["cpu"] * 3) == 0
     assert "continuing the run in model after 6 steps" in capsys.readouterr().err
     np.testing.assert_equal(weights("model"), weights("whole"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_while_the_model_is_built_is_no_fault_of_the_model(number):
+    Path("net.py").write_text(f"import signal\nbuild = lambda: signal.raise_signal({int(number)})")
+    save_scans()
+    done = command("train", *DATA, "-o", "model", "--model", "net.py:build", "--devices", "cpu")
+    assert done.returncode == 128 + number and "error" not in done.stderr
 
 
 def test_bad_input_ends_all_ranks_before_fresh_deletes_anything():

@@ -38,13 +38,15 @@ def job(monkeypatch):
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
 
-    def begin(restarts, id=7):
-        os.environ.update(SLURM_JOB_ID=str(id), SLURM_RESTART_COUNT=str(restarts))
+    def begin(restarts):
+        os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=str(restarts))
         monkeypatch.setattr(batch_job, "_has_saved_steps", False)
         monkeypatch.setattr(batch_job, "_fresh_starts", Counter())
 
     begin(0)
-    return begin
+    yield begin
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def stopped(kit, fault, code=138, place=(1, 2), devices=1, **options):
@@ -66,15 +68,17 @@ def test_a_warning_that_comes_again_during_the_save_requeues_once_and_fresh_dele
     with monkeypatch.context() as patch:
         stopped(any_kit, first_warning, fresh=True)
     assert (saved_step(), Path("asked").read_text()) == (6, "requeue 7_0\n")
-    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+    warn()  # as when a rank's own comes after that of another
 
     job(restarts=1)
     assert noisy_run(any_kit, cpus(1), seed=5, run_dir="run", fresh=True) == unbroken(any_kit)
+    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
     job(restarts=2)
     with monkeypatch.context() as patch, pytest.raises(InputError, match="another of its trainings"):
         patch.setattr(sys, "argv", ["other.py"])
         noisy_run(any_kit, cpus(1), run_dir="run", fresh=True)
-    job(restarts=3, id=8)
+    job(restarts=3)
+    os.environ["SLURM_ARRAY_TASK_ID"] = "1"
     stopped(any_kit, warn, place=(0, 1), fresh=True)
     assert saved_step() == 1
 
@@ -108,7 +112,6 @@ def test_the_programs_own_handlers_count_and_the_workers_outlive_the_warning(any
             any_kit
         )
     finally:
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         faulthandler.unregister(signal.SIGUSR2)
     printed = capfd.readouterr().err
     assert seen == [signal.SIGUSR1] and "in warn_all" in printed and "carrying on" not in printed

@@ -19,6 +19,7 @@ from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.scheduler.fingerprints import Fingerprinter
 from gpujobs.scheduler.seeding import Seeder
 from gpujobs.scheduler.workers.preload import frameworks_imported_by
+from gpujobs.scheduler.workers.signals import Signalled
 
 _SPEC = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
 
@@ -76,7 +77,7 @@ def _build(spec: str) -> tuple[Any, str]:
             else importlib.import_module(home)
         )
         model = _call(module, name, spec)
-    except GpujobsError:
+    except (GpujobsError, Signalled):
         raise
     except SystemExit:
         raise InputError(

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,16 +17,25 @@ _URGENT = (signal.SIGINT, signal.SIGTERM)
 _HELD_BACK = (*_URGENT, *WARNINGS, signal.SIGCHLD)
 
 
-class Warned(SystemExit):
-    """The stop that follows one of `WARNINGS`."""
+class Signalled(SystemExit):
+    """An exit that a signal has caused, with 128 and its number as the code."""
+
+
+class Warned(Signalled):
+    """The signal was one of `WARNINGS`."""
 
 
 def exit_on_sigterm() -> AbstractContextManager[None]:
     """Within this, SIGTERM raises `SystemExit(143)`, unless the program handles the signal itself."""
-    return _handling([signal.SIGTERM], lambda *_: sys.exit(128 + signal.SIGTERM))
+
+    def stop(number: int, frame: Any) -> None:
+        raise Signalled(128 + number)
+
+    return _handling([signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL else [], stop)
 
 
-def exit_on_warning() -> AbstractContextManager[None]:
+@contextmanager
+def exit_on_warning() -> Iterator[None]:
     """Likewise, a warning raises `Warned`. Only the first does, so that no other cuts the way out short."""
     warned, owner = False, os.getpid()
 
@@ -37,7 +45,23 @@ def exit_on_warning() -> AbstractContextManager[None]:
             warned = True
             raise Warned(128 + number)
 
-    return _handling([number for number in WARNINGS if not _is_caught(number)], stop)
+    with _handling([each for each in WARNINGS if signal.getsignal(each) is _ignore or _kills(each)], stop):
+        try:
+            yield
+        except Warned:
+            ignore_warnings()  # this may be another rank's stop, and our own signal still on its way
+            raise
+
+
+def ignore_warnings() -> None:
+    """For a process that is about to end, and whose death would end the other ranks or leave them waiting."""
+    for number in WARNINGS if _in_main_thread() else ():
+        if getattr(signal.getsignal(number), "__module__", None) == __name__:  # not the program's own
+            signal.signal(number, _ignore)
+
+
+def _ignore(number: int, frame: Any) -> None:
+    """Unlike `SIG_IGN`, this isn't passed on to other programs, or mistaken for the program's own choice."""
 
 
 def reset_unless_handled(number: int) -> None:
@@ -50,15 +74,15 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _is_caught(number: int) -> bool:
+def _kills(number: int) -> bool:
     """Only the kernel knows of a handler such as that of `faulthandler.register`."""
     caught = Path("/proc/self/status").read_bytes().rpartition(b"SigCgt:")[2].split()[0]
-    return bool(int(caught, 16) >> (number - 1) & 1)
+    return signal.getsignal(number) is signal.SIG_DFL and not int(caught, 16) >> (number - 1) & 1
 
 
 @contextmanager
 def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    ours = [number for number in numbers if _in_main_thread() and signal.getsignal(number) is signal.SIG_DFL]
+    ours = list(numbers) if _in_main_thread() else []
     for number in ours:
         signal.signal(number, handler)
     try:
