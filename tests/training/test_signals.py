@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -100,8 +101,9 @@ def test_a_job_is_requeued_only_after_a_warning_and_with_new_steps_saved(any_kit
 def test_the_programs_own_handlers_count_and_the_workers_outlive_the_warning(any_kit, capfd):
     def warn_all():
         for process in psutil.Process().children(recursive=True):
-            if "forkserver" in " ".join(process.cmdline()):
-                process.send_signal(signal.SIGUSR1)
+            with suppress(psutil.Error):  # an earlier test's may just be ending
+                if "forkserver" in " ".join(process.cmdline()):
+                    process.send_signal(signal.SIGUSR1)
         warn(), signal.raise_signal(signal.SIGUSR2)
 
     seen = []
