@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +22,11 @@ def slurm(*words):
     return subprocess.run(words, capture_output=True, text=True).stdout
 
 
+def is_empty():
+    time.sleep(0.1)  # it is polled, and the jobs need the cores
+    return not slurm("squeue", "-h")
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -33,7 +39,7 @@ def write_configuration(folder):
         "SlurmctldPort": free_port(),
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "SlurmUser": "root",
-        "AuthInfo": f"socket={folder}/munge",
+        "AuthInfo": f"socket={folder}/munge,cred_expire=5",  # which is also how long a requeued job waits
         "StateSaveLocation": f"{folder}/state",
         "SlurmdSpoolDir": f"{folder}/spool-%n",
         "SlurmctldPidFile": f"{folder}/controller.pid",
@@ -43,7 +49,9 @@ def write_configuration(folder):
         "SlurmdParameters": "config_overrides",
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "GresTypes": "gpu",
-        "KillWait": 5,
+        "KillWait": 30,
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
     }
     lines, cards = [f"{key}={value}" for key, value in settings.items()], []
     for n, node in enumerate("ab"):
@@ -51,6 +59,7 @@ def write_configuration(folder):
         lines.append(f"NodeName={node} {place} CPUs=4 RealMemory=4000 Gres=gpu:2")
         cards.append(f"NodeName={node} Name=gpu File={folder}/card[{2 * n}-{2 * n + 1}]")
     lines += ["PartitionName=main Nodes=a,b Default=YES", "PartitionName=closed Nodes=a,b State=DOWN"]
+    lines.append("PartitionName=urgent Nodes=a,b PriorityTier=2")
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
     (folder / "gres.conf").write_text("\n".join(cards) + "\n")
     for card in range(4):
@@ -97,4 +106,4 @@ def own_slurm(slurm_configuration, simulated_gpus, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", slurm_configuration)
     yield
     slurm("scancel", "--user=root")
-    wait_until(lambda: not slurm("squeue", "-h"))
+    wait_until(is_empty)
