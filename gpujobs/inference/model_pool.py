@@ -193,10 +193,10 @@ def outcome(future: Future[Done], what: str = "preparing the run", index: int = 
 def _sample_box(volume: Volume, region: Box) -> Box:
     """The middle, or the corner of a file that would have to be unpacked up to there.
 
-    Behind a URL it is the middle of the region, whose chunks are fetched anyway.
+    With a region it is the middle of that, whose chunks are read anyway.
     """
     side = round(SAMPLE_VOXELS ** (1 / len(volume.shape)))
-    if volume.url and region:
+    if region:
         box = []
         for part, length in zip(region, volume.shape, strict=True):
             size = min(max(part.stop - part.start, _LEAST_SAMPLE), side, length)

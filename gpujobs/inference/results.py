@@ -68,7 +68,7 @@ class Results:
             for url in self.paths:
                 check_url(url, domain.inputs)
             self.writers: tuple[Writer, ...] = tuple(
-                UrlWriter(url, spec, domain.volume, token, out)
+                UrlWriter(url, spec, domain.volume, token, out, dense=domain.writes_all(layout))
                 for url, spec in zip(self.paths, self.specs, strict=True)
             )
         else:
@@ -99,6 +99,9 @@ class Results:
     def stamps(self) -> list[list[Any] | None]:
         """Identify the files that now have the arrays' names."""
         return [writer.stamp() for writer in self.writers]
+
+    def count_pieces(self) -> int:
+        return sum(writer.count_pieces() for writer in self.writers)
 
     def contents(self) -> list[str]:
         """Identify what is inside those that are folders, and the files beside them."""

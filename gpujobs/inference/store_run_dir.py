@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.store_results import Claim
 from gpujobs.loaders.volumes.urls import storing
 from gpujobs.log.rundir import MANIFEST, RunDir, parse_manifest
@@ -34,4 +35,8 @@ class StoreRunDir(RunDir):
         super().remove_attempt(token)
         with storing(self.claim.result):
             self.claim.check()
-            (self.claim.folder / token).clear()
+            # The manifest goes first, or what a failure leaves of the work would pass for all of it.
+            self.claim.folder.remove_each([MANIFEST])
+            if self.manifest():
+                raise InputError(f"{self.claim.folder / MANIFEST} can't be removed")
+            self.claim.clear()

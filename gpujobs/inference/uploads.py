@@ -1,15 +1,19 @@
 """Results that are to be behind a URL, but are made on a disk: tables, single files, and objects' labels."""
 
 import hashlib
+import shutil
 import weakref
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpujobs.errors import InputError
+from gpujobs.loaders.volumes import Volume
+from gpujobs.loaders.volumes.on_demand.source import OnDemand
 from gpujobs.loaders.volumes.store_results import Claim, check_url, upload
 from gpujobs.loaders.volumes.urls import Place, Url
-from gpujobs.log.files import temporary_folder
+from gpujobs.log.files import new_token, temporary_folder
 from gpujobs.nested import leaves
 
 T = TypeVar("T")
@@ -21,6 +25,7 @@ class Uploads(AbstractContextManager["Uploads"]):
     def __init__(self, run_path: Path | None, cluster: Any, inputs: Collection[str] = ()) -> None:
         self._stack = ExitStack()
         self._folder, self._cluster, self._inputs = run_path, cluster, inputs
+        self._is_temporary = run_path is None
         self._urls: dict[Path, Url] = {}
 
     def __exit__(self, *_: object) -> None:
@@ -41,15 +46,25 @@ class Uploads(AbstractContextManager["Uploads"]):
         self._urls[folder] = place.parent
         return folder / place.name
 
-    def send(self, paths: Iterable[Place | None]) -> list[Place]:
-        """Upload those that stand for URLs or lie beside one that does, in order. Says where each is."""
-        places: list[Place] = []
-        for path in filter(None, paths):
-            if isinstance(path, Path) and path.parent in self._urls:
-                upload(path, url := self._urls[path.parent] / path.name)
-                path = url
-            places.append(path)
-        return places
+    def send(self, paths: Iterable[Place | None], beside: Iterable[Path] = ()) -> list[Place]:
+        """Upload those that stand for URLs, in order and after their data files. Says where each is."""
+        shown = [*filter(None, paths)]
+        files = [path for path in (*beside, *shown) if isinstance(path, Path) and path.parent in self._urls]
+        urls: dict[Any, Url] = {path: self._urls[path.parent] / path.name for path in files}
+        taken = {*self._inputs, *(str(each) for each in shown if isinstance(each, Url))}
+        try:
+            for url in urls.values():  # a model's several outputs have names of their own
+                check_url(url, taken)
+            for path, url in urls.items():
+                upload(path, url)
+        except InputError as error:
+            if not self._is_temporary:
+                raise
+            (kept := Path(f"gpujobs-{new_token()}").absolute()).mkdir()
+            for path in urls:
+                shutil.move(path, kept)
+            raise InputError(f"{error}; the result is kept in {kept}") from None
+        return [urls.get(each, each) for each in shown]
 
     def outlasting(self, arrays: T) -> T:
         """Keep a temporary folder for as long as these lazy arrays, which read from it."""
@@ -58,3 +73,9 @@ class Uploads(AbstractContextManager["Uploads"]):
             for array in leaves(arrays):
                 weakref.finalize(array, lambda _: None, folder)
         return arrays
+
+
+def lazy_urls(volumes: Iterable[Volume], *results: Any) -> set[str]:
+    """What lazy arrays read by URL. It takes a walk over their graphs, so only if a result is a URL too."""
+    sources = [each.source for each in volumes] if any(isinstance(each, Url) for each in results) else []
+    return {url for source in sources if isinstance(source, OnDemand) for url in source.urls()}

@@ -32,7 +32,7 @@ from gpujobs.inference.stages.result_files import (
 from gpujobs.inference.stages.statistics import GatherStatistics
 from gpujobs.inference.store_run_dir import StoreRunDir
 from gpujobs.inference.tiling import Points
-from gpujobs.inference.uploads import Uploads
+from gpujobs.inference.uploads import Uploads, lazy_urls
 from gpujobs.inference.worker.seams import SeamError
 from gpujobs.loaders.volumes.boxes import whole
 from gpujobs.loaders.volumes.intensity import Normalization
@@ -41,10 +41,10 @@ from gpujobs.loaders.volumes.on_demand.run import on_demand
 from gpujobs.loaders.volumes.on_demand.source import OnDemand
 from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.loaders.volumes.store_results import Claim, is_zarr_url
-from gpujobs.loaders.volumes.urls import Place, Url, storing
+from gpujobs.loaders.volumes.urls import Place, Url
 from gpujobs.loaders.volumes.volume import Volume, check_stores, store_stamps
 from gpujobs.log.files import removed_afterwards, temporary_folder
-from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.rundir import MANIFEST, RunDir, open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
@@ -74,15 +74,17 @@ def run_volume(
     pool: ModelPool, domain: Domain, out: Place | None, run_path: Path | None, show: bool | None
 ) -> Iterator[Finished]:
     """Results that the caller gets in memory must be read before leaving."""
-    with Uploads(run_path, pool.cluster, domain.inputs) as uploads:
-        objects = domain.options.objects and domain.options.objects.on_disk(uploads)
+    objects, claim = domain.options.objects, _claim(pool, domain, out)
+    domain.inputs |= lazy_urls(domain.volumes, out, objects and objects.labels)
+    with Uploads(run_path, pool.cluster, domain.inputs | ({str(out)} if claim else set())) as uploads:
+        objects = objects and objects.on_disk(uploads)
         domain.options = replace(domain.options, objects=objects)
         run: Any = _run_grid_or_points
         if pool.model.options.instances:
             from gpujobs.inference.objects.stage import run_instances as run
-        with run(pool, domain, _claim(pool, domain, out) or uploads.on_disk(out), run_path, show) as results:
-            uploads.send([*results.beside, *results.beside_labels])
-            places = uploads.send([*results.paths, *((objects.labels, objects.table) if objects else ())])
+        with run(pool, domain, claim or uploads.on_disk(out), run_path, show) as results:
+            shown = [*results.paths, *((objects.labels, objects.table) if objects else ())]
+            places = uploads.send(shown, [*results.beside, *results.beside_labels])
             yield Finished(places, lambda: uploads.outlasting(results.value()))
 
 
@@ -105,7 +107,10 @@ def _run_grid_or_points(
                     "only a run_dir can tell whether a lazy array has changed, so this run can't be continued"
                 )
             out.take()
+            on_disk = Manifest.read(run_dir)
             run_dir = StoreRunDir(run_dir.path, KIND, claim=out, on_disk=run_dir)
+            if on_disk and on_disk.token != (run_dir.manifest() or {}).get("token"):
+                remove_attempt(run_dir.on_disk, on_disk)
         stores = _store_stamps(domain, run_dir)
         run, stages = _continued_or_new(pool, domain, out, run_dir)
         locks.take(*run.results.paths if file else ())  # a model with several outputs has a file for each
@@ -117,9 +122,8 @@ def _run_grid_or_points(
         for path, writer in zip(run.results.paths, run.results.writers, strict=True):
             domain.export(path, writer)
         shutil.rmtree(run.scratch, ignore_errors=True)
-        if run.in_store:
-            with storing(run.in_store):
-                run.in_store.clear()
+        if isinstance(out, Claim):
+            out.clear(MANIFEST)
         yield run.results
 
 

@@ -3,6 +3,7 @@ import json
 import math
 from pathlib import Path
 
+import dask.array
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -153,22 +154,36 @@ def test_a_reach_that_only_real_data_shows_is_caught_at_a_seam(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
+def test_a_small_region_of_an_array_in_memory_keeps_its_whole_tiles():
+    def filled(x):
+        return ndimage.binary_fill_holes(x[0, 0] > 50)[None, None]
+
+    ring = np.zeros((1101, 1003), np.float32)
+    ring[100:160, 100:160], ring[105:155, 105:155] = 100, 0
+    assert infer(ring, filled, ["cpu"], roi=np.s_[124:136, 124:136]).all()
+
+
 def test_such_a_reach_is_caught_in_a_small_region_too():
+    def sly_later(x):
+        return box_filter(x, 21 if (x == 7).any() else 3)
+
     volume = noise(900, 900)
     volume[:100:4, :100:4] = 7
     with pytest.raises(InputError, match="disagree at a seam"):
-        infer(volume, lambda x: box_filter(x, 21 if (x == 7).any() else 3), ["cpu"], roi=np.s_[40:45, 50:70])
+        infer(dask.array.from_array(volume, 300), sly_later, ["cpu"], roi=np.s_[40:45, 50:70])
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_tiles_that_are_cut_to_a_small_region_give_a_whole_runs_values(seed):
+def test_tiles_that_are_cut_to_a_small_region_give_a_whole_runs_values(seed, capfd):
     random, volume = np.random.default_rng(seed), noise(900, 902)
     model = [box_filter, pooled, unpadded, "blobs"][seed]
-    full = infer(volume, model, CPUS)
+    full, volume = infer(volume, model, CPUS), dask.array.from_array(volume, 300)
     for start in (np.array([0, 870]), random.integers(430, 450, 2)):
         roi = tuple(map(slice, start, start + random.integers(1, 60, 2)))
         np.testing.assert_allclose(infer(volume, model, CPUS, roi=roi, run_dir="run"), full[roi], atol=1e-4)
-        assert layout()["clipped"]
+        assert layout()["clipped"] and ("If the model looks further" in capfd.readouterr().err) == (
+            model != "blobs"
+        )
 
 
 def test_a_clipped_tile_has_its_halos_and_its_alignment_and_is_no_larger_than_a_whole_one():

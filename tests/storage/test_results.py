@@ -7,8 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import dask.array
 import nibabel
 import numpy as np
 import pytest
@@ -263,3 +265,54 @@ def test_what_cannot_be_a_result_is_refused_before_any_work(store):
         with pytest.raises(InputError, match=cause):
             infer(url, lambda x: 1 / 0, CPUS, out=out)
     assert store.objects() == before
+
+
+@pytest.mark.parametrize("mask", [None, np.ones((96,) * 3)], ids=["dense", "masked"])
+def test_one_missing_piece_is_noticed(store, mask):
+    out, values = store.url("o.zarr"), noise(96)
+    deny(store, "PUT", "UNFINISHED")
+    with pytest.raises(InputError):
+        infer(values, smooth, CPUS, tiling=TILES, out=out, mask=mask)
+    store.failure = lambda path: None
+    store.remove(next(key for key in store.keys(".") if "/1.1.1/" in key))
+    result = infer(values, smooth, CPUS, tiling=TILES, out=out, mask=mask)
+    np.testing.assert_allclose(result[...], smoothed(values), atol=1e-6)
+
+
+def test_a_piece_that_goes_during_the_run_is_an_error(store):
+    def remove_one(path):
+        if path.endswith("UNFINISHED"):
+            store.failure = lambda path: None
+            store.remove(next(key for key in store.keys(".") if "/1.1.1/" in key))
+
+    store.failure = remove_one
+    with pytest.raises(InputError, match="was removed; start over"):
+        infer(noise(96), smooth, CPUS, tiling=TILES, out=store.url("o.zarr"))
+
+
+def test_no_result_replaces_an_input_or_another_result(store):
+    def two(x):
+        return x[:, :, 0, 0, 0], x[:, :, 1, 1, 1]
+
+    url = store.upload(saved(noise(), "scan_0.zarr"))
+    before = store.objects("scan_0.zarr")
+    with pytest.raises(InputError, match="would overwrite an input"):
+        infer(url, two, CPUS, tiling=Points([[5, 5, 5]], 3), out=store.url("scan.zarr"))
+    for call in (infer, partial(label_objects, threshold=1)):
+        with pytest.raises(InputError, match="would overwrite an input"):
+            call(dask.array.from_zarr(url) + 1, device_list=CPUS, out=url)
+    out = store.url("o.zarr")
+    assert command("infer", url, "-o", out, "--labels", out, "--threshold", "1").returncode == 2
+    assert store.objects("scan_0.zarr") == before
+    lazy = dask.array.from_zarr(url)
+    store.remove("scan_0.zarr")
+    with pytest.raises(InputError, match="was removed after it was opened"):
+        infer(lazy, smooth, CPUS)
+
+
+def test_without_a_run_directory_a_result_that_cannot_be_uploaded_is_kept(store):
+    deny(store, "PUT", "/l.zarr/c/")
+    with pytest.raises(InputError, match="the result is kept in") as caught:
+        label_objects(noise(), CPUS, threshold=0.9, out=store.url("l.zarr"))
+    kept = zarr.open_array(f"{str(caught.value).split()[-1]}/l.zarr")
+    np.testing.assert_array_equal(kept[...], ndimage.label(noise() > 0.9)[0])

@@ -153,6 +153,8 @@ def test_what_cannot_work_is_refused(store):
         (store.on_the_web(url) + "x", "there is no Zarr store at|can't be read"),
         (store.on_the_web(url) + "?token=hidden", "login or a query"),
         (store.on_the_web(url).replace("//", "//me:hidden@"), "login or a query"),
+        (url + "?signature=hidden", "login or a query"),
+        (url.replace("//", "//key:half/hidden@"), "login or a query"),
         ("ftp://127.0.0.1/v.zarr", "s3://BUCKET"),
     ]:
         with pytest.raises(InputError, match=cause) as caught:

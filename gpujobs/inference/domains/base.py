@@ -80,6 +80,10 @@ class Domain(ABC):
     @abstractmethod
     def write_preview(self, path: Path, volume: Volume, result: Writer, spec: ResultSpec) -> None: ...
 
+    def writes_all(self, layout: Any) -> bool:
+        """Whether every value of the result is written, and none is left at zero."""
+        return True
+
     def background(self, grid: ModelGrid) -> Iterator[Box]:
         """The boxes of the result that hold the first class's probability 1, and not zeros."""
         return iter(())

@@ -75,9 +75,15 @@ class GridDomain(Domain):
             profile = self._for_tiles(pool, self._with_resampling(profile, grid), shape)
         profile = self._with_resampling(profile, grid)
         layout = choose_layout.for_grid(profile, shape, self.options.batch_size, pool.threads)
-        if self._region != whole(self.volume.shape):
+        if self.volume.is_costly and self._region != whole(self.volume.shape):
             needed = grid.owners(grid.turn.turned_box(self._region))
             layout = choose_layout.for_region(layout, profile, extent(needed))
+            if layout.clipped and layout.checked:
+                pool.note_once(
+                    "clipped",
+                    f"only the region and about twice the halo of {max(layout.halo)} are read. If the model "
+                    "looks further, as it does to fill holes or drop specks, give a --tile (Tiles(size=))",
+                )
         if bounds != whole(self.volume.shape):
             layout = replace(layout, bounds=tuple((part.start, part.stop) for part in bounds))
         if profile.spread is not None and (work := layout.overhead(shape)) > choose_layout.WASTEFUL:
@@ -110,7 +116,7 @@ class GridDomain(Domain):
     def _first_profile(self, pool: ModelPool, shape: tuple[int, ...]) -> ModelProfile:
         """A model that refuses the trial's strips may still take just this volume's size, in one pass."""
         region = self.geometry.grid(self.volume).turn.turned_box(self._region)
-        inspect = partial(pool.inspect, self.turned, region=region)
+        inspect = partial(pool.inspect, self.turned, region=region if self.volume.is_costly else ())
         if self._rules:
             return inspect(inspect_grid.try_ruled_size, self._tiling)
         try:
@@ -176,6 +182,9 @@ class GridDomain(Domain):
         mask = grid.turn.view(self._mask.on_the_scan(staged[1])) if self._mask else None
         kind = GridContext if grid.back.is_identity else ResampledContext
         return kind(**common, mask=mask, region=self._region)
+
+    def writes_all(self, layout: GridLayout) -> bool:
+        return not (self._mask or layout.bounds)
 
     def background(self, grid: ModelGrid) -> Iterator[Box]:
         if not self._has_background:

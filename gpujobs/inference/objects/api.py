@@ -21,7 +21,7 @@ from gpujobs.inference.objects.table import Frame
 from gpujobs.inference.options import as_path, as_place, check_storage_options
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.stages.base import Reporter
-from gpujobs.inference.uploads import Uploads
+from gpujobs.inference.uploads import Uploads, lazy_urls
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.on_demand.run import on_demand
@@ -147,6 +147,7 @@ def search_volume(
     volumes, frame = [volume, *([second.volume] if second else [])], Frame(volume, (0,) * len(volume.shape))
     with exit_on_sigterm(), ExitStack() as stack:
         inputs = {real_name(name) for each in volumes for name in (*each.files, each.url) if name}
+        inputs |= lazy_urls(volumes, options.labels)
         options = options.on_disk(uploads := stack.enter_context(Uploads(run_path, cluster, inputs)))
         named = options.labels if options.labels != IN_RUN_DIR else None
         run_dir = stack.enter_context(open_run_dir(run_path, named, cluster))
@@ -168,7 +169,7 @@ def search_volume(
 
         with tracked(run, run_dir, engine, volume, show) as tracker:
             run.run(engine, sources, Reporter(tracker, None))
-        uploads.send([*run.beside(), options.labels, options.table])
+        uploads.send([options.labels, options.table], run.beside())
         yield run, uploads
 
 

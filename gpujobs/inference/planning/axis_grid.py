@@ -163,7 +163,7 @@ class TileAxis:
         start = min(start, max(0, round_up(self.length, self.align) - self.least))
         stop = max(kept[1], start + self.least)
         spare = max(0, self.size - (stop - start)) // 2 // self.align * self.align
-        more = min(spare, (halos - 1) * (self.halo + round_up(self.crop, self.align)))
+        more = min(spare, (halos - 1) * round_up(max(1, self.halo + self.crop), self.align))
         wider = self.around(max(0, start - more), min(self.length, stop + more))
         return Cut(wider.start, wider.stop, *kept)
 

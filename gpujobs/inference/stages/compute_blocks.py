@@ -17,6 +17,7 @@ from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.statistics import GatherStatistics, ToMeasure
 from gpujobs.log.files import boot_id, read_json, write_json
 from gpujobs.log.stored import folder_stamp
+from gpujobs.text import note
 
 PROGRESS = "progress.json"
 SYNC_INTERVAL = 30.0
@@ -33,9 +34,13 @@ class ComputeBlocks(Stage):
     """The run stopped in good order, with any files of shards on the disk too."""
     left: list[str] | None = None
     """With `at_rest`, the stamps of the partial results that are folders."""
+    pieces: int = 0
+    """In object storage, how many there were when the workers last stopped. 0 once they are assembled."""
 
     def is_as_left(self, run: VolumeRun) -> bool:
         """A chunk that was removed, as by a scratch disk's purge, would read as zeros."""
+        if self.pieces:
+            return self.pieces <= run.results.count_pieces()
         return not self.at_rest or self.left is None or self.left == _folder_stamps(run)
 
     def progress(self, run: VolumeRun) -> tuple[int, list[int], bool]:
@@ -70,6 +75,7 @@ class ComputeBlocks(Stage):
                     self._stop_in_order(run)
                 raise
         if run.in_store:
+            self.pieces = run.results.count_pieces()
             self._sync(run, *self._note_progress(run))
 
     def _record(self, run: VolumeRun, joins: Iterator[None], background: ThreadPoolExecutor) -> None:
@@ -100,6 +106,9 @@ class ComputeBlocks(Stage):
 
     def _stop_in_order(self, run: VolumeRun) -> None:
         """Leave the run so that another host can continue it, as after Slurm's SIGTERM."""
+        if run.in_store:
+            note("saving the run's record in the store; Ctrl-C skips that")
+            self.pieces = run.results.count_pieces()
         if not run.run_dir.temporary:
             self._sync(run, *self._note_progress(run), at_rest=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.stages.base import Stage, VolumeRun
-from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL
+from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL, ComputeBlocks
 from gpujobs.loaders.volumes import Writer
 from gpujobs.loaders.volumes.boxes import extent
 from gpujobs.loaders.volumes.resampling import pieces
@@ -74,6 +74,7 @@ class AssembleChunks(Stage):
                 if time.monotonic() > due:
                     run.save()
                     due = time.monotonic() + SYNC_INTERVAL
+        run.stage(ComputeBlocks).pieces = 0
 
 
 class BuildPyramid(Stage):

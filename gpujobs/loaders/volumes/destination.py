@@ -17,7 +17,7 @@ def plan_result(out: Path, spec: ResultSpec, like: Volume, token: str) -> Writer
     """Check that the result can be written to `out`, and say how. Nothing is created yet."""
     out = Path(out).expanduser()
     if (kind := format_named(out)) is None:
-        raise InputError(f"can't tell a format from the name {out}: end it with {_SUFFIXES}")
+        raise InputError(f"can't tell a format from the name {out.name}: end it with {_SUFFIXES}")
     if not kind.writer:
         raise InputError(f"{out.name} would be DICOM, which gpujobs only reads: write .nii.gz")
     _check_destination(out, kind, [os.path.realpath(path) for path in like.files])

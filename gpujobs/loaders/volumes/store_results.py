@@ -96,5 +96,11 @@ class Claim:
         if (self.folder / _OWNER).read() != self.owner.encode():
             raise InputError(f"another gpujobs run has taken over {self.result}, or removed its record")
 
+    def clear(self, *but: str) -> None:
+        """Remove the work of all attempts."""
+        with storing(self.result):
+            self.check()
+            self.folder.clear(but={_OWNER, *but})
+
     def give_up(self) -> None:
         self.folder.remove_each([_OWNER])

@@ -21,6 +21,7 @@ AT_ONCE = 64
 WEB = {"http", "https"}
 _PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")} | dict.fromkeys(WEB, ("aiohttp", "http"))
 """For each protocol: the package that fsspec needs for it, and our extra."""
+_BUCKET, _HOST = re.compile(r"[\w.-]+|arn:[\w:.-]+"), re.compile(r"([\w.-]+|\[[\w:]+\])(:\d+)?")
 _URL = re.compile(r"[a-zA-Z][\w+]+://")
 
 
@@ -46,7 +47,7 @@ class Url:
         protocol, parts = protocol.lower(), tuple(filter(None, rest.split("/")))
         if protocol not in _PACKAGES or not parts:
             raise InputError("a URL is s3://BUCKET/..., gs://BUCKET/... or https://HOST/...")
-        if "@" in parts[0] or (protocol in WEB and "?" in rest):
+        if "?" in rest or not (_HOST if protocol in WEB else _BUCKET).fullmatch(parts[0]):
             raise InputError(
                 "a URL can't hold a login or a query, which would reach the logs; put credentials "
                 "in fsspec's configuration, or in storage_options="

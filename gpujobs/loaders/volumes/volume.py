@@ -41,6 +41,11 @@ class Volume:
     def location(self) -> str:
         return str(self.path or self.url or self.name)
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether each chunk that is read has to be fetched or computed."""
+        return bool(self.url) or isinstance(self.source, OnDemand)
+
     @cached_property
     def spatial_axes(self) -> str:
         return spatial(self.axes)

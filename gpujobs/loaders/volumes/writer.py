@@ -141,6 +141,10 @@ class Writer(ABC):
         """Where what was written has yet to be made into the result's chunks, after `make_room`."""
         return ()
 
+    def count_pieces(self) -> int:
+        """Of which those chunks will be made."""
+        return 0
+
     def make_room(self, *, begun: bool) -> bool:
         """Remove an older result, unless chunks were `begun` and are still there. Says whether they are."""
         return begun

@@ -40,10 +40,12 @@ class _EmptiedStore(FsspecStore):
 
 
 class UrlWriter(ZarrLayout):
-    def __init__(self, url: Url, spec: ResultSpec, like: Volume, token: str, claim: Claim) -> None:
+    def __init__(
+        self, url: Url, spec: ResultSpec, like: Volume, token: str, claim: Claim, *, dense: bool
+    ) -> None:
         super().__init__(Path(url.name), spec, like, token)
         self.url, self._claim, self._pieces = url, claim, claim.folder / token / url.name
-        self.paths = []
+        self.paths, self._dense = [], dense
         self._cell, self._metadata = self._cell_shape(), self._documents()
 
     def _cell_shape(self) -> list[int]:
@@ -88,6 +90,10 @@ class UrlWriter(ZarrLayout):
     def boxes_to_assemble(self) -> Iterable[Box]:
         return cut_up(whole(self.shape), self._cell)
 
+    def count_pieces(self) -> int:
+        with storing(self.url):
+            return len(self._pieces.listing())
+
     def make_room(self, *, begun: bool) -> bool:
         if begun and self.can_finish():
             return True
@@ -104,12 +110,17 @@ class UrlWriter(ZarrLayout):
         folder = self._pieces / self._folder(box)
         with storing(self.url):
             names = sorted(folder.entries())
-            values = np.zeros(extent(box), self.dtype)
+            values, missing = np.zeros(extent(box), self.dtype), math.prod(extent(box))
             for name, piece in zip(names, folder.read_each(names), strict=True):
                 part = tuple(slice(*map(int, ends.split("-"))) for ends in name.split("_"))
                 decoded = np.frombuffer(_CODEC.decode(piece), self.dtype)
                 values[within(part, box)] = decoded.reshape(extent(part))
+                missing -= decoded.size
             self._check_pieces()
+            if self._dense and missing > 0:
+                raise InputError(
+                    f"part of the work in {folder} was removed; start over with --fresh (fresh=True)"
+                )
             array = self._level(0).async_array
             objects = cut_up(box, self.shards or self.chunks)
             together(lambda part: array.setitem(part, values[within(part, box)]), objects)

@@ -147,9 +147,10 @@ class ChunkCache(Source):
         given, shape = unmasked(computed, self.dtype), extent(self.grid.box(number))
         if [n for n in given.shape if n != 1] != [n for n in shape if n != 1]:
             raise InputError(f"{self._name(number)} has the shape {given.shape}, and the array says {shape}")
-        with np.errstate(invalid="ignore"):
+        with np.errstate(all="ignore"):
             values = given.astype(self.dtype, order="C", copy=False)
-        if given.dtype != self.dtype and self.dtype.kind != "f" and not np.array_equal(values, given):
+        may_round = self.dtype.kind == "f" and self.dtype.itemsize > 2  # as a model's float32 would anyway
+        if given.dtype != self.dtype and not (may_round or np.array_equal(values, given, equal_nan=True)):
             raise InputError(f"{self._name(number)} holds {given.dtype}, and the array says {self.dtype}")
         return values.reshape(shape)
 

@@ -29,6 +29,11 @@ class OnDemand(Source):
     def read(self, box: Box) -> np.ndarray:
         return (self.cache or self._held).read(box)
 
+    def urls(self) -> set[str]:
+        from gpujobs.loaders.volumes.on_demand.zarr_stores import urls_in
+
+        return urls_in(self._held.array)
+
     def fingerprint(self) -> str:
         return (self.cache or self._held).fingerprint()
 

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.on_demand.mapped_values import read_value, write_value
 from gpujobs.loaders.volumes.raw import locked
 from gpujobs.loaders.volumes.source import brief
@@ -81,7 +82,7 @@ class ValueFolder:
             with open(partial, "wb") as file:
                 try:
                     write_value(file, value)
-                except (OSError, MemoryError):
+                except (OSError, MemoryError, InputError):
                     raise
                 except Exception as error:
                     raise UnpicklableError(brief(error)) from None
