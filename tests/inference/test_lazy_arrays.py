@@ -117,7 +117,7 @@ def test_a_region_reads_only_nearby_chunks_and_the_caller_one(kind, on_cluster, 
     take_reads()
     result = infer(array, box_filter, roi=np.s_[:, :, :8], run_dir="run", **where, **TILES)
     own, others = take_reads()
-    # The region's chunk, and the five in the middle on which the model is tried.
+    # The region's chunk, and the middle one, on which the workers are tried.
     assert (len(own), len(others), len(set(others))) == (1, 2, 2)
     np.testing.assert_allclose(result, box_filter(values[None, None])[0, 0, :, :, :8], atol=1e-6)
     assert not list(Path("run").glob(".gpujobs-*"))
