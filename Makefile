@@ -7,7 +7,7 @@ STORAGE ?= .venv-storage
 HUB ?= .venv-hub
 TOOLKIT = $(abspath $(CUDA_WHEELS))/nvidia/cu13
 
-.PHONY: demo test test-cupy test-published test-hub test-slurm test-storage bench-hub gpu-evidence lint bench soak soak-queue
+.PHONY: demo test test-cupy test-published test-hub test-slurm test-hosts test-storage bench-hub gpu-evidence lint bench soak soak-queue
 
 # Modules are compiled when first imported, since most of .venv never is. Every worker relies on that cache.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,6 +42,10 @@ test-slurm: .venv/.ready
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(SLURM) --requirement requirements-slurm.txt \
 		&& cp requirements-slurm.txt $(SLURM); }
 	PYTHONPATH=$(abspath $(SLURM)) $(BIN)/pytest tests/slurm $(ARGS)
+
+# Its hosts are namespaces, so it needs root, util-linux and iproute2.
+test-hosts: .venv/.ready
+	GPUJOBS_TEST_HOSTS=1 $(BIN)/pytest tests/hosts $(ARGS)
 
 test-storage: $(STORAGE)/requirements-storage.txt
 	PYTHONPATH=$(abspath $(STORAGE)) $(BIN)/pytest tests/storage $(ARGS)

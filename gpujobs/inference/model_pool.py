@@ -68,7 +68,9 @@ class ModelPool(ExitStack):
 
     def start(self, paths: Iterable[Path | None]) -> None:
         """`paths` are what a cluster's workers must be able to see."""
-        if not hasattr(self, "engine"):
+        if hasattr(self, "engine"):
+            self.engine.require([*filter(None, paths)])
+        else:
             frameworks = [name for member in self.model.members for name in member.preload()]
             engine = open_engine(
                 self._devices,

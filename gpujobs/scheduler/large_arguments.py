@@ -1,12 +1,16 @@
 """Large arrays among a job's arguments: copied once into shared memory, however many jobs use them.
 
-A job may write to them: the kernel then copies the page, and no other job sees the change.
+A job may write to them: the kernel then copies the page, and no other job sees the change. On a cluster, each
+host holds a copy of the copy, and a job is told where that lies.
 """
 
 import ctypes
+import hashlib
 import mmap
+import pickle
 import resource
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +36,8 @@ class SharedCopy:
         self._segment.fill(_bytes_of(array))
         self._source = weakref.ref(_owner(array))
         self.checked: object = None
+        self.address, self.size = self._segment.address, self._segment.size
+        self.content = memoryview(self._segment.memory)[: array.nbytes]
         self._uncharged: int = array.nbytes
 
     def charge(self) -> int:
@@ -46,11 +52,14 @@ class SharedCopy:
         return same_bytes(_bytes_of(array), self._segment.array(array.nbytes, "u1"))
 
     def reduction(self, writable: bool) -> tuple[Any, ...]:
-        return _open, (self._segment.address, self._segment.size, self._layout, writable)
+        return _open, (self.address, self.size, self._layout, writable)
 
 
 class SharedCopies:
-    def __init__(self) -> None:
+    def __init__(self, local: bool = True) -> None:
+        self.local = local
+        """Whether the workers are on this host."""
+        self._of_last_jobs: deque[list[SharedCopy]] = deque(maxlen=0 if local else RECENT)
         self._copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
         self._recent: dict[Any, tuple[SharedCopy, weakref.ref[Any]]] = {}
 
@@ -66,6 +75,21 @@ class SharedCopies:
         copy.checked = moment
         self._keep(key, copy, _owner(array))
         return copy
+
+    def copy_of_pickle(self, data: bytes) -> SharedCopy | None:
+        """For other hosts. A model of many small arrays is large only as a whole."""
+        import numpy as np
+
+        copy = self._copies.get(key := hashlib.sha256(data).digest())
+        if copy is None and len(_alive) < 2 * MOST_COPIES:  # a model's large arrays may have taken the rest
+            copy = self._copies[key] = SharedCopy(np.frombuffer(data, "u1"))
+            _alive.add(copy)
+        return copy
+
+    def remember(self, copies: list[SharedCopy]) -> None:
+        """Other hosts keep all that the last jobs used, since sending it again costs more than copying."""
+        if copies:
+            self._of_last_jobs.append(copies)
 
     def _keep(self, key: Any, copy: SharedCopy, source: Any) -> None:
         """Keep a copy while its source lives, since the next job may come after this one has ended."""
@@ -125,12 +149,22 @@ def _page_faults() -> int:
 
 _opened: dict[Address, _Mapping] = {}
 _opened_before: dict[Address, _Mapping] = {}
+_on_this_host: dict[Address, Address] = {}
+
+
+def load_relocated(data: bytes, places: dict[Address, Address]) -> Any:
+    """Unpickle what was packed on another host. `places` says where its copies lie on this one."""
+    _on_this_host.update(places)
+    try:
+        return pickle.loads(data)
+    finally:
+        _on_this_host.clear()
 
 
 def _open(address: Address, size: int, layout: tuple[Any, ...], writable: bool) -> Any:
     import numpy as np
 
-    shape, dtype, order = layout
+    (shape, dtype, order), address = layout, _on_this_host.get(address, address)
     mapping = _opened.get(address) or _opened_before.get(address)
     if mapping and mapping.user() is None:
         mapping.undo_writes()

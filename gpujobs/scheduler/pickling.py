@@ -9,14 +9,14 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from gpujobs.scheduler.definitions import allow_module_proxies, reduce_outgoing, sparing_the_original
-from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large
+from gpujobs.scheduler.large_arguments import SHARE_FROM, SharedCopies, SharedCopy, is_large
 from gpujobs.scheduler.mapped_arguments import reduce_mapped, writes_to_file
 from gpujobs.scheduler.tensors import reduce_to_send
 
@@ -94,9 +94,10 @@ class JobPickler(cloudpickle.Pickler):
 
     def _reduce_array(self, value: Any) -> Any:
         array, is_output = sys.modules["numpy"].asarray(value), writes_to_file(value)
-        if self._shared and (is_output or is_large(array)) and (mapped := reduce_mapped(value)):
+        shared = self._shared
+        if shared and shared.local and (is_output or is_large(array)) and (mapped := reduce_mapped(value)):
             return mapped
-        if self._shared and is_large(array) and (copy := self._shared.copy_of(array, self._moment)):
+        if shared and is_large(array) and (copy := shared.copy_of(array, self._moment)):
             self.copies.append(copy)
             return copy.reduction(writable=not is_output)
         if is_output:  # its file is out of reach, so a write must fail rather than be lost
@@ -110,12 +111,27 @@ def _is_array(value: Any) -> bool:
     return kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap")
 
 
-def pack_job(job: Any, shared: SharedCopies | None, moment: object) -> Packed:
-    """A snapshot of a job or a function. With `shared`, its large arrays go into shared memory."""
+class Call:
+    """It is unpickled as the function's result."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduction = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+def pack_job(job: Any, shared: SharedCopies, moment: object) -> Packed:
+    """A snapshot of a job or a function, whose large arrays go into shared memory."""
     file = io.BytesIO()
     pickler = JobPickler(file, shared, moment)
     pickler.dump(job)
-    return Packed(file.getvalue(), (), pickler.copies)
+    data, copies = file.getvalue(), pickler.copies
+    if not shared.local and len(data) >= SHARE_FROM and (copy := shared.copy_of_pickle(data)):
+        function, args = copy.reduction(writable=False)
+        data, copies = pickle.dumps(Call(pickle.loads, Call(function, *args))), [*copies, copy]
+    shared.remember(copies)
+    return Packed(data, (), copies)
 
 
 def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:

@@ -69,27 +69,27 @@ def _target(cluster: Any) -> dict[str, Any]:
 # Inner functions are pickled by value, so these also run where gpujobs is missing or another version.
 
 
-def remote_check() -> Callable[[list[str]], str]:
-    """A task that says what makes a worker unfit, if anything."""
+def remote_greeting() -> Callable[[], str]:
+    """A task that has a Dask worker accept our streams, or says what makes it unfit."""
     version = sys.modules["gpujobs"].__version__
 
-    def check(paths: list[str]) -> str:
+    def greet() -> str:
         try:
             gpujobs = import_module("gpujobs")
         except ImportError:
             return "has no gpujobs installed"
         if gpujobs.__version__ != version:
             return f"has gpujobs {gpujobs.__version__}, not {version}"
-        unseen = [path for path in paths if not os.access(path, os.R_OK)]
-        return f"can't see {', '.join(unseen)}; use a file system that all workers share" if unseen else ""
+        import_module("gpujobs.scheduler.dask.remote_worker").listen()
+        return ""
 
-    return check
+    return greet
 
 
-def remote_call() -> Callable[..., Any]:
-    """A task that calls a function of `remote_worker` by name, so that the scheduler needn't import it."""
+def remote_hold() -> Callable[[str], None]:
+    """`remote_worker.hold` as a task that the scheduler needn't import."""
 
-    def call(name: str, *args: Any) -> Any:
-        return getattr(import_module("gpujobs.scheduler.dask.remote_worker"), name)(*args)
+    def hold(name: str) -> None:
+        import_module("gpujobs.scheduler.dask.remote_worker").hold(name)
 
-    return call
+    return hold

@@ -1,4 +1,4 @@
-"""Our side of a Dask worker: a worker process like any local one, fed by Dask tasks.
+"""Our side of a Dask worker: a worker process like any local one, fed by a stream.
 
 Jobs don't run in Dask's own process. So they can be timed out and cancelled, a crash doesn't cost the
 cluster a worker, and a job that holds the GIL doesn't silence the worker's heartbeat.
@@ -11,24 +11,31 @@ import secrets
 import socket
 import sys
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any
 
 from gpujobs.devices import Device, Placement, gpu_required
 from gpujobs.devices.gpus import gpu_uuid, visible_gpus
 from gpujobs.errors import DeviceError
+from gpujobs.scheduler.dask import shared_paths
+from gpujobs.scheduler.dask.host_copies import HeldCopies, memory_name
+from gpujobs.scheduler.dask.remote_queue import RemoteQueue
+from gpujobs.scheduler.dask.streams import EVENTS, STREAM, Joiner, Piece, keep_writing, pieces
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
-from gpujobs.scheduler.jobs.messages import Event, JobResults, Left, Ready, RunJobs
+from gpujobs.scheduler.jobs.messages import Event, Left, RunJobs
 from gpujobs.scheduler.pickling import Packed
+from gpujobs.scheduler.shared_memory import Address
+from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.script_state import ScriptState, script_state
 from gpujobs.scheduler.workers.startup import CallerState
 
 BATCH_LIMIT = 0.5
-LEASE_INTERVAL = 0.25
-_ENDING = ("closing", "closed", "failed")
 
-_remotes: dict[str, "_RemoteWorker"] = {}
+_ended: dict[str, threading.Event] = {}
+"""By the names of the sessions that have not."""
 
 
 def _own_path() -> list[str]:
@@ -39,7 +46,6 @@ def _own_path() -> list[str]:
 
 @dataclass(frozen=True)
 class RemoteOptions:
-    setup: Packed | None
     preload: Sequence[str]
     threads: int | None
     per_device: int
@@ -51,66 +57,135 @@ class RemoteOptions:
     script: ScriptState = field(default_factory=script_state)
 
 
-class _RemoteWorker:
-    def __init__(self, placement: Placement, options: RemoteOptions) -> None:
+class Session:
+    """One stream's worker. A thread of its own calls the methods that the client names, and `_serve`."""
+
+    look, listing = staticmethod(shared_paths.look), staticmethod(shared_paths.listing)
+
+    def __init__(self, dask_threads: int, send: Callable[[list[Piece]], object]) -> None:
+        self._dask_threads, self._send, self._name = dask_threads, send, secrets.token_hex(8)
+        self._inbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
+        self._backend: LocalBackend | None = None
+        self._events: list[Event] = []
+        self._queue, self._copies = RemoteQueue(self._feed, self._events.append), HeldCopies()
+        self.store, self.borrow, self.drop = self._copies.store, self._copies.borrow, self._copies.drop
+        self.recall = self._queue.recall
+        _ended[self._name] = threading.Event()
+        threading.Thread(target=self._serve, name="gpujobs-session", daemon=True).start()
+
+    def deliver(self, request: tuple[int, bytes] | None) -> None:
+        """From the event loop. None ends the session."""
+        self._inbox.put(request)
+        if backend := self._backend:
+            backend.wake()
+
+    def place(self, rank: int, packed_options: bytes) -> tuple[Placement, str, str] | str:
+        """Its placement, and the names of the session and of its host's memory; or what makes it unfit."""
+        try:
+            self._options = pickle.loads(packed_options)
+            self._placement, gpu = _place(rank, self._options, self._dask_threads)
+        except Exception as error:
+            return str(error) if isinstance(error, DeviceError) else f"could not be set up: {error!r}"
+        return replace(self._placement, gpu=gpu, host=socket.gethostname()), self._name, memory_name()
+
+    def start(self, setup: Packed | None, keys: list[Address]) -> None:
         # The Dask worker's environment, with the client's directory and modules where it sees them.
+        options, setup = self._options, self._copies.relocated(setup, keys)
         directory = options.directory if os.path.isdir(options.directory) else os.getcwd()
         path = [*options.path, *map(os.path.abspath, sys.path)]
         caller = CallerState(directory=directory, path=path, script=options.script)
-        self._events: list[Event] = []
         self._backend = LocalBackend(
-            [placement],
-            options.setup,
-            options.preload,
-            BATCH_LIMIT,
-            caller,
-            self._events.append,
-            options.grace,
+            [self._placement], setup, options.preload, BATCH_LIMIT, caller, self._events.append, options.grace
         )
-        self._rank = placement.rank
-        self.shares_worker = options.per_device > 1
-        self._using = threading.Lock()
-        self._closed = False
 
-    def exchange(self, message: RunJobs | None) -> list[Event]:
-        """Pass on a message, if any, and wait for events. There are none once this is closed."""
-        with self._using:
-            if message and not self._closed:
-                self._backend.send(self._rank, message)
-            while not self._closed:
-                self._events.extend([event for _, event in self._backend.poll()])  # after any log records
-                if events := self._events[:]:
-                    self._events.clear()
-                    return events
-            return []
+    def run(self, message: RunJobs, keys: list[list[Address]]) -> None:
+        """`keys` name the copies that the function and each job use."""
+        function, *jobs = map(self._copies.relocated, [message.function, *message.jobs], keys)
+        self._queue.add(message._replace(function=function, jobs=jobs))
+
+    def stop(self, serials: list[int]) -> None:
+        if self._queue.stop(serials) and self._backend:
+            self._backend.interrupt({self._placement.rank: serials})
 
     def close(self) -> None:
-        self._closed = True
-        self._backend.wake()
-        with self._using:
-            self._backend.close()
+        backend, self._backend = self._backend, None
+        if backend:
+            backend.close()
+
+    def _feed(self, message: RunJobs) -> None:
+        assert self._backend
+        self._backend.send(self._placement.rank, message)
+
+    def _serve(self) -> None:
+        try:
+            while self._step():
+                if self._events:
+                    self._send([*pieces(EVENTS, self._events)])
+                    self._events.clear()
+        finally:
+            self.close()
+            self._copies.close()
+            _ended.pop(self._name).set()
+
+    def _step(self) -> bool:
+        number, answer = EVENTS, None
+        try:
+            if self._backend and self._inbox.empty():
+                for _, event in self._backend.poll():
+                    self._queue.handle(event)
+            elif request := self._inbox.get():
+                number, data = request
+                method, args = pickle.loads(data)
+                answer = getattr(self, method)(*args)
+            else:
+                return False
+        except Exception as error:
+            self.close()
+            self._queue.handle(Left(Failure.of(error, "its Dask worker could not serve it")))
+        if number != EVENTS:
+            self._send([*pieces(number, answer)])
+        return True
 
 
-def start(rank: int, packed_options: bytes) -> bytes:
-    """A Dask task whose result is the lease: the process lasts while the client holds that future."""
+def listen() -> None:
+    """In a Dask task: have its worker accept streams."""
     from distributed import get_worker
 
-    worker, options = get_worker(), pickle.loads(packed_options)
+    async def on_stream(comm: Any) -> None:
+        await _serve_stream(comm, worker.state.nthreads)
+
+    worker = get_worker()
+    worker.handlers[STREAM] = on_stream
+
+
+async def _serve_stream(comm: Any, dask_threads: int) -> None:
+    """The process lasts as long as the stream, so it also ends if the client is killed or cut off."""
+    loop, outbox = asyncio.get_running_loop(), asyncio.Queue[Piece]()
+
+    def send(parts: list[Piece]) -> None:
+        with suppress(RuntimeError):  # the Dask worker has ended
+            loop.call_soon_threadsafe(lambda: [*map(outbox.put_nowait, parts)])
+
+    session, writing = Session(dask_threads, send), asyncio.create_task(keep_writing(comm, outbox))
+    joiner = Joiner(lambda number, data: session.deliver((number, data)))
     try:
-        placement, gpu = _place(rank, options, worker.state.nthreads)
-    except DeviceError as error:
-        return pickle.dumps(str(error))
-    name, lease = secrets.token_hex(8), worker.get_current_task()
-    _remotes[name] = _RemoteWorker(placement, options)
+        with suppress(OSError):
+            while True:
+                for piece in await comm.read():
+                    joiner.add(*piece)
+    finally:
+        session.deliver(None)
+        writing.cancel()
+        comm.abort()
 
-    def close_with_lease() -> None:
-        # The scheduler drops a client's futures when it disconnects, so this also follows a SIGKILL.
-        while name in _remotes and lease in worker.state.tasks and worker.status.name not in _ENDING:
-            time.sleep(LEASE_INTERVAL)
-        _close(name)
 
-    threading.Thread(target=close_with_lease, name="gpujobs-lease", daemon=True).start()
-    return pickle.dumps((name, replace(placement, gpu=gpu, host=socket.gethostname())))
+def hold(name: str) -> None:
+    """A Dask task that lasts as long as a session, or Dask would take the cluster for idle and close it."""
+    from distributed import secede
+
+    if ended := _ended.get(name):
+        secede()  # which leaves its thread to other tasks
+        ended.wait()
 
 
 def _place(rank: int, options: RemoteOptions, dask_threads: int) -> tuple[Placement, str]:
@@ -125,29 +200,3 @@ def _place(rank: int, options: RemoteOptions, dask_threads: int) -> tuple[Placem
     gpus = visible[: options.gpus_per_job]
     device = Device(int(gpus[0]) if gpus[0].isdecimal() else 0, is_gpu=True)
     return Placement(rank, device, ",".join(gpus), threads), ",".join(map(gpu_uuid, gpus))
-
-
-def exchange(name: str, packed_message: bytes) -> tuple[bytes, bool] | None:
-    """A Dask task: the worker's next events, and whether more will follow. None if it is gone."""
-    remote = _remotes.get(name)
-    if remote and remote.shares_worker:
-        from distributed import secede
-
-        secede()  # or a worker with one thread would serve its processes in turn
-    events = remote.exchange(pickle.loads(packed_message)) if remote else []
-    if not events:
-        return None
-    finished = isinstance(event := events[-1], JobResults) and event.last and not event.restarting
-    return pickle.dumps(events, protocol=5), not (finished or isinstance(event, Ready | Left))
-
-
-async def close_all(names: Sequence[str]) -> None:
-    """For `Client.run`, which needs no free thread on the worker."""
-    for name in names:
-        await asyncio.to_thread(_close, name)
-
-
-def _close(name: str) -> None:
-    if remote := _remotes.get(name):
-        remote.close()
-        _remotes.pop(name, None)

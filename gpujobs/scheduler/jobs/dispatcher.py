@@ -4,16 +4,18 @@
     Submission <── Outcomes ──┘  │  └────── Event ──────┘
                               JobQueue
 
-A worker holds one batch at a time, so any idle worker can take whatever waits. Other threads only leave
-requests in the inbox; everything else here belongs to the dispatcher's thread.
+A local worker holds one batch at a time, so any idle worker can take whatever waits. A cluster's has a
+`Backlog`, which is recalled when another worker could start it sooner. Other threads only leave requests in
+the inbox; everything else here belongs to the dispatcher's thread.
 """
 
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,7 @@ from gpujobs.devices import Placement
 from gpujobs.devices.reservations import expect_release
 from gpujobs.errors import GpujobsError
 from gpujobs.scheduler.gpu_results import GpuResults
+from gpujobs.scheduler.jobs.backlog import Backlog
 from gpujobs.scheduler.jobs.job_queue import JobBatch, JobQueue, next_batch_size
 from gpujobs.scheduler.jobs.messages import (
     Backend,
@@ -32,6 +35,7 @@ from gpujobs.scheduler.jobs.messages import (
     Ready,
     Remark,
     RunJobs,
+    Unstarted,
 )
 from gpujobs.scheduler.jobs.submission import Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, Packed
@@ -49,12 +53,7 @@ class PoolClosedError(GpujobsError, RuntimeError):
 class _WorkerState:
     placement: Placement
     ready: bool = False
-    batch: JobBatch | None = None
-    """The jobs that it was sent and has not reported on."""
-    reported: int = 0
-    seconds: float = 0.0
-    last_contact: float = 0.0
-    """When it was last sent jobs, or reported."""
+    backlog: Backlog = field(default_factory=Backlog)
     function: Packed | None = None
     script: ScriptState | None = None
 
@@ -65,9 +64,11 @@ class Dispatcher:
     def __init__(self, backend: Backend, batch_seconds: float) -> None:
         self.workers: tuple[Placement, ...] = ()
         self.capacity = backend.capacity
+        self.ahead = 0
+        """How many batches wait at their workers."""
         self.note: Callable[[str], None] = note
         self._backend, self._target = backend, batch_seconds
-        self._queue = JobQueue()
+        self._queue, self._serials = JobQueue(), itertools.count()
         self._gpu_results = GpuResults(each.gpu for each in backend.placements if backend.local)
         self._states: dict[int, _WorkerState] = {}
         self._inbox: deque[Callable[[], object]] = deque()
@@ -96,7 +97,7 @@ class Dispatcher:
         """Cancel the waiting jobs of one submission, or of all."""
         if self._ended:  # an unfinished `imap` calls this even while the interpreter shuts down
             return
-        self._request(partial(self._queue.remove, lambda each: submission in (None, each) and each.cancel()))
+        self._request(partial(self._withdraw, lambda each: submission in (None, each)))
 
     def stop(self, unwanted: Callable[[Submission], bool]) -> None:
         """Give up these submissions, and return once their running jobs have been ended too."""
@@ -155,21 +156,49 @@ class Dispatcher:
         if self._start_error:
             self._abort_all(self._start_error)
         for worker in self._states.values():
-            if worker.ready and worker.batch is None and self._queue:
+            if worker.ready and not worker.backlog.sent and self._queue:
                 self._send_jobs(worker)
-        return not closing or bool(self._queue) or any(w.batch is not None for w in self._states.values())
+        if not self._backend.local:
+            self._keep_backlogs(time.time())
+        return not closing or bool(self._queue) or any(w.backlog.sent for w in self._states.values())
+
+    def _keep_backlogs(self, now: float) -> None:
+        ready = [worker for worker in self._states.values() if worker.ready]
+        feeding = ready
+        while feeding:  # in rounds, so that a few jobs are spread evenly
+            feeding = [w for w in feeding if self._queue and w.backlog.wants_more(now) and self._send_jobs(w)]
+        idle = sum(not worker.backlog.sent for worker in ready)
+        idle -= sum(worker.backlog.is_recalled and len(worker.backlog.sent) > 1 for worker in ready)
+        for worker in ready:
+            if worker.backlog.can_give_back() and (idle > 0 or worker.backlog.is_late(now)):
+                self._recall(worker)
+                idle -= 1
+        self.ahead = sum(max(0, len(worker.backlog.sent) - 1) for worker in ready)
+
+    def _recall(self, worker: _WorkerState) -> None:
+        worker.backlog.is_recalled = True
+        self._backend.recall(worker.placement.rank)
+
+    def _withdraw(self, unwanted: Callable[[Submission], bool]) -> None:
+        self._queue.remove(lambda submission: unwanted(submission) and submission.cancel())
+        for worker in self._states.values():
+            waiting = [*worker.backlog.sent.values()][1:]
+            for sent in waiting:
+                sent.withdrawn |= unwanted(sent.batch.submission)
+            if any(sent.withdrawn for sent in waiting):
+                self._recall(worker)
 
     def _unserved(self) -> int:
         waiting = len(self._queue)
         return waiting and max(0, waiting - sum(not worker.ready for worker in self._states.values()))
 
     def _stop(self, unwanted: Callable[[Submission], bool]) -> None:
-        batches = self._queue.remove(unwanted)
-        for worker in self._states.values():
-            if worker.batch is not None and unwanted(worker.batch.submission):
-                self._backend.interrupt(worker.placement.rank)
-                batches.append(worker.batch)
-                worker.batch, worker.ready = None, False
+        batches, running = self._queue.remove(unwanted), {}
+        for rank, worker in self._states.items():
+            if serials := [n for n, sent in worker.backlog.sent.items() if unwanted(sent.batch.submission)]:
+                running[rank], worker.ready = serials, False
+                batches += [worker.backlog.remove(serial, time.time()).batch for serial in serials]
+        self._backend.interrupt(running)
         for submission in {batch.submission for batch in batches}:
             if not submission.cancel():
                 submission.abort(CancelledError("the job was stopped"))
@@ -178,10 +207,11 @@ class Dispatcher:
         while self._inbox:
             self._inbox.popleft()()
 
-    def _send_jobs(self, worker: _WorkerState) -> None:
+    def _send_jobs(self, worker: _WorkerState) -> bool:
+        """Say whether there were any for it."""
         if not self._backend.admits(rank := worker.placement.rank):
-            return
-        while batch := self._queue.take(rank):
+            return False
+        while batch := self._queue.take(rank, bool(worker.backlog.sent)):
             if batch.submission.begin():
                 function, options = batch.submission.function, batch.submission.options
                 unseen = None if worker.function is function else function
@@ -195,18 +225,19 @@ class Dispatcher:
                     script,
                     rank,
                     batch.submission.reports_each,
+                    next(self._serials),
                 )
-                worker.script = batch.submission.script
-                worker.batch, worker.function, worker.last_contact = batch, function, time.time()
-                worker.reported, worker.seconds = 0, 0.0
+                worker.function, worker.script = function, batch.submission.script
+                worker.backlog.add(message.serial, batch, time.time())
                 self._backend.send(rank, message)
-                return
+                return True
+        return False
 
     def _abort_all(self, error: BaseException) -> None:
         self._read_inbox()
         if self._killed:
             self._queue.remove(lambda submission: submission.cancel())
-        running = [worker.batch for worker in self._states.values() if worker.batch]
+        running = [sent.batch for worker in self._states.values() for sent in worker.backlog.sent.values()]
         for batch in (*running, *self._queue.remove(lambda _: True)):
             batch.submission.abort(error)
 
@@ -216,15 +247,28 @@ class Dispatcher:
         self.workers = (*self.workers, placement)
 
     def _remove(self, worker: _WorkerState) -> None:
-        if worker.batch:
-            self._queue.put_back(worker.batch)
+        self._take_back(worker, list(worker.backlog.sent))
         del self._states[worker.placement.rank]
         self._queue.leave(worker.placement.rank)
         self.workers = tuple(other.placement for other in self._states.values())
 
+    def _take_back(self, worker: _WorkerState, serials: list[int]) -> None:
+        for serial in reversed(serials):
+            if serial in worker.backlog.sent:
+                sent = worker.backlog.remove(serial, time.time())
+                if not sent.batch.failures:
+                    sent.batch.submission.postpone()
+                if not (sent.withdrawn and sent.batch.submission.cancel()):
+                    self._queue.put_back(sent.batch)
+
     def _handle(self, worker: _WorkerState, event: Event) -> None:
-        if isinstance(event, JobResults) and worker.batch is not None:  # else its jobs have been stopped
-            self._on_results(worker, event)
+        if isinstance(event, JobResults):
+            worker.ready &= not event.restarting
+            if (serial := worker.backlog.find(event.serial)) is not None:
+                self._on_results(worker, serial, event)
+        elif isinstance(event, Unstarted):
+            worker.ready &= not event.restarting
+            self._take_back(worker, event.serials)
         elif isinstance(event, Ready):
             worker.ready, worker.function, worker.script = True, None, None
         elif isinstance(event, Logged):
@@ -244,34 +288,37 @@ class Dispatcher:
         while self._warnings and any(other.ready for other in self._states.values()):
             self.note(self._warnings.pop(0))
 
-    def _on_results(self, worker: _WorkerState, results: JobResults) -> None:
-        assert worker.batch is not None
-        batch, count = worker.batch, len(results.values)
+    def _on_results(self, worker: _WorkerState, serial: int, results: JobResults) -> None:
+        sent, now = worker.backlog.sent[serial], time.time()
+        batch, count = sent.batch, len(results.values)
         kept = len(batch) - results.returned
         self._queue.put_back(batch.part(kept))
         if count:
-            worker.reported += count
-            worker.seconds += results.end - results.start
-            worker.last_contact = time.time()
+            sent.reported += count
+            sent.seconds += results.end - results.start
+            sent.since = now
         size, submission = batch.submission.batch_size, batch.submission
         if results.returned:
             submission.batch_size = 1
         elif results.last:
             target = self._target * (2 if submission.reports_each else 1)  # no outcome waits for its batch
-            submission.batch_size = next_batch_size(size, worker.reported, worker.seconds, target)
+            submission.batch_size = next_batch_size(size, sent.reported, sent.seconds, target)
         if count:
             self._deliver(worker, batch.part(0, count), results.values, results.start, results.end)
-        worker.batch = None if results.last else batch.part(count, kept)
-        worker.ready = not results.restarting
+        if results.last:
+            worker.backlog.measure(worker.backlog.remove(serial, now), results.held, now)
+        else:
+            sent.batch = batch.part(count, kept)
 
     def _on_loss(self, worker: _WorkerState, loss: Lost) -> None:
-        batch, worker.batch, worker.ready = worker.batch, None, False
-        if batch:
-            place = 0 if loss.position is None else loss.position - worker.reported
+        worker.ready = False
+        if (serial := worker.backlog.find(loss.serial)) is not None:
+            batch = (sent := worker.backlog.remove(serial, time.time())).batch
+            place = 0 if loss.position is None else loss.position - sent.reported
             self._queue.put_back(batch.part(max(place + 1, 0)))
             self._queue.put_back(batch.part(0, max(place, 0)))
             if place >= 0 and (job := batch.part(place, place + 1)):
-                self._deliver(worker, job, [loss.failure], worker.last_contact, time.time())
+                self._deliver(worker, job, [loss.failure], sent.since, time.time())
 
     def _deliver(
         self, worker: _WorkerState, batch: JobBatch, values: list[Any], start: float, end: float

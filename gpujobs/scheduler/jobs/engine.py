@@ -37,7 +37,8 @@ class Engine:
         """Whether the workers are on this host."""
         self.script = ScriptWatcher()
         self.dispatcher = Dispatcher(backend, BATCH_SECONDS if backend.local else CLUSTER_BATCH_SECONDS)
-        self.shared = SharedCopies() if backend.local else None
+        self.shared = SharedCopies(backend.local)
+        self._backend = backend
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
@@ -50,6 +51,10 @@ class Engine:
     def workers(self) -> Sequence[Placement]:
         """The current workers. Those of a bad GPU are retired, and on a cluster they come and go."""
         return self.dispatcher.workers
+
+    def require(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        """More of `open_engine`'s `paths`. If no worker sees them, that is an `InputError`."""
+        self._backend.require(paths)
 
     def submit_unit(
         self, f: Callable[..., Any], *args: Any, rank: int | None = None, light: bool = False
@@ -105,7 +110,7 @@ def open_engine(
     if setup is not None:
         check_function("setup", setup)
         setup = setup if seed is None else partial(seeded_setup, setup, seed)
-        packed = pack_function("setup", setup, SharedCopies() if cluster is None else None)
+        packed = pack_function("setup", setup, SharedCopies(cluster is None))
     if cluster is None:
         words, options = words_to_reserve(device_list), {"setup": packed, "preload": preload, "grace": grace}
         sizes = {"threads": threads, "per_device": per_device, "gpus_per_job": gpus_per_job}
@@ -117,7 +122,7 @@ def open_engine(
     counts = whole_number("per_device", per_device), whole_number("gpus_per_job", gpus_per_job)
     if device_list is not None:
         note("the device list is ignored on a cluster, where each Dask worker has its own device")
-    return Engine(DaskBackend(cluster, RemoteOptions(packed, preload, threads, *counts, grace), paths))
+    return Engine(DaskBackend(cluster, RemoteOptions(preload, threads, *counts, grace), packed, paths))
 
 
 def _local_backend(
@@ -134,7 +139,7 @@ def _local_backend(
     return backend
 
 
-def pack_function(name: str, function: Any, shared: SharedCopies | None) -> Packed:
+def pack_function(name: str, function: Any, shared: SharedCopies) -> Packed:
     try:
         return pack_job(function, shared, object())
     except Exception as error:

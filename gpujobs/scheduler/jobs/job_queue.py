@@ -117,14 +117,17 @@ class JobQueue:
         self._fresh_jobs = sum(map(len, self._fresh))
         return list(removed)
 
-    def take(self, rank: int) -> JobBatch | None:
-        """What an idle worker should do next, if anything."""
+    def take(self, rank: int, ahead: bool = False) -> JobBatch | None:
+        """What a worker should do next, if anything.
+
+        It gets reruns and its own jobs only once it is idle, and nothing is sent `ahead` of those.
+        """
         reserved = self._reserved.get(rank)
-        if reserved and reserved[0].failures:  # a last try, for which the worker must still be new
-            return reserved.pop(0)
+        if reserved and (ahead or reserved[0].failures):  # a last try, for which the worker must still be new
+            return None if ahead else reserved.pop(0)
         for place, batch in enumerate(self._reruns):
             if self._may_rerun(batch, self._gpus[rank]):
-                return self._reruns.pop(place)
+                return None if ahead else self._reruns.pop(place)
         if reserved:
             return reserved.pop(0)
         if not self._fresh:

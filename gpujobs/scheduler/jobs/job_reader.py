@@ -170,7 +170,8 @@ class JobReader(Submission):
         return outcomes
 
     def _read_ahead(self, room: Callable[[], int]) -> None:
-        batches = BATCHES_PER_WORKER * max(1, len(self._engine.workers), self._engine.dispatcher.capacity)
+        dispatcher = self._engine.dispatcher
+        batches = BATCHES_PER_WORKER * max(1, len(dispatcher.workers), dispatcher.capacity) + dispatcher.ahead
         while not self._exhausted:
             size = self.batch_size if self._weight < ARGUMENT_BYTES else 1
             count = min(size, room())

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -113,9 +113,15 @@ class LocalBackend:
     def admits(self, rank: int) -> bool:
         return True
 
-    def interrupt(self, rank: int) -> None:
-        if worker := self._workers.get(rank):
-            worker.kill()
+    def interrupt(self, batches: Mapping[int, list[int]]) -> None:
+        for rank in batches.keys() & self._workers.keys():
+            self._workers[rank].kill()
+
+    def recall(self, rank: int) -> None:
+        """No batch waits at a local worker."""
+
+    def require(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        """A local worker sees what the caller does."""
 
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)

@@ -3,6 +3,8 @@
 They are named tuples because those are quicker to define than dataclasses, which every start waits for.
 """
 
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from gpujobs.devices import Placement
@@ -23,6 +25,7 @@ class RunJobs(NamedTuple):
     """None if the worker follows it already."""
     rank: int = -1
     reports_each: bool = False
+    serial: int = 0
 
 
 class Remark(str):
@@ -48,6 +51,17 @@ class JobResults(NamedTuple):
     last: bool = False
     restarting: bool = False
     """The process is being replaced, so wait for `Ready`."""
+    serial: int | None = None
+    """The batch's number. None stands for the first that the worker has."""
+    held: float = 0.0
+    """On a cluster, the seconds since the batch reached its worker."""
+
+
+class Unstarted(NamedTuple):
+    """Batches that waited at a cluster's worker come back whole."""
+
+    serials: list[int]
+    restarting: bool
 
 
 class Lost(NamedTuple):
@@ -56,6 +70,7 @@ class Lost(NamedTuple):
     position: int | None
     """None where nobody can tell: the first job that has not been reported then counts as failed."""
     failure: Failure
+    serial: int | None = None
 
 
 class Left(NamedTuple):
@@ -64,13 +79,14 @@ class Left(NamedTuple):
     failure: Failure | None = None
 
 
-Event = Joined | Ready | JobResults | Lost | Left | Logged | Remark
+Event = Joined | Ready | JobResults | Unstarted | Lost | Left | Logged | Remark
 
 
 class Backend(Protocol):
-    """The workers behind a dispatcher, by rank. Only `wake` may be called from another thread."""
+    """The workers behind a dispatcher, by rank. Other threads may call only `wake` and `require`."""
 
     local: bool
+    """If not, a worker may be sent further batches while it runs one."""
     placements: list[Placement]
     """The workers that it begins with."""
     capacity: int
@@ -82,8 +98,14 @@ class Backend(Protocol):
     def admits(self, rank: int) -> bool:
         """Whether an idle worker may have more jobs. If not, it is about to leave."""
 
-    def interrupt(self, rank: int) -> None:
-        """End the worker's process now. It is replaced."""
+    def interrupt(self, batches: Mapping[int, list[int]]) -> None:
+        """End these batches, by rank and serial number, now. Each of their workers then says `Ready`."""
+
+    def recall(self, rank: int) -> None:
+        """Have a worker give back the batches that it has not started."""
+
+    def require(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        """Leave out the workers that see other files there than the caller, or none."""
 
     def wake(self) -> None: ...
 

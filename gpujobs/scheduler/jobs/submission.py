@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
+from concurrent.futures._base import PENDING
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,9 @@ class Submission(ABC):
     def begin(self) -> bool:
         """Some of its jobs are about to be handed out. False if they are no longer wanted."""
 
+    def postpone(self) -> None:  # noqa: B027
+        """Jobs that were handed out have come back without having run."""
+
     @abstractmethod
     def deliver(self, outcomes: Outcomes) -> None: ...
 
@@ -94,6 +98,12 @@ class _Future(Future[Any]):
                 self._wanted = self.set_running_or_notify_cancel()
             return self._wanted
 
+    def unclaim(self) -> None:
+        """It waits again, and so can be cancelled. `Future` has no public way back."""
+        with self._claiming, self._condition:
+            if self.running():
+                self._state, self._wanted = PENDING, None
+
     def cancel(self) -> bool:
         return super().cancel() and not self.claim()
 
@@ -110,6 +120,9 @@ class SingleJob(Submission):
 
     def begin(self) -> bool:
         return self.future.claim()
+
+    def postpone(self) -> None:
+        self.future.unclaim()
 
     def deliver(self, outcomes: Outcomes) -> None:
         if not outcomes.values:
