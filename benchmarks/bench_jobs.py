@@ -9,14 +9,12 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import psutil
 
 from benchmarks import pools
-from benchmarks.harness import Row, alternate, figures, speedup, timed
+from benchmarks.harness import Row, alternate, figures, speedup
 from gpujobs import DevicePool
-from gpujobs.scheduler.jobs.engine import open_engine
 
 HANG = 10.0
 PEERS = [name for name in pools.POOLS if name != "gpujobs"]
@@ -112,32 +110,6 @@ def million(rounds):
     yield Row("a million jobs through imap", seen, f"grew {growth:.1f} MB", "flat (under 5 MB)", growth < 5)
 
 
-def cluster(rounds, units=150):
-    """What one unit costs on Dask. The client and the scheduler each have one thread to spend on it."""
-    from tests.dask_cluster import DaskCluster
-
-    def run():
-        for future in [engine.submit_unit(pools.empty, index) for index in range(units)]:
-            future.result()
-
-    def processor_time(process):
-        before = sum(process.cpu_times()[:2])
-        run()
-        return sum(process.cpu_times()[:2]) - before
-
-    with tempfile.TemporaryDirectory() as folder, DaskCluster(Path(folder)) as dask:
-        dask.reset(pools.WORKERS)
-        with open_engine(None, cluster=dask.client) as engine:
-            contenders = {
-                "client CPU": partial(processor_time, psutil.Process()),
-                "scheduler CPU": partial(processor_time, psutil.Process(dask.scheduler.pid)),
-                "round trip": lambda: timed(run)() * pools.WORKERS,
-            }
-            seconds = {name: total / units for name, total in alternate(contenders, rounds).items()}
-    rate = 1 / max(seconds["client CPU"], seconds["scheduler CPU"])
-    yield Row("one empty unit through Dask", figures(seconds), f"room for {rate:.0f} units/s", "none", None)
-
-
 BENCHMARKS = {
     "empty": empty,
     "shared": shared,
@@ -148,5 +120,4 @@ BENCHMARKS = {
     "start": start,
     "killed": killed,
     "million": million,
-    "cluster": cluster,
 }

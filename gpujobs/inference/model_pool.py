@@ -16,6 +16,7 @@ from gpujobs.devices import DeviceList
 from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.channel_advice import advising, rounding_note, time_series_note
+from gpujobs.inference.model_files import files_of
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.reference import Reference, still_holds
@@ -77,7 +78,10 @@ class ModelPool(ExitStack):
                 cluster=self.cluster,
                 threads=self._threads,
                 preload=(*_WORKER_MODULES, *frameworks),
-                paths=[*filter(None, paths), *self.model.files],
+                paths=[
+                    *filter(None, paths),
+                    *(path for member in self.model.members for path in files_of(member)),
+                ],
                 setup=partial(WorkerState, self.model),
             )
             self.engine = self.enter_context(engine)

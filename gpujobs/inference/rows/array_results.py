@@ -1,5 +1,7 @@
 """Results as arrays and lists: in memory, or in .npy files."""
 
+import math
+import os
 import re
 from pathlib import Path
 from typing import IO, Any
@@ -9,7 +11,9 @@ import numpy as np
 from gpujobs.inference.rows.columns import Bad, Column, Good, OutputError, check_same_keys, fit_together
 from gpujobs.inference.rows.results import Destination, Result, side_by_side
 from gpujobs.inference.rows.sources import Rows
+from gpujobs.inference.rows.stored_columns import Place, Stored, fill
 from gpujobs.nested import leaves
+from gpujobs.scheduler.jobs.engine import Engine
 
 _COPIED_BYTES = 8 << 20
 _USE_TABLE = "write to .parquet or .jsonl"
@@ -117,9 +121,10 @@ class _ColumnInFile:
         self._file: IO[bytes] | None = None
         self._like, self._length = np.empty(0, np.float32), 0
         """An array without rows, of the dtype and shape that the file has."""
+        self._holes: list[Place] = []
 
-    def add(self, column: Column, missing: int) -> None:
-        array = self._as_array(column)
+    def add(self, column: Column | Stored, missing: int) -> None:
+        array = column.no_rows() if isinstance(column, Stored) else self._as_array(column)
         if self._file is None:
             self._begin(array[:0])
         elif not fit_together(self._like, array):
@@ -129,6 +134,24 @@ class _ColumnInFile:
             self._widen(dtype)
         self._skip(missing)
         self._append(array)
+        if isinstance(column, Stored):
+            self._leave_room(column)
+
+    def _leave_room(self, stored: Stored) -> None:
+        assert self._file
+        place = Place(self._length, stored)
+        if self._holes and (joined := self._holes[-1].joined(place)):
+            self._holes[-1] = joined
+        else:
+            self._holes.append(place)
+        self._length += stored.shape[0]
+        self._file.seek(self._first_byte + self._length * self._like.itemsize * math.prod(stored.shape[1:]))
+
+    def fill_holes(self, engine: Engine) -> None:
+        """After `finish`."""
+        if self._file and self._holes:
+            os.fsync(self._file.fileno())  # other hosts are about to write beside what we wrote
+            fill(engine, self._file.name, self._first_byte, self._like.dtype, self._holes)
 
     def _skip(self, count: int) -> None:
         for _ in range(count):  # one at a time, since there may be any number
@@ -171,6 +194,7 @@ class _ColumnInFile:
         """As for a longer text than any before, or for fractions after whole numbers."""
         assert self._file
         old, like, length = self._file, self._like, self._length
+        old.truncate()  # which lengthens it if it ends in a hole
         old.seek(self._first_byte)
         self._begin(like.astype(dtype))
         row_bytes = like.itemsize * int(np.prod(like.shape[1:]))
@@ -189,6 +213,7 @@ class _ColumnInFile:
             self._begin(self._like)
         assert self._file
         self._skip(missing)
+        self._file.truncate()
         self._write_header()
         self._file.flush()
 
@@ -200,6 +225,10 @@ class NpyResult(_ColumnsResult):
         super().__init__()
         self._destination = destination
         self.paths: dict[Any, Path] = {}
+
+    def fill_holes(self, engine: Engine) -> None:
+        for column in self.columns.values():
+            column.fill_holes(engine)
 
     def new_column(self, key: Any) -> Any:
         out = self._destination.out

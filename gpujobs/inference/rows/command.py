@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpujobs.errors import InputError
+from gpujobs.inference.model_files import files_of
 from gpujobs.inference.rows import models, pictures
 from gpujobs.inference.rows.files import ArrayFile, PathRows, TableRows, listing_file, rows_at
 from gpujobs.inference.rows.models import ModelOptions
@@ -69,6 +70,7 @@ def map_files(args: Namespace) -> Finished:
         args.fresh,
         source.preload() if source else ["torch"],
         {"Model": args.model},
+        files_of(source) if source else [Path(options.name)] * os.path.isdir(options.name),
     )
     finished = run_rows(task, rows, run)
     if isinstance(rows, PathRows) and not options.labelled:

@@ -17,6 +17,8 @@ from gpujobs.inference.rows.tables import TableFile, TextFile, open_table, table
 from gpujobs.log.stored import check_unchanged, file_fingerprint, stamp_of
 from gpujobs.text import counted, note
 
+CHECKED_FOLDERS = 100
+
 
 class PathRows(Rows):
     """Each row is a file's path, as text."""
@@ -34,6 +36,11 @@ class PathRows(Rows):
         for path in self.paths:
             digest.update(repr((path, os.path.exists(path) and stamp_of(path))).encode())
         return digest.digest()
+
+    def needed_paths(self) -> list[Path]:
+        folders = list(dict.fromkeys(map(os.path.dirname, self.paths)))
+        relative = [""] * (not all(map(os.path.isabs, folders)))
+        return [*map(Path, relative + folders[:: 1 + len(folders) // CHECKED_FOLDERS])]
 
     def has_file(self, path: Path) -> bool:
         return any(each.endswith(path.name) and Path(each).resolve() == path.resolve() for each in self.paths)

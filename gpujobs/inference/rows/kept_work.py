@@ -1,11 +1,13 @@
 """What a run directory keeps of a run over rows, and whether that still counts.
 
 Work is reused if nothing that `task_parallel` looks at has changed, nor the input, and if the first rows
-still give what they gave. That sample is the one job in `results.bin`. `rows.bin` has records of that kind.
+still give what they gave. That sample is the one job in `results.bin`. `rows.bin` has records of that kind,
+which may refer to files that a cluster's workers stored beside it.
 """
 
 import os
 import secrets
+import shutil
 import struct
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -19,6 +21,7 @@ from gpujobs.errors import InputError
 from gpujobs.inference.rows.columns import Bad, Good
 from gpujobs.inference.rows.digests import FileColumns, digest_of, digest_of_all
 from gpujobs.inference.rows.sources import Rows
+from gpujobs.inference.rows.stored_columns import any_stored, from_kept, to_keep
 from gpujobs.inference.rows.task import Layout, Task
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, read_record, result_stamp
@@ -106,7 +109,7 @@ class KeptWork(ExitStack):
             note("the first rows don't give what they gave in the earlier run; starting afresh")
             self._sample = None
         if not self._sample:
-            self._file.truncate(0)
+            self._forget_parts()
             os.fsync(self._file.fileno())
             self.manifest = Manifest(secrets.token_hex(8), layout, threads)
             self.manifest.file_columns = self._file_columns.inputs()
@@ -133,7 +136,8 @@ class KeptWork(ExitStack):
     def _load(self, start: int) -> tuple[bytes | None, Pieces]:
         with suppress(KeyError):
             digest, pieces = self._parts.load(_KEY.pack(start, self.ranges[start]))
-            return digest, [Good(*each) if len(each) == len(Good._fields) else Bad(*each) for each in pieces]
+            digest = digest[0] if isinstance(digest, list) else digest
+            return digest, [from_kept(each, self.folder) for each in pieces]
         return None, []
 
     def retry_bad_rows(self) -> None:
@@ -144,7 +148,9 @@ class KeptWork(ExitStack):
 
     def save(self, start: int, stop: int, digest: bytes, pieces: Pieces) -> None:
         self._has_bad_rows |= any_bad(pieces)
-        self._parts.append([(_KEY.pack(start, stop), (digest, [*map(tuple, pieces)]))])
+        # A release that knows no stored outputs then finds no digest that fits, and computes the part again.
+        marked = [digest] if any_stored(pieces) else digest
+        self._parts.append([(_KEY.pack(start, stop), (marked, [*map(to_keep, pieces)]))])
 
     def finished_files(self, out: Path) -> dict[Any, Path] | None:
         """By key, if an earlier run has written this result and nobody has touched it."""
@@ -162,7 +168,17 @@ class KeptWork(ExitStack):
         finished = {"out": os.path.realpath(out), "files": files}
         self.manifest = replace(self.manifest, finished=finished)
         self._save_manifest()
+        self._forget_parts()
+
+    @property
+    def folder(self) -> Path:
+        """For the outputs that workers store."""
+        return self._run.path.absolute() / f"rows-{self.manifest.token}"
+
+    def _forget_parts(self) -> None:
         self._file.truncate(0)
+        for folder in self._run.path.glob(f"rows-{'[0-9a-f]' * 16}"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _save_manifest(self) -> None:
         self._run.write_manifest(**asdict(self.manifest))

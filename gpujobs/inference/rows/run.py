@@ -17,9 +17,11 @@ from gpujobs.inference.rows.files import bad_rows_file
 from gpujobs.inference.rows.kept_work import KIND, SAMPLE_ROWS, KeptWork, Pieces
 from gpujobs.inference.rows.results import Destination, Result
 from gpujobs.inference.rows.sources import Rows
+from gpujobs.inference.rows.stored_columns import in_memory
 from gpujobs.inference.rows.table_results import JsonLinesResult, ParquetResult
 from gpujobs.inference.rows.task import Task
 from gpujobs.inference.rows.worker import Job, RowWorker, run_job
+from gpujobs.log.files import temporary_folder
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, open_engine
@@ -48,6 +50,7 @@ class RunOptions:
     fresh: bool = False
     preload: Sequence[str] = ()
     facts: dict[str, str] = field(default_factory=dict)
+    model_files: Sequence[Path] = ()
 
 
 @dataclass
@@ -82,6 +85,10 @@ def run_rows(task: Task, rows: Rows, options: RunOptions) -> Finished:
             if out and (paths := kept.finished_files(out)):
                 note(f"{out.name} is finished already, and all its work is reused; {_AGAIN}")
                 return Finished(paths=paths)
+        if out and isinstance(result, NpyResult) and not engine.local:
+            folder = kept.folder if kept else stack.enter_context(temporary_folder(out.parent))
+            folder.mkdir(exist_ok=True)
+            first = first._replace(folder=folder)
         reused = sum(stop - start for start, stop in kept.ranges.items()) if kept and rows.count else 0
         if reused:
             note(f"reusing {reused:,} of {rows.count:,} rows; {_AGAIN}")
@@ -103,6 +110,8 @@ def run_rows(task: Task, rows: Rows, options: RunOptions) -> Finished:
             if kept:
                 kept.retry_bad_rows()
             finished = Finished(result.finish(), bad_rows=bad_rows.count)
+            if isinstance(result, NpyResult):
+                result.fill_holes(engine)
             if destination:
                 bad_rows.finish()
                 destination.rename_all()
@@ -119,7 +128,7 @@ def _open_engine(task: Task, rows: Rows, options: RunOptions, kept: KeptWork | N
         cluster=options.cluster,
         threads=options.threads or (kept.manifest.threads if kept else None),
         preload=[*options.preload, RowWorker.__module__],
-        paths=rows.files if rows.in_workers else (),
+        paths=[*rows.needed_paths(), *options.model_files],
         setup=Watched(setup) if kept else setup,
         seed=task.seed or 0,  # every worker must build the same model, even if `setup` draws its weights
         elastic=True,
@@ -178,6 +187,8 @@ def _write(parts: Iterable[tuple[Pieces, str]], result: Result, bad_rows: _BadRo
         for piece in pieces:
             if not isinstance(piece, Good):
                 bad_rows.add(index, piece, worker)
+            elif not isinstance(result, NpyResult):  # an earlier run may have written a .npy file
+                piece = in_memory(piece)
             result.add(piece)
             index += piece.length
     if bad_rows.count > NAMED_ROWS:

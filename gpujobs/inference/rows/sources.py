@@ -42,6 +42,10 @@ class Rows:
     def identity(self) -> Any:
         """Something that changes when any row does. None if only reading them would tell."""
 
+    def needed_paths(self) -> list[Path]:
+        """What a cluster's workers must be able to see."""
+        return list(self.files) if self.in_workers else []
+
     def has_file(self, path: Path) -> bool:
         """Whether a file that exists is part of the input."""
         return any(map(path.samefile, self.files))

@@ -16,6 +16,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from gpujobs.devices import Device
 from gpujobs.errors import GpujobsError, InputError
 from gpujobs.inference.rows.columns import Bad, Columns, Good, as_columns, joined, picked
 from gpujobs.inference.rows.sources import Rows, Unreadable
+from gpujobs.inference.rows.stored_columns import store
 from gpujobs.inference.rows.task import Layout, Task
 from gpujobs.kernels.frameworks.predictor import is_out_of_memory
 from gpujobs.nested import map_leaves
@@ -47,6 +49,8 @@ class Job(NamedTuple):
     """Whether rows after a bad one are still wanted."""
     rows: Any = None
     """None if the worker reads them."""
+    folder: Path | None = None
+    """Where it may store its outputs."""
 
 
 @dataclass
@@ -128,6 +132,8 @@ class RowWorker:
         finally:
             batches.close()
         report.nbytes = pack_result((report.pieces, job.rows)).nbytes
+        if job.folder:
+            store(report.pieces, job.folder)
         return report
 
     def _batches(self, job: Job) -> Generator[_Batch, None, None]:

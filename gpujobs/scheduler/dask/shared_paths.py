@@ -1,7 +1,7 @@
 """Whether a worker finds at a path what the caller does. Every host has a /tmp, and each its own.
 
-A file is the same if its size and time are. A folder that doesn't look the very same gets a file with a new
-name, which the worker must see: results that were written into a copy of it would be lost.
+A file is the same if its size and time are, and Python code if its text is. A folder that doesn't look the
+very same gets a file with a new name, which the worker must see: results in a copy of it would be lost.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpujobs.log.files import PARTIAL_SUFFIX, removed_afterwards
-from gpujobs.log.stored import stamp_of
+from gpujobs.log.stored import file_fingerprint, stamp_of
 from gpujobs.text import listed
 
 LISTED_FILES, NAMED_PATHS = 1000, 3
@@ -45,6 +45,8 @@ def _look(path: str) -> Look | None:
         return None
     status = os.fstat(fd)
     os.close(fd)
+    if stat.S_ISREG(status.st_mode) and path.endswith(".py"):
+        return Look(False, (file_fingerprint(Path(path)),))
     if not stat.S_ISDIR(status.st_mode):
         return Look(False, (status.st_size, status.st_mtime_ns))
     # Machines that were cloned from one image agree on all the rest. A network's file system has no device.
