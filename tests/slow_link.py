@@ -1,6 +1,6 @@
-"""`python -m tests.slow_link HOST PORT SECONDS`: a relay on 127.0.0.1 that delays each direction's bytes.
+"""A relay on 127.0.0.1 that delays each direction's bytes.
 
-It prints its own port, and ends when its stdin is closed. Many kernels lack `tc`'s netem.
+As a script it prints its own port, and ends when its stdin is closed. Many kernels lack `tc`'s netem.
 """
 
 import asyncio

@@ -120,7 +120,9 @@ class Network(ExitStack):
         self.switch.run("ip", "link", "add", "name", "lan", "type", "bridge")
         self.switch.run("ip", "address", "add", "10.77.0.1/24", "dev", "lan")
         self.switch.run("ip", "link", "set", "lan", "up")
-        self._dask(self.switch, "scheduler", "--host", "10.77.0.1", "--port", "8786")
+        # The scheduler has no gpujobs.
+        self.switch.path("/tmp/gpujobs.py").write_text("raise ImportError")
+        self._dask(self.switch, "scheduler", "--host", "10.77.0.1", "--port", "8786", PYTHONPATH="/tmp")
         self.caller = self.add_host("caller", 0)
         self.hosts = [self.add_host(name, 2) for name in ("north", "south")]
 

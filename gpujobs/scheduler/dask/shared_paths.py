@@ -49,8 +49,9 @@ def _look(path: str) -> Look | None:
         return Look(False, (file_fingerprint(Path(path)),))
     if not stat.S_ISDIR(status.st_mode):
         return Look(False, (status.st_size, status.st_mtime_ns))
-    # Machines that were cloned from one image agree on all the rest. A network's file system has no device.
-    disk = (boot_id(), status.st_dev) if os.major(status.st_dev) else None
+    # Machines that were cloned from one image agree on all the rest, but each has its own disk.
+    device = f"/sys/dev/block/{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
+    disk = (boot_id(), device) if os.path.exists(device) else None
     return Look(True, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, disk))
 
 
@@ -80,9 +81,10 @@ async def problem_with(paths: list[str], ask: Ask) -> str:
 async def _is_same_folder(folder: str, ask: Ask) -> bool:
     marker = Path(folder, f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     with ExitStack() as stack:
-        with suppress(OSError):
+        if os.access(folder, os.W_OK):
             stack.enter_context(removed_afterwards(marker))
-            marker.touch()
+            with suppress(OSError):
+                marker.touch()
         if marker.exists():
             return bool((await ask("look", [str(marker)]))[0])
     # No result can go there, so a copy will do.

@@ -4,8 +4,8 @@
     Stream ──┴─ Switchboard ─── relay, in the ───┴── remote_worker
                                 scheduler
 
-A Dask task for each batch would cost the client and the scheduler ten times as much. The streams pass through
-the scheduler because a client can't always reach the workers.
+A Dask task for each batch would cost the client and the scheduler several times as much. The streams pass
+through the scheduler because a client can't always reach the workers.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
+
+from gpujobs.errors import InputError
 
 RELAY, STREAM = "gpujobs-relay-1", "gpujobs-stream"
 """Handlers' names. Clients of several versions may share a scheduler, so a changed relay needs a new one."""
@@ -132,7 +134,12 @@ class Switchboard:
         """It ends only with an error."""
         from distributed.comm import connect
 
-        await client.run_on_scheduler(_relay_installer())
+        try:
+            await client.run_on_scheduler(_relay_installer())
+        except OSError:
+            raise
+        except Exception as error:
+            raise InputError(f"the Dask scheduler doesn't accept gpujobs' relay: {error!r}") from None
         comm = await connect(client.scheduler.address, **client.connection_args)
         try:
             await comm.write({"op": RELAY, "reply": False})

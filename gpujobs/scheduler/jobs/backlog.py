@@ -12,7 +12,9 @@ from gpujobs.scheduler.jobs.job_queue import JobBatch
 MOST_BATCHES = 32
 TRIPS_AHEAD = 2.0
 """So many round trips of work wait behind the running batch."""
-NEGLIGIBLE = 0.01
+JITTER = 0.015
+"""Seconds that a round trip may lose besides, since each process on its way has threads that take turns."""
+NEGLIGIBLE = 0.02
 """A round trip that is a smaller share of a batch isn't hidden."""
 LATE_SECONDS = 0.5
 
@@ -35,7 +37,7 @@ class Backlog:
         """By serial number. The first is running."""
         self.is_recalled = False
         """The waiting batches were asked back. None is sent ahead until the running one has ended."""
-        self.trip = 0.0
+        self._trip = 0.0
         """The shortest recent round trip. Longer ones have waited behind the batches that were sent ahead."""
         self._trips: deque[float] = deque(maxlen=8)
         self._job_seconds = math.inf
@@ -61,21 +63,21 @@ class Backlog:
         if sent.reported:
             self._job_seconds = sent.seconds / sent.reported
             self._trips.append(max(0.0, now - sent.sent_at - held))
-            self.trip = min(self._trips)
+            self._trip = min(self._trips) + JITTER
 
     def wants_more(self, now: float) -> bool:
         """A rerun goes alone, so that it is clear whose fault it is if the worker's host dies again."""
         if not 0 < len(self.sent) < MOST_BATCHES or self.is_recalled or self._running.batch.failures:
             return False
         running, *waiting = (len(each.batch) * self._job_seconds for each in self.sent.values())
-        is_short = self.trip > NEGLIGIBLE * running and sum(waiting) < TRIPS_AHEAD * self.trip
+        is_short = self._trip > NEGLIGIBLE * running and sum(waiting) < TRIPS_AHEAD * self._trip
         return is_short and not self.is_late(now)
 
     def can_give_back(self) -> bool:
         return len(self.sent) > 1 and not self.is_recalled
 
     def is_late(self, now: float) -> bool:
-        expected = len(self._running.batch) * self._job_seconds + self.trip
+        expected = len(self._running.batch) * self._job_seconds + self._trip
         return now - self._running.since > 2 * expected + LATE_SECONDS
 
     @property

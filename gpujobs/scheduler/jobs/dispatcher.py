@@ -247,7 +247,8 @@ class Dispatcher:
         self.workers = (*self.workers, placement)
 
     def _remove(self, worker: _WorkerState) -> None:
-        self._take_back(worker, list(worker.backlog.sent))
+        for sent in reversed(worker.backlog.sent.values()):
+            self._queue.put_back(sent.batch)
         del self._states[worker.placement.rank]
         self._queue.leave(worker.placement.rank)
         self.workers = tuple(other.placement for other in self._states.values())

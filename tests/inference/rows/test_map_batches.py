@@ -320,6 +320,39 @@ def test_on_gpus_results_come_to_the_host(cupy):
     assert_array_equal(found, 2 * np.arange(99.0), strict=True)
 
 
+@pytest.mark.parametrize("later", [None, "r.npy", "r.jsonl"])
+def test_what_a_clusters_workers_stored_is_reused_here_unless_it_is_gone(dask_cluster, later, capsys):
+    def wide(rows):
+        if rows[0] >= 300 and Path("TRAP".lower()).exists():  # a file that it names would count as input
+            raise ValueError("trapped")
+        return np.repeat(rows[:, None], 1024, axis=1)
+
+    Path("trap").touch()
+    with pytest.raises(ValueError, match="trapped"):
+        map_batches(wide, rows := np.arange(999), out="r.npy", run_dir="run", cluster=dask_cluster.client)
+    min(Path("run").glob("rows-*/*")).unlink()
+    Path("trap").unlink()
+    found = map_batches(wide, rows, ["cpu"], out=later, run_dir="run")
+    if later == "r.jsonl":
+        found = [json.loads(line)["output"] for line in found.read_text().splitlines()]
+    assert_array_equal(found, np.repeat(rows[:, None], 1024, axis=1), strict=True)
+    assert "reusing" in capsys.readouterr().err
+    assert bool([*Path("run").glob("rows-*")]) == (later is None)
+
+
+def test_stored_rows_give_the_same_files_with_bad_rows_and_a_type_that_widens(dask_cluster):
+    def uneven(rows):
+        assert not {0, 77, 998}.intersection(rows)
+        wide = np.repeat(rows[:, None], 512, axis=1)
+        return {"a": wide if rows[0] < 500 else wide + 0.5, "b": rows.astype(">i2"), "c": [*map(str, rows)]}
+
+    map_batches(uneven, np.arange(999), ["cpu"], out="here.npy", on_error="collect")
+    map_batches(uneven, np.arange(999), out="there.npy", on_error="collect", cluster=dask_cluster.client)
+    for key in "abc":
+        assert Path(f"there_{key}.npy").read_bytes() == Path(f"here_{key}.npy").read_bytes()
+    assert not [*Path().glob(".*")]
+
+
 def test_on_a_cluster(dask_cluster):
     Path("t.txt").write_text("\n".join(TEXTS))
     found = map_batches(lengths, "t.txt", cluster=dask_cluster.scheduler_file, sort_by=len, run_dir="run")
