@@ -21,7 +21,7 @@ from gpujobs.scheduler.mapped_arguments import reduce_mapped, writes_to_file
 from gpujobs.scheduler.tensors import reduce_to_send
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
-SHORT = 1024
+SHORT, MOST_PARTS = 1024, 32
 OUT_OF_BAND_FROM = 32 * 1024
 
 
@@ -125,13 +125,30 @@ def pack_job(job: Any, shared: SharedCopies, moment: object) -> Packed:
     """A snapshot of a job or a function, whose large arrays go into shared memory."""
     file = io.BytesIO()
     pickler = JobPickler(file, shared, moment)
-    pickler.dump(job)
-    data, copies = file.getvalue(), pickler.copies
-    if not shared.local and len(data) >= SHARE_FROM and (copy := shared.copy_of_pickle(data)):
-        function, args = copy.reduction(writable=False)
-        data, copies = pickle.dumps(Call(pickle.loads, Call(function, *args))), [*copies, copy]
-    shared.remember(copies)
-    return Packed(data, (), copies)
+    if shared.local:
+        pickler.dump(job)
+        return Packed(file.getvalue(), (), pickler.copies)
+    # For other hosts each argument has a part of its own, so that a large one is known in the next job.
+    # They still come from one pickler, and so share what they shared.
+    kind = type(job) if type(job) in (tuple, list, dict) and len(job) <= MOST_PARTS else None
+    parts = []
+    for item in job.items() if kind is dict else job if kind else [job]:
+        pickler.dump(item)
+        part: Any = file.getvalue()
+        file.truncate(file.seek(0))
+        if len(part) >= SHARE_FROM and (copy := shared.copy_of_pickle(part)):
+            pickler.copies.append(copy)
+            function, args = copy.reduction(writable=False)
+            part = Call(function, *args)
+        parts.append(part)
+    shared.remember(pickler.copies)
+    return Packed(pickle.dumps(Call(_load_parts, kind, parts)), (), pickler.copies)
+
+
+def _load_parts(kind: Any, parts: list[Any]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(b"".join(parts)))
+    items = [unpickler.load() for _ in parts]
+    return kind(items) if kind else items[0]
 
 
 def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:

@@ -82,7 +82,7 @@ def test_commands_run_on_the_other_hosts_in_the_callers_directory(network):
     )
 
 
-@pytest.mark.parametrize("way", ["argument", "submit", "closure", "setup", "many small arrays"])
+@pytest.mark.parametrize("way", ["argument", "submit", "closure", "setup", "many small arrays", "list"])
 def test_what_is_large_crosses_once_for_each_host(network, way):
     def run():
         array = noise(8 * MB)
@@ -90,11 +90,12 @@ def test_what_is_large_crosses_once_for_each_host(network, way):
 
         def job(given, n, state):
             meet()
-            return float((state if given is None else given)[n])
+            values = state if given is None else given
+            return float(np.concatenate(values)[n] if way == "list" else values[n])
 
         model = {"setup": lambda _: array, "many small arrays": lambda _: np.concatenate(parts)}
         with DevicePool(cluster=SCHEDULER, setup=model.get(way, str)) as pool:
-            given = None if way in model else array
+            given = None if way in model else parts if way == "list" else array
             if way == "closure":
                 return list(pool.map(lambda n: job(array, n, None), range(40)))
             if way == "submit":

@@ -47,6 +47,19 @@ def test_results_equal_the_local_ones_however_the_cluster_is_named(dask_cluster,
     assert "no GPU is visible to 2 of 2 Dask workers" in capsys.readouterr().err
 
 
+def test_arguments_that_share_an_object_still_do(dask_cluster):
+    def job(n, first, second, third=None):
+        return n, first is second[0] is third, len(first)
+
+    large = ["x" * (2 << 20), "y"]
+    jobs = [
+        (0, large, [large], large),
+        [1, large, [large], large],
+        {"n": 2, "first": large, "second": [large], "third": large},
+    ]
+    assert task_parallel(job, jobs, cluster=dask_cluster.client) == [(n, True, 2) for n in range(3)]
+
+
 def test_units_find_their_device_and_what_earlier_units_cached(dask_cluster):
     Path("cache_of_units.py").write_text("calls = []\n")
 
