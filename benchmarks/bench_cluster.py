@@ -18,8 +18,8 @@ from tests.slow_link import slow_link
 
 SECONDS = 4.0
 """Of waiting, for each worker in each round."""
-PER_DASK_WORKER = 8
-"""A large pool has so many of our workers under each of Dask's. Each still has its own stream and process."""
+DASK_WORKERS = 8
+"""More would fill a small machine. Ours lie under these, each with its own stream and process."""
 
 
 @contextmanager
@@ -79,8 +79,8 @@ def waiting(workers, rounds, seconds=0.5):
     """The caller and the scheduler each have one thread to spend."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with (
-        _cluster(workers // PER_DASK_WORKER) as dask,
-        _warm_pool(dask.address, workers, per_device=PER_DASK_WORKER) as pool,
+        _cluster(DASK_WORKERS) as dask,
+        _warm_pool(dask.address, workers, per_device=workers // DASK_WORKERS) as pool,
     ):
         processes = psutil.Process(), psutil.Process(dask.scheduler.pid)
         samples = [_measure(pool, workers, _one_by_one, seconds, processes) for _ in range(rounds)]
