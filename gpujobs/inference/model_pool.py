@@ -16,6 +16,7 @@ from gpujobs.devices import DeviceList
 from gpujobs.devices.limits import usable_memory
 from gpujobs.errors import InputError, JobError
 from gpujobs.inference.channel_advice import advising, rounding_note, time_series_note
+from gpujobs.inference.model_files import files_of
 from gpujobs.inference.planning.choose_layout import ModelProfile
 from gpujobs.inference.tiling import Tiling
 from gpujobs.inference.worker.reference import Reference, still_holds
@@ -68,14 +69,19 @@ class ModelPool(ExitStack):
 
     def start(self, paths: Iterable[Path | None]) -> None:
         """`paths` are what a cluster's workers must be able to see."""
-        if not hasattr(self, "engine"):
+        if hasattr(self, "engine"):
+            self.engine.require([*filter(None, paths)])
+        else:
             frameworks = [name for member in self.model.members for name in member.preload()]
             engine = open_engine(
                 self._devices,
                 cluster=self.cluster,
                 threads=self._threads,
                 preload=(*_WORKER_MODULES, *frameworks),
-                paths=[*filter(None, paths), *self.model.files],
+                paths=[
+                    *filter(None, paths),
+                    *(path for member in self.model.members for path in files_of(member)),
+                ],
                 setup=partial(WorkerState, self.model),
             )
             self.engine = self.enter_context(engine)

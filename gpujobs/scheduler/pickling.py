@@ -9,19 +9,19 @@ import io
 import marshal
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from gpujobs.scheduler.definitions import allow_module_proxies, reduce_outgoing, sparing_the_original
-from gpujobs.scheduler.large_arguments import SharedCopies, SharedCopy, is_large
+from gpujobs.scheduler.large_arguments import SHARE_FROM, SharedCopies, SharedCopy, is_large
 from gpujobs.scheduler.mapped_arguments import reduce_mapped, writes_to_file
 from gpujobs.scheduler.tensors import reduce_to_send
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
-SHORT = 1024
+SHORT, MOST_PARTS = 1024, 32
 OUT_OF_BAND_FROM = 32 * 1024
 
 
@@ -94,9 +94,10 @@ class JobPickler(cloudpickle.Pickler):
 
     def _reduce_array(self, value: Any) -> Any:
         array, is_output = sys.modules["numpy"].asarray(value), writes_to_file(value)
-        if self._shared and (is_output or is_large(array)) and (mapped := reduce_mapped(value)):
+        shared = self._shared
+        if shared and shared.local and (is_output or is_large(array)) and (mapped := reduce_mapped(value)):
             return mapped
-        if self._shared and is_large(array) and (copy := self._shared.copy_of(array, self._moment)):
+        if shared and is_large(array) and (copy := shared.copy_of(array, self._moment)):
             self.copies.append(copy)
             return copy.reduction(writable=not is_output)
         if is_output:  # its file is out of reach, so a write must fail rather than be lost
@@ -110,12 +111,44 @@ def _is_array(value: Any) -> bool:
     return kind.__module__ == "numpy" and kind.__name__ in ("ndarray", "memmap")
 
 
-def pack_job(job: Any, shared: SharedCopies | None, moment: object) -> Packed:
-    """A snapshot of a job or a function. With `shared`, its large arrays go into shared memory."""
+class Call:
+    """It is unpickled as the function's result."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduction = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+def pack_job(job: Any, shared: SharedCopies, moment: object) -> Packed:
+    """A snapshot of a job or a function, whose large arrays go into shared memory."""
     file = io.BytesIO()
     pickler = JobPickler(file, shared, moment)
-    pickler.dump(job)
-    return Packed(file.getvalue(), (), pickler.copies)
+    if shared.local:
+        pickler.dump(job)
+        return Packed(file.getvalue(), (), pickler.copies)
+    # For other hosts each argument has a part of its own, so that a large one is known in the next job.
+    # They still come from one pickler, and so share what they shared.
+    kind = type(job) if type(job) in (tuple, list, dict) and len(job) <= MOST_PARTS else None
+    parts = []
+    for item in job.items() if kind is dict else job if kind else [job]:
+        pickler.dump(item)
+        part: Any = file.getvalue()
+        file.truncate(file.seek(0))
+        if len(part) >= SHARE_FROM and (copy := shared.copy_of_pickle(part)):
+            pickler.copies.append(copy)
+            function, args = copy.reduction(writable=False)
+            part = Call(function, *args)
+        parts.append(part)
+    shared.remember(pickler.copies)
+    return Packed(pickle.dumps(Call(_load_parts, kind, parts)), (), pickler.copies)
+
+
+def _load_parts(kind: Any, parts: list[Any]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(b"".join(parts)))
+    items = [unpickler.load() for _ in parts]
+    return kind(items) if kind else items[0]
 
 
 def pack_result(value: Any, pickler: type[ResultPickler] = ResultPickler) -> Packed:
