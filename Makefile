@@ -44,8 +44,8 @@ test-slurm: .venv/.ready
 	PYTHONPATH=$(abspath $(SLURM)) $(BIN)/pytest tests/slurm $(ARGS)
 
 # Its hosts are namespaces, so it needs root, util-linux and iproute2.
-test-hosts: .venv/.ready
-	GPUJOBS_TEST_HOSTS=1 $(BIN)/pytest tests/hosts $(ARGS)
+test-hosts: $(STORAGE)/requirements-storage.txt
+	GPUJOBS_TEST_HOSTS=1 PYTHONPATH=$(abspath $(STORAGE)) $(BIN)/pytest tests/hosts $(ARGS)
 
 test-storage: $(STORAGE)/requirements-storage.txt
 	PYTHONPATH=$(abspath $(STORAGE)) $(BIN)/pytest tests/storage $(ARGS)

@@ -1,7 +1,6 @@
 """`gpujobs map`"""
 
 import argparse
-import os
 from typing import Any
 
 from gpujobs.cli import options
@@ -52,8 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from gpujobs.inference.rows.command import map_files
+    from gpujobs.loaders.volumes.urls import as_typed
 
     finished = map_files(args)
     for path in finished.paths.values():
-        print(os.path.relpath(path) if path.is_relative_to(os.getcwd()) else path)
+        print(as_typed(path))
     return int(bool(finished.bad_rows))

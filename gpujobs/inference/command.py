@@ -156,7 +156,7 @@ def _infer_several(pool: ModelPool, paths: OutputPaths, options: InferOptions, a
         pool.load_model()  # a model that can't be loaded is one error, and not one for each volume
         if run:
             run.write_manifest()
-        count, workers, show = len(paths.sources), pool.worker_labels(), not (args.quiet or args.dry_run)
+        count, workers, show = len(paths.sources), pool.engine.labels, not (args.quiet or args.dry_run)
         with Tracker(run, "infer", total=count, unit="volumes", workers=workers, show=show) as tracker:
             pool.overall = tracker
             errors = _side_by_side(pool, infer_one, paths, tracker)

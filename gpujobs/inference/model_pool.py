@@ -88,10 +88,7 @@ class ModelPool(ExitStack):
 
     @property
     def threads(self) -> int:
-        return self._threads or min((worker.threads for worker in self.engine.workers), default=1)
-
-    def worker_labels(self) -> list[str]:
-        return [worker.label for worker in self.engine.workers]
+        return self._threads or self.engine.threads
 
     def submit(
         self, function: Callable[..., Any], *args: Any, rank: int | None = None, light: bool = False

@@ -61,7 +61,7 @@ class Uploads(AbstractContextManager["Uploads"]):
             if not self._is_temporary:
                 raise
             (kept := Path(f"gpujobs-{new_token()}").absolute()).mkdir()
-            for path in urls:
+            for path in filter(Path.exists, urls):
                 shutil.move(path, kept)
             raise InputError(f"{error}; the result is kept in {kept}") from None
         return [urls.get(each, each) for each in shown]

@@ -17,6 +17,7 @@ from gpujobs.inference.options import InferOptions
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.resource_estimate import ResourceEstimate
 from gpujobs.inference.results import Results, check_destination
+from gpujobs.inference.run_dirs import note_finished, note_reuse, open_run_dir
 from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import ComputeBlocks
 from gpujobs.inference.stages.result_files import (
@@ -43,8 +44,8 @@ from gpujobs.loaders.volumes.orientation import orientation_of
 from gpujobs.loaders.volumes.store_results import Claim, is_zarr_url
 from gpujobs.loaders.volumes.urls import Place, Url
 from gpujobs.loaders.volumes.volume import Volume, check_stores, store_stamps
-from gpujobs.log.files import removed_afterwards, temporary_folder
-from gpujobs.log.rundir import MANIFEST, RunDir, open_run
+from gpujobs.log.files import removed_afterwards
+from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.log.tracker import Tracker
 from gpujobs.text import counted, dimensions, note
 
@@ -60,7 +61,6 @@ STAGES = (
     RenameResults,
 )
 """A continued run begins after the last one that is done."""
-_AGAIN = "--fresh (fresh=True) starts over"
 
 
 class Finished(NamedTuple):
@@ -117,7 +117,7 @@ def _run_grid_or_points(
         if stages:
             _run_stages(run, stages, show, stores)
         else:
-            note(f"{domain.volume.name} is finished already, and all its work is reused; {_AGAIN}")
+            note_finished(domain.volume.name)
         # Even after a finished run, since a table's other columns may have changed.
         for path, writer in zip(run.results.paths, run.results.writers, strict=True):
             domain.export(path, writer)
@@ -138,18 +138,9 @@ def _open_run_dir(
         if out is not None and not lies_within:
             check_destination(out, domain)
         is_shared = not isinstance(out, Claim) or needs_disk(pool, domain.options, domain.volumes)
-        if path is None:
-            # Scratch goes beside the result, where there is room and a cluster can see it.
-            beside = (
-                folder_beside(file)
-                if file
-                else Path.cwd()
-                if pool.cluster is not None and is_shared
-                else None
-            )
-            run_dir = RunDir(stack.enter_context(temporary_folder(beside)), KIND, temporary=True)
-        else:
-            run_dir = stack.enter_context(open_run(path, KIND))
+        run_dir = stack.enter_context(
+            open_run_dir(path, KIND, file, shared=pool.cluster is not None and is_shared)
+        )
         if file and lies_within:  # whose folder exists only now
             check_destination(file, domain)
         folders = [run_dir.path if is_shared else None, file and folder_beside(file)]
@@ -219,12 +210,12 @@ def _store_stamps(domain: Domain, run_dir: RunDir) -> dict[Volume, str]:
 
 
 def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: dict[Volume, str]) -> None:
-    name, workers = run.domain.volume.name, run.pool.worker_labels()
+    name, workers = run.domain.volume.name, run.pool.engine.labels
     left = sum(stage.prepare(run) for stage in stages)
     total = run.plan.count + sum(stage.blocks() for stage in stages)
     reused = total - left
     if reused:
-        note(f"{name}: {reused:,} of {total:,} blocks are reused; {_AGAIN}")
+        note_reuse(f"{name}: {reused:,} of {total:,} blocks are reused")
     if show:
         note(f"{name}: {'; '.join(filter(None, [_model_grid(run), run.manifest.layout.describe()]))}")
     tracker = Tracker(run.run_dir, name, total=total, unit="blocks", workers=workers, done=reused, show=show)

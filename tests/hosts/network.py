@@ -55,7 +55,8 @@ class Host:
     def start(self, *words, cwd=None, env=None, **options):
         enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--ipc", "--uts", "--pid"]
         variables = {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
+            "AWS_EC2_METADATA_DISABLED": "true",
             "CUDA_VISIBLE_DEVICES": "",
             "PATH": os.environ["PATH"],
             "HOME": "/tmp",

@@ -17,7 +17,7 @@ import pytest
 import zarr
 from scipy import ndimage
 
-from gpujobs import InputError, Model, Points, Tiles, Windows, find_peaks, infer, label_objects
+from gpujobs import InputError, Model, Points, Tiles, Windows, find_peaks, infer, label_objects, map_batches
 from gpujobs.inference.stages import result_files
 from gpujobs.loaders.volumes import zarr_url_writer
 from tests.dask_cluster import DaskCluster
@@ -316,3 +316,21 @@ def test_without_a_run_directory_a_result_that_cannot_be_uploaded_is_kept(store)
         label_objects(noise(), CPUS, threshold=0.9, out=store.url("l.zarr"))
     kept = zarr.open_array(f"{str(caught.value).split()[-1]}/l.zarr")
     np.testing.assert_array_equal(kept[...], ndimage.label(noise() > 0.9)[0])
+
+
+def test_rows_go_to_a_url_with_the_list_of_those_that_failed(store):
+    def inverse(batch):
+        return [1 / n for n in batch]
+
+    out = store.url("rows/o.jsonl")
+    assert map_batches(inverse, [0, 2], CPUS, out=out, on_error="collect") == out
+    assert store.keys() == {"rows/o.jsonl", "rows/o.jsonl.errors.jsonl"}
+    map_batches(inverse, [4, 2], CPUS, out=out)
+    map_batches(inverse, [4, 2], CPUS, out="o.jsonl")
+    assert store.objects() == {"rows/o.jsonl": Path("o.jsonl").read_bytes()}
+    assert map_batches(inverse, [4, 2], CPUS, out=store.url("o.npy")).tolist() == [0.25, 0.5]
+    np.save("x.npy", noise(4))
+    Path("m.py").write_text("def make():\n    return lambda x: -x\n")
+    done = command("map", "x.npy", "--model", "m.py:make", "-o", out := store.url("x.npy"))
+    assert done.stdout == f"{out}\n", done.stderr
+    np.testing.assert_array_equal(np.load(io.BytesIO(store.objects("x.npy")[""])), -noise(4))

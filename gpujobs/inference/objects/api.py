@@ -20,14 +20,14 @@ from gpujobs.inference.objects.search_setup import Intensity, check_searchable, 
 from gpujobs.inference.objects.table import Frame
 from gpujobs.inference.options import as_path, as_place, check_storage_options
 from gpujobs.inference.output_locks import OutputLocks
+from gpujobs.inference.run_dirs import note_changed, note_finished, note_reuse, open_run_dir
 from gpujobs.inference.stages.base import Reporter
 from gpujobs.inference.uploads import Uploads, lazy_urls
 from gpujobs.loaders.volumes import Volume, open_volume
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.on_demand.run import on_demand
 from gpujobs.loaders.volumes.urls import parsed, real_name
-from gpujobs.log.files import temporary_folder
-from gpujobs.log.rundir import RunDir, open_run
+from gpujobs.log.rundir import RunDir
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Engine, open_engine
 from gpujobs.scheduler.workers.signals import exit_on_sigterm
@@ -150,7 +150,7 @@ def search_volume(
         inputs |= lazy_urls(volumes, options.labels)
         options = options.on_disk(uploads := stack.enter_context(Uploads(run_path, cluster, inputs)))
         named = options.labels if options.labels != IN_RUN_DIR else None
-        run_dir = stack.enter_context(open_run_dir(run_path, named, cluster))
+        run_dir = stack.enter_context(open_run_dir(run_path, KIND, named, shared=cluster is not None))
         options = replace(options, labels=options.labels and run_dir.path / options.labels)
         check_destinations(options, frame, volume.shape, inputs)
         stack.enter_context(OutputLocks()).take(options.labels, options.table)
@@ -174,31 +174,16 @@ def search_volume(
 
 
 @contextmanager
-def open_run_dir(path: Path | None, out: Path | None, cluster: Any) -> Iterator[RunDir]:
-    if path is not None:
-        with open_run(path, KIND) as run_dir:
-            yield run_dir
-        return
-    # Scratch goes beside the result, where there is room and a cluster can see it.
-    beside = folder_beside(out) if out else Path.cwd() if cluster is not None else None
-    with temporary_folder(beside if beside and os.access(beside, os.W_OK) else None) as folder:
-        yield RunDir(folder, KIND, temporary=True)
-
-
-@contextmanager
 def tracked(
     run: ObjectRun, run_dir: RunDir, engine: Engine, volume: Volume, show: bool | None
 ) -> Iterator[Tracker]:
-    if reused := run.total - run.left:
-        what = (
-            "is finished already, and all its work is"
-            if run.is_finished
-            else f"has {reused:,} blocks that are"
-        )
-        note(f"{volume.name} {what} reused; --fresh (fresh=True) starts over")
+    if (reused := run.total - run.left) and run.is_finished:
+        note_finished(volume.name)
+    elif reused:
+        note_reuse(f"{volume.name} has {reused:,} blocks that are reused")
     elif run.is_superseding:
-        note(f"{volume.name}: the input, model or options changed; starting afresh")
-    workers = [worker.label for worker in engine.workers]
+        note_changed(volume.name)
+    workers = engine.labels
     with Tracker(
         run_dir, volume.name, total=run.total, unit="blocks", workers=workers, done=reused, show=show
     ) as tracker:

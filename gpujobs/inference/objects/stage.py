@@ -13,17 +13,18 @@ from gpujobs.errors import InputError
 from gpujobs.inference.domains import Domain
 from gpujobs.inference.model_pool import ModelPool, outcome
 from gpujobs.inference.objects import instances
-from gpujobs.inference.objects.api import IN_RUN_DIR, open_run_dir, tracked
+from gpujobs.inference.objects.api import IN_RUN_DIR, KIND, tracked
 from gpujobs.inference.objects.options import ObjectOptions, for_each_axis
 from gpujobs.inference.objects.run import ObjectRun, check_destinations
 from gpujobs.inference.objects.search_setup import bit_histogram, check_searchable, finder_for, spot_threshold
 from gpujobs.inference.objects.table import Frame
 from gpujobs.inference.output_locks import OutputLocks
+from gpujobs.inference.run_dirs import open_run_dir
 from gpujobs.inference.stages.base import Reporter, Stage, VolumeRun
 from gpujobs.inference.stages.statistics import GatherStatistics, ToMeasure
 from gpujobs.inference.tiling import Tiles
 from gpujobs.loaders.volumes import Volume, open_volume
-from gpujobs.loaders.volumes.boxes import blocks
+from gpujobs.loaders.volumes.boxes import blocks, box_at
 from gpujobs.loaders.volumes.geometry import Geometry
 from gpujobs.loaders.volumes.label_group import folder_beside
 from gpujobs.loaders.volumes.on_demand.run import on_demand
@@ -68,7 +69,7 @@ class FindObjects(Stage):
                     f"spots are where the result is above {threshold:g}; --threshold sets another"
                 )
                 options = replace(options, threshold=threshold)
-            region = tuple(slice(a, a + n) for a, n in zip(self._frame.origin, result.shape, strict=True))
+            region = box_at(self._frame.origin, result.shape)
             return finder_for(result, options), _measured(region_of(run.staged[0], region))
 
         self.search.run(run.pool.engine, sources, run.reporter)
@@ -123,7 +124,10 @@ def run_instances(
     volume, rank = domain.volume, len(domain.volume.shape)
     options, halo = _instance_options(pool, domain)
     frame = Frame(volume, (0,) * rank)
-    with open_run_dir(run_path, out, pool.cluster) as run_dir, OutputLocks() as locks:
+    with (
+        open_run_dir(run_path, KIND, out, shared=pool.cluster is not None) as run_dir,
+        OutputLocks() as locks,
+    ):
         options = replace(options, labels=(labels := out or run_dir.path / IN_RUN_DIR))
         check_destinations(options, frame, volume.shape, domain.inputs)
         locks.take(labels, options.table)

@@ -9,20 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpujobs.errors import InputError
+from gpujobs.errors import InputError, check_choice
 from gpujobs.inference.model_files import files_of
+from gpujobs.inference.options import as_place
 from gpujobs.inference.rows import models, pictures
-from gpujobs.inference.rows.files import ArrayFile, PathRows, TableRows, listing_file, rows_at
+from gpujobs.inference.rows.files import ArrayFile, PathRows, TableRows, bad_rows_file, listing_file, rows_at
 from gpujobs.inference.rows.models import ModelOptions
 from gpujobs.inference.rows.run import Finished, RunOptions, check_out, run_rows
 from gpujobs.inference.rows.sources import Rows
 from gpujobs.inference.rows.tables import CsvFile
 from gpujobs.inference.rows.task import Task
+from gpujobs.inference.uploads import Uploads
 from gpujobs.kernels.frameworks import PRECISIONS
 from gpujobs.kernels.sources.base import ModelSource
 from gpujobs.kernels.sources.factories import FactorySource
 from gpujobs.kernels.sources.files import FileSource
 from gpujobs.kernels.sources.resolve import source_for
+from gpujobs.loaders.volumes.urls import real_name
 from gpujobs.log.files import atomic
 from gpujobs.scheduler.inputs import with_imports
 from gpujobs.text import listed, note
@@ -34,9 +37,17 @@ _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
 def map_files(args: Namespace) -> Finished:
-    out = Path(args.out).expanduser().absolute()
-    digest = hashlib.sha256(os.fsencode(os.path.realpath(out))).hexdigest()[:8]
-    run_dir = args.log_dir / f"map-{re.sub(r'[^A-Za-z0-9_]+', '-', out.stem)[:40]}-{digest}"
+    place = as_place("-o", args.out)
+    assert place
+    digest, stem = hashlib.sha256(os.fsencode(real_name(place))).hexdigest()[:8], Path(place.name).stem
+    run_dir = args.log_dir / f"map-{re.sub(r'[^A-Za-z0-9_]+', '-', stem)[:40]}-{digest}"
+    with Uploads(run_dir, args.cluster) as uploads:
+        finished = _map_to_disk(args, out := uploads.on_disk(place), run_dir)
+        places = uploads.send(finished.paths.values(), [bad_rows_file(out), listing_file(out)])
+    return replace(finished, paths=dict(zip(finished.paths, places, strict=True)))
+
+
+def _map_to_disk(args: Namespace, out: Path, run_dir: Path) -> Finished:
     source = _network_file(args)
     rows = rows_at(args.inputs, out, args.log_dir, pictures.SUFFIXES)
     if not rows.count:
@@ -112,8 +123,7 @@ def _network_file(args: Namespace) -> ModelSource | None:
 
 
 def _model_options(args: Namespace, rows: Rows, source: ModelSource | None, labelled: bool) -> ModelOptions:
-    if args.precision not in PRECISIONS:
-        raise InputError(f"--precision must be one of {listed(PRECISIONS)}, not {args.precision!r}")
+    check_choice("--precision", args.precision, PRECISIONS)
     folder = Path(args.model).expanduser()
     name = str(folder.absolute()) if folder.is_dir() else args.model
     options = ModelOptions(name, "texts", (), labelled, args.prompt, args.precision, args.trust_code)

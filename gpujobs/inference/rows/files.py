@@ -14,6 +14,7 @@ import numpy as np
 from gpujobs.errors import InputError
 from gpujobs.inference.rows.sources import Rows, rows_in_hand
 from gpujobs.inference.rows.tables import TableFile, TextFile, open_table, table_kind
+from gpujobs.loaders.volumes.urls import is_url
 from gpujobs.log.stored import check_unchanged, file_fingerprint, stamp_of
 from gpujobs.text import counted, note
 
@@ -132,6 +133,8 @@ def rows_at(
     names: Sequence[str], out: Path | None = None, run_dir: Any = None, images: Sequence[str] = ()
 ) -> Rows:
     """Any files with the endings `images` are the rows."""
+    if any(map(is_url, names)):
+        raise InputError("rows are read from a disk, and not by URL: download them first")
     name = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
     paths = [path for each in names for path in _files(os.path.expanduser(each), out, run_dir)]
     are_named = all(os.path.isfile(os.path.expanduser(each)) for each in names)

@@ -1,7 +1,6 @@
 """Where the outputs go, in the order of the rows."""
 
 import os
-import secrets
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -10,7 +9,7 @@ from gpujobs.errors import InputError
 from gpujobs.inference.output_locks import OutputLocks
 from gpujobs.inference.rows.columns import Bad, Good, OutputError
 from gpujobs.inference.rows.sources import Rows
-from gpujobs.log.files import PARTIAL_SUFFIX, removed_afterwards, sync
+from gpujobs.log.files import PARTIAL_SUFFIX, new_token, removed_afterwards, sync
 
 LONE_OUTPUT = "output"
 
@@ -38,7 +37,7 @@ class Destination(ExitStack):
         """A new hidden file. The last one that is opened for a path takes its place in the end."""
         self._claim(path)
         real = Path(os.path.realpath(path))
-        hidden = real.with_name(f".{real.name[:100]}.{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+        hidden = real.with_name(f".{real.name[:100]}.{new_token()}{PARTIAL_SUFFIX}")
         self.enter_context(removed_afterwards(hidden))
         if path in self._hidden:
             self._hidden[path].unlink()

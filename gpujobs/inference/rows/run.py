@@ -21,6 +21,8 @@ from gpujobs.inference.rows.stored_columns import in_memory
 from gpujobs.inference.rows.table_results import JsonLinesResult, ParquetResult
 from gpujobs.inference.rows.task import Task
 from gpujobs.inference.rows.worker import Job, RowWorker, run_job
+from gpujobs.inference.run_dirs import note_finished, note_reuse
+from gpujobs.loaders.volumes.urls import Place
 from gpujobs.log.files import temporary_folder
 from gpujobs.log.rundir import open_run
 from gpujobs.log.tracker import Tracker
@@ -31,7 +33,6 @@ from gpujobs.scheduler.workers.signals import exit_on_sigterm
 from gpujobs.text import counted, listed, note, printable
 
 FORMATS: dict[str, Any] = {".npy": NpyResult, ".parquet": ParquetResult, ".jsonl": JsonLinesResult}
-_AGAIN = "--fresh (fresh=True) starts over"
 NAMED_ROWS, HOPELESS = 10, 500
 """So many bad rows are named on stderr. If so many at the start are all bad, the fault isn't theirs."""
 
@@ -57,11 +58,11 @@ class RunOptions:
 class Finished:
     value: Any = None
     """Of a result in memory."""
-    paths: dict[Any, Path] = field(default_factory=dict)
+    paths: dict[Any, Any] = field(default_factory=dict)
     bad_rows: int = 0
 
 
-def check_out(out: Path | None, task: Task) -> None:
+def check_out(out: Place | None, task: Task) -> None:
     if out and out.suffix.lower() not in FORMATS:
         raise InputError(f"can't write {out.name}: the result's formats are {listed(list(FORMATS))}")
     if out and task.keep and out.suffix.lower() == ".npy":
@@ -79,11 +80,11 @@ def run_rows(task: Task, rows: Rows, options: RunOptions) -> Finished:
         on_gpu = any(worker.device.is_gpu for worker in engine.workers)
         layout = (kept and kept.manifest.layout) or task.layout(on_gpu)
         first = Job(0, 0, layout, task.seed, options.on_bad_row is not None)
-        threads = min((worker.threads for worker in engine.workers), default=1)
+        threads = engine.threads
         if kept:
             kept.begin(layout, threads, _sample(engine, rows, first))
             if out and (paths := kept.finished_files(out)):
-                note(f"{out.name} is finished already, and all its work is reused; {_AGAIN}")
+                note_finished(out.name)
                 return Finished(paths=paths)
         if out and isinstance(result, NpyResult) and not engine.local:
             folder = kept.folder if kept else stack.enter_context(temporary_folder(out.parent))
@@ -91,8 +92,8 @@ def run_rows(task: Task, rows: Rows, options: RunOptions) -> Finished:
             first = first._replace(folder=folder)
         reused = sum(stop - start for start, stop in kept.ranges.items()) if kept and rows.count else 0
         if reused:
-            note(f"reusing {reused:,} of {rows.count:,} rows; {_AGAIN}")
-        workers = [worker.label for worker in engine.workers]
+            note_reuse(f"reusing {reused:,} of {rows.count:,} rows")
+        workers = engine.labels
         with Tracker(
             run, options.label, total=rows.count, unit="rows", workers=workers, done=reused, show=options.show
         ) as tracker:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.inference.manifest import Manifest
+from gpujobs.inference.run_dirs import note_changed
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL, ComputeBlocks
 from gpujobs.loaders.volumes import Writer
@@ -30,7 +31,7 @@ class CreateResults(Stage):
     def run(self, run: VolumeRun) -> None:
         if run.superseded:
             if not run.domain.options.fresh and run.superseded.fingerprint != run.manifest.fingerprint:
-                note(f"{run.domain.volume.name}: the input, model or options changed; starting afresh")
+                note_changed(run.domain.volume.name)
             remove_attempt(run.run_dir, run.superseded)
         self.pending = [str(path) for path in run.results.hidden] or [str(run.in_store)]
         run.save()

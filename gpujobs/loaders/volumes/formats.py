@@ -25,7 +25,7 @@ from gpujobs.loaders.volumes.on_demand.libraries import adopt_lazy, holds_arrays
 from gpujobs.loaders.volumes.slice_files import piled
 from gpujobs.loaders.volumes.source import Header, Source, reading
 from gpujobs.loaders.volumes.text_header import data_files
-from gpujobs.loaders.volumes.urls import Url, is_url
+from gpujobs.loaders.volumes.urls import Url, parsed
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import listed, note, printable
 
@@ -217,7 +217,7 @@ def open_volume(
     """
     if isinstance(source, Volume):
         return source
-    source = Url.parse(source) if is_url(source) else source
+    source = parsed(source)
     if isinstance(source, list | tuple) and source and all(map(is_path, source)):
         files = list(map(_absolute, source))
         if stack and not all(map(is_plain_folder, files)):
@@ -294,7 +294,7 @@ def _absolute(path: Any) -> Path:
 def _open(given: Any, dataset: str | None) -> tuple[Source, Header]:
     if isinstance(given, Volume):
         return given.source, given.header
-    if isinstance(url := Url.parse(given) if is_url(given) else given, Url):
+    if isinstance(url := parsed(given), Url):
         return ZARR.load(ZARR.name, url.name).read_url(url, dataset)
     if is_path(given):
         return _open_file(_absolute(given), os.fspath(given), dataset)

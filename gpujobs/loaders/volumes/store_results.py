@@ -55,8 +55,11 @@ def publish(url: Url, metadata: dict[str, bytes]) -> None:
 
 
 def upload(path: Path, url: Url) -> None:
-    """A file, which a store takes in one step, or a Zarr folder."""
+    """A file, which a store takes in one step, or a Zarr folder. Without any, an older file is removed."""
     with storing(url):
+        if not path.exists():
+            url.remove_each([""])
+            return
         if not path.is_dir():
             url.upload_each({"": path})
             return

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from gpujobs.scheduler.dask.shared_paths import boot_id
+from gpujobs.log.files import boot_id
 from gpujobs.scheduler.dask.streams import PIECE, Stream
 from gpujobs.scheduler.large_arguments import SharedCopy, load_relocated
 from gpujobs.scheduler.pickling import Call, Packed

@@ -6,16 +6,14 @@ very same gets a file with a new name, which the worker must see: results in a c
 
 import asyncio
 import os
-import secrets
 import stat
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpujobs.log.files import PARTIAL_SUFFIX, removed_afterwards
+from gpujobs.log.files import PARTIAL_SUFFIX, boot_id, new_token, removed_afterwards
 from gpujobs.log.stored import file_fingerprint, stamp_of
 from gpujobs.text import listed
 
@@ -26,11 +24,6 @@ Ask = Callable[..., Awaitable[Any]]
 class Look(NamedTuple):
     is_folder: bool
     facts: tuple[Any, ...]
-
-
-@cache
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def look(paths: list[str]) -> list[Look | None]:
@@ -79,7 +72,7 @@ async def problem_with(paths: list[str], ask: Ask) -> str:
 
 
 async def _is_same_folder(folder: str, ask: Ask) -> bool:
-    marker = Path(folder, f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    marker = Path(folder, f".{new_token()}{PARTIAL_SUFFIX}")
     with ExitStack() as stack:
         if os.access(folder, os.W_OK):
             stack.enter_context(removed_afterwards(marker))

@@ -56,6 +56,15 @@ class Engine:
         """More of `open_engine`'s `paths`. If no worker sees them, that is an `InputError`."""
         self._backend.require(paths)
 
+    @property
+    def labels(self) -> list[str]:
+        return [worker.label for worker in self.workers]
+
+    @property
+    def threads(self) -> int:
+        """The fewest that a worker has."""
+        return min((worker.threads for worker in self.workers), default=1)
+
     def submit_unit(
         self, f: Callable[..., Any], *args: Any, rank: int | None = None, light: bool = False
     ) -> Future[Done]:

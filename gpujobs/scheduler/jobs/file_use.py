@@ -9,6 +9,7 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from gpujobs.scheduler.inputs import OUTPUT
+from gpujobs.scheduler.jobs.messages import arguments_of
 from gpujobs.scheduler.own_modules import is_own
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect"})
@@ -51,7 +52,7 @@ class _Watcher:
     def end_job(self, job: Any, value: Any) -> Any:
         paths = self._paths | self._common
         if self._is_first:  # it may have loaded something for later jobs, unless its arguments led there
-            args = job.values() if type(job) is dict else job if type(job) in (tuple, list) else [job]
+            args = arguments_of(job)
             words = [os.path.basename(str(arg)) for arg in args if isinstance(arg, str | int | os.PathLike)]
             tails = {path: "/".join(path.split("/")[-2:]) for path in paths if not path.startswith(OUTPUT)}
             self._common |= {path for path in tails if not any(word in tails[path] for word in words)}

@@ -5,6 +5,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from gpujobs.scheduler.jobs.messages import arguments_of
 from gpujobs.scheduler.large_arguments import is_edited, is_large
 from gpujobs.scheduler.mapped_arguments import writes_to_file
 
@@ -19,7 +20,7 @@ class EditCheck:
     """Made before a job, for what it was given directly."""
 
     def __init__(self, function: Any, job: Any) -> None:
-        values = [*job.values()] if type(job) is dict else [*job] if type(job) in (tuple, list) else [job]
+        values = arguments_of(job)
         if isinstance(function, partial):
             values, function = [*values, *function.args, *function.keywords.values()], function.func
         if type(function) is FunctionType and function.__globals__.get("__name__") == "__main__":

@@ -115,3 +115,7 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """End every worker; those that are busy, at once."""
+
+
+def arguments_of(job: Any) -> list[Any]:
+    return [*job.values()] if type(job) is dict else [*job] if type(job) in (tuple, list) else [job]

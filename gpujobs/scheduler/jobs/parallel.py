@@ -76,7 +76,7 @@ def track(
     engine: Engine, run: RunDir | None, label: str, total: int | None, done: int, show: bool | None
 ) -> Tracker:
     """A tracker for jobs, which also records the engine's warnings."""
-    workers = [worker.label for worker in engine.workers]
+    workers = engine.labels
     tracker = Tracker(run, label, total=total, unit="jobs", workers=workers, done=done, show=show)
     engine.dispatcher.note = tracker.note
     return tracker
