@@ -45,5 +45,6 @@ def test_a_volume_needs_no_shared_disk_and_passes_the_caller_by(network):
         network.caller.call(run, cwd="/tmp")
         carried = sum(network.caller.traffic()) - before
         result = network.caller.call(download)
-    np.testing.assert_array_equal(result, infer(values, Model("blobs", normalize="zscore"), ["cpu"], **RUN))
+    expected = network.caller.call(lambda: infer(values, Model("blobs", normalize="zscore"), ["cpu"], **RUN))
+    np.testing.assert_array_equal(result, expected)
     assert carried < values.nbytes / 4
