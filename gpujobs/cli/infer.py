@@ -71,7 +71,9 @@ def _add_tiling(group: Any) -> None:
     numbers = {"nargs": "+", "type": int, "metavar": "N"}
     group.add_argument("--window", help="overlapping windows of this size", **numbers)
     group.add_argument("--overlap", type=float, metavar="F", help="of windows (default: the model's, or 0.5)")
-    group.add_argument("--blend", type=str.lower, metavar="B", help="gaussian (the default) or constant")
+    group.add_argument(
+        "--blend", type=str.lower, metavar="B", help="gaussian (the default), constant or nnunet"
+    )
     group.add_argument("--halo", help="real voxels around each tile", **numbers)
     group.add_argument("--tile", help="the kept part of a tile", **numbers)
     group.add_argument("--align", help="the model's total stride", **numbers)

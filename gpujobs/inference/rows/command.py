@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpujobs.errors import InputError, check_choice
+from gpujobs.errors import InputError, check_choice, require
 from gpujobs.inference.model_files import files_of
 from gpujobs.inference.options import as_place
 from gpujobs.inference.rows import models, pictures
@@ -157,6 +157,8 @@ def _with_picture_steps(options: ModelOptions, args: Namespace, source: ModelSou
     if args.imagenet and (args.mean or args.std):
         raise InputError("--imagenet stands for --mean and --std; give either")
     steps = pictures.PictureSteps(tuple(args.resize), tuple(args.crop), tuple(mean), tuple(std))
+    if options.takes == "pictures":  # or the first picture would be blamed
+        require("PIL", "images", "reading pictures")
     own_steps = source and options.takes == "pictures" and not args.processor
     if steps != pictures.PictureSteps() and not own_steps:
         raise InputError("--resize, --crop, --mean and --std are for pictures that no processor prepares")
