@@ -17,6 +17,7 @@ import numpy as np
 
 from gpujobs.errors import GpujobsError, JobError
 from gpujobs.inference.rows.columns import Bad, Good
+from gpujobs.loaders.volumes.raw import locked
 from gpujobs.scheduler.jobs.engine import Done, Engine
 from gpujobs.scheduler.jobs.file_use import WithFiles
 from gpujobs.scheduler.shared_memory import write_all
@@ -122,9 +123,11 @@ def copy_into(path: str, first_byte: int, dtype: np.dtype[Any], place: Place) ->
     if not (os.access(path, os.W_OK) and place.stored.path.exists()):
         return False
     rows = place.stored.read().astype(dtype, copy=False)
-    with open(path, "r+b") as file:
-        write_all(file.fileno(), rows.reshape(-1).view("u1"), first_byte + place.row * rows[:1].nbytes)
-        os.fsync(file.fileno())
+    start = first_byte + place.row * rows[:1].nbytes
+    # Without a lock, an NFS client sends back whole pages, with stale bytes in place of another host's rows.
+    with locked(Path(path), start, rows.nbytes, needed=False) as fd:
+        write_all(fd, rows.reshape(-1).view("u1"), start)
+        os.fsync(fd)
     return True
 
 
