@@ -1,5 +1,6 @@
 """Ctrl-C, SIGTERM and a batch system's warning as exceptions: at once, or held back until a run can save."""
 
+import operator
 import os
 import signal
 import threading
@@ -117,6 +118,7 @@ class Interrupts:
         self._held: list[int] = []
         self._since: float | None = None
         self._stop: BaseException | None = None
+        self._is_over = False
 
     @contextmanager
     def held_back(self) -> Iterator[None]:
@@ -129,6 +131,7 @@ class Interrupts:
             if self._stop and (on_death := self._handlers.get(signal.SIGCHLD)):
                 self._handlers[signal.SIGCHLD] = partial(_without_raising, on_death)
             _restore(self._handlers, self._on_signal)
+            self._is_over = True
         self.deliver()
 
     @contextmanager
@@ -152,7 +155,8 @@ class Interrupts:
 
     def deliver(self) -> None:
         # A child's death comes last, since it may only be the effect of another signal.
-        self._held.sort(key=lambda number: number != signal.SIGCHLD)
+        # The key is no Python function, in which a further signal would be handled and change the list.
+        self._held.sort(key=partial(operator.ne, signal.SIGCHLD))
         while self._held and not self._stop:
             try:
                 self._handlers[number := self._held.pop()](number, None)
@@ -166,6 +170,9 @@ class Interrupts:
         self._since = None  # the program's own handlers have chosen to go on
 
     def _on_signal(self, number: int, frame: Any) -> None:
+        if self._is_over:  # a handler that the program set meanwhile calls the one before it
+            self._handlers[number](number, frame)
+            return
         repeated = number == signal.SIGINT and self._since is not None
         if number not in self._held:
             self._held.insert(0, number)
