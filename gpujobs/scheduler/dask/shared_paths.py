@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gpujobs.log.files import PARTIAL_SUFFIX, boot_id, new_token, removed_afterwards
 from gpujobs.log.stored import file_fingerprint, stamp_of
@@ -19,11 +19,22 @@ from gpujobs.text import listed
 
 LISTED_FILES, NAMED_PATHS = 1000, 3
 Ask = Callable[..., Awaitable[Any]]
+T = TypeVar("T")
 
 
 class Look(NamedTuple):
     is_folder: bool
     facts: tuple[Any, ...]
+    disk: tuple[str, str] | None = None
+    """Of a folder on one of the host's own."""
+
+    def matches(self, other: "Look") -> bool:
+        """Machines that were cloned from one image agree on the facts, but each has its own disk.
+
+        A host that serves its disk over NFS differs from those that mount it only in having one.
+        """
+        is_clone = self.disk and other.disk and self.disk != other.disk
+        return self.facts == other.facts and not is_clone
 
 
 def look(paths: list[str]) -> list[Look | None]:
@@ -42,10 +53,9 @@ def _look(path: str) -> Look | None:
         return Look(False, (file_fingerprint(Path(path)),))
     if not stat.S_ISDIR(status.st_mode):
         return Look(False, (status.st_size, status.st_mtime_ns))
-    # Machines that were cloned from one image agree on all the rest, but each has its own disk.
     device = f"/sys/dev/block/{os.major(status.st_dev)}:{os.minor(status.st_dev)}"
     disk = (boot_id(), device) if os.path.exists(device) else None
-    return Look(True, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, disk))
+    return Look(True, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns), disk)
 
 
 def listing(folder: str) -> list[tuple[str, Any]]:
@@ -65,8 +75,8 @@ async def problem_with(paths: list[str], ask: Ask) -> str:
     if unseen := [path for path, found in zip(paths, theirs, strict=True) if not found]:
         return f"can't see {listed(unseen, NAMED_PATHS)}"
     other = []
-    for path, found, ours in zip(paths, theirs, await asyncio.to_thread(look, paths), strict=True):
-        if found != ours and not (ours and ours.is_folder and await _is_same_folder(path, ask)):
+    for path, found, ours in zip(paths, theirs, await _in_thread(look, paths), strict=True):
+        if not (ours and (ours.matches(found) or (ours.is_folder and await _is_same_folder(path, ask)))):
             other.append(path)
     return f"has another {listed(other, NAMED_PATHS)} than this machine" if other else ""
 
@@ -81,7 +91,15 @@ async def _is_same_folder(folder: str, ask: Ask) -> bool:
         if marker.exists():
             return bool((await ask("look", [str(marker)]))[0])
     # No result can go there, so a copy will do.
-    return bool(await ask("listing", folder) == await asyncio.to_thread(listing, folder))
+    return bool(await ask("listing", folder) == await _in_thread(listing, folder))
+
+
+async def _in_thread(function: Callable[[Any], T], argument: Any) -> T:
+    try:
+        future = asyncio.get_running_loop().run_in_executor(None, function, argument)
+    except RuntimeError:  # there are none while jobs finish at the program's exit, and workers may still join
+        return function(argument)
+    return await future
 
 
 def lies_in(path: str, known: set[str]) -> bool:
