@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any
@@ -23,7 +23,15 @@ from gpujobs.errors import DeviceError
 from gpujobs.scheduler.dask import shared_paths
 from gpujobs.scheduler.dask.host_copies import HeldCopies, memory_name
 from gpujobs.scheduler.dask.remote_queue import RemoteQueue
-from gpujobs.scheduler.dask.streams import EVENTS, STREAM, Joiner, Piece, keep_writing, pieces
+from gpujobs.scheduler.dask.streams import (
+    EVENTS,
+    STREAM,
+    Joiner,
+    Piece,
+    keep_writing,
+    pieces,
+    without_threads,
+)
 from gpujobs.scheduler.jobs.local_backend import LocalBackend
 from gpujobs.scheduler.jobs.messages import Event, Left, RunJobs
 from gpujobs.scheduler.pickling import Packed
@@ -62,8 +70,11 @@ class Session:
 
     look, listing = staticmethod(shared_paths.look), staticmethod(shared_paths.listing)
 
-    def __init__(self, dask_threads: int, send: Callable[[list[Piece]], object]) -> None:
-        self._dask_threads, self._send, self._name = dask_threads, send, secrets.token_hex(8)
+    def __init__(
+        self, dask_threads: int, send: Callable[[list[Piece]], object], hang_up: Callable[[], object]
+    ) -> None:
+        self._dask_threads, self._name = dask_threads, secrets.token_hex(8)
+        self._send, self._hang_up = send, hang_up
         self._inbox: SimpleQueue[tuple[int, bytes] | None] = SimpleQueue()
         self._backend: LocalBackend | None = None
         self._events: list[Event] = []
@@ -117,15 +128,15 @@ class Session:
         self._backend.send(self._placement.rank, message)
 
     def _serve(self) -> None:
-        try:
+        with ExitStack() as stack:
+            stack.callback(lambda: _ended.pop(self._name).set())
+            stack.callback(self._hang_up)  # if this thread fails, the client must not wait for it
+            stack.callback(self._copies.close)
+            stack.callback(self.close)
             while self._step():
                 if self._events:
                     self._send([*pieces(EVENTS, self._events)])
                     self._events.clear()
-        finally:
-            self.close()
-            self._copies.close()
-            _ended.pop(self._name).set()
 
     def _step(self) -> bool:
         number, answer = EVENTS, None
@@ -152,7 +163,7 @@ def listen() -> None:
     from distributed import get_worker
 
     async def on_stream(comm: Any) -> None:
-        await _serve_stream(comm, worker.state.nthreads)
+        await _serve_stream(without_threads(comm), worker.state.nthreads)
 
     worker = get_worker()
     worker.handlers[STREAM] = on_stream
@@ -162,11 +173,15 @@ async def _serve_stream(comm: Any, dask_threads: int) -> None:
     """The process lasts as long as the stream, so it also ends if the client is killed or cut off."""
     loop, outbox = asyncio.get_running_loop(), asyncio.Queue[Piece]()
 
-    def send(parts: list[Piece]) -> None:
+    def on_loop(action: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the Dask worker has ended
-            loop.call_soon_threadsafe(lambda: [*map(outbox.put_nowait, parts)])
+            loop.call_soon_threadsafe(action)
 
-    session, writing = Session(dask_threads, send), asyncio.create_task(keep_writing(comm, outbox))
+    def send(parts: list[Piece]) -> None:
+        on_loop(lambda: [*map(outbox.put_nowait, parts)])
+
+    session = Session(dask_threads, send, lambda: on_loop(comm.abort))
+    writing = asyncio.create_task(keep_writing(comm, outbox))
     joiner = Joiner(lambda number, data: session.deliver((number, data)))
     try:
         with suppress(OSError):

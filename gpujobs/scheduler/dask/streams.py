@@ -50,13 +50,22 @@ class Joiner:
 
 async def keep_writing(comm: Any, outbox: asyncio.Queue[Any]) -> None:
     """Whatever has gathered goes as one message, so the cost of each falls as the load grows."""
-    with suppress(OSError):  # which the reader hears of too
-        while True:
-            items = [await outbox.get()]
-            while not outbox.empty() and len(items) < 64:
-                items.append(outbox.get_nowait())
-            await comm.write(items)
-            del items
+    try:
+        with suppress(OSError):
+            while True:
+                items = [await outbox.get()]
+                while not outbox.empty() and len(items) < 64:
+                    items.append(outbox.get_nowait())
+                await comm.write(items)
+                del items
+    finally:
+        comm.abort()  # or both ends would wait for what was lost
+
+
+def without_threads(comm: Any) -> Any:
+    """Dask gives large messages to a thread pool, which refuses them while jobs finish at exit."""
+    comm.allow_offload = False
+    return comm
 
 
 class Stream:
@@ -140,7 +149,7 @@ class Switchboard:
             raise
         except Exception as error:
             raise InputError(f"the Dask scheduler doesn't accept gpujobs' relay: {error!r}") from None
-        comm = await connect(client.scheduler.address, **client.connection_args)
+        comm = without_threads(await connect(client.scheduler.address, **client.connection_args))
         try:
             await comm.write({"op": RELAY, "reply": False})
             writing = asyncio.create_task(keep_writing(comm, self._outbox))
@@ -161,6 +170,7 @@ def _relay_installer() -> Callable[[Any], None]:
         from distributed.comm import connect
 
         async def relay(comm: Any) -> None:
+            comm.allow_offload = False  # as in `without_threads`, for a scheduler in the client's process
             outbox: asyncio.Queue[Any] = asyncio.Queue()
             comms: dict[int, Any] = {}
             tasks: dict[int, asyncio.Task[None]] = {}
@@ -169,6 +179,7 @@ def _relay_installer() -> Callable[[Any], None]:
                 try:
                     known = dask_scheduler.workers[address].address  # it dials nobody else
                     comms[rank] = await connect(known, **dask_scheduler.connection_args)
+                    comms[rank].allow_offload = False
                     await comms[rank].write({"op": STREAM, "reply": False})
                     outbox.put_nowait((rank, None))
                     while True:
@@ -189,6 +200,7 @@ def _relay_installer() -> Callable[[Any], None]:
                         )
 
             tasks[-1] = asyncio.create_task(to_client())
+            tasks[-1].add_done_callback(lambda _: comm.abort())
             try:
                 with suppress(OSError):
                     while True:

@@ -117,6 +117,29 @@ gpujobs.task_parallel(stall, [0], cluster={dask_cluster.address!r})
     assert eventually(lambda: gone(pid))
 
 
+def test_at_the_end_of_the_program_large_jobs_still_run_and_on_a_worker_that_joins(dask_cluster):
+    dask_cluster.reset(1)
+    script = f"""
+import atexit, gpujobs, numpy, os, time
+def job(array):
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    return array
+pool = gpujobs.DevicePool(cluster={dask_cluster.address!r})
+pool.submit(job, numpy.ones(1 << 22)).add_done_callback(lambda future: print(future.result().sum()))
+atexit.register(print, "ending", flush=True)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as client:
+        try:
+            assert client.stdout.readline() == "ending\n"
+            dask_cluster.kill_worker()
+            Path("go").touch()
+            dask_cluster.add_worker()
+            assert float(client.communicate(timeout=60)[0]) == 1 << 22
+        finally:
+            client.kill()
+
+
 def test_an_exception_in_the_caller_ends_the_jobs_and_leaves_no_task(dask_cluster):
     with pytest.raises(KeyError), DevicePool(cluster=dask_cluster.client) as pool:
         pool.submit(stall)
