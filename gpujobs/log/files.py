@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,6 +45,11 @@ def atomic_file(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
 def new_token() -> str:
     """It tells one attempt's files from another's."""
     return secrets.token_hex(6)
+
+
+def is_transient(name: str) -> bool:
+    """A file of `atomic`, or the marker by which a cluster's worker shows that it sees a folder."""
+    return name.endswith(PARTIAL_SUFFIX) and fnmatchcase(name, f".{TOKEN}{PARTIAL_SUFFIX}")
 
 
 def remove_partials(paths: Iterable[str], token: str) -> None:

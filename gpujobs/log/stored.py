@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from gpujobs.errors import InputError
+from gpujobs.log.files import is_transient
 
 T = TypeVar("T")
 _HASHED_WHOLE = 8 << 20
@@ -130,6 +131,8 @@ def folder_stamp(folder: Path) -> tuple[str, int]:
         inner = waiting.pop()
         with os.scandir(folder / inner) as entries:
             for entry in entries:
+                if is_transient(entry.name):
+                    continue
                 status = entry.stat(follow_symlinks=False)
                 latest = max(latest, status.st_mtime_ns)
                 if entry.is_dir(follow_symlinks=False):

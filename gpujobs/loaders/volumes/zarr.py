@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from gpujobs.loaders.volumes.source import (
 from gpujobs.loaders.volumes.units import METRES, Timing
 from gpujobs.loaders.volumes.urls import WEB, Place, Url, fetching
 from gpujobs.loaders.volumes.zarr_remote import RemoteZarrArray, store_at
+from gpujobs.log.files import is_transient
 from gpujobs.log.stored import Stamp, check_unchanged, stamp_of, version_of
 
 
@@ -56,7 +58,7 @@ class ZarrArray(Source):
         digest = hashlib.sha256()
         for folder, folders, names in os.walk(self.path, followlinks=True):
             folders.sort()
-            for name in sorted(names):
+            for name in sorted(filterfalse(is_transient, names)):
                 digest.update(repr((name, version_of(os.stat(os.path.join(folder, name))))).encode())
         return digest.hexdigest()
 

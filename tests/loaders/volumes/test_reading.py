@@ -17,6 +17,7 @@ import zarr
 from gpujobs.errors import InputError
 from gpujobs.loaders.volumes import boxes, is_volume_file, open_volume, split_name
 from gpujobs.loaders.volumes.axes import arrange
+from gpujobs.loaders.volumes.volume import store_stamps
 from tests.loaders.volumes.samples import SAVERS, everything, noise, save
 from tests.support import DATA, needs_data
 
@@ -294,3 +295,11 @@ def test_hdf5_axes_are_believed_however_they_are_written(attributes, axes):
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=np.ones((4, 5, 3))).attrs.update(attributes)
     assert open_volume("a.h5").axes == axes
+
+
+def test_a_clusters_marker_is_no_change_of_a_zarr_store():
+    zarr.create_array("marked.zarr", data=np.ones((4, 4)))
+    volume = open_volume("marked.zarr")
+    fingerprint, stamps = volume.fingerprint(), store_stamps([volume])
+    Path("marked.zarr/.0123456789ab.partial").touch()
+    assert (volume.fingerprint(), store_stamps([volume])) == (fingerprint, stamps)
