@@ -10,15 +10,11 @@ from unittest import mock
 import numpy as np
 import zarr
 
-from benchmarks.bench_volumes import CPUS, UNET
+from benchmarks.bench_volumes import CPUS, WINDOWS
 from benchmarks.harness import Row, alternate, figures, timed
 
 SIDE, CHUNK, DELAY = 384, 64, 0.05
-WORKLOADS = {
-    "`blobs`": ([], False),
-    "the U-Net in tiles": ([*UNET, "--activation", "argmax"], False),
-    "the same, also written there": ([*UNET, "--activation", "argmax"], True),
-}
+WORKLOADS = {"`blobs`": [], "the U-Net in windows": [*WINDOWS, "--activation", "argmax"]}
 
 
 def from_s3(rounds):
@@ -45,13 +41,16 @@ def from_s3(rounds):
         count = len(store.chunk_requests())
         yield Row("a 16³ region in one of 216 chunks", "", f"{count} requests", "10", count <= 10)
         store.delay = DELAY
-        for name, (options, writes) in WORKLOADS.items():
-            remote = infer(url, store.url("out.zarr") if writes else out, *options)
-            seconds = alternate({"S3": remote, "disk": infer(path, out, *options)}, rounds)
-            ratio = seconds["S3"] / seconds["disk"]
-            yield Row(
-                f"{name}, 50 ms a request", figures(seconds), f"{ratio:.2f}× the time", "1.2×", ratio <= 1.2
-            )
+        for name, options in WORKLOADS.items():
+            places = {
+                "disk": (path, out),
+                "from S3": (url, out),
+                "from and to S3": (url, store.url("o.zarr")),
+            }
+            seconds = alternate({way: infer(*each, *options) for way, each in places.items()}, rounds)
+            for way in list(places)[1:]:
+                ratio = seconds[way] / seconds["disk"]
+                yield Row(f"{name} {way}", figures(seconds), f"{ratio:.2f}× the time", "1.2×", ratio <= 1.2)
 
 
 BENCHMARKS = {"from_s3": from_s3}

@@ -281,7 +281,7 @@ def test_one_missing_piece_is_noticed(store, mask):
 
 def test_a_piece_that_goes_during_the_run_is_an_error(store):
     def remove_one(path):
-        if path.endswith("UNFINISHED"):
+        if path.endswith("UNFINISHED") and ("PUT", path) in store.requests:
             store.failure = lambda path: None
             store.remove(next(key for key in store.keys(".") if "/1.1.1/" in key))
 

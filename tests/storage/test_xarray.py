@@ -77,7 +77,7 @@ def test_a_region_reads_only_nearby_chunks(chunks, on_cluster, request):
     take_reads()
     where = {"cluster": cluster.address} if cluster else {"device_list": CPUS}
     result = infer(lazy, box_filter, roi=np.s_[:, :, :8], **where, **TILES)
-    assert list(map(len, take_reads())) == [1, 6]
+    assert list(map(len, take_reads())) == [1, 2]
     np.testing.assert_allclose(result, box_filter(array.values[None, None])[0, 0, :, :, :8], atol=1e-6)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +14,13 @@ from gpujobs.inference.run_dirs import note_changed
 from gpujobs.inference.stages.base import Stage, VolumeRun
 from gpujobs.inference.stages.compute_blocks import SYNC_INTERVAL, ComputeBlocks
 from gpujobs.loaders.volumes import Writer
-from gpujobs.loaders.volumes.boxes import extent
+from gpujobs.loaders.volumes.boxes import Box, extent
 from gpujobs.loaders.volumes.resampling import pieces
 from gpujobs.log.files import remove_partials
 from gpujobs.log.rundir import MANIFEST, RunDir
 from gpujobs.text import note
+
+_ASSEMBLED_AT_ONCE = 4
 
 
 @dataclass
@@ -70,12 +73,23 @@ class AssembleChunks(Stage):
         due = time.monotonic() + SYNC_INTERVAL
         for index, writer in enumerate(writers):
             boxes = itertools.islice(writer.boxes_to_assemble(), self.assembled[index], None)
-            for _ in run.in_order("write", writer.assemble, ((box,) for box in boxes)):
-                self.assembled[index] += 1
+            for count in run.in_order("write", _assemble, ((writer, group) for group in _groups(boxes))):
+                self.assembled[index] += count
                 if time.monotonic() > due:
                     run.save()
                     due = time.monotonic() + SYNC_INTERVAL
         run.stage(ComputeBlocks).pieces = 0
+
+
+def _groups(boxes: Iterator[Box]) -> Iterator[list[Box]]:
+    while group := list(itertools.islice(boxes, _ASSEMBLED_AT_ONCE)):
+        yield group
+
+
+def _assemble(writer: Writer, boxes: list[Box]) -> int:
+    """Side by side, since each mostly waits for the store."""
+    with ThreadPoolExecutor(len(boxes), "gpujobs-assemble") as threads:
+        return len(list(threads.map(writer.assemble, boxes)))
 
 
 class BuildPyramid(Stage):

@@ -169,7 +169,7 @@ class StoreShards(Shards):
 
     def _present(self) -> Iterable[str]:
         with fetching(self.url):
-            return self.url.entries()
+            return self.url.listing()
 
     def keep_only(self, names: Iterable[str]) -> None:
         with storing(self.url):

@@ -34,7 +34,7 @@ def check_url(url: Url, inputs: Collection[str]) -> None:
 
 
 def check_replaceable(url: Url) -> None:
-    if (found := url.entries()) and not found & {*ZARR.markers, UNFINISHED}:
+    if not url.having([*ZARR.markers, UNFINISHED]) and url.listing():
         raise InputError(f"{url} is a folder and not an earlier result: choose another name")
 
 
@@ -42,8 +42,9 @@ def clear_result(url: Url) -> None:
     """Its metadata goes first, so that what is left is never taken for a result."""
     check_replaceable(url)
     (url / UNFINISHED).write(b"gpujobs hasn't finished this result. The same command continues it.\n")
-    url.remove_each(name for name in url.listing() if name.rpartition("/")[2] in _METADATA)
-    url.clear(but={UNFINISHED})
+    if older := url.listing().keys() - {UNFINISHED}:
+        url.remove_each(name for name in older if name.rpartition("/")[2] in _METADATA)
+        url.clear(but={UNFINISHED})
 
 
 def publish(url: Url, metadata: dict[str, bytes]) -> None:

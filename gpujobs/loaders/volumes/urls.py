@@ -135,18 +135,18 @@ class Url:
         info = _wait(self.file_system()._info(self.path))
         return [str(info[name]) for name in ("ETag", "etag", "LastModified", "updated") if name in info]
 
-    def entries(self) -> set[str]:
-        """The names of the objects and folders just under it."""
-        try:
-            found = _wait(self.file_system()._ls(self.path, detail=False))
-        except FileNotFoundError:
-            return set()
-        return {name.removeprefix(self.path).strip("/") for name in found} - {""}
+    def having(self, names: Collection[str]) -> list[str]:
+        """Those of these small objects that it has. To list an empty folder, s3fs would list its parent."""
+        found = together(lambda name: (self / name)._read(), names)
+        return [name for name, data in zip(names, found, strict=True) if data is not None]
 
     def read(self) -> bytes | None:
         """None if there is no such object."""
+        return _wait(self._read())
+
+    async def _read(self) -> bytes | None:
         try:
-            return self.read_each([""])[0]
+            return await self.file_system()._cat_file(self.path)
         except FileNotFoundError:
             return None
 

@@ -104,12 +104,12 @@ class UrlWriter(ZarrLayout):
 
     def can_finish(self) -> bool:
         with storing(self.url):
-            return self.exists() and UNFINISHED in self.url.entries()
+            return self.exists() and bool(self.url.having([UNFINISHED]))
 
     def assemble(self, box: Box) -> None:
         folder = self._pieces / self._folder(box)
         with storing(self.url):
-            names = sorted(folder.entries())
+            names = sorted(folder.listing())
             values, missing = np.zeros(extent(box), self.dtype), math.prod(extent(box))
             for name, piece in zip(names, folder.read_each(names), strict=True):
                 part = tuple(slice(*map(int, ends.split("-"))) for ends in name.split("_"))
@@ -164,7 +164,7 @@ class UrlWriter(ZarrLayout):
 
     def stamp(self) -> list[Any] | None:
         with storing(self.url):
-            markers = self.url.entries().intersection(ZARR.markers)
+            markers = self.url.having(ZARR.markers)
             return (self.url / min(markers)).version() if markers else None
 
     def contents(self) -> list[str]:
