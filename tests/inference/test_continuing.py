@@ -160,10 +160,11 @@ def test_a_run_directory_in_use_is_refused(expected):
         infer("volume.npy", logged, CPUS, **OPTIONS)
 
 
-def test_a_cluster_continues_a_local_run_and_survives_a_killed_worker(expected, dask_cluster):
+def test_a_cluster_continues_a_local_run_and_survives_killed_workers(expected, dask_cluster):
     def dying(x):
+        """Every worker stops here: one that went on would lose more, the later it is killed."""
         if os.path.exists("doomed") and os.path.getsize("calls") > 40:
-            Path("doomed").rename("dying")
+            Path("dying").touch()
             signal.pause()
         return logged(x)
 
@@ -177,8 +178,9 @@ def test_a_cluster_continues_a_local_run_and_survives_a_killed_worker(expected, 
         running = threads.submit(infer, "volume.npy", dying, cluster=dask_cluster.client, **OPTIONS)
         wait_until(lambda: os.path.exists("dying") or running.done())
         for name in [worker["name"] for worker in dask_cluster.client.scheduler_info()["workers"].values()]:
-            dask_cluster.add_worker()
             dask_cluster.kill_worker(name)
+        Path("doomed").unlink()
+        dask_cluster.add_worker()
         assert running.result().tobytes() == expected.tobytes()
     assert take_calls() <= WINDOWS * 2 / 3 + 2 * SEAMS + 1
     in_memory = infer(np.load("volume.npy"), by_place, tiling=Windows(8), cluster=dask_cluster.address)
