@@ -38,6 +38,8 @@ POLL_SECONDS = 0.5
 START_SECONDS = 5.0
 """How long the start waits for workers that are busy with other tasks. They join when they answer."""
 CLOSE_SECONDS = 15.0
+LEAVE_SECONDS = 2.0
+"""How much later than its stream closes the scheduler may drop a worker that has died."""
 _SHARE = "use a file system that all workers share"
 
 
@@ -250,7 +252,9 @@ class DaskBackend:
 
     async def _begin(self) -> None:
         workers, deadline = list(self._workers.values()), self._loop.time() + START_SECONDS
-        while not all(each.placement or each.unfit for each in workers) and self._loop.time() < deadline:
+        while (
+            not all(each.placement or each.task.done() for each in workers) and self._loop.time() < deadline
+        ):
             await asyncio.sleep(0.005)
         unfit = list({worker.address: worker.unfit for worker in workers if worker.unfit}.values())
         if all(worker.unfit for worker in workers):
@@ -272,6 +276,9 @@ class DaskBackend:
             try:
                 problem = await self._examine(worker, stack)
             except Exception as error:
+                if isinstance(error, StreamClosedError) and await self._has_left(worker):
+                    worker.expired = True
+                    return
                 problem = f"could not be set up: {error!r}"
             if not problem:
                 await self._work(worker)
@@ -279,6 +286,12 @@ class DaskBackend:
         worker.unfit = f"the Dask worker {worker.address} {problem}"
         if self._begun.is_set():
             note(f"{worker.unfit}; it is left out")
+
+    async def _has_left(self, worker: _DaskWorker) -> bool:
+        deadline = self._loop.time() + LEAVE_SECONDS
+        while (present := worker.address in await self._client.nthreads()) and self._loop.time() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+        return not present
 
     async def _examine(self, worker: _DaskWorker, stack: ExitStack) -> str:
         """Open the worker's stream and give it its placement, or say why that can't be done."""

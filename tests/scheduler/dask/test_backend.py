@@ -183,6 +183,23 @@ def test_work_outlives_every_worker_and_goes_to_one_that_joins(dask_cluster):
     assert eventually(lambda: gone(pid))
 
 
+def test_a_first_worker_that_dies_while_it_is_examined_is_not_unfit(dask_cluster):
+    def die_when_placed():
+        from gpujobs.scheduler.dask import remote_worker
+
+        remote_worker._place = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+    dask_cluster.reset(1)
+    (first,) = dask_cluster.workers
+    dask_cluster.client.run(die_when_placed)
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(task_parallel, abs, [-1], cluster=dask_cluster.client)
+        wait_until(dask_cluster.workers[first].poll)
+        dask_cluster.kill_worker(first)
+        dask_cluster.add_worker()
+        assert running.result() == [1]
+
+
 def test_workers_that_join_get_jobs_before_any_has_ended(dask_cluster):
     def meet(index):
         Path(f"on-{index}").touch()
