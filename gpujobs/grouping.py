@@ -1,7 +1,7 @@
 """Cutting a sequence into groups."""
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, pairwise
 from typing import Any, Literal, TypeVar
 
 from gpujobs.errors import InputError, whole_number
@@ -30,6 +30,13 @@ def groupby(items: Iterable[Any], n: int, key: Literal["num", "mini"] = "num") -
         return [sequence[start:stop] for start, stop in pairwise(bounds)]
     except TypeError:  # indexed by integers only, like a deque
         return groupby(list(sequence), n, key)
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Groups of `size`, of which the last may be shorter. Unlike `groupby`, it reads no further than that."""
+    remaining = iter(items)
+    while group := list(islice(remaining, size)):
+        yield group
 
 
 def ceil_div(value: int, divisor: int) -> int:

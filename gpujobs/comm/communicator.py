@@ -89,9 +89,9 @@ class Communicator:
             return total if total.ndim else total[()] if isinstance(x, np.generic) else total.item()
         if spec.dtype in ("bfloat16", "float16"):  # a sum may overflow where its mean doesn't
             return arrays.astype(self._reduce(call, arrays.astype(x, "float32"), op), spec.dtype)
-        if spec.dtype == "bool" and op in ("sum", "mean"):  # adding flags means counting them
-            return self._reduce(call, arrays.astype(x, "int64"), op)
-        if op == "mean" and "int" in spec.dtype and not spec.dtype.endswith("64"):
+        counts_flags = spec.dtype == "bool" and op in ("sum", "mean")
+        may_wrap = op == "mean" and "int" in spec.dtype and not spec.dtype.endswith("64")
+        if counts_flags or may_wrap:
             return self._reduce(call, arrays.astype(x, "int64"), op)
         total = self._group.allreduce(call, x, spec, "sum" if op == "mean" else op)
         if op != "mean":

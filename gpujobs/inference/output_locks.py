@@ -37,9 +37,8 @@ class OutputLocks(ExitStack):
         """A byte of the folder itself, which needs no file. Its locks are shared, so we look for others."""
         self.callback(os.close, fd := os.open(folder, os.O_RDONLY))
         lock_request(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, number, 1)
-        self.callback(
-            lock_request, fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number, 1
-        )  # a forked child has the fd too
+        # A forked child has the fd too, so closing it wouldn't unlock.
+        self.callback(lock_request, fd, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, number, 1)
         if lock_request(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, number, 1) == fcntl.F_UNLCK:
             return True
         # Two that came at the same moment see each other, and one of them should win.

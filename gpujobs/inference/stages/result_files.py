@@ -2,13 +2,14 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from gpujobs.grouping import batched
 from gpujobs.inference.manifest import Manifest
 from gpujobs.inference.run_dirs import note_changed
 from gpujobs.inference.stages.base import Stage, VolumeRun
@@ -73,17 +74,13 @@ class AssembleChunks(Stage):
         due = time.monotonic() + SYNC_INTERVAL
         for index, writer in enumerate(writers):
             boxes = itertools.islice(writer.boxes_to_assemble(), self.assembled[index], None)
-            for count in run.in_order("write", _assemble, ((writer, group) for group in _groups(boxes))):
+            jobs = ((writer, group) for group in batched(boxes, _ASSEMBLED_AT_ONCE))
+            for count in run.in_order("write", _assemble, jobs):
                 self.assembled[index] += count
                 if time.monotonic() > due:
                     run.save()
                     due = time.monotonic() + SYNC_INTERVAL
         run.stage(ComputeBlocks).pieces = 0
-
-
-def _groups(boxes: Iterator[Box]) -> Iterator[list[Box]]:
-    while group := list(itertools.islice(boxes, _ASSEMBLED_AT_ONCE)):
-        yield group
 
 
 def _assemble(writer: Writer, boxes: list[Box]) -> int:

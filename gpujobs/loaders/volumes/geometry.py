@@ -12,7 +12,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.boxes import Box, whole
 from gpujobs.loaders.volumes.orientation import Turn, checked_orientation, orientation_of
 from gpujobs.loaders.volumes.resampling import Interpolation, Resampler
-from gpujobs.loaders.volumes.units import LENGTH_NAMES, METRES, ratio
+from gpujobs.loaders.volumes.units import LENGTH_NAMES, METRES, millimetres
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.text import note
 
@@ -31,7 +31,7 @@ def checked_spacing(given: Any) -> tuple[float, ...]:
         units = units[-1:] * len(units)
     try:
         sizes = tuple(
-            float(number) * ratio(LENGTH_NAMES.get(unit) or LENGTH_NAMES[unit.lower() or "mm"], "millimeter")
+            float(number) * millimetres(LENGTH_NAMES.get(unit) or LENGTH_NAMES[unit.lower() or "mm"])
             for (number, _), unit in zip(found, units, strict=True)
         )
     except (KeyError, ValueError):
@@ -53,7 +53,7 @@ def is_none(value: object) -> bool:
 def spacing_of(volume: Volume) -> tuple[float, ...] | None:
     """In millimetres. None if the file doesn't give it, or not its unit."""
     if volume.spacing and volume.header.unit in METRES and volume.keeps_space:
-        return tuple(size * ratio(volume.header.unit, "millimeter") for size in volume.spacing)
+        return tuple(size * millimetres(volume.header.unit) for size in volume.spacing)
     if (affine := volume.affine) is not None and orientation_of(volume):
         return tuple(np.linalg.norm(affine[:3, :3], axis=0).tolist())
     return None

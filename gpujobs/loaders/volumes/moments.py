@@ -1,12 +1,12 @@
 """The mean, spread and range of a volume, added up from those of its parts."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from gpujobs.grouping import batched
 from gpujobs.loaders.volumes.boxes import Box, cut_up, whole
 
 # The same boxes and groups for every format and device list, so that the sums round alike.
@@ -60,6 +60,4 @@ class Moments:
 
 def box_groups(shape: Sequence[int]) -> Iterator[list[Box]]:
     """The parts of a volume to `measure`, whose moments must be added in this order."""
-    boxes = cut_up(whole(shape), [_SIDE[len(shape)]] * len(shape))
-    while group := list(itertools.islice(boxes, _BOXES_IN_A_GROUP)):
-        yield group
+    return batched(cut_up(whole(shape), [_SIDE[len(shape)]] * len(shape)), _BOXES_IN_A_GROUP)

@@ -39,7 +39,7 @@ TIME_NAMES = (
 
 def millimetres(unit: str | None) -> float:
     """In one `unit`. Scanners' formats take an unknown one for the millimetre."""
-    return METRES.get(unit or "", 1e-3) / 1e-3
+    return float(ratio(unit, "millimeter"))
 
 
 def ratio(own: str | None, unit: str | None, table: Mapping[Any, float] = METRES) -> float:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from gpujobs.errors import InputError
 from gpujobs.loaders.volumes.on_demand.mapped_values import read_value, write_value
 from gpujobs.loaders.volumes.raw import locked
 from gpujobs.loaders.volumes.source import brief
-from gpujobs.log.files import atomic
+from gpujobs.log.files import atomic, new_token
 
 MISSING = object()
 _WORTH_DROPPING = 4096
@@ -32,7 +31,7 @@ class ValueFolder:
         self.path, self._room = path, room
         self._sizes: OrderedDict[Name, int] = OrderedDict()
         self._used, self._counting = 0, threading.Lock()
-        self._mark = secrets.token_hex(6)
+        self._mark = new_token()
 
     def create(self) -> None:
         self._file("makers").mkdir(parents=True)
@@ -77,7 +76,7 @@ class ValueFolder:
 
     @contextmanager
     def _written(self, name: Name, value: Any) -> Iterator[Path]:
-        partial = self._file(f"{name}-{secrets.token_hex(6)}")
+        partial = self._file(f"{name}-{new_token()}")
         try:
             with open(partial, "wb") as file:
                 try:
