@@ -194,7 +194,7 @@ def test_a_plain_command_does_what_it_does_in_bash(monkeypatch, line, pwd):
     assert Path("log").read_text() == expected.stdout
 
 
-SAVES = "trap 'sleep 0.2; echo saved; exit 0' TERM; sleep 1000 & touch began; wait"
+SAVES = "trap 'sleep 0.2; echo saved; exit 0' TERM; { : > began; exec sleep 1000; } & wait"
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])

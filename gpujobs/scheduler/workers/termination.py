@@ -58,11 +58,14 @@ class Termination:
         return False
 
     def _signal(self, number: int) -> None:
-        """Each gets it once, as a second might interrupt the saving."""
+        """Each gets it once, as a second might interrupt the saving.
+
+        Parents come first. A shell that saw its child end would go on to its next command, or exit unsaved.
+        """
         import psutil
 
         members = self._members()
-        others = [member for member in members if not self._in_group(member.pid)]
+        others = sorted((member for member in members if not self._in_group(member.pid)), key=_depth)
         if len(others) < len(members):
             with suppress(OSError):
                 os.killpg(self._group, number)
@@ -77,6 +80,14 @@ def _is_alive(process: Any) -> bool:
     with suppress(psutil.Error):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
+
+
+def _depth(process: Any) -> int:
+    import psutil
+
+    with suppress(psutil.Error):
+        return len(process.parents())
+    return 0
 
 
 def start_failure(error: OSError) -> int:
