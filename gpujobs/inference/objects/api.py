@@ -13,7 +13,7 @@ import numpy as np
 from gpujobs.devices import DeviceList, device_words, free_count, place
 from gpujobs.devices.limits import usable_cores
 from gpujobs.errors import InputError
-from gpujobs.inference.objects import fragments
+from gpujobs.inference.objects import seams
 from gpujobs.inference.objects.options import ObjectOptions
 from gpujobs.inference.objects.run import ObjectRun, check_destinations
 from gpujobs.inference.objects.search_setup import Intensity, check_searchable, finder_for, open_intensity
@@ -202,5 +202,5 @@ def _open_engine(device_list: DeviceList, cluster: Any, paths: list[Path]) -> En
         words = ["cpu"] * (
             len(place(words)) if words is not None and count is None else count or usable_cores()
         )
-    preload = [fragments.__name__, "scipy.ndimage"]
+    preload = [seams.__name__, "scipy.ndimage"]
     return open_engine(words, cluster=cluster, threads=1, preload=preload, paths=paths)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gpujobs.errors import InputError
+from gpujobs.grouping import batched
 from gpujobs.inference.model_pool import outcome
 from gpujobs.inference.objects import fragments
 from gpujobs.inference.objects.block_grid import BlockGrid, default_block
@@ -25,6 +26,7 @@ from gpujobs.inference.objects.fragments import Search
 from gpujobs.inference.objects.instances import TOO_LARGE, disputed_note
 from gpujobs.inference.objects.merge import Merged, merge
 from gpujobs.inference.objects.options import ObjectOptions, for_each_axis
+from gpujobs.inference.objects.seams import match_seams
 from gpujobs.inference.objects.summary import draw_preview, report_sizes
 from gpujobs.inference.objects.table import Frame, object_table, peak_table
 from gpujobs.inference.objects.table_file import TABLE, check_table_path, pending_table, write_table
@@ -53,6 +55,7 @@ Sources = Callable[[Path], tuple[Finder, Volume | None]]
 """Given a scratch folder: the finder and the intensities, as workers can read them."""
 _LABEL_TYPES = (("int32", 2**31), ("int64", 2**63), ("uint16", 2**16), ("float32", 2**24))
 """The first that the format has is taken, if it holds that many ids."""
+_MATCHED_AT_ONCE = 8
 
 
 @dataclass
@@ -173,7 +176,9 @@ class ObjectRun:
         for _ in self._on_workers(fragments.label_block, ((index, search, index) for index in self._todo)):
             pass
         check_stores(stores)
-        merged = merge(search)
+        jobs = ((group[0], search, group) for group in batched(range(self.grid.count), _MATCHED_AT_ONCE))
+        matched = self._on_workers(match_seams, jobs, "exchange")
+        merged = merge(search, (match for _, matches in matched for match in matches))
         record.notes = [TOO_LARGE] * merged.any_marked
         if len(merged.disputed):
             record.notes.append(disputed_note(merged.disputed))
@@ -190,7 +195,7 @@ class ObjectRun:
                     stack.enter_context(removed_afterwards(*writer.paths))
                 self._paint(merged, writer)
                 build_pyramid(
-                    writer, lambda f, jobs: list(self._on_workers(f, ((0, *job) for job in jobs), 0))
+                    writer, lambda f, jobs: list(self._on_workers(f, ((0, *job) for job in jobs), "write"))
                 )
                 if not (self._run_dir.temporary and writer.out.parent == self._run_dir.path):
                     writer.sync()
@@ -225,7 +230,7 @@ class ObjectRun:
             writer.create()
         blocks, done = range(record.painted, self.grid.count), set()
         jobs = ((n, self._scratch, n, self.grid.box(n), merged.of_block(n), writer) for n in blocks)
-        for index in self._on_workers(fragments.paint_block, jobs):
+        for index, _ in self._on_workers(fragments.paint_block, jobs):
             done.add(index)
             while record.painted in done:
                 done.remove(record.painted)
@@ -233,9 +238,12 @@ class ObjectRun:
             self._save(durable=False)
 
     def _on_workers(
-        self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]], count: int = 1
-    ) -> Iterator[int]:
-        """Each job is a block's number and the arguments. Yields those numbers as the jobs end."""
+        self, function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]], phase: str = ""
+    ) -> Iterator[tuple[int, Any]]:
+        """Each job is a block's number and the arguments. Yields that number and its value as each ends.
+
+        With a `phase`, a job's whole time counts for that, and it doesn't count as a block.
+        """
         waiting, running = iter(jobs), dict[Future[Done], int]()
         try:
             while True:
@@ -249,11 +257,11 @@ class ObjectRun:
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     index = running.pop(future)
                     done = outcome(future, f"block {index} of {self._frame.like.name}", index)
-                    if count:
-                        self._reporter.blocks(done, count)
+                    if phase:
+                        self._reporter.credit(done, 0, {phase: done.end - done.start})
                     else:
-                        self._reporter.credit(done, 0, {"write": done.end - done.start})
-                    yield index
+                        self._reporter.blocks(done, 1)
+                    yield index, done.value
         finally:
             if running:  # so that nothing writes after the run has ended
                 self._engine.dispatcher.stop(lambda job: getattr(job, "future", None) in running)

@@ -15,6 +15,7 @@ from gpujobs.inference.objects.block_grid import BlockGrid, default_block
 from gpujobs.inference.objects.instances import Instances, sample_digest
 from gpujobs.inference.objects.merge import merge
 from gpujobs.inference.objects.options import ObjectOptions
+from gpujobs.inference.objects.seams import match_seams
 from gpujobs.inference.objects.search_setup import bit_histogram, finder_for, spot_threshold
 from gpujobs.inference.objects.table import Frame, object_table, peak_table
 from gpujobs.kernels.device_arrays import HostArrays
@@ -30,7 +31,7 @@ def searched(finder, block, min_size=0, intensity=None, state=None):
     search = fragments.Search(finder, grid, min_size, intensity, Path("-".join(map(str, block))))
     for index in range(grid.count):
         fragments.label_block(search, index, state)
-    merged, labels = merge(search), np.zeros(grid.shape, np.int32)
+    merged, labels = merge(search, match_seams(search, range(grid.count))), np.zeros(grid.shape, np.int32)
     writer = SimpleNamespace(dtype=labels.dtype, write=lambda box, values: labels.__setitem__(box, values[0]))
     for index in range(grid.count):
         fragments.paint_block(search.folder, index, grid.box(index), merged.of_block(index), writer)

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -45,6 +46,14 @@ def test_the_result_depends_on_neither_the_blocks_nor_the_devices():
     assert_array_equal(one[0], ndimage.label(VOLUME > 1)[0], strict=True)
     assert (one[0].tobytes(), one[1].tobytes()) == (other[0].tobytes(), other[1].tobytes())
     assert type(one[0]) is type(one[1]) is np.ndarray and not os.listdir()
+
+
+def test_the_caller_reads_only_the_sums_of_each_block(monkeypatch):
+    read, open_member = set(), zipfile.ZipFile.open
+    monkeypatch.setattr(zipfile.ZipFile, "open", lambda file, name: read.add(name) or open_member(file, name))
+    labels, _ = label_objects(VOLUME, TWO, threshold=1, block=9)
+    assert_array_equal(labels, ndimage.label(VOLUME > 1)[0])
+    assert read == {"records.npy"}
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.nii.gz", "a.ome.tif", "a.zarr", "a.h5", "a.nrrd", "a.mrc"])
@@ -218,7 +227,7 @@ def test_work_is_reused_only_if_it_would_come_out_the_same(capsys, monkeypatch):
     assert "changed; starting afresh" in capsys.readouterr().err
     np.save("v.npy", -VOLUME)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(object_run, "merge", lambda _: 1 / 0)
+        patch.setattr(object_run, "merge", lambda *_: 1 / 0)
         run(block=20)
     next(Path("run").glob("objects-*/0/3.npz")).write_bytes(bytes(500))  # as after a power cut
     assert_array_equal(run()[0], by_scipy(-VOLUME, 1))
