@@ -11,7 +11,7 @@ import numpy as np
 from gpujobs.inference.rows.columns import Bad, Column, Good, OutputError, check_same_keys, fit_together
 from gpujobs.inference.rows.results import Destination, Result, side_by_side
 from gpujobs.inference.rows.sources import Rows
-from gpujobs.inference.rows.stored_columns import Place, Stored, fill
+from gpujobs.inference.rows.stored_columns import Hole, Stored, fill
 from gpujobs.nested import leaves
 from gpujobs.scheduler.jobs.engine import Engine
 
@@ -121,7 +121,7 @@ class _ColumnInFile:
         self._file: IO[bytes] | None = None
         self._like, self._length = np.empty(0, np.float32), 0
         """An array without rows, of the dtype and shape that the file has."""
-        self._holes: list[Place] = []
+        self._holes: list[Hole] = []
 
     def add(self, column: Column | Stored, missing: int) -> None:
         array = column.no_rows() if isinstance(column, Stored) else self._as_array(column)
@@ -139,11 +139,11 @@ class _ColumnInFile:
 
     def _leave_room(self, stored: Stored) -> None:
         assert self._file
-        place = Place(self._length, stored)
-        if self._holes and (joined := self._holes[-1].joined(place)):
+        hole = Hole(self._length, stored)
+        if self._holes and (joined := self._holes[-1].joined(hole)):
             self._holes[-1] = joined
         else:
-            self._holes.append(place)
+            self._holes.append(hole)
         self._length += stored.shape[0]
         self._file.seek(self._first_byte + self._length * self._like.itemsize * math.prod(stored.shape[1:]))
 

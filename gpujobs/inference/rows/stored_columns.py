@@ -47,13 +47,13 @@ class Stored(NamedTuple):
         )
 
 
-class Place(NamedTuple):
+class Hole(NamedTuple):
     """Where stored rows belong in the result."""
 
     row: int
     stored: Stored
 
-    def joined(self, later: "Place") -> "Place | None":
+    def joined(self, later: "Hole") -> "Hole | None":
         first, second = self.stored, later.stored
         follows = (self.row + first.shape[0], first.path, first.end) == (
             later.row,
@@ -62,7 +62,7 @@ class Place(NamedTuple):
         )
         if not follows or first.dtype != second.dtype:
             return None
-        return Place(self.row, first._replace(shape=(first.shape[0] + second.shape[0], *first.shape[1:])))
+        return Hole(self.row, first._replace(shape=(first.shape[0] + second.shape[0], *first.shape[1:])))
 
 
 def store(pieces: list[Good | Bad], folder: Path) -> None:
@@ -118,12 +118,12 @@ def from_kept(values: tuple[Any, ...], folder: Path) -> Good | Bad:
     return piece
 
 
-def copy_into(path: str, first_byte: int, dtype: np.dtype[Any], place: Place) -> bool:
+def copy_into(path: str, first_byte: int, dtype: np.dtype[Any], hole: Hole) -> bool:
     """False on a host that doesn't see both files."""
-    if not (os.access(path, os.W_OK) and place.stored.path.exists()):
+    if not (os.access(path, os.W_OK) and hole.stored.path.exists()):
         return False
-    rows = place.stored.read().astype(dtype, copy=False)
-    start = first_byte + place.row * rows[:1].nbytes
+    rows = hole.stored.read().astype(dtype, copy=False)
+    start = first_byte + hole.row * rows[:1].nbytes
     # Without a lock, an NFS client sends back whole pages, with stale bytes in place of another host's rows.
     with locked(Path(path), start, rows.nbytes, needed=False) as fd:
         write_all(fd, rows.reshape(-1).view("u1"), start)
@@ -131,23 +131,23 @@ def copy_into(path: str, first_byte: int, dtype: np.dtype[Any], place: Place) ->
     return True
 
 
-def fill(engine: Engine, path: str, first_byte: int, dtype: np.dtype[Any], places: Iterable[Place]) -> None:
-    running: deque[tuple[Future[Done], Place]] = deque()
+def fill(engine: Engine, path: str, first_byte: int, dtype: np.dtype[Any], holes: Iterable[Hole]) -> None:
+    running: deque[tuple[Future[Done], Hole]] = deque()
 
     def finish_one() -> None:
-        future, place = running.popleft()
+        future, hole = running.popleft()
         try:
             answer = future.result().value
         except JobError as error:
             raise GpujobsError(
-                f"writing the result's rows from {place.row} on failed: {error.reason}"
+                f"writing the result's rows from {hole.row} on failed: {error.reason}"
             ) from error
         is_copied = answer.value if type(answer) is WithFiles else answer
-        if not (is_copied or copy_into(path, first_byte, dtype, place)):
-            raise GpujobsError(f"{place.stored.path} is gone, with rows of the result; run it again")
+        if not (is_copied or copy_into(path, first_byte, dtype, hole)):
+            raise GpujobsError(f"{hole.stored.path} is gone, with rows of the result; run it again")
 
-    for place in places:
-        running.append((engine.submit_unit(copy_into, path, first_byte, dtype, place, light=True), place))
+    for hole in holes:
+        running.append((engine.submit_unit(copy_into, path, first_byte, dtype, hole, light=True), hole))
         if len(running) > 4 * len(engine.workers):
             finish_one()
     while running:

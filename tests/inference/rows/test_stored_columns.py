@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from gpujobs.inference.rows import stored_columns
-from gpujobs.inference.rows.stored_columns import Place, Stored, copy_into
+from gpujobs.inference.rows.stored_columns import Hole, Stored, copy_into
 from gpujobs.log.files import lock_request
 from gpujobs.scheduler.shared_memory import write_all
 
@@ -20,5 +20,5 @@ def test_rows_are_copied_under_a_lock_of_their_own_bytes_as_nfs_needs(monkeypatc
     monkeypatch.setattr(stored_columns, "write_all", write)
     Path("part").write_bytes(b"abcd")
     Path("result").write_bytes(b"." * 12)
-    assert copy_into("result", 3, np.dtype("u1"), Place(1, Stored(Path("part"), 0, (2, 2), np.dtype("u1"))))
+    assert copy_into("result", 3, np.dtype("u1"), Hole(1, Stored(Path("part"), 0, (2, 2), np.dtype("u1"))))
     assert held == [5, 6, 7, 8] and Path("result").read_bytes() == b".....abcd..."
