@@ -214,7 +214,9 @@ def _run_stages(run: VolumeRun, stages: list[Stage], show: bool | None, stores: 
     left = sum(stage.prepare(run) for stage in stages)
     total = run.plan.count + sum(stage.blocks() for stage in stages)
     reused = total - left
-    if reused:
+    if run.stage(RenameResults).is_done():  # only its objects are left
+        note_reuse(f"{name}: the model's result is reused")
+    elif reused:
         note_reuse(f"{name}: {reused:,} of {total:,} blocks are reused")
     if show:
         note(f"{name}: {'; '.join(filter(None, [_model_grid(run), run.manifest.layout.describe()]))}")

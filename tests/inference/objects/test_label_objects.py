@@ -269,6 +269,7 @@ def test_infer_lists_spots_in_one_run_and_another_threshold_reuses_the_models_re
     stamp = os.stat("r.nii.gz")
     assert gpujobs("infer", "v.npy", "--table", "t.csv", "--peaks", "--threshold", 0.3, "-o", "r.nii.gz") == 0
     assert positions("t.csv") == centres and os.stat("r.nii.gz").st_mtime_ns == stamp.st_mtime_ns
+    assert "v.npy: the model's result is reused" in capsys.readouterr().err
     patches = infer("v.npy", lambda x: x[:, 0, 1, 1, 1], TWO, tiling=Points("t.csv", 3))
     assert patches.min() > 0.9 * np.load("v.npy").max()
 
