@@ -80,6 +80,21 @@ def test_every_object_is_the_file_that_a_disk_gets(store, name, stored, options)
     assert sorted(os.listdir()) == [name, "v.zarr"]
 
 
+@pytest.mark.parametrize(
+    ("name", "stored", "axes"),
+    [
+        ("o.zarr", {}, "TYX"),
+        ("o.ome.zarr", {"zarr_format": 2}, "ZYX"),
+        ("o.zarr", {"shards": (32,) * 3}, "CYX"),
+    ],
+)
+def test_the_preview_is_the_one_that_a_disk_gets(store, name, stored, axes):
+    saved(noise(70), **stored)
+    for out, run_dir in ((name, "disk"), (store.url(name), "store")):
+        infer("v.zarr", lambda x: np.concatenate([x, 1 - x], 1), CPUS, axes=axes, out=out, run_dir=run_dir)
+    assert Path("store/preview.png").read_bytes() == Path("disk/preview.png").read_bytes()
+
+
 def test_each_output_of_a_time_series_gets_a_store(store):
     values = noise(12).reshape(3, 24, 24)
     results = infer(values, lambda x: {"a": x, "b": x > 0.5}, CPUS, axes="TYX", out=store.url("d/o.zarr"))

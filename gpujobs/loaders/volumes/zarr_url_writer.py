@@ -26,7 +26,7 @@ from gpujobs.loaders.volumes.urls import Url, storing, together
 from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.loaders.volumes.writer import ResultSpec
 from gpujobs.loaders.volumes.zarr_layout import ZarrLayout
-from gpujobs.loaders.volumes.zarr_remote import MOST_LISTED
+from gpujobs.loaders.volumes.zarr_remote import MOST_LISTED, RemoteZarrArray
 
 _CELL_BYTES = 16 << 20
 _BEGUN = "begun"
@@ -37,6 +37,10 @@ _CODEC = numcodecs.Blosc("lz4", 5)
 class _EmptiedStore(FsspecStore):
     async def delete(self, key: str) -> None:
         """zarr would take a request for each chunk of zeros."""
+
+
+class _Unfinished(RemoteZarrArray):
+    __getitem__ = RemoteZarrArray.read
 
 
 class UrlWriter(ZarrLayout):
@@ -67,11 +71,14 @@ class UrlWriter(ZarrLayout):
     def _level(self, level: int, kind: type[FsspecStore] = _EmptiedStore, read_only: bool = False) -> Any:
         key = f"{level}/" * self.ome
         place = StorePath(kind(self.url.file_system(), read_only, self.url.path), key)
-        name = "zarr.json" if self.version == 3 else ".zarray"
         attributes = json.loads(self._metadata.get(f"{key}.zattrs", b"{}"))
-        return zarr.Array.from_dict(
-            place, {"attributes": attributes} | json.loads(self._metadata[key + name])
-        )
+        return zarr.Array.from_dict(place, {"attributes": attributes} | json.loads(self._array_metadata(key)))
+
+    def _array_metadata(self, key: str) -> str:
+        return self._metadata[key + ("zarr.json" if self.version == 3 else ".zarray")].decode()
+
+    def _count_objects(self) -> int:
+        return math.prod(map(ceil_div, self.shape, self.shards or self.chunks))
 
     def _write_box(self, box: Box, values: np.ndarray) -> None:
         pieces = {}
@@ -151,7 +158,9 @@ class UrlWriter(ZarrLayout):
         """A store answers once it has an object for good."""
 
     def peek(self) -> Any:
-        return self._level(0)
+        key = "0/" * self.ome
+        metadata, objects = self._array_metadata(key), self._count_objects()
+        return _Unfinished(self.url / key, self.shape, self.dtype, self.chunks, metadata, objects)
 
     def finish(self) -> None:
         with storing(self.url):
@@ -168,9 +177,8 @@ class UrlWriter(ZarrLayout):
             return (self.url / min(markers)).version() if markers else None
 
     def contents(self) -> list[str]:
-        objects = math.prod(map(ceil_div, self.shape, self.shards or self.chunks))
         with storing(self.url):
-            return [self.url.stamp()] if objects <= MOST_LISTED else []
+            return [self.url.stamp()] if self._count_objects() <= MOST_LISTED else []
 
     def open_finished(self) -> Any:
         return self._level(0, FsspecStore, read_only=True)
