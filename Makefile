@@ -37,11 +37,11 @@ test-hub: $(HUB)/requirements-hub.txt
 	PYTHONPATH=$(abspath $(HUB)) $(BIN)/pytest tests/hub $(ARGS)
 
 # It starts a Slurm of its own, and so needs root and Debian's slurmctld, slurmd, slurm-client and munge.
-test-slurm: .venv/.ready
+test-slurm: $(STORAGE)/requirements-storage.txt
 	cmp -s requirements-slurm.txt $(SLURM)/requirements-slurm.txt || { \
 		$(BIN)/pip install --quiet --no-deps --upgrade --target $(SLURM) --requirement requirements-slurm.txt \
 		&& cp requirements-slurm.txt $(SLURM); }
-	PYTHONPATH=$(abspath $(SLURM)) $(BIN)/pytest tests/slurm $(ARGS)
+	PYTHONPATH=$(abspath $(SLURM)):$(abspath $(STORAGE)) $(BIN)/pytest tests/slurm $(ARGS)
 
 # Its hosts are namespaces, so it needs root, util-linux and iproute2.
 test-hosts: $(STORAGE)/requirements-storage.txt

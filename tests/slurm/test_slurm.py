@@ -11,11 +11,13 @@ import distributed
 import numpy as np
 import psutil
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 from scipy import ndimage
 
 from gpujobs import DevicePool, GpujobsError, InputError, Slurm, label_objects, map_batches, task_parallel
 from tests.slurm.conftest import is_empty, slurm
+from tests.storage.server import serving
 from tests.support import GPUJOBS, ROOT, command, wait_until
 
 SMALL = {"cores": 1, "memory": "500MB", "interface": "lo"}
@@ -130,6 +132,18 @@ def test_the_configuration_file_counts_and_every_verb_runs(monkeypatch):
     one = Slurm(jobs=1, **SMALL)
     assert_array_equal(label_objects("v.npy", threshold=0.8, cluster=one)[0], ndimage.label(volume > 0.8)[0])
     assert_array_equal(map_batches(np.negative, "v.npy", cluster=one), -volume)
+
+
+def test_from_and_to_object_storage_it_gives_the_local_result(monkeypatch):
+    zarr.create_array("v.zarr", data=np.random.default_rng(0).random((70, 80, 90), "f4"), chunks=(32,) * 3)
+    options = ["--window", "48", "--threads", "1"]
+    assert command("infer", "v.zarr", "-o", "here.zarr", *options, "--devices", "cpu").returncode == 0
+    with serving(monkeypatch.setenv) as store:
+        places = [store.upload("v.zarr"), "-o", out := store.url("there.zarr")]
+        done = command("infer", *places, *options, *FLAGS, "jobs=2", "gpus=0")
+        assert done.returncode == 0, done.stderr
+        there = zarr.open_array(out, mode="r", storage_options={"endpoint_url": store.endpoint})[...]
+    assert_array_equal(there, zarr.open_array("here.zarr")[...])
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
