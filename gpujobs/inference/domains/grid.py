@@ -60,7 +60,7 @@ class GridDomain(Domain):
             raise InputError(
                 f"{out.name} would be a table, which needs --positions; for a map write .npy, say"
             )
-        return ResultSpec(extent(self._region), "u1")
+        return ResultSpec(extent(self._region), "u1", times=self.volume.times)
 
     def choose_layout(self, pool: ModelPool) -> tuple[GridLayout, ModelProfile]:
         bounds = self.geometry.bounds(self.volume)

@@ -29,10 +29,9 @@ class LabelGroupWriter(ZarrWriter):
             raise InputError(
                 f"the labels of {folder.name} are one channel of whole numbers, and this result isn't"
             )
-        if (image.spatial_axes, image.shape, image.times or 1) != (self.space, spec.shape, spec.times or 1):
-            raise InputError(
-                f"{folder.name} has the shape {image.shape}, and its labels would have {spec.shape}"
-            )
+        theirs, ours = ((each.times,) * ((each.times or 1) > 1) + each.shape for each in (image, spec))
+        if (image.spatial_axes, theirs) != (self.space, ours):
+            raise InputError(f"{folder.name} has the shape {theirs}, and its labels would have {ours}")
         self.version, self.ome, self.is_whole, self.is_labels = group.metadata.zarr_format, True, True, True
         self.stored_axes, self.shards = image.axes, None
         self.chunks = self._chunks()

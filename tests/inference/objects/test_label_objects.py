@@ -372,10 +372,10 @@ def test_an_ome_zarr_result_has_a_pyramid_of_means_or_of_labels():
     assert "image-label" in attributes
 
 
-def ome_image(path, version):
-    """With a channel axis, and levels that keep the slices and round down."""
+def ome_image(path, version, first="channel"):
+    """With one more axis, and levels that keep the slices and round down."""
     axes = [
-        {"name": "c", "type": "channel"},
+        {"name": first[0], "type": first},
         *({"name": a, "type": "space", "unit": "micrometer"} for a in "zyx"),
     ]
     datasets = [
@@ -391,9 +391,21 @@ def ome_image(path, version):
     group = zarr.create_group(
         path, zarr_format=version, attributes=image if version == 2 else {"ome": {"version": "0.5", **image}}
     )
-    both, names = np.stack([VOLUME, -VOLUME]), {"dimension_names": list("czyx")} if version == 3 else {}
+    both, names = np.stack([VOLUME, -VOLUME]), {"dimension_names": [first[0], *"zyx"]} if version == 3 else {}
     group.create_array("s0", data=both, **names)
     group.create_array("s1", data=both[..., :32:2, :40:2], **names)
+
+
+def test_a_time_series_gets_labels_in_its_own_group():
+    ome_image("i.zarr", 3, "time")
+    infer("i.zarr", lambda x: (x > 1).astype("u1"), TWO, out="i.zarr/labels/bright")
+    _, (full, half) = levels("i.zarr/labels/bright")
+    assert_array_equal(full, np.stack([VOLUME, -VOLUME]) > 1)
+    assert_array_equal(half, full[..., :32:2, :40:2])
+    with pytest.raises(
+        InputError, match=r"shape \(2, 20, 33, 41\), and its labels would have \(20, 33, 41\)"
+    ):
+        label_objects(LABELS, TWO, out="i.zarr/labels/one")
 
 
 @pytest.mark.parametrize("version", [2, 3])
