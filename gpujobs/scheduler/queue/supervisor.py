@@ -86,14 +86,15 @@ def _supervise(store: Store, job: Job, need: Need, hold: PostedClaim, started: i
     }
     environment |= {name.encode(): value.encode() for name, value in added.items()}
     ourselves = identity(os.getpid())
-    if not (pid := os.fork()):
+    pid = os.fork()
+    hold.take_over(pid or os.getpid())  # in both, since the job may look for its claim before we run again
+    if not pid:
         os.setsid()
         if store.begin(job, [slot.entry for slot in slots], ourselves, identity(os.getpid())):
             os.set_inheritable(hold.fd, True)  # the cards stay the job's even if its supervisor is killed
             _become(store, job, settings, environment)
         return
     os.close(started)
-    hold.take_over(pid)
     child = _Child(pid)
     stopped = _watch(child.has_ended, settings.timeout, 0.0, 60.0)
     if stopped or has_children():

@@ -117,11 +117,10 @@ def test_a_grid_gives_a_job_for_each_combination(queue):
 
 def test_cancel_lets_a_job_save_and_ends_all_that_it_started(queue):
     apart = "(setsid sh -c 'echo $$ > new; mv new pid; exec sleep 1000' &)"
-    id = queue.submit(
-        f"trap 'sleep 0.1; echo saved; exit 0' TERM; {apart}; sleep 1000 & wait", *ONE, "--retries", 3
-    )
+    stall = "{ : > began; exec sleep 1000; } & wait"
+    id = queue.submit(f"trap 'sleep 0.1; echo saved; exit 0' TERM; {apart}; {stall}", *ONE, "--retries", 3)
     behind, following = queue.submit("touch ran", *ONE), queue.submit("touch ran", "--after", id)
-    wait_until(Path("pid").exists)
+    wait_until(lambda: Path("pid").exists() and Path("began").exists())
     queue("cancel", behind, id)
     assert queue.states() == ["cancelled", "cancelled", "skipped"] and queue("logs", id) == "saved\n"
     assert gone(int(Path("pid").read_text())) and not Path("ran").exists()
