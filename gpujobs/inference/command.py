@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -33,6 +33,7 @@ from gpujobs.log.rundir import open_run
 from gpujobs.log.stored import key_of
 from gpujobs.log.tracker import Tracker
 from gpujobs.nested import one_or_many
+from gpujobs.scheduler.workers.waiting import as_they_end
 from gpujobs.text import counted, note
 
 
@@ -177,7 +178,7 @@ def _side_by_side(
     with ThreadPoolExecutor(min(len(pool.engine.workers) + 1, MOST_AT_ONCE)) as threads:
         futures = {threads.submit(infer_one, source): index for index, source in enumerate(paths.sources)}
         try:
-            for future in as_completed(futures):
+            for future in as_they_end(futures):
                 try:
                     future.result()
                 except (GpujobsError, OSError) as error:

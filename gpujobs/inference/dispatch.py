@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from gpujobs.errors import JobError
@@ -16,6 +16,7 @@ from gpujobs.inference.worker.state import close_volume, run_job
 from gpujobs.loaders.volumes.normalize import AnyScaling
 from gpujobs.scheduler.jobs.dispatcher import PoolClosedError
 from gpujobs.scheduler.jobs.engine import Done
+from gpujobs.scheduler.workers.waiting import first_ended
 
 UNITS_AHEAD = 6
 """For each worker: how far it may run ahead of a slow one, beyond the layer or row that they divide."""
@@ -49,7 +50,7 @@ class BlockDispatcher:
             while self.queue.joined < self._plan.count:
                 self._hand_out(workers, scalings)
                 assert self._running or self.queue.joined == self._plan.count
-                ended = wait(self._running, return_when=FIRST_COMPLETED).done
+                ended = first_ended(self._running)
                 if sum(len(self._take_in(future).written) for future in ended):
                     yield
         self._close()

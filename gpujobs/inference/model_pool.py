@@ -32,6 +32,7 @@ from gpujobs.loaders.volumes.normalize import NormalizedVolume, scaling_for, wit
 from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine, open_engine
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.waiting import result_of
 from gpujobs.text import note
 
 SAMPLE_VOXELS, _LEAST_SAMPLE = 1 << 18, 16
@@ -178,7 +179,7 @@ class ModelPool(ExitStack):
 def outcome(future: Future[Done], what: str = "preparing the run", index: int = -1) -> Done:
     """A job's result, or its failure in the terms of a volume."""
     try:
-        return future.result()
+        return result_of(future)
     except JobError as failed:
         error, cause = failed, failed.__cause__
     if isinstance(cause, InputError):

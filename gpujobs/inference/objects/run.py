@@ -8,7 +8,7 @@ import platform
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -48,6 +48,7 @@ from gpujobs.log.files import (
 from gpujobs.log.rundir import RunDir
 from gpujobs.log.stored import check_format, folder_stamp, read_record, result_stamp
 from gpujobs.scheduler.jobs.engine import Done, Engine
+from gpujobs.scheduler.workers.waiting import first_ended
 from gpujobs.text import counted, note
 
 FORMAT, RECORD = 1, "objects.json"
@@ -254,7 +255,7 @@ class ObjectRun:
                 }
                 if not running:
                     return
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                for future in first_ended(running):
                     index = running.pop(future)
                     done = outcome(future, f"block {index} of {self._frame.like.name}", index)
                     if phase:

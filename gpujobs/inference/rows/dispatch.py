@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from gpujobs.log.tracker import Tracker
 from gpujobs.scheduler.jobs.engine import Done, Engine
 from gpujobs.scheduler.jobs.file_use import WithFiles
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.waiting import first_ended, result_of
 
 JOB_SECONDS, JOB_BYTES, GROWTH = 2.0, 4 << 20, 4
 """A job is sized to take so long and to carry so much at most. A kill loses one for each worker."""
@@ -53,7 +54,7 @@ class RowDispatcher:
         """Each with the worker that made it."""
         while self._hand_out():
             waits = self._parts[0].pieces is None
-            for future in wait(self._running, None if waits else 0, FIRST_COMPLETED).done:
+            for future in first_ended(self._running) if waits else wait(self._running, 0).done:
                 self._take_in(future)
             if (pieces := self._parts[0].pieces) is not None:
                 yield pieces, self._parts.popleft().worker
@@ -126,7 +127,7 @@ def growth(report: Report, seconds: float) -> float:
 def outcome(future: Future[Done], rows: Rows, start: int, stop: int) -> Done:
     """A job's result, or its failure in terms of rows."""
     try:
-        return future.result()
+        return result_of(future)
     except JobError as failed:
         error: Any = failed
     if isinstance(cause := error.__cause__, InputError):

@@ -21,6 +21,7 @@ from gpujobs.loaders.volumes.raw import locked
 from gpujobs.scheduler.jobs.engine import Done, Engine
 from gpujobs.scheduler.jobs.file_use import WithFiles
 from gpujobs.scheduler.shared_memory import write_all
+from gpujobs.scheduler.workers.waiting import result_of
 
 STORE_FROM = 16 << 10
 """The bytes of a job's outputs that are worth a file."""
@@ -137,7 +138,7 @@ def fill(engine: Engine, path: str, first_byte: int, dtype: np.dtype[Any], holes
     def finish_one() -> None:
         future, hole = running.popleft()
         try:
-            answer = future.result().value
+            answer = result_of(future).value
         except JobError as error:
             raise GpujobsError(
                 f"writing the result's rows from {hole.row} on failed: {error.reason}"

@@ -42,6 +42,7 @@ from gpujobs.scheduler.pickling import NUMBERS, Packed
 from gpujobs.scheduler.workers.failures import Failure
 from gpujobs.scheduler.workers.log_records import Logged
 from gpujobs.scheduler.workers.script_state import ScriptState
+from gpujobs.scheduler.workers.waiting import LONGEST_WAIT
 from gpujobs.text import note
 
 
@@ -118,7 +119,8 @@ class Dispatcher:
         self._backend.wake()
         if wait and threading.current_thread() is not self._thread:
             try:
-                self._thread.join()
+                while self._thread.is_alive():
+                    self._thread.join(LONGEST_WAIT)
             except BaseException:
                 if not kill:
                     self.close(kill=True)

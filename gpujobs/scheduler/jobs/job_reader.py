@@ -13,6 +13,7 @@ from gpujobs.scheduler.jobs.job_queue import LARGEST_BATCH, JobBatch
 from gpujobs.scheduler.jobs.submission import JobOptions, Outcomes, Submission
 from gpujobs.scheduler.pickling import NUMBERS, is_plain, pack_job
 from gpujobs.scheduler.workers.failures import Failure
+from gpujobs.scheduler.workers.waiting import LONGEST_WAIT
 
 READ_AHEAD = 20_000
 BATCHES_PER_WORKER = 2
@@ -20,7 +21,7 @@ ARGUMENT_BYTES = 128 << 20
 """Once unfinished jobs hold this many bytes, only as many are read as keep the workers busy."""
 RESULT_BYTES = 1 << 30
 """`in_order` reads no further while this much in results waits for an earlier job."""
-READING_SECONDS, JOINING_SECONDS = 0.005, 0.25
+READING_SECONDS = 0.005
 
 
 def collects_errors(on_error: Any) -> bool:
@@ -153,11 +154,11 @@ class JobReader(Submission):
             self._engine.dispatcher.withdraw(self)
 
     def _receive(self) -> Outcomes | None:
-        """None if it is time to look whether workers have joined, who would need jobs of their own."""
+        """None if it is time to look for signals, and for new workers, who would need jobs of their own."""
         left = self.deadline and max(0.0, self.deadline - time.monotonic())
-        looks = not self._engine.local and not self._exhausted and (left is None or left > JOINING_SECONDS)
+        looks = left is None or left > LONGEST_WAIT
         try:
-            outcomes = self._arrived.get(timeout=JOINING_SECONDS if looks else left)
+            outcomes = self._arrived.get(timeout=LONGEST_WAIT if looks else left)
         except Empty:
             if looks:
                 return None

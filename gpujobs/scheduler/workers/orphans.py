@@ -7,7 +7,7 @@ import signal
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -44,12 +44,20 @@ def descendants(pid: int) -> Iterator[Any]:
         waiting += children[process.pid]
 
 
-def kill_descendants(pid: int) -> bool:
+def kill_with_group(leader: int) -> None:
+    """The group goes first, or a job that saw its child end would run on, as to mark its work done."""
+    below = list(descendants(leader))
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+    _kill_each(below)
+
+
+def _kill_each(processes: Iterable[Any]) -> bool:
     """Return whether any was alive."""
     import psutil
 
     found = False
-    for process in descendants(pid):
+    for process in processes:
         with suppress(psutil.Error):
             process.kill()
             found = True
@@ -81,7 +89,7 @@ def when_orphaned(parent: int, alive: int, leave: Callable[[], None]) -> None:
 def kill_orphans() -> None:
     """In one who adopts orphans, once those that it started are gone."""
     deadline = time.monotonic() + _LONGEST_SWEEP
-    while has_children() and kill_descendants(os.getpid()) and time.monotonic() < deadline:
+    while has_children() and _kill_each(descendants(os.getpid())) and time.monotonic() < deadline:
         time.sleep(0.01)
 
 

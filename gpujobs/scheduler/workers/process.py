@@ -13,9 +13,10 @@ from gpujobs.scheduler.workers import startup
 from gpujobs.scheduler.workers.channel import Channel, readable
 from gpujobs.scheduler.workers.forkserver import Child
 from gpujobs.scheduler.workers.log_records import Logged
-from gpujobs.scheduler.workers.orphans import kill_descendants
+from gpujobs.scheduler.workers.orphans import kill_with_group
 from gpujobs.scheduler.workers.preload import Preload
 from gpujobs.scheduler.workers.termination import ending
+from gpujobs.scheduler.workers.waiting import LONGEST_WAIT
 
 GRACE = 2.0
 KILL_WAIT = 10.0
@@ -113,7 +114,7 @@ class Worker:
         """End the worker and its children, unless it ends by itself within `grace` seconds."""
         if self.death is None:
             if not readable([self.sentinel], grace):
-                kill_descendants(self.pid)
+                kill_with_group(self.pid)
             self._disconnect()
             self.death = Death(self._process.wait(KILL_WAIT))
             self._process.close()
@@ -135,7 +136,9 @@ def receive(
     record ends the wait too.
     """
     watched = [(worker, (worker.channel.fileno(), worker.sentinel)) for worker in workers]
-    ready = readable([*also, *(fd for _, fds in watched for fd in fds)], timeout)
+    every = [*also, *(fd for _, fds in watched for fd in fds)]
+    while not (ready := readable(every, LONGEST_WAIT if timeout is None else timeout)) and timeout is None:
+        pass
     received = ((worker, worker.recv_past_records()) for worker, fds in watched if not ready.isdisjoint(fds))
     return (each for each in received if each[1] is not _NOTHING)
 

@@ -99,6 +99,23 @@ def test_killing_a_worker_ends_its_children(start, own_session):
     assert killed(child)
 
 
+def test_a_worker_that_is_killed_never_sees_its_child_end(start, monkeypatch):
+    def go_on_after_the_child(channel):
+        channel.send((child := subprocess.Popen(["sleep", "1000"], start_new_session=True)).pid)
+        child.wait()
+        Path("went on").touch()
+
+    def kill_as_on_a_busy_machine(process):
+        kill(process)
+        wait_until(lambda: killed(worker.pid))
+
+    worker, kill = start(go_on_after_the_child), psutil.Process.kill
+    child = worker.recv()
+    monkeypatch.setattr(psutil.Process, "kill", kill_as_on_a_busy_machine)
+    worker.kill()
+    assert killed(child) and not Path("went on").exists()
+
+
 def test_a_killed_parent_leaves_no_process_and_no_file(tmp_path):
     script = """
 from gpujobs.devices import place

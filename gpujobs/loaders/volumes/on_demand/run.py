@@ -19,6 +19,7 @@ from gpujobs.loaders.volumes.volume import Volume
 from gpujobs.log.files import sync, temporary_folder
 from gpujobs.log.rundir import RunDir
 from gpujobs.scheduler.jobs.engine import Done, Engine
+from gpujobs.scheduler.workers.waiting import as_they_end, result_of
 from gpujobs.text import counted, note
 
 DISK_SHARE = 0.25
@@ -76,7 +77,9 @@ def _refusal(cache: ChunkCache, engine: Engine) -> str:
     except UnpicklableError as error:
         return str(error)
     trials = [engine.submit_unit(_load, cache, rank=worker.rank) for worker in engine.workers]
-    wait(trials := [*trials, engine.submit_unit(_make, cache, None, [middle])])
+    trials.append(engine.submit_unit(_make, cache, None, [middle]))
+    for _ in as_they_end(trials):
+        pass
     try:
         for trial in trials:
             trial.result()
@@ -125,7 +128,7 @@ def _on_workers(cache: ChunkCache, engine: Engine, record: ChunkRecord | None, n
     for start in range(0, len(numbers), size):
         running.append(engine.submit_unit(_make, cache, record, numbers[start : start + size]))
         while running and (len(running) > 2 * _workers(engine) or start + size >= len(numbers)):
-            if not running.popleft().result().value:
+            if not result_of(running.popleft()).value:
                 wait(running)  # none may write to the record that replaces this one
                 return False
     return True
