@@ -11,7 +11,7 @@ import numpy as np
 
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes import ResultSpec, Volume
-from gpujobs.loaders.volumes.boxes import Box, box_at, extent, moved, whole
+from gpujobs.loaders.volumes.boxes import Box, box_at, moved
 from gpujobs.loaders.volumes.read_ahead import read_each
 from gpujobs.log.files import atomic
 
@@ -94,8 +94,8 @@ def _planes(volume: Volume, shape: tuple[int, ...]) -> list[Plane]:
 
 
 def _first_time(result: Any, spec: ResultSpec, index: Box) -> np.ndarray:
-    leading = whole([length for length in (spec.times and 1, spec.channels) if length])
-    return np.asarray(result[(*leading, *index)]).reshape(-1, *extent(index))
+    values = np.asarray(result[(0,) * bool(spec.times) + (slice(None),) * bool(spec.channels) + index])
+    return values if spec.channels else values[None]
 
 
 def _vertical(volume: Volume, axis: int) -> int:

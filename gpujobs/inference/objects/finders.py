@@ -47,7 +47,7 @@ class Finder:
         raise NotImplementedError
 
     def are_one(self, lower: np.ndarray, upper: np.ndarray, voxels: np.ndarray, marks: Any) -> np.ndarray:
-        """Which of a seam's `overlaps` are of one object. `marks` are both blocks', by label."""
+        """Which of a seam's `overlaps` are of one object. `marks` yields both blocks', by label, once."""
         return (lower != 0) & (upper != 0)
 
 

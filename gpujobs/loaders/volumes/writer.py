@@ -197,7 +197,7 @@ class Writer(ABC):
 
     @abstractmethod
     def peek(self) -> Any:
-        """What was written so far, to be indexed by a box. It is quick even for a packed format."""
+        """What was written so far, like `open_finished`. It is quick even for a format that gets packed."""
 
     @abstractmethod
     def finish(self) -> None:

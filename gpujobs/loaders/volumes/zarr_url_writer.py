@@ -21,6 +21,7 @@ from gpujobs.errors import InputError
 from gpujobs.grouping import ceil_div
 from gpujobs.loaders.volumes.boxes import Box, cut_up, extent, whole, within
 from gpujobs.loaders.volumes.formats import ZARR
+from gpujobs.loaders.volumes.lazy import LazyArray
 from gpujobs.loaders.volumes.store_results import UNFINISHED, Claim, clear_result, publish
 from gpujobs.loaders.volumes.urls import Url, storing, together
 from gpujobs.loaders.volumes.volume import Volume
@@ -37,10 +38,6 @@ _CODEC = numcodecs.Blosc("lz4", 5)
 class _EmptiedStore(FsspecStore):
     async def delete(self, key: str) -> None:
         """zarr would take a request for each chunk of zeros."""
-
-
-class _Unfinished(RemoteZarrArray):
-    __getitem__ = RemoteZarrArray.read
 
 
 class UrlWriter(ZarrLayout):
@@ -160,7 +157,8 @@ class UrlWriter(ZarrLayout):
     def peek(self) -> Any:
         key = "0/" * self.ome
         metadata, objects = self._array_metadata(key), self._count_objects()
-        return _Unfinished(self.url / key, self.shape, self.dtype, self.chunks, metadata, objects)
+        source = RemoteZarrArray(self.url / key, self.shape, self.dtype, self.chunks, metadata, objects)
+        return LazyArray(source, self.stored_axes, self.axes)
 
     def finish(self) -> None:
         with storing(self.url):
